@@ -19,7 +19,7 @@ from asyncrunner.model.errors import AsyncrunnerError
 from asyncrunner.model.outcome import Outcome
 from asyncrunner.model.placement import Markers
 from asyncrunner.model.resources import NOTHING, Resources
-from asyncrunner.model.state import Batch, JobState
+from asyncrunner.model.state import Batch, JobState, Litter
 
 TWIN_WATCH = 600  # seconds after a lost reply for which a backend is polled even with no job on it
 
@@ -209,6 +209,14 @@ class Backend(ABC):
 
     @abstractmethod
     async def poll(self) -> Report: ...
+
+    @abstractmethod
+    async def sweep(self, litter: Sequence[Litter]) -> None:
+        """Remove the files. Those that are gone already, or that cannot be removed, are no error."""
+
+    def shared_file(self, cursor: str) -> str | None:
+        """What a batch with this cursor shares with others. No batch joins it after its first day."""
+        return None
 
     @abstractmethod
     async def close(self) -> None: ...

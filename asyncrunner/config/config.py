@@ -27,10 +27,11 @@ class Config:
         learn: bool | None = None,
         scouts: int | Mapping[str, Any] | None = None,
         brake: Mapping[str, Any] | None = None,
+        retention: str | None = None,
     ) -> None:
         sections = {"backends": backends, "destinations": destinations, "default": default, "tools": tools}
         policies = {"max_attempts": max_attempts, "learn": learn, "scouts": scouts, "brake": brake}
-        self._routing = Routing({**sections, **policies}, Path.cwd())
+        self._routing = Routing({**sections, **policies, "retention": retention}, Path.cwd())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

@@ -66,7 +66,7 @@ def read_resources(given: Mapping[str, Any]) -> Resources:
     return parse_resources(**fields.read_fields(given, fields.RESOURCES, "memory='4G'"))
 
 
-def check_jobs(jobs: Iterable[Job], routing: Routing) -> list[tuple[str, Job]]:
+def check_jobs(jobs: Iterable[Job | Mapping[str, Any]], routing: Routing) -> list[tuple[str, Job]]:
     """Each job with its name. An error's first key is the job's position."""
     checked: list[tuple[str, Job]] = []
     by_name: dict[str, Job] = {}

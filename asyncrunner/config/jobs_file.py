@@ -28,7 +28,7 @@ class JobsFile(list[Job]):
 
     def __init__(self, file: TextFile, jobs: list[Job]) -> None:
         super().__init__(jobs)
-        self.file = file
+        self.locating = file.locating
 
 
 def load_jobs(path: str | os.PathLike[str], **defaults: Any) -> list[Job]:

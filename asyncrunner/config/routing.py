@@ -27,6 +27,7 @@ class Routing:
             "default": fields.name,
             "tools": fields.map_of(read_tool),
             "max_attempts": fields.whole(),
+            "retention": lambda time: None if time == "forever" else fields.interval(time),
             **learning.READERS,
         }
         given = fields.read_fields(value, readers, "backends: {hpc: {type: slurm}}")
@@ -34,6 +35,7 @@ class Routing:
         self.shares_files = not any(isinstance(each, KubernetesSettings) for each in self.backends.values())
         self.is_all_here = not any(getattr(each, "ssh", None) for each in self.backends.values())
         self.top = given
+        self.retention: float | None = given.get("retention")
         self.tools: dict[str, Tool] = given.get("tools", {})
         self._inline: dict[str, Static] = {}
 

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from asyncrunner import backends
@@ -89,7 +89,7 @@ def _files(sighting: Sighting) -> Files:
 class Adopter(Worker):
     """Polls one backend for all its adopted jobs at once."""
 
-    def __init__(self, foreign: Foreign, sampling_s: float, board: Board, health: Health) -> None:
+    def __init__(self, foreign: Foreign, sampling_s: Callable[[], float], board: Board, health: Health) -> None:
         super().__init__(health)
         self._sampling_s = sampling_s
         self._foreign = foreign
@@ -132,7 +132,7 @@ class Adopter(Worker):
                 return
             del self._jobs[each]
             self._shown.pop(each, None)
-            self._board.apply(job, lifecycle.ended, seen.outcome, self._sampling_s)
+            self._board.apply(job, lifecycle.ended, seen.outcome, self._sampling_s())
         elif seen != self._shown.get(each):
             self._shown[each] = seen
             if isinstance(seen, Queued):

@@ -42,8 +42,8 @@ class Board:
         self._on_free_slot = on_free_slot
         self._waiters: dict[str, list[asyncio.Future[None]]] = {}
         self.jobs: dict[str, JobState] = {}
-        # Hears of a job whose attempt has ended (True), or which has come to rest without that.
-        self.on_end: Callable[[JobState, bool], None] = lambda job, has_new_result: None
+        # These hear of a job whose attempt has ended (True), or which has come to rest without that.
+        self.on_end: list[Callable[[JobState, bool], None]] = []
         self.in_flight: Counter[str] = Counter()  # by backend
 
     def restore(self, job: JobState) -> None:
@@ -78,7 +78,8 @@ class Board:
             self.jobs[job.name] = job
             self._on_step(job)
         if has_new_result or job.step is Step.REST:
-            self.on_end(job, has_new_result)
+            for listener in self.on_end:
+                listener(job, has_new_result)
 
     async def until_at_rest(self, name: str) -> None:
         """Also returns when the board is closed."""

@@ -41,6 +41,7 @@ class Coordinator(Worker):
         self._delayed: list[tuple[float, int, Ticket]] = []
         self._order = itertools.count()
         self._debouncers: dict[Dynamic, Debouncer[tuple[Ticket, Via]]] = {}
+        self.on_answer: Callable[[str, int], None] = lambda destination, askers: None
 
     def add(self, job: JobState) -> None:
         if job.plan.not_before:
@@ -121,6 +122,7 @@ class Coordinator(Worker):
         return self._debouncers[dynamic]
 
     def _answered(self, dynamic: Dynamic, askers: list[tuple[Ticket, Via]], answer: object) -> None:
+        self.on_answer(dynamic.name, len(askers))
         candidates, trouble = self._understand(dynamic, answer)
         why = f"the resolver of {dynamic.name!r} {trouble}".encode(errors="replace").decode()
         for ticket, via in askers:

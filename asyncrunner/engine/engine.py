@@ -1,24 +1,27 @@
 """Wires the workers together, hands each job to the one that its step calls for, and takes users' orders."""
 
 import asyncio
+import contextvars
+import logging
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import asynccontextmanager, suppress
 
-from asyncrunner import backends
+from asyncrunner.backends import meter
 from asyncrunner.backends.base import Backend
 from asyncrunner.config.routing import Routing
 from asyncrunner.engine import adoption
 from asyncrunner.engine.board import Board
 from asyncrunner.engine.coordinator import Coordinator
-from asyncrunner.engine.diagnoser import Diagnoser
-from asyncrunner.engine.dispatcher import Dispatcher
 from asyncrunner.engine.learner import Learner
-from asyncrunner.engine.monitor import Monitor
+from asyncrunner.engine.mailbox import Mailbox
+from asyncrunner.engine.metrics import Metrics
+from asyncrunner.engine.pruner import Pruner
+from asyncrunner.engine.station import Station
 from asyncrunner.engine.worker import JOBS_PER_TURN, Health, Worker
-from asyncrunner.model.errors import InputError
+from asyncrunner.model.errors import InputError, StateError
 from asyncrunner.model.records import JobRecord, record_of
 from asyncrunner.model.resources import NOTHING, Resources
 from asyncrunner.model.settings import BackendSettings
@@ -27,67 +30,85 @@ from asyncrunner.model.state import IN_FLIGHT, LIVE_STATES, JobState, Step
 from asyncrunner.policy import lifecycle
 from asyncrunner.store.store import Request, Store
 
-DRAIN_S = 5  # at the end, for jobs that were just submitted to reach their scheduler
-MAILBOX_POLL_S = 1
+log = logging.getLogger("asyncrunner")
 
-
-class Station:
-    """One backend and its workers. Stations share nothing but the board, so a dead one holds up no other."""
-
-    def __init__(
-        self,
-        name: str,
-        settings: BackendSettings,
-        board: Board,
-        store: Store,
-        learner: Learner,
-        is_answering: Callable[[str], bool],
-    ) -> None:
-        store.save_backend(name, settings)
-        self.health = health = Health(name, store)
-        self.backend = backends.create(settings, store.folder.path)
-        self.monitor = Monitor(self.backend, board, store, health)
-        self.dispatcher = Dispatcher(name, self.backend, board, store, self.monitor, learner, health, is_answering)
-        self.diagnoser = Diagnoser(self.backend, board, health)
-        self.adopter = (
-            adoption.Adopter(self.backend.foreign, self.backend.sampling_s, board, health)
-            if self.backend.foreign
-            else None
-        )
+DRAIN_S = 3  # before a stop, for jobs that were just submitted to reach their scheduler
+START_AGAIN_S = 2
 
 
 class Engine:
     def __init__(self, store: Store, routing: Routing | None) -> None:
         """Without a routing it only follows and cancels, on the backends that the store remembers."""
         self._store = store
-        self._configured = routing.backends if routing else {}
+        self._metrics = Metrics()
         self._settings: dict[str, BackendSettings] = {}
-        self._board = Board(store, self._route, lambda backend: self._stations[backend].dispatcher.wake())
-        self._coordinator = (
-            Coordinator(self._board, routing, self._start_worker, self._is_answering) if routing else None
-        )
-        self._learner = Learner(self._board, store, self._route)
-        self._stations: dict[str, Station] = {}
         self._tasks: list[asyncio.Task[None]] = []
-        self._dormant: set[str] = set()  # waiting jobs that this runner was not asked to start
         self._admission = asyncio.Lock()  # between finding a job at rest and waking it, nobody else may
+        self._restart: asyncio.Task[None] | None = None
+        self._is_stopped = False
+        self._assemble(routing)
 
     async def start(self, *, resume: bool) -> None:
+        await self._take_up(lambda name: resume)
+
+    async def reload(self, routing: Routing) -> None:
+        """By starting anew from the store, which is the one way of changing hands that a crash has to get right too."""
+        await self._until_restarted()
+        self._store.check()
+        _check_same_types(self._board.jobs.values(), self._settings, routing.backends)
+        self._restart = asyncio.create_task(self._start_anew(routing), name="asyncrunner restart")
+        await asyncio.shield(self._restart)
+
+    async def stop(self, *, drain: bool) -> None:
+        self._is_stopped = True
+        if self._restart:
+            self._restart.cancel()
+            await self._until_restarted()
+        await self._halt(drain)
+
+    @asynccontextmanager
+    async def lend(self, name: str) -> AsyncIterator[Backend]:
+        await self._until_restarted()
+        station = self._station(name)
+        try:
+            yield station.backend
+        finally:
+            if self._stations.get(name) is not station:  # it may have connected again since it was closed
+                await station.backend.close()
+
+    async def metrics(self) -> str:
+        counts = {}
+        with suppress(StateError):
+            counts = await self._store.counts(None)
+        return self._metrics.render(counts, {name: self._is_answering(name) for name in self._stations})
+
+    def _assemble(self, routing: Routing | None) -> None:
+        self._routing = routing
+        self._board = Board(self._store, self._route, lambda backend: self._stations[backend].dispatcher.wake())
+        self._board.on_end.append(self._metrics.note_end)
+        self._coordinator = None
+        if routing:
+            self._coordinator = Coordinator(self._board, routing, self._start_worker, self._is_answering)
+            self._coordinator.on_answer = self._metrics.note_answer
+        self._learner = Learner(self._board, self._store, self._route)
+        self._stations: dict[str, Station] = {}
+        self._dormant: set[str] = set()  # waiting jobs that this runner was not asked to start
+
+    async def _take_up(self, is_wanted: Callable[[str], bool]) -> None:
+        routing = self._routing
         stored, jobs = await self._store.backends(), await self._store.jobs(LIVE_STATES)
-        self._settings = stored | self._configured
+        self._settings = stored | (routing.backends if routing else {})
+        _check_same_types(jobs, stored, self._settings)
         flying: dict[str, list[JobState]] = defaultdict(list)
         for job in jobs:
             self._board.restore(job)
             if job.step in (Step.SUBMIT, Step.WATCH, Step.REMOVE) and not job.adopted:
                 flying[job.attempt.batch or ""].append(job)
-        for name in {job.attempt.placement.terms.backend for job in jobs if job.step in IN_FLIGHT}:
-            _check_same_type(name, stored[name], self._settings[name])
         batches = await self._store.batches(flying)
         await self._learner.load()
         self._dormant = set(self._board.jobs)
         # Before anything else, since a job that was cancelled meanwhile must not be released.
-        mailbox = Mailbox(self, self._store)
-        await mailbox.turn()
+        await Mailbox(self._store, self._serve).turn()
 
         for key, members in flying.items():
             station = self._station(batches[key].backend)
@@ -98,12 +119,40 @@ class Engine:
         for job in jobs:
             if job.step is Step.DIAGNOSE or job.adopted:
                 self._route(job)
-            if resume:
+            if is_wanted(job.name):
                 self._awaken(job)
-        for worker in filter(None, (self._coordinator, self._learner, mailbox)):
+        for worker in filter(None, (self._coordinator, self._learner, Mailbox(self._store, self.serve))):
             self._start_worker(worker)
+        if routing and routing.retention:
+            self._start_worker(Pruner(routing.retention, self._store, self._admission, self._backend))
 
-    async def stop(self, *, drain: bool) -> None:
+    async def _start_anew(self, routing: Routing) -> None:
+        async with self._admission:
+            await self._halt(drain=True)
+            dormant = self._dormant
+            try:
+                _check_same_types(self._board.jobs.values(), self._settings, routing.backends)
+                self._routing = routing
+            finally:  # with the old routing, if a job has taken off since the new one was checked
+                while not await self._has_taken_up(lambda name: name not in dormant):
+                    await self._halt(drain=False)
+                    await asyncio.sleep(START_AGAIN_S)
+
+    async def _has_taken_up(self, is_wanted: Callable[[str], bool]) -> bool:
+        try:
+            await self._store.flush()
+            self._assemble(self._routing)
+            await self._take_up(is_wanted)
+        except Exception as error:
+            log.error("cannot take up the jobs again yet: %s", error, exc_info=not isinstance(error, StateError))
+            return False
+        return True
+
+    async def _until_restarted(self) -> None:
+        while self._restart and not self._restart.done():
+            await asyncio.wait([self._restart])
+
+    async def _halt(self, drain: bool) -> None:
         try:
             if drain:
                 with suppress(TimeoutError):
@@ -113,15 +162,14 @@ class Engine:
                 for task in running:
                     task.cancel()
                 await asyncio.wait(running)
+            self._tasks.clear()
             self._board.close()
-            for station in self._stations.values():
-                await station.backend.close()
+            while self._stations:
+                await self._stations.popitem()[1].backend.close()
 
-    def backend(self, name: str) -> Backend:
-        return self._station(name).backend
-
-    async def submit(self, specs: Sequence[tuple[str, Job]], *, again: bool) -> list[JobRecord]:
-        origin, records = _working_folder(), []
+    async def submit(self, specs: Sequence[tuple[str, Job]], origin: str | None, *, again: bool) -> list[JobRecord]:
+        origin, records = origin or _working_folder(), []
+        self._store.check()
         async with self._admission:
             known = await self._find(name for name, _ in specs)
             for position, (name, spec) in enumerate(specs):
@@ -153,8 +201,10 @@ class Engine:
         return records
 
     async def adopt(self, name: str, settings: BackendSettings, ids: adoption.Ids) -> list[JobRecord]:
+        await self._until_restarted()
         self._settings.setdefault(name, settings)
-        found = [job for job, _ in await adoption.find(name, self.backend(name), ids)]
+        async with self.lend(name) as backend:
+            found = [job for job, _ in await adoption.find(name, backend, ids)]
         async with self._admission:
             known = await self._find(job.name for job in found)
             for job in known.values():
@@ -169,15 +219,22 @@ class Engine:
 
     async def serve(self, request: Request) -> None:
         async with self._admission:
-            for job in (await self._find(request.names)).values():
-                if request.action == "cancel":
-                    self._board.apply(job, lifecycle.cancelled)
-                elif job.state in ("paused", "failed", "cancelled"):
-                    self._dormant.discard(job.name)
-                    self._retry(job, request.resources)
+            await self._serve(request)
 
     async def until_at_rest(self, name: str) -> None:
-        await self._board.until_at_rest(name)
+        """Also returns when the engine stops."""
+        await self._until_restarted()
+        while name in self._board.jobs and not self._is_stopped:
+            await self._board.until_at_rest(name)
+            await self._until_restarted()
+
+    async def _serve(self, request: Request) -> None:
+        for job in (await self._find(request.names)).values():
+            if request.action == "cancel":
+                self._board.apply(job, lifecycle.cancelled)
+            elif job.state in ("paused", "failed", "cancelled"):
+                self._dormant.discard(job.name)
+                self._retry(job, request.resources)
 
     def _resubmit(self, job: JobState, spec: Job, again: bool) -> None:
         if job.spec != spec:
@@ -225,46 +282,41 @@ class Engine:
 
     def _station(self, name: str) -> Station:
         if name not in self._stations:
-            station = Station(name, self._settings[name], self._board, self._store, self._learner, self._is_answering)
-            self._stations[name] = station
-            for worker in filter(None, (station.monitor, station.dispatcher, station.diagnoser, station.adopter)):
-                self._start_worker(worker)
+            health = Health(name, self._store, self._metrics.add_backend(name))
+            self._stations[name] = station = Station(
+                name, self._settings[name], self._board, self._store, self._learner, health, self._is_answering
+            )
+            for purpose, worker in station.workers.items():
+                self._start_worker(worker, self._metrics.call_listener(name, purpose))
         return self._stations[name]
+
+    def _backend(self, name: str) -> Backend | None:
+        return self._station(name).backend if name in self._settings else None
 
     def _is_answering(self, backend: str) -> bool:
         return backend not in self._stations or self._stations[backend].health.is_answering
 
-    def _start_worker(self, worker: Worker) -> None:
-        self._tasks.append(asyncio.create_task(worker.run(), name=f"asyncrunner {type(worker).__name__}"))
+    def _start_worker(self, worker: Worker, hear_of_calls: Callable[[float], None] | None = None) -> None:
+        context = contextvars.copy_context()
+        context.run(meter.listener.set, hear_of_calls)
+        self._tasks.append(
+            asyncio.create_task(worker.run(), name=f"asyncrunner {type(worker).__name__}", context=context)
+        )
 
     async def _drain(self) -> None:
         while any(w and w.is_busy for w in (self._coordinator, *(s.dispatcher for s in self._stations.values()))):
             await asyncio.sleep(0.01)
 
 
-class Mailbox(Worker):
-    """Serves what other processes have asked through the store."""
-
-    def __init__(self, engine: Engine, store: Store) -> None:
-        super().__init__()
-        self._engine = engine
-        self._store = store
-
-    async def turn(self) -> float:
-        if await self._store.requests():
-            await self._store.flush()  # so that none is still there only for want of a commit
-            for key, request in (await self._store.requests()).items():
-                await self._engine.serve(request)
-                self._store.mark_served(key)
-        return MAILBOX_POLL_S
-
-
-def _check_same_type(name: str, stored: BackendSettings, configured: BackendSettings) -> None:
-    if type(stored) is not type(configured):
-        raise InputError(
-            f"the backend {name!r} has jobs in flight as type {stored.__struct_config__.tag}; "
-            "give the new backend another name, or cancel those jobs first"
-        )
+def _check_same_types(
+    jobs: Iterable[JobState], old: dict[str, BackendSettings], new: dict[str, BackendSettings]
+) -> None:
+    for name in {job.attempt.placement.terms.backend for job in jobs if job.step in IN_FLIGHT} & new.keys():
+        if type(old[name]) is not type(new[name]):
+            raise InputError(
+                f"the backend {name!r} has jobs in flight as type {old[name].__struct_config__.tag}; "
+                "give the new backend another name, or cancel those jobs first"
+            )
 
 
 def _ran_elsewhere(job: JobState, origin: str) -> bool:

@@ -27,7 +27,7 @@ class Learner(Worker):
         self._held: dict[str, list[Ticket]] = defaultdict(list)
         self._deadlines: dict[str, float] = {}  # the earliest of those held
         self._braked: set[str] = set()
-        board.on_end = self._learn_from
+        board.on_end.append(self._learn_from)
 
     async def load(self) -> None:
         self._histories |= await self._store.histories()

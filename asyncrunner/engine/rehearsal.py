@@ -12,7 +12,7 @@ from asyncrunner.config.routing import Routing
 from asyncrunner.diagnosis import weighing
 from asyncrunner.engine.board import Board
 from asyncrunner.engine.coordinator import Coordinator
-from asyncrunner.model.errors import InputError, suggest
+from asyncrunner.model.errors import InputError, of_one_job, suggest
 from asyncrunner.model.outcome import CAUSES, Cause, Outcome
 from asyncrunner.model.records import JobRecord, record_of
 from asyncrunner.model.resources import NOTHING, Resources
@@ -29,11 +29,8 @@ async def dry_run(
     A failure is a cause, an exit code, or both as in `memory:50660`. The job's tool is taken to have no history.
     """
     routing = routing_of(config)
-    try:
+    with of_one_job():
         [(name, spec)] = check_jobs([job], routing)
-    except InputError as error:
-        error.keys = error.keys[1:]
-        raise
     return record_of(await rehearse(routing, name, spec, [outcome_of(str(failure)) for failure in failures]))
 
 
@@ -67,7 +64,7 @@ async def rehearse(routing: Routing, name: str, spec: Job, failures: Sequence[Ou
     tasks: list[asyncio.Task[None]] = []
     moved = asyncio.Event()
     board = Board(_NoJournal(), lambda job: moved.set(), lambda backend: None)
-    board.on_end = lambda job, has_new_result: moved.set()
+    board.on_end.append(lambda job, has_new_result: moved.set())
     coordinator = _SteadyCoordinator(
         board, routing, lambda w: tasks.append(asyncio.create_task(w.run())), lambda _: True
     )

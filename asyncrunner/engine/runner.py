@@ -2,17 +2,17 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager, nullcontext, suppress
-from typing import Self
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, suppress
+from typing import Any, Self
 
 from asyncrunner.backends.base import Backend
+from asyncrunner.config import fields
 from asyncrunner.config.config import Config, routing_of
 from asyncrunner.config.jobs import check_jobs, read_resources
-from asyncrunner.config.jobs_file import JobsFile
 from asyncrunner.engine.engine import Engine
 from asyncrunner.engine.view import View, as_list
-from asyncrunner.model.errors import AsyncrunnerError, InputError
+from asyncrunner.model.errors import AsyncrunnerError, InputError, located, of_one_job, under
 from asyncrunner.model.records import JobRecord
 from asyncrunner.model.spec import Job
 from asyncrunner.model.state import LIVE_STATES
@@ -58,25 +58,28 @@ class Runner(View):
 
     async def submit(self, job: Job, *, again: bool = False) -> JobRecord:
         """As `submit_many`."""
-        try:
+        with of_one_job():
             return (await self.submit_many([job], again=again))[0]
-        except InputError as error:
-            error.keys = error.keys[1:]
-            raise
 
-    async def submit_many(self, jobs: Iterable[Job], *, again: bool = False) -> list[JobRecord]:
+    async def submit_many(
+        self, jobs: Iterable[Job | Mapping[str, Any]], *, again: bool = False, origin: str | None = None
+    ) -> list[JobRecord]:
         """Returns once the jobs are stored, with their records as of submission. On InputError, none is submitted.
 
         A job that is already known is not added twice; with `again` it runs again if it has ended or paused.
+        `origin` stands for the current folder, when the jobs are another process's.
         """
         engine = self._engine
-        with jobs.file.locating() if isinstance(jobs, JobsFile) else nullcontext():
+        with under("origin"):
+            if origin is not None and not os.path.isabs(origin := fields.text(origin)):
+                raise InputError(f"{origin!r} is not an absolute path; start it with /")
+        with located(jobs):
             listed = list(jobs)
             if len(listed) <= _CHECKED_ON_THE_LOOP:
                 specs = check_jobs(listed, self._routing)
             else:
                 specs = await asyncio.to_thread(check_jobs, listed, self._routing)
-            return await engine.submit(specs, again=again)
+            return await engine.submit(specs, origin, again=again)
 
     async def adopt(self, backend: str, ids: str | int | Iterable[str | int]) -> list[JobRecord]:
         """Watch and diagnose jobs that were submitted by other means, each named `BACKEND-ID`. None is resubmitted.
@@ -108,6 +111,16 @@ class Runner(View):
         """
         return await self._records(await self._order(Request("retry", as_list(names), read_resources(resources))))
 
+    async def reload(self, config: Config | str | os.PathLike[str] | None) -> None:
+        """Go on under another config. After an InputError, the old one stands. Running jobs are not disturbed."""
+        routing = await asyncio.to_thread(routing_of, config)  # it runs the resolvers' files
+        await self._engine.reload(routing)
+        self._routing = routing
+
+    async def metrics(self) -> str:
+        """In Prometheus' text format."""
+        return await self._engine.metrics()
+
     async def _order(self, request: Request) -> list[str]:
         await self._records(request.names)
         await self._engine.serve(request)
@@ -119,9 +132,8 @@ class Runner(View):
             raise AsyncrunnerError("this Runner is not open; use it inside `async with`")
         return self._started
 
-    @asynccontextmanager
-    async def _backend(self, name: str) -> AsyncIterator[Backend]:
-        yield self._engine.backend(name)
+    def _backend(self, name: str) -> AbstractAsyncContextManager[Backend]:
+        return self._engine.lend(name)
 
 
 async def _shut_down(engine: Engine, store: Store, *, drain: bool) -> None:

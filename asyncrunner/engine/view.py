@@ -1,19 +1,33 @@
 """Looking at jobs: the part of the public API that a runner and a mere state folder share."""
 
+import asyncio
+import math
 import os
+import re
 from collections.abc import AsyncIterator, Iterable
-from contextlib import AbstractAsyncContextManager, aclosing
+from contextlib import AbstractAsyncContextManager, aclosing, suppress
 
 from asyncrunner.backends.base import Backend
+from asyncrunner.config import fields
 from asyncrunner.engine.log_reader import LogReader
-from asyncrunner.model.errors import AsyncrunnerError, InputError, UnknownJob, suggest
-from asyncrunner.model.records import BackendHealth, Event, JobRecord, Stream, ToolReport, record_of
+from asyncrunner.model.errors import AsyncrunnerError, InputError, UnknownJob, suggest, under
+from asyncrunner.model.records import (
+    BackendHealth,
+    Event,
+    FailureCount,
+    JobPage,
+    JobRecord,
+    Stream,
+    ToolReport,
+    record_of,
+)
 from asyncrunner.model.state import STATES, State
 from asyncrunner.policy import reporting
 from asyncrunner.store.store import Store
 
 EVENT_POLL_S = 0.25
 EVENTS_PER_QUERY = 1000
+LARGEST_PAGE = 1000
 
 
 class View:
@@ -29,18 +43,41 @@ class View:
         self, *, state: State | Iterable[State] | None = None, tool: str | None = None, limit: int | None = None
     ) -> list[JobRecord]:
         """In the order of their submission."""
-        states = None if state is None else as_list(state)
-        for each in states or ():
-            if each not in STATES:
-                raise InputError(f"there is no state {each!r}; {suggest(each, STATES)}")
-        return [record_of(job) for job in await (await self._current()).jobs(states, tool, limit)]
+        found = await (await self._current()).jobs(_states(state), _searchable("tool", tool), limit)
+        return [record_of(job) for job in found]
+
+    async def page(
+        self,
+        *,
+        state: State | Iterable[State] | None = None,
+        tool: str | None = None,
+        search: str | None = None,
+        cursor: str | None = None,
+        limit: int = 100,
+        oldest_first: bool = False,
+    ) -> JobPage:
+        """The newest first. `search` is any part of a name or tool. New jobs do not shift the later pages."""
+        if cursor is not None and not re.fullmatch(r"[0-9]{1,18}", cursor):
+            raise InputError(f"{cursor!r} is not the `next` of a page; leave it out for the first page", "cursor")
+        if not 1 <= limit <= LARGEST_PAGE:
+            raise InputError(f"a page has from 1 to {LARGEST_PAGE:,} jobs; follow its `next` for more", "limit")
+        filters = _states(state), _searchable("tool", tool), _searchable("search", search)
+        found = await (await self._current()).page(*filters, int(cursor) if cursor else None, limit + 1, oldest_first)
+        rows = list(found)[:limit]
+        return JobPage(jobs=[record_of(found[row]) for row in rows], next=str(rows[-1]) if len(found) > limit else None)
 
     async def counts(self, *, tool: str | None = None) -> dict[State, int]:
-        return await (await self._current()).counts(tool)
+        return await (await self._current()).counts(_searchable("tool", tool))
 
     async def report(self, *, tool: str | None = None) -> list[ToolReport]:
         """One for each tool, the most wasteful first."""
-        return await (await self._current()).fold_jobs(tool, reporting.by_tool)
+        return await (await self._current()).fold_jobs(_searchable("tool", tool), reporting.by_tool)
+
+    async def failures(self, *, since: float = 0, step: float = 3600) -> list[FailureCount]:
+        """Failed attempts by cause, in periods of `step` seconds. Periods without any are left out."""
+        if not 1 <= step < math.inf:
+            raise InputError("it is in seconds, and at least 1", "step")
+        return await (await self._current()).failures(since, step)
 
     async def backends(self) -> list[BackendHealth]:
         """Those that have been used, as a runner last found them."""
@@ -54,12 +91,20 @@ class View:
         """Every event with a higher id, in order, stored ones first. It ends when the `async with` block does."""
         store = self._store
         while self._opened is store:
+            news = store.news
             events = await store.events(after, EVENTS_PER_QUERY)
+            if events and 0 < after < events[0].id - 1:
+                raise InputError(
+                    f"the events from {after + 1} to {events[0].id - 1} are pruned; "
+                    "list the jobs as they are now, and go on from the last event id",
+                    "after",
+                )
             for event in events:
                 yield event
                 after = event.id
             if not events:
-                await store.next_commit(EVENT_POLL_S)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(news.wait(), EVENT_POLL_S)
 
     async def logs(
         self,
@@ -96,7 +141,7 @@ class View:
         return self._store
 
     async def _records(self, names: list[str]) -> list[JobRecord]:
-        found = await self._store.jobs_named([name for name in names if name.isascii() or _is_text(name)])
+        found = await self._store.jobs_named([name for name in names if _is_text(name)])
         for name in names:
             if name not in found:
                 raise UnknownJob(name)
@@ -109,5 +154,18 @@ def as_list(names: str | Iterable[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
+def _states(state: str | Iterable[str] | None) -> list[str] | None:
+    states = None if state is None else as_list(state)
+    for each in states or ():
+        if each not in STATES:
+            raise InputError(f"there is no state {each!r}; {suggest(each, STATES)}")
+    return states
+
+
+def _searchable(key: str, text: str | None) -> str | None:
+    with under(key):
+        return text and fields.text(text)[: fields.MAX_NAME + 1]
+
+
 def _is_text(name: str) -> bool:
-    return name.encode(errors="ignore").decode() == name
+    return "\0" not in name and (name.isascii() or name.encode(errors="ignore").decode() == name)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import suppress
 
 from asyncrunner.backends.base import Misconfigured, Unreachable
@@ -21,7 +22,8 @@ JOBS_PER_TURN = 1000  # before the event loop is given back
 class Health:
     """One backend's troubles, kept in the store so that `status` can show them."""
 
-    def __init__(self, name: str, store: Store) -> None:
+    def __init__(self, name: str, store: Store, on_outage: Callable[[], None]) -> None:
+        self._on_outage = on_outage
         self._store = store
         self._problems: dict[object, Unreachable] = {}
         self._shown = BackendHealth(name=name)
@@ -49,6 +51,7 @@ class Health:
         if not problem:
             log.warning("backend %s answers again", name)
         elif not self._shown.problem:
+            self._on_outage()
             log.warning("backend %s: %s; trying again", name, problem)
         self._shown = health
         self._store.save_health(health)

@@ -1,7 +1,7 @@
 """The errors that users see, and the two that their resolvers raise."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from difflib import get_close_matches
 
 
@@ -37,6 +37,10 @@ class UnknownJob(AsyncrunnerError, LookupError):
         self.name = name
 
 
+class Unavailable(AsyncrunnerError):
+    """The sidecar does not answer. What was asked may or may not have been done."""
+
+
 class NotReady(Exception):
     """Raised by a resolver to be asked again later."""
 
@@ -52,6 +56,23 @@ def under(*keys: str | int) -> Iterator[None]:
         yield
     except InputError as error:
         error.keys = keys + error.keys
+        raise
+
+
+def located(jobs: object) -> AbstractContextManager[None]:
+    """Give input errors raised inside the file and line of their job, if the jobs are from a file."""
+    context: AbstractContextManager[None] = getattr(jobs, "locating", nullcontext)()
+    return context
+
+
+@contextmanager
+def of_one_job() -> Iterator[None]:
+    """Input errors raised inside concern a list of one job, whose position says nothing."""
+    try:
+        yield
+    except InputError as error:
+        if error.keys[:1] == (0,):
+            error.keys = error.keys[1:]
         raise
 
 

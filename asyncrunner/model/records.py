@@ -56,6 +56,21 @@ class JobRecord(Struct, frozen=True, kw_only=True):
     attempts: list[AttemptRecord]
 
 
+class JobPage(Struct, frozen=True, kw_only=True):
+    """`next` is the cursor of the page after this one, or None on the last."""
+
+    jobs: list[JobRecord]
+    next: str | None
+
+
+class FailureCount(Struct, frozen=True, kw_only=True):
+    """The attempts that failed of one cause, in the period that begins at `start`."""
+
+    start: float
+    cause: Cause
+    count: int
+
+
 class Event(Struct, frozen=True, kw_only=True):
     """A job changed state, or one of its attempts ended, in which case `cause` is set if it failed."""
 

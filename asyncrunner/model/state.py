@@ -13,6 +13,7 @@ from asyncrunner.model.spec import Job, own_request
 State = Literal["waiting", "queued", "running", "paused", "succeeded", "failed", "cancelled"]
 STATES: tuple[State, ...] = get_args(State)
 LIVE_STATES: tuple[State, ...] = ("waiting", "queued", "running")
+ENDED_STATES: tuple[State, ...] = ("succeeded", "failed", "cancelled")
 
 STDOUT = "stdout"  # among files to scan
 
@@ -139,3 +140,14 @@ class Batch(Struct, kw_only=True, omit_defaults=True):
     cursor: str | None = None  # the backend's note of where its events begin
     released: bool = False
     abandoned: bool = False  # refused, or given up in an outage; its members have gone their ways
+
+
+class Litter(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Files of pruned jobs that are still to be removed: in a batch's folder, or else one that batches shared."""
+
+    backend: str
+    folder: str | None = None
+    members: list[int] | None = None  # by default all, and the folder itself
+    cursor: str | None = None  # the batch's
+    shared_file: str | None = None
+    not_before: float = 0

@@ -1,4 +1,4 @@
-"""Jobs and batches as JSON. A placement is written once, and referred to by its key."""
+"""Jobs and batches as JSON. A placement is stored once, and referred to by its key."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -15,13 +15,11 @@ T = TypeVar("T")
 
 class Codec:
     def __init__(self) -> None:
-        self._known: WeakValueDictionary[str, Placement] = WeakValueDictionary()  # stored, or about to be
+        self._known: WeakValueDictionary[str, Placement] = WeakValueDictionary()
 
-    def encoder(self, store_placement: Callable[[str, bytes], None]) -> Callable[[object], bytes]:
+    def encoder(self, note_use: Callable[[Placement], None]) -> Callable[[object], bytes]:
         def refer(placement: Placement) -> str:
-            if placement.key not in self._known:
-                self._known[placement.key] = placement
-                store_placement(placement.key, msgspec.json.encode(placement.terms))
+            note_use(self._known.setdefault(placement.key, placement))
             return placement.key
 
         return msgspec.json.Encoder(enc_hook=refer).encode

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import Any, TypeVar
@@ -12,8 +12,8 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import sqlite
 
 from asyncrunner.model.errors import StateError
-from asyncrunner.store import schema
-from asyncrunner.store.folder import Folder
+from asyncrunner.store import migrations, schema
+from asyncrunner.store.folder import Folder, Taken
 
 T = TypeVar("T")
 
@@ -21,12 +21,13 @@ BUSY_TIMEOUT_S = 30
 
 
 class Database:
-    """One thread writes and one reads, so that a look-up does not wait for a commit."""
+    """One thread writes and one reads, so that a look-up does not wait for a commit. A third takes long reads."""
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._writer = ThreadPoolExecutor(1, "asyncrunner-store-write")
         self._reader = ThreadPoolExecutor(1, "asyncrunner-store-read")
+        self._scanner = ThreadPoolExecutor(1, "asyncrunner-store-scan")
         self._engine = sa.create_engine(
             sa.URL.create("sqlite", database=str(folder.database)),
             connect_args={"timeout": BUSY_TIMEOUT_S, "isolation_level": None},  # we begin transactions ourselves
@@ -40,6 +41,7 @@ class Database:
     async def close(self) -> None:
         def finish() -> None:
             self._reader.shutdown()
+            self._scanner.shutdown()
             self._engine.dispose()
             self._folder.release()
 
@@ -49,13 +51,16 @@ class Database:
     async def read(self, work: Callable[[sa.Connection], T]) -> T:
         return await self._on(self._reader, lambda: self._transaction("BEGIN", work))
 
+    async def scan(self, work: Callable[[sa.Connection], T]) -> T:
+        return await self._on(self._scanner, lambda: self._transaction("BEGIN", work))
+
     async def write(self, work: Callable[[sa.Connection], T]) -> T:
         return await self._on(self._writer, lambda: self._transaction("BEGIN IMMEDIATE", work))
 
     @staticmethod
-    def upsert(table: sa.Table, key: str) -> sa.Insert:
+    def upsert(table: sa.Table, key: str, columns: Iterable[str]) -> sa.Insert:
         insert = sqlite.insert(table)
-        others = {column.name: column for column in insert.excluded if column.name not in (key, "id")}
+        others = {name: insert.excluded[name] for name in columns if name != key}
         return insert.on_conflict_do_update(index_elements=[key], set_=others)
 
     def _transaction(self, begin: str, work: Callable[[sa.Connection], T]) -> T:
@@ -79,12 +84,12 @@ class Database:
         self._folder.claim()
         if not self._folder.database.exists():  # made here so that it is private: jobs' env is in it
             os.close(os.open(self._folder.database, os.O_WRONLY | os.O_CREAT, 0o600))
-        is_new = not self._transaction("BEGIN", self._has_known_format)
+        found = self._transaction("BEGIN", self._format)
         with closing(self._engine.connect()) as connection:
             # The write-ahead log is quicker, but needs memory that is shared by all who use the file.
             connection.exec_driver_sql(f"PRAGMA journal_mode={'DELETE' if on_network else 'WAL'}")
-        if is_new:
-            self._transaction("BEGIN IMMEDIATE", _create)
+        if found != schema.FORMAT:
+            self._transaction("BEGIN IMMEDIATE", self._update)
 
     def _open_as_guest(self) -> None:
         folder = self._folder
@@ -92,14 +97,33 @@ class Database:
             with open(folder.database, "rb") as file:
                 if file.read(20)[18:] == b"\2\2":  # in write-ahead mode: a local disk there, exported to here
                     raise StateError(f"{folder.path} is on the own disk of its runner ({runner}); run this there")
-        if not folder.database.exists() or not self._transaction("BEGIN", self._has_known_format):
+        if not folder.database.exists() or not (found := self._transaction("BEGIN", self._format)):
             raise StateError(f"no jobs have been run with the state in {folder.path}; give their `--state`")
+        if found != schema.FORMAT:
+            try:
+                folder.claim()
+            except Taken:
+                if self._transaction("BEGIN", self._format) == schema.FORMAT:
+                    return
+                raise StateError(
+                    f"an earlier version of asyncrunner is running on {folder.path}; use that one, or stop it first"
+                ) from None
+            try:
+                self._transaction("BEGIN IMMEDIATE", self._update)
+            finally:
+                folder.release()
 
-    def _has_known_format(self, connection: sa.Connection) -> bool:
-        """False for an empty database. Raises StateError for one that is not ours to change."""
+    def _update(self, connection: sa.Connection) -> None:
+        if found := self._format(connection):
+            migrations.upgrade(connection, found)
+        else:
+            migrations.create(connection)
+
+    def _format(self, connection: sa.Connection) -> int:
+        """0 for an empty database. Raises StateError for one that is not ours to change."""
         tables = set(sa.inspect(connection).get_table_names())
         if not tables:
-            return False
+            return 0
         query = sa.select(schema.meta.c.value).where(schema.meta.c.key == "format")
         found = str(connection.scalar(query) if "meta" in tables else None)
         if found.isdecimal() and int(found) > schema.FORMAT:
@@ -107,14 +131,10 @@ class Database:
                 f"the state in {self._folder.path} has format {found}, and this version reads up to {schema.FORMAT}; "
                 "upgrade asyncrunner"
             )
-        if found != str(schema.FORMAT) or not tables >= schema.metadata.tables.keys():
+        is_whole = found != str(schema.FORMAT) or tables >= schema.metadata.tables.keys()
+        if not (found.isdecimal() and int(found) and is_whole):
             raise self._damaged("it lacks asyncrunner's tables")
-        return True
+        return int(found)
 
     def _damaged(self, why: Any) -> StateError:
         return StateError(f"{self._folder.database} is damaged ({why}); restore it, or give another `--state`")
-
-
-def _create(connection: sa.Connection) -> None:
-    schema.metadata.create_all(connection)
-    connection.execute(schema.meta.insert(), {"key": "format", "value": str(schema.FORMAT)})

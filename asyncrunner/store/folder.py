@@ -59,7 +59,7 @@ class Folder:
             else:
                 raise Taken(
                     f"another runner ({self._holder()}) is using {self.path}; "
-                    "wait for it or stop it, or give this one another `--state`"
+                    "hand it jobs with `asyncrunner submit`, stop it, or give this one another `--state`"
                 )
             os.ftruncate(lock, 0)
             os.write(lock, f"process {os.getpid()} on {socket.gethostname()}".encode())

@@ -3,15 +3,16 @@
 import asyncio
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
 import msgspec
 import sqlalchemy as sa
 
+from asyncrunner.model.errors import StateError
 from asyncrunner.model.history import History
 from asyncrunner.model.outcome import Cause
-from asyncrunner.model.records import BackendHealth, Event
+from asyncrunner.model.placement import Placement
+from asyncrunner.model.records import BackendHealth, Event, FailureCount
 from asyncrunner.model.resources import NOTHING, Resources
 from asyncrunner.model.settings import BackendSettings
 from asyncrunner.model.state import STATES, Batch, JobState, State
@@ -19,6 +20,7 @@ from asyncrunner.store import schema
 from asyncrunner.store.codec import Codec
 from asyncrunner.store.database import Database
 from asyncrunner.store.folder import Folder
+from asyncrunner.store.pruning import Pruning
 from asyncrunner.store.writer import Writer
 
 T = TypeVar("T")
@@ -39,7 +41,8 @@ class Store:
         self._database = Database(self.folder)
         self._writer = Writer(self._database)
         self._codec = Codec()
-        self._encode = self._codec.encoder(lambda key, body: self._put(schema.placements, key, body))
+        self._encode = self._codec.encoder(self._note_use)
+        self.pruning = Pruning(self._database, self._codec)
 
     async def open(self, *, as_runner: bool) -> None:
         try:
@@ -57,10 +60,15 @@ class Store:
     async def flush(self) -> None:
         await self._writer.flush()
 
-    async def next_commit(self, at_most: float) -> None:
-        """Only our own commits cut the wait short."""
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._writer.committed.wait(), at_most)
+    def check(self) -> None:
+        """Raises StateError while commits fail."""
+        if problem := self._writer.problem:
+            raise StateError(str(problem))
+
+    @property
+    def news(self) -> asyncio.Event:
+        """Set at our own next commit."""
+        return self._writer.committed
 
     # Jobs
 
@@ -83,10 +91,34 @@ class Store:
         query = sa.select(schema.jobs.c.body).where(*_filters(states, tool)).order_by(schema.jobs.c.id).limit(limit)
         return await self._database.read(lambda connection: list(self._decoded(JobState, connection, query)))
 
+    async def page(
+        self,
+        states: Collection[str] | None,
+        tool: str | None,
+        search: str | None,
+        past: int | None,
+        limit: int,
+        oldest_first: bool,
+    ) -> dict[int, JobState]:
+        """By row."""
+        jobs = schema.jobs.c
+        query = sa.select(jobs.id, jobs.body).where(*_filters(states, tool)).limit(limit)
+        query = query.order_by(jobs.id if oldest_first else jobs.id.desc())
+        if search:
+            query = query.where(sa.or_(*(each.icontains(search, autoescape=True) for each in (jobs.name, jobs.tool))))
+        if past is not None:
+            query = query.where(jobs.id > past if oldest_first else jobs.id < past)
+
+        def fetch(connection: sa.Connection) -> dict[int, JobState]:
+            decode = self._codec.decoder(JobState, connection)
+            return {row: decode(body) for row, body in connection.execute(query).all()}
+
+        return await self._database.read(fetch)
+
     async def fold_jobs(self, tool: str | None, fold: Callable[[Iterator[JobState]], T]) -> T:
         """Off the event loop, and a few at a time, since there may be millions."""
         query = sa.select(schema.jobs.c.body).where(*_filters(None, tool)).order_by(schema.jobs.c.id)
-        return await self._database.read(lambda connection: fold(self._decoded(JobState, connection, query)))
+        return await self._database.scan(lambda connection: fold(self._decoded(JobState, connection, query)))
 
     async def counts(self, tool: str | None) -> dict[State, int]:
         query = sa.select(schema.jobs.c.state, sa.func.count()).where(*_filters(None, tool)).group_by("state")
@@ -112,6 +144,13 @@ class Store:
 
     async def last_event_id(self) -> int:
         return (await self._rows(sa.select(sa.func.max(schema.events.c.id))))[0][0] or 0
+
+    async def failures(self, since: float, step: float) -> list[FailureCount]:
+        events = schema.events.c
+        period = sa.func.floor(events.time / step).label("period")
+        query = sa.select(period, events.cause, sa.func.count()).where(events.cause.is_not(None), events.time >= since)
+        rows = await self._rows(query.group_by("period", "cause").order_by("period", "cause"))
+        return [FailureCount(start=number * step, cause=cause, count=count) for number, cause, count in rows]
 
     # Batches and backends
 
@@ -156,6 +195,9 @@ class Store:
 
     # Shared parts
 
+    def _note_use(self, placement: Placement) -> None:
+        self._writer.changes.placements[placement.key] = placement
+
     def _put(self, table: sa.Table, key: str, body: bytes) -> None:
         self._writer.changes.rows[table][key] = {"key": key, "body": body}
 
@@ -163,7 +205,8 @@ class Store:
         return await self._database.read(lambda connection: list(connection.execute(query)))
 
     async def _documents(self, table: sa.Table, kind: Any) -> dict[Any, Any]:
-        query = sa.select(table).order_by(*table.primary_key)
+        key_column = table.primary_key.columns[0]
+        query = sa.select(key_column, table.c.body).order_by(key_column)
         return await self._database.read(
             lambda connection: {key: msgspec.json.decode(body, type=kind) for key, body in connection.execute(query)}
         )

@@ -6,12 +6,15 @@ saved between two awaits is stored together or not at all.
 
 import asyncio
 import logging
+import time
 from collections import defaultdict
 from typing import Any
 
+import msgspec
 import sqlalchemy as sa
 
 from asyncrunner.model.errors import StateError
+from asyncrunner.model.placement import Placement
 from asyncrunner.model.state import JobState
 from asyncrunner.store import schema
 from asyncrunner.store.database import Database
@@ -26,6 +29,7 @@ class Changes:
     def __init__(self) -> None:
         self.jobs: dict[str, JobState] = {}
         self.rows: dict[sa.Table, dict[str, Row]] = defaultdict(dict)  # by table and key; the last one wins
+        self.placements: dict[str, Placement] = {}  # that those rows refer to
         self.events: list[Row] = []
         self.served_requests: list[int] = []
 
@@ -34,14 +38,20 @@ class Changes:
 
     def absorb(self, later: "Changes") -> None:
         self.jobs |= later.jobs
+        self.placements |= later.placements
         for table, rows in later.rows.items():
             self.rows[table] |= rows
         self.events += later.events
         self.served_requests += later.served_requests
 
     def write(self, connection: sa.Connection) -> None:
-        for table, rows in self.rows.items():
-            connection.execute(Database.upsert(table, "name" if table is schema.jobs else "key"), list(rows.values()))
+        placements = {key: {"key": key, "body": msgspec.json.encode(p.terms)} for key, p in self.placements.items()}
+        now = time.time()
+        for table, rows in (self.rows | {schema.placements: placements}).items():
+            if stamped := [row | {"saved_at": now} for row in rows.values()]:
+                connection.execute(
+                    Database.upsert(table, "name" if table is schema.jobs else "key", stamped[0]), stamped
+                )
         if self.events:
             connection.execute(schema.events.insert(), self.events)
         for request in self.served_requests:
@@ -55,6 +65,7 @@ class Writer:
         self._committing = Changes()
         self._waiting: list[asyncio.Future[None]] = []
         self._task: asyncio.Task[None] | None = None
+        self.problem: StateError | None = None  # while commits fail
         self.committed = asyncio.Event()  # set once, and replaced, at each commit
 
     @property
@@ -82,7 +93,6 @@ class Writer:
                 await asyncio.wait([self._task])
 
     async def _commit_all(self) -> None:
-        failing = False
         while self._noted or self._waiting:
             self._committing, self._noted = self._noted, Changes()
             waiting, self._waiting = self._waiting, []
@@ -90,15 +100,15 @@ class Writer:
                 if self._committing:
                     await self._database.write(self._committing.write)
             except Exception as error:
-                if not failing:
+                if not self.problem:
                     log.error("%s; nothing is submitted until it can be written", error)
-                failing = True
+                self.problem = StateError(str(error))
                 self._committing.absorb(self._noted)
                 self._noted = self._committing
                 _wake(waiting, StateError(str(error)))
                 await asyncio.sleep(RETRY_S)
             else:
-                failing, self._committing = False, Changes()
+                self.problem, self._committing = None, Changes()
                 _wake(waiting, None)
                 self.committed.set()
                 self.committed = asyncio.Event()

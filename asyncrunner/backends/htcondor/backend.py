@@ -7,7 +7,7 @@ from posixpath import dirname
 from shlex import quote
 from typing import Any
 
-from asyncrunner.backends import transport, workdir
+from asyncrunner.backends import sweeping, transport, workdir
 from asyncrunner.backends.base import Backend, Receipt, Report, Site, Unreachable
 from asyncrunner.backends.htcondor import submission, verdict
 from asyncrunner.backends.htcondor.ads import Status
@@ -16,7 +16,7 @@ from asyncrunner.backends.htcondor.foreign import HtcondorForeign
 from asyncrunner.backends.htcondor.watcher import Watcher, constraint
 from asyncrunner.backends.logs import LocalLogs, RemoteLogs
 from asyncrunner.model.settings import HtcondorSettings
-from asyncrunner.model.state import Batch, JobState
+from asyncrunner.model.state import Batch, JobState, Litter
 
 LARGEST_BATCH = 10_000  # takes the schedd some seconds, in which it answers nobody
 LARGEST_BATCH_SENT = 500  # without a shared file system, each member is sent the whole list of tasks
@@ -100,11 +100,18 @@ class HtcondorBackend(Backend):
     async def poll(self) -> Report:
         return await self._watcher.poll()
 
+    async def sweep(self, litter: Sequence[Litter]) -> None:
+        await sweeping.sweep(self._transport, litter)
+
+    def shared_file(self, cursor: str) -> str | None:
+        return cursor.partition(":")[2]
+
     async def close(self) -> None:
         await self._transport.close()
 
     def _log_for(self, batch: Batch) -> str:
-        if self._log_room <= 0:
-            self._log_name, self._log_room = f"{time.strftime('%Y%m%d')}-{secrets.token_hex(6)}.log", JOBS_PER_LOG
+        today = time.strftime("%Y%m%d")
+        if self._log_room <= 0 or not self._log_name.startswith(today):
+            self._log_name, self._log_room = f"{today}-{secrets.token_hex(6)}.log", JOBS_PER_LOG
         self._log_room -= batch.size
         return f"{dirname(batch.folder)}/events/{self._log_name}"

@@ -19,6 +19,7 @@ from kubernetes_asyncio.config import incluster_config
 from asyncrunner.backends.base import Misconfigured, Unreachable
 from asyncrunner.backends.kubernetes.manifest import KEY_LABEL
 from asyncrunner.backends.kubernetes.objects import Page, Pod
+from asyncrunner.backends.meter import timed_call
 from asyncrunner.model.settings import KubernetesSettings
 from asyncrunner.model.units import format_duration
 
@@ -143,15 +144,16 @@ class Api:
         headers = {"Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json"}
         if token := await session.configuration.get_api_key_with_prefix("BearerToken"):
             headers["Authorization"] = token.strip()
-        return await session.client.request(
-            method,
-            f"{session.configuration.host}/{group}/namespaces/{session.namespace}/{path}",
-            query_params=query,
-            headers=headers,
-            body=body,
-            _preload_content=False,
-            _request_timeout=self.timeout,  # by default there is none
-        )
+        with timed_call():
+            return await session.client.request(
+                method,
+                f"{session.configuration.host}/{group}/namespaces/{session.namespace}/{path}",
+                query_params=query,
+                headers=headers,
+                body=body,
+                _preload_content=False,
+                _request_timeout=self.timeout,  # by default there is none
+            )
 
     async def _current(self) -> _Session:
         async with self._opening:

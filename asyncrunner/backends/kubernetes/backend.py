@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from asyncrunner.backends import sweeping
 from asyncrunner.backends.base import (
     Backend,
     Busy,
@@ -24,7 +25,7 @@ from asyncrunner.backends.kubernetes.objects import Job, Pod
 from asyncrunner.backends.kubernetes.watcher import Watcher
 from asyncrunner.model.records import batch_file
 from asyncrunner.model.settings import KubernetesSettings
-from asyncrunner.model.state import Batch, JobState
+from asyncrunner.model.state import Batch, JobState, Litter
 
 REMOVALS_AT_ONCE = 8
 REMOVE_AGAIN = 10  # seconds
@@ -113,6 +114,9 @@ class KubernetesBackend(Backend):
         report = await self._watcher.poll()
         report.problem = report.problem or next(iter(self._removal_problems.values()), None)
         return report
+
+    async def sweep(self, litter: Sequence[Litter]) -> None:
+        await sweeping.sweep_here(self._workdir, litter)
 
     async def close(self) -> None:
         for task in (removals := list(self._removals.values())):

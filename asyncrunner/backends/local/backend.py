@@ -9,12 +9,13 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from asyncrunner.backends import script
+from asyncrunner.backends import script, sweeping
 from asyncrunner.backends.base import Backend, Ended, Misconfigured, Receipt, Report, Site, Unreachable
 from asyncrunner.backends.local.attempt import LocalAttempt
 from asyncrunner.backends.logs import LocalLogs
+from asyncrunner.backends.meter import timed_call
 from asyncrunner.model.settings import LocalSettings
-from asyncrunner.model.state import Batch, JobState
+from asyncrunner.model.state import Batch, JobState, Litter
 
 T = TypeVar("T")
 
@@ -94,6 +95,9 @@ class LocalBackend(Backend):
             report.changes.append((*task, seen))
         return report
 
+    async def sweep(self, litter: Sequence[Litter]) -> None:
+        await sweeping.sweep_here(self._workdir, litter)
+
     async def close(self) -> None:
         pass
 
@@ -105,7 +109,8 @@ class LocalBackend(Backend):
 
 async def _blocking(work: Callable[[], T]) -> T:
     try:
-        return await asyncio.to_thread(work)
+        with timed_call():
+            return await asyncio.to_thread(work)
     except (OSError, subprocess.CalledProcessError) as error:
         raise Unreachable(f"cannot manage local jobs: {error}") from None
 

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from asyncrunner.backends import script, transport, workdir
+from asyncrunner.backends import script, sweeping, transport, workdir
 from asyncrunner.backends.base import Backend, Busy, Receipt, Report, Site, Unreachable
 from asyncrunner.backends.logs import LocalLogs, RemoteLogs
 from asyncrunner.backends.slurm.commands import Commands
@@ -13,7 +13,7 @@ from asyncrunner.backends.slurm.options import clusters_of, job_name
 from asyncrunner.backends.slurm.output import QueueRow, parse_queue_row
 from asyncrunner.backends.slurm.watcher import Watcher, task_id
 from asyncrunner.model.settings import SlurmSettings
-from asyncrunner.model.state import Batch, JobState
+from asyncrunner.model.state import Batch, JobState, Litter
 
 
 class SlurmBackend(Backend):
@@ -108,6 +108,9 @@ class SlurmBackend(Backend):
 
         await asyncio.gather(*(poll_one(watcher) for watcher in self._watchers.values() if not watcher.is_idle))
         return report
+
+    async def sweep(self, litter: Sequence[Litter]) -> None:
+        await sweeping.sweep(self._transport, litter)
 
     async def close(self) -> None:
         await self._transport.close()

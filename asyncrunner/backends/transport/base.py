@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from asyncrunner.backends.base import Misconfigured, Unreachable
+from asyncrunner.backends.meter import timed_call
 from asyncrunner.model.units import format_duration
 
 # The script arrives on standard input, so that neither the user's login shell nor a limit on arguments matters.
@@ -50,8 +51,9 @@ class Transport(ABC):
         whole = f"{{\n{self._setup}\necho {_BEGIN}; echo {_BEGIN} >&2\n{script}\n}}\n"
         async with self._slots:
             try:
-                async with asyncio.timeout(self.timeout):
-                    status, stdout, stderr = await self._execute(whole.encode(errors="surrogateescape"))
+                with timed_call():
+                    async with asyncio.timeout(self.timeout):
+                        status, stdout, stderr = await self._execute(whole.encode(errors="surrogateescape"))
             except TimeoutError:
                 raise Unreachable(f"no answer from {self.where} within {format_duration(self.timeout)}") from None
         _, begun, output = stdout.partition(f"{_BEGIN}\n".encode())

@@ -1,0 +1,43 @@
+"""Removing pruned jobs' scripts and logs. No link is followed: one may lead to a working folder."""
+
+import asyncio
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from shlex import quote
+
+from msgspec.structs import replace
+
+from asyncrunner.backends.transport import Transport, connect
+from asyncrunner.model.state import Litter
+
+log = logging.getLogger("asyncrunner")
+
+_TIMEOUT_HERE = 300
+
+
+async def sweep(transport: Transport, litter: Sequence[Litter]) -> None:
+    result = await transport.run("\n".join(_commands(litter)))
+    if result.stderr:
+        log.warning("some files of pruned jobs are left on %s: %s", transport.where, result.complaint)
+
+
+async def sweep_here(workdir: Path, litter: Sequence[Litter]) -> None:
+    """The workdir may be in a state folder that was renamed or copied since."""
+
+    def found(each: Litter) -> Litter:
+        here = each.folder and workdir / Path(each.folder).name
+        return replace(each, folder=str(here)) if here and here.is_dir() else each
+
+    await sweep(connect(None, (), _TIMEOUT_HERE), await asyncio.to_thread(lambda: list(map(found, litter))))
+
+
+def _commands(litter: Sequence[Litter]) -> Iterator[str]:
+    for each in litter:
+        if each.shared_file:
+            yield f"rm -f -- {quote(each.shared_file)}"
+        elif each.folder and each.members is None:
+            yield f"rm -rf -- {quote(each.folder)}"
+        elif each.folder and each.members:
+            names = " ".join(f"{index}.*" for index in each.members)
+            yield f"(cd -- {quote(each.folder)} 2>/dev/null && rm -rf -- {names})"
