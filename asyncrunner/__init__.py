@@ -15,33 +15,47 @@ if TYPE_CHECKING:
     from asyncrunner.engine.rehearsal import dry_run
     from asyncrunner.engine.runner import Runner
     from asyncrunner.engine.state_folder import StateFolder
-    from asyncrunner.model.errors import AsyncrunnerError, InputError, NotReady, Refused, StateError, UnknownJob
+    from asyncrunner.model.errors import (
+        AsyncrunnerError,
+        InputError,
+        NotReady,
+        Refused,
+        StateError,
+        Unavailable,
+        UnknownJob,
+    )
     from asyncrunner.model.outcome import Decision, Evidence
     from asyncrunner.model.records import (
         AttemptRecord,
         BackendHealth,
         ConfigReport,
         Event,
+        FailureCount,
+        JobPage,
         JobRecord,
         Problem,
         ToolReport,
     )
     from asyncrunner.model.resources import Resources
     from asyncrunner.model.spec import Destination, Job, Rule
+    from asyncrunner.sidecar.client import Client
 
 __all__ = [
     "AsyncrunnerError",
     "AttemptRecord",
     "BackendHealth",
+    "Client",
     "Config",
     "ConfigReport",
     "Decision",
     "Destination",
     "Event",
     "Evidence",
+    "FailureCount",
     "Finding",
     "InputError",
     "Job",
+    "JobPage",
     "JobRecord",
     "NotReady",
     "Problem",
@@ -52,6 +66,7 @@ __all__ = [
     "StateError",
     "StateFolder",
     "ToolReport",
+    "Unavailable",
     "UnknownJob",
     "check_config",
     "diagnose",
@@ -70,11 +85,30 @@ _HOMES = {
     "engine.rehearsal": ("dry_run",),
     "engine.runner": ("Runner",),
     "engine.state_folder": ("StateFolder",),
-    "model.errors": ("AsyncrunnerError", "InputError", "NotReady", "Refused", "StateError", "UnknownJob"),
+    "model.errors": (
+        "AsyncrunnerError",
+        "InputError",
+        "NotReady",
+        "Refused",
+        "StateError",
+        "Unavailable",
+        "UnknownJob",
+    ),
     "model.outcome": ("Decision", "Evidence"),
-    "model.records": ("AttemptRecord", "BackendHealth", "ConfigReport", "Event", "JobRecord", "Problem", "ToolReport"),
+    "model.records": (
+        "AttemptRecord",
+        "BackendHealth",
+        "ConfigReport",
+        "Event",
+        "FailureCount",
+        "JobPage",
+        "JobRecord",
+        "Problem",
+        "ToolReport",
+    ),
     "model.resources": ("Resources",),
     "model.spec": ("Destination", "Job", "Rule"),
+    "sidecar.client": ("Client",),
 }
 
 if not TYPE_CHECKING:  # or type checkers would accept any name

@@ -30,7 +30,8 @@ def scratch_folder(tmp_path, monkeypatch, caplog):
     (tmp_path / "home").mkdir()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
+    for name in ("SSH_AUTH_SOCK", "ASYNCRUNNER_URL", "ASYNCRUNNER_TOKEN"):
+        monkeypatch.delenv(name, raising=False)
     yield
     assert not [record for record in caplog.get_records("call") if record.levelno >= logging.ERROR and record.exc_info]
 

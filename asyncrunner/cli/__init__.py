@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from asyncrunner.cli import act, check, foreign, logs, look, report, run, scan
+from asyncrunner.cli import act, check, foreign, logs, look, report, run, scan, serve, submit
 
 
 def _version(context: click.Context, _: click.Parameter, is_asked: bool) -> None:
@@ -35,6 +35,9 @@ def commands() -> None:
 
 for command in (
     run.run,
+    serve.serve,
+    submit.submit,
+    submit.wait,
     look.status,
     look.explain,
     logs.logs,

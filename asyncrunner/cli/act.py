@@ -5,18 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-import asyncrunner
 from asyncrunner.cli.common import SOME_FAILED, asynchronous, resource_options, shared_options
+from asyncrunner.cli.remote import Place, has_runner, place_options
 from asyncrunner.cli.text import plural, print_json, printable
 from asyncrunner.model.outcome import CAUSES
 
 if TYPE_CHECKING:
-    from asyncrunner import JobRecord, StateFolder
+    from asyncrunner import JobRecord
+    from asyncrunner.cli.remote import Jobs
     from asyncrunner.model.state import State
 
 
 def _selection(function: Callable[..., Any]) -> Callable[..., Any]:
-    function = shared_options(uses=("state", "as_json"))(function)
+    function = shared_options(uses=("state", "as_json"))(place_options(function))
     function = click.option("--all", "everything", is_flag=True, help="Every job that this applies to.")(function)
     function = click.option("--tool", metavar="TOOL", help="Every such job of this tool.")(function)
     return click.argument("names", nargs=-1)(function)
@@ -25,11 +26,11 @@ def _selection(function: Callable[..., Any]) -> Callable[..., Any]:
 @click.command()
 @_selection
 @asynchronous
-async def cancel(names: tuple[str, ...], tool: str | None, everything: bool, state: str, as_json: bool) -> int:
+async def cancel(names: tuple[str, ...], tool: str | None, everything: bool, place: Place, as_json: bool) -> int:
     """Cancel jobs, and wait until they are gone. No rule reruns them."""
     unfinished: tuple[State, ...] = ("waiting", "queued", "running", "paused")
     _check_selection(names, tool, everything)
-    async with asyncrunner.StateFolder(state) as folder:
+    async with place.view() as folder:
         jobs = await folder.cancel(names or [job.name for job in await folder.jobs(state=unfinished, tool=tool)])
     left = [job for job in jobs if job.state in unfinished]
     _report(jobs, [job for job in jobs if job.state == "cancelled"], "Cancelled", as_json)
@@ -54,7 +55,7 @@ async def retry(
     everything: bool,
     cause: tuple[str, ...],
     exit_code: tuple[int, ...],
-    state: str,
+    place: Place,
     as_json: bool,
     **resources: Any,
 ) -> int:
@@ -69,15 +70,15 @@ async def retry(
         return has_cause and (not exit_code or any(set(attempt.exit_codes) & set(exit_code) for attempt in last))
 
     _check_selection(names, tool, everything or bool(cause or exit_code), "--tool, --cause, --exit-code")
-    async with asyncrunner.StateFolder(state) as folder:
+    async with place.view() as folder:
         chosen = await _named(folder, names) or [
             *filter(is_meant, await folder.jobs(state=("paused", "failed"), tool=tool))
         ]
         stopped = {job.name for job in chosen if job.state in ("paused", "failed", "cancelled") and not job.adopted}
         jobs = await folder.retry([job.name for job in chosen], **resources)
         _report(jobs, [job for job in jobs if job.name in stopped], "Retrying", as_json)
-        if stopped and not await folder.has_runner():
-            click.echo("No runner is alive. To start them, repeat the `run` line.", err=as_json)
+        if stopped and not await has_runner(folder):
+            click.echo("No runner is alive. To start them, repeat the `run` or `serve` line.", err=as_json)
     return 0
 
 
@@ -86,7 +87,7 @@ def _check_selection(names: tuple[str, ...], tool: str | None, everything: bool,
         raise click.UsageError(f"give either the jobs' names, or {filters} or --all")
 
 
-async def _named(folder: "StateFolder", names: tuple[str, ...]) -> list["JobRecord"]:
+async def _named(folder: "Jobs", names: tuple[str, ...]) -> list["JobRecord"]:
     return [await folder.get(name) for name in names]
 
 

@@ -5,14 +5,14 @@ import os
 import shlex
 import signal
 import sys
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from functools import wraps
 from typing import Any
 
 import click
 
 from asyncrunner.cli.text import printable
-from asyncrunner.model.errors import AsyncrunnerError, InputError, StateError, UnknownJob
+from asyncrunner.model.errors import AsyncrunnerError, InputError, StateError, Unavailable, UnknownJob
 
 DEFAULT_STATE = ".asyncrunner"
 DEFAULT_CONFIGS = ("asyncrunner.yaml", "asyncrunner.yml")
@@ -26,12 +26,14 @@ class _Warnings(logging.Handler):
         print(*map(printable, f"asyncrunner: {self.format(record)}".split("\n")), sep="\n", file=sys.stderr)
 
 
-def shared_options(*, uses: tuple[str, ...]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def shared_options(
+    *, uses: tuple[str, ...], json_help: str = "Print JSON."
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Every subcommand takes all three, so that one alias serves them all, but gets only those that it uses."""
     options = {
         "config": ("--config", {"metavar": "FILE", "help": "Default: asyncrunner.yaml, or else this machine."}),
         "state": ("--state", {"metavar": "DIR", "default": DEFAULT_STATE, "help": f"Default: {DEFAULT_STATE}."}),
-        "as_json": ("--json", {"is_flag": True, "help": "Print JSON."}),
+        "as_json": ("--json", {"is_flag": True, "help": json_help}),
     }
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -79,7 +81,9 @@ def asynchronous(function: Callable[..., Coroutine[Any, Any, int]]) -> Callable[
             sys.exit(uvloop.run(until_terminated(**arguments)))
         except AsyncrunnerError as error:
             complain(error)
-            sys.exit(BAD_INPUT if isinstance(error, InputError | StateError | UnknownJob) else SOME_FAILED)
+            sys.exit(
+                BAD_INPUT if isinstance(error, InputError | StateError | Unavailable | UnknownJob) else SOME_FAILED
+            )
         except KeyboardInterrupt:
             sys.exit(INTERRUPTED)
 
@@ -94,8 +98,8 @@ def complain(problem: object) -> None:
     click.echo(f"{click.style('error:', fg='red', bold=True)} {printable(str(problem))}", err=True)
 
 
-def command_line(subcommand: str, state: str, *words: str) -> str:
+def command_line(subcommand: str, state: str, *words: str, options: Sequence[str] = ()) -> str:
     """For the user to copy."""
-    place = [] if state == DEFAULT_STATE else ["--state", state]
+    place = options or ([] if state == DEFAULT_STATE else ["--state", state])
     guard = ["--"] if any(word.startswith("-") and word != "--all" for word in words) else []
     return printable(shlex.join(["asyncrunner", subcommand, *place, *guard, *words]))

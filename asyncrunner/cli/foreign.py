@@ -1,11 +1,13 @@
 """`asyncrunner diagnose` and `adopt`, for jobs that were submitted by other means."""
 
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import click
 
 import asyncrunner
 from asyncrunner.cli.common import BAD_INPUT, asynchronous, complain, find_config, shared_options
+from asyncrunner.cli.remote import RESTARTING_S, Place, place_options
 from asyncrunner.cli.text import plural, print_json, tally
 
 if TYPE_CHECKING:
@@ -44,15 +46,31 @@ async def diagnose(backend: str, ids: tuple[str, ...], config: str | None, as_js
 @click.argument("backend")
 @click.argument("ids", metavar="ID...", nargs=-1, required=True)
 @shared_options(uses=("config", "state", "as_json"))
+@place_options
 @asynchronous
-async def adopt(backend: str, ids: tuple[str, ...], config: str | None, state: str, as_json: bool) -> int:
+async def adopt(backend: str, ids: tuple[str, ...], config: str | None, place: Place, as_json: bool) -> int:
     """Watch a scheduler's jobs until they end, and diagnose them. None is resubmitted.
 
     BACKEND is a name in the config, or slurm, htcondor or kubernetes. Each job gets the name BACKEND-ID.
+    A sidecar or a `run` that is alive takes them on, under its own config.
     """
-    from asyncrunner.cli.watching import watch
+    from asyncrunner.cli.watching import being_the_runner, watch
 
-    return await watch(lambda runner: runner.adopt(backend, ids), find_config(config), state, as_json)
+    async def hand_over(_: object) -> list["JobRecord"]:
+        async with place.client() as client:
+            return await client.adopt(backend, ids)
+
+    if place.url or await _is_taken(place.state):
+        return await watch(place.view(RESTARTING_S), hand_over, place, as_json)
+    runner = being_the_runner(find_config(config), place.state, as_json)
+    return await watch(runner, lambda runner: runner.adopt(backend, ids), place, as_json)
+
+
+async def _is_taken(state: str) -> bool:
+    with suppress(asyncrunner.StateError):
+        async with asyncrunner.StateFolder(state) as folder:
+            return await folder.has_runner()
+    return False
 
 
 def _flat(job: "JobRecord") -> dict[str, Any]:

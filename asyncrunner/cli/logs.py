@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-import asyncrunner
 from asyncrunner.cli.common import asynchronous, shared_options
+from asyncrunner.cli.remote import Place, has_runner, place_options
 from asyncrunner.cli.text import print_json, printable
 
 if TYPE_CHECKING:
-    from asyncrunner import StateFolder
+    from asyncrunner.cli.remote import Jobs
 
 
 @click.command()
@@ -22,13 +22,14 @@ if TYPE_CHECKING:
 @click.option("--follow", "-f", is_flag=True, help="Go on as it grows, until the job (or that attempt) has ended.")
 @click.option("--raw", is_flag=True, help="Keep the scheduler's noise.")
 @shared_options(uses=("state", "as_json"))
+@place_options
 @asynchronous
-async def logs(name: str, stdout: bool, stderr: bool, state: str, as_json: bool, **how: Any) -> int:
+async def logs(name: str, stdout: bool, stderr: bool, place: Place, as_json: bool, **how: Any) -> int:
     """Show an attempt's standard output, then its standard error."""
     streams: list[Any] = ["stdout", "stderr"] if stdout == stderr else ["stdout" if stdout else "stderr"]
     if as_json and how["follow"]:
         raise click.UsageError("--json gives one answer, so it cannot --follow")
-    async with asyncrunner.StateFolder(state) as folder:
+    async with place.view() as folder:
         if as_json:
             data = {s: b"".join([chunk async for chunk in folder.logs(name, stream=s, **how)]) for s in streams}
             print_json({stream: content.decode(errors="replace") for stream, content in data.items()})
@@ -37,14 +38,14 @@ async def logs(name: str, stdout: bool, stderr: bool, state: str, as_json: bool,
     return 0
 
 
-async def _show(folder: "StateFolder", name: str, streams: list[Any], how: dict[str, Any]) -> None:
+async def _show(folder: "Jobs", name: str, streams: list[Any], how: dict[str, Any]) -> None:
     import asyncio
 
     from asyncrunner.model.state import LIVE_STATES
 
     screen, job = _Screen(has_headings=len(streams) > 1), await folder.get(name)
     if how["follow"] and job.state in LIVE_STATES:
-        if not await folder.has_runner():
+        if not await has_runner(folder):
             click.echo("No runner is watching, so the job's start and end will go unnoticed here.", err=True)
         while job.state in LIVE_STATES and not any(attempt.stderr for attempt in job.attempts):
             await asyncio.sleep(0.25)

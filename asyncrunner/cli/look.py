@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
-import asyncrunner
 from asyncrunner.cli.common import asynchronous, shared_options
+from asyncrunner.cli.remote import Place, has_runner, place_options
 from asyncrunner.cli.text import plural, print_json, printable, tally
 
 LISTED = 50
@@ -17,17 +17,18 @@ LISTED = 50
 @click.option("--only", metavar="STATE", multiple=True, help="List only jobs in this state. May be repeated.")
 @click.option("--all", "everything", is_flag=True, help=f"List every job, not just {LISTED}.")
 @shared_options(uses=("state", "as_json"))
+@place_options
 @asynchronous
-async def status(tool: str | None, only: Any, everything: bool, state: str, as_json: bool) -> int:
+async def status(tool: str | None, only: Any, everything: bool, place: Place, as_json: bool) -> int:
     """Count and list the jobs, whether or not a runner is alive."""
     from asyncrunner.cli import accounts
     from asyncrunner.model.state import LIVE_STATES
 
-    async with asyncrunner.StateFolder(state) as folder:
-        counts, backends, has_runner = (
+    async with place.view() as folder:
+        counts, backends, is_watched = (
             await folder.counts(tool=tool),
             await folder.backends(),
-            await folder.has_runner(),
+            await has_runner(folder),
         )
         if everything or as_json or sum(counts.values()) <= LISTED:
             jobs = await folder.jobs(state=only or None, tool=tool)
@@ -37,7 +38,7 @@ async def status(tool: str | None, only: Any, everything: bool, state: str, as_j
                 jobs += await folder.jobs(state=each, tool=tool, limit=LISTED - len(jobs))
     if as_json:
         summaries = [accounts.summary(job) for job in jobs]
-        print_json({"counts": counts, "jobs": summaries, "backends": backends, "has_runner": has_runner})
+        print_json({"counts": counts, "jobs": summaries, "backends": backends, "has_runner": is_watched})
         return 0
     if jobs:
         click.echo(accounts.listing(jobs))
@@ -49,20 +50,23 @@ async def status(tool: str | None, only: Any, everything: bool, state: str, as_j
             if backend.problem:
                 since = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(backend.since))
                 click.secho(printable(f"Backend {backend.name}, since {since}: {backend.problem}"), fg="yellow")
-        if not has_runner:
-            click.echo("No runner is watching, so these states may be old. To resume, repeat the `run` line.")
+        if not is_watched:
+            click.echo(
+                "No runner is watching, so these states may be old. To resume, repeat the `run` or `serve` line."
+            )
     return 0
 
 
 @click.command()
 @click.argument("name")
 @shared_options(uses=("state", "as_json"))
+@place_options
 @asynchronous
-async def explain(name: str, state: str, as_json: bool) -> int:
+async def explain(name: str, place: Place, as_json: bool) -> int:
     """Tell a job's story: each attempt, why it failed, and what was done about it."""
     from asyncrunner.cli import accounts
 
-    async with asyncrunner.StateFolder(state) as folder:
+    async with place.view() as folder:
         job = await folder.get(name)
     if as_json:
         import msgspec

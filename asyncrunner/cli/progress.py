@@ -6,35 +6,45 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import click
 
-from asyncrunner import BackendHealth, Event, JobRecord, Runner
+from asyncrunner import BackendHealth, Event, JobRecord, Unavailable
+from asyncrunner.cli.remote import RESTARTING_S, STARTING_S, has_runner
 from asyncrunner.cli.text import coloured, printable, tally
 from asyncrunner.model.state import LIVE_STATES, STATES
 from asyncrunner.model.units import format_duration
+
+if TYPE_CHECKING:
+    from asyncrunner.cli.remote import Jobs
 
 FEW = 10  # jobs: so few that each one's every step is of interest
 REFRESH_S = 0.25
 
 
 class Progress:
-    def __init__(self, runner: Runner, jobs: Sequence[JobRecord], *, to_stderr: bool) -> None:
+    def __init__(self, runner: "Jobs", jobs: Sequence[JobRecord], *, to_stderr: bool) -> None:
         self._runner = runner
         self._stream = sys.stderr if to_stderr else sys.stdout
         self._is_live = self._stream.isatty()
         self._states = {job.name: job.state for job in jobs}
         self._counts = Counter(self._states.values())
         self._began = time.monotonic()
+        self._give_up_at = self._began + STARTING_S  # unless there is a runner by then
 
-    async def follow(self, after: int) -> list[BackendHealth]:
-        """Returns early, with the backends at fault, if all that is left waits for someone to mend one."""
+    async def follow(self, after: int, known_to: int) -> list[BackendHealth]:
+        """Returns early, with the backends at fault, if all that is left waits for someone to mend one.
+
+        The jobs were looked at between the two events, so those up to the second may be older than what was seen.
+        """
         with self._display():
-            reader = asyncio.create_task(self._read_events(after))
+            reader = asyncio.create_task(self._read_events(after, known_to))
             try:
                 while not (await asyncio.wait([reader], timeout=REFRESH_S))[0]:
                     if broken := await self._blocking_backends():
                         return broken
+                    await self._check_for_runner()
                     await self._refresh()
                 await reader
             finally:
@@ -45,7 +55,7 @@ class Progress:
     def _unfinished(self) -> int:
         return sum(self._counts[state] for state in LIVE_STATES)
 
-    async def _read_events(self, after: int) -> None:
+    async def _read_events(self, after: int, known_to: int) -> None:
         if not self._unfinished:
             return
         async for event in self._runner.events(after):
@@ -54,8 +64,14 @@ class Progress:
                 self._counts[event.state] += 1
                 self._states[event.name] = event.state
                 self._announce(event)
-                if not self._unfinished:
-                    return
+            if not self._unfinished and event.id >= known_to:
+                return
+
+    async def _check_for_runner(self) -> None:
+        if await has_runner(self._runner):
+            self._give_up_at = time.monotonic() + RESTARTING_S
+        elif time.monotonic() > self._give_up_at:
+            raise Unavailable("no runner is watching these jobs; start `asyncrunner serve`, or repeat their `run` line")
 
     def _announce(self, event: Event) -> None:
         is_routine = event.state in LIVE_STATES or (self._is_live and event.state == "succeeded")

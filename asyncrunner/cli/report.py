@@ -8,6 +8,7 @@ import click
 
 import asyncrunner
 from asyncrunner.cli.common import asynchronous, shared_options
+from asyncrunner.cli.remote import Place, place_options
 from asyncrunner.cli.text import print_json, printable, table
 from asyncrunner.model.outcome import CAUSES
 from asyncrunner.model.units import format_size
@@ -20,12 +21,13 @@ if TYPE_CHECKING:
 @click.option("--tool", metavar="TOOL", help="Only this tool.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @shared_options(uses=("state", "as_json"))
+@place_options
 @asynchronous
-async def report(tool: str | None, as_csv: bool, state: str, as_json: bool) -> int:
+async def report(tool: str | None, as_csv: bool, place: Place, as_json: bool) -> int:
     """For each tool: its jobs, why they failed, the memory they asked for and used, and what to ask for."""
     if as_csv and as_json:
         raise click.UsageError("give --csv or --json, not both")
-    async with asyncrunner.StateFolder(state) as folder:
+    async with place.view() as folder:
         tools = await folder.report(tool=tool)
     if as_json:
         print_json({"tools": tools})

@@ -1,6 +1,7 @@
 import asyncio
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -100,6 +101,23 @@ def background(*words):
             yield process
         finally:
             process.kill()
+
+
+@contextmanager
+def sidecar(*words, state=".asyncrunner", log="serve.log"):
+    """The real process, once it listens. `url` is that of `--listen 127.0.0.1:0`."""
+    with open(log, "a") as file:
+        before = file.tell()
+        line = ["env", "--default-signal=INT", *COMMAND, "serve", "--state", state, *map(str, words)]
+        with subprocess.Popen(line, stdout=file, stderr=subprocess.STDOUT) as process:
+            try:
+                wait_for(lambda: b"listening on" in Path(log).read_bytes()[before:] or process.poll() is not None)
+                assert process.poll() is None, Path(log).read_text()
+                process.url = next(iter(re.findall(r"https?://[\w.:]+", Path(log).read_text()[before:])), None)
+                yield process
+            finally:
+                process.kill()
+    assert "Traceback" not in Path(log).read_text(), Path(log).read_text()
 
 
 def write(name, text):

@@ -1,0 +1,75 @@
+"""Finding whom to ask: the sidecar at --url, or what there is in the state folder."""
+
+import os
+from collections.abc import Callable
+from functools import wraps
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import click
+
+import asyncrunner
+from asyncrunner.cli.common import command_line
+from asyncrunner.model.errors import InputError
+
+if TYPE_CHECKING:
+    from asyncrunner import Client, Runner, StateFolder
+
+    Jobs: TypeAlias = Client | Runner | StateFolder
+
+TOKEN_VARIABLE = "ASYNCRUNNER_TOKEN"
+STARTING_S = 5  # for which a command waits for a sidecar, as after `asyncrunner serve &`
+RESTARTING_S = 120  # for which one that follows jobs does
+
+
+class Place:
+    def __init__(self, state: str, url: str | None = None, token_file: str | None = None) -> None:
+        self.state = state
+        self.url = url
+        self._token_file = token_file
+
+    def client(self, patience: float = STARTING_S) -> "Client":
+        token = read_token(self._token_file) if self.url else None
+        return asyncrunner.Client(self.url, self.state, token=token, patience=patience)
+
+    def view(self, patience: float = STARTING_S) -> "Client | StateFolder":
+        """A state folder can be looked at, and told to cancel and retry, with or without a runner."""
+        return self.client(patience) if self.url else asyncrunner.StateFolder(self.state)
+
+    def command_line(self, subcommand: str, *words: str) -> str:
+        options = ["--url", self.url] if self.url else []
+        options += ["--token-file", self._token_file] if self.url and self._token_file else []
+        return command_line(subcommand, self.state, *words, options=options)
+
+
+def place_options(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Turns `state` and these into `place`."""
+
+    @click.option("--url", metavar="URL", envvar="ASYNCRUNNER_URL", help="A sidecar's, in place of the state folder.")
+    @click.option("--token-file", metavar="FILE", help=f"With its token. Default: the value of {TOKEN_VARIABLE}.")
+    @wraps(function)
+    def command(state: str, url: str | None, token_file: str | None, **arguments: Any) -> Any:
+        source = click.get_current_context().get_parameter_source
+        if source("state") is click.core.ParameterSource.COMMANDLINE:
+            if source("url") is click.core.ParameterSource.COMMANDLINE:
+                raise click.UsageError("give --url or --state, not both")
+            url = None
+        return function(place=Place(state, url, token_file), **arguments)
+
+    return command
+
+
+async def has_runner(jobs: "Jobs") -> bool:
+    return not isinstance(jobs, asyncrunner.StateFolder) or await jobs.has_runner()
+
+
+def read_token(file: str | None) -> str | None:
+    from asyncrunner.sidecar.connection import checked_token
+
+    token = os.environ.get(TOKEN_VARIABLE, "")
+    if file is not None:
+        try:
+            with open(os.path.expanduser(file), encoding="utf-8-sig", errors="replace") as text:
+                token = text.read(4096)
+        except OSError as error:
+            raise InputError(f"cannot read the token ({error.strerror}); check the path", file=file) from None
+    return checked_token(token) if token.strip() else None

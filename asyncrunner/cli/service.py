@@ -1,0 +1,56 @@
+"""The life of a sidecar's process: starting, reloading and stopping."""
+
+import asyncio
+import logging
+import signal
+from contextlib import suppress
+
+from asyncrunner import AsyncrunnerError, Runner
+from asyncrunner.cli.common import find_config
+from asyncrunner.sidecar.access import Port
+from asyncrunner.sidecar.server import serving
+
+log = logging.getLogger("asyncrunner")
+
+
+async def run(config: str | None, state: str, port: Port | None) -> int:
+    loop, stop, hang_up = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
+    loop.add_signal_handler(signal.SIGHUP, hang_up.set)
+    async with Runner(config, state) as runner, serving(runner, state, port) as addresses:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, stop.set)
+        tasks = [asyncio.create_task(each) for each in (_reload_on(hang_up, runner, config), _log_troubles(runner))]
+        log.info("listening on %s, with %s", " and ".join(addresses), config or "no config: jobs run on this machine")
+        try:
+            await stop.wait()
+            log.info("stopping; jobs keep running")
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+    return 0
+
+
+async def _reload_on(hang_up: asyncio.Event, runner: Runner, config: str | None) -> None:
+    while await hang_up.wait():
+        hang_up.clear()
+        try:
+            await runner.reload(config := find_config(config))
+        except AsyncrunnerError as error:
+            log.error("the config was not reloaded, and the old one stands: %s", error)
+        except Exception:
+            log.exception("the config was not reloaded")
+        else:
+            log.info("reloaded %s", config or "the default config")
+
+
+async def _log_troubles(runner: Runner) -> None:
+    """Successes are left to the events: there may be thousands a second."""
+    while True:
+        with suppress(AsyncrunnerError):  # which the store has reported
+            async for event in runner.events(await runner.last_event_id()):
+                if event.cause or event.state in ("failed", "paused"):
+                    fields = {"job": event.name, "state": event.state, "attempt": event.attempt, "cause": event.cause}
+                    why = f": {event.reason}" if event.reason else ""
+                    log.info("job %s %s%s", event.name, event.state, why, extra={"fields": fields})
+        await asyncio.sleep(1)

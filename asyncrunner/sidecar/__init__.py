@@ -1,0 +1,1 @@
+"""A runner behind HTTP, and its client."""

@@ -1,0 +1,190 @@
+"""The Runner's methods, against a sidecar."""
+
+import os
+from collections.abc import AsyncIterator, Iterable, Mapping
+from typing import Any, Self
+from urllib.parse import quote
+
+import msgspec
+
+from asyncrunner.model.errors import InputError, Unavailable, UnknownJob, located, of_one_job
+from asyncrunner.model.records import BackendHealth, Event, FailureCount, JobPage, JobRecord, Stream, ToolReport
+from asyncrunner.model.spec import Job
+from asyncrunner.model.state import State
+from asyncrunner.sidecar import protocol
+from asyncrunner.sidecar.connection import ANSWER_S, BROKEN, Connection, Patience
+from asyncrunner.sidecar.waiting import Waiting
+
+_LARGEST_PAGE = 1000
+
+
+class Client:
+    """Talks to the sidecar at `url`, or else to the one whose socket is in the state folder.
+
+    While the sidecar is away, each call keeps trying for `patience` seconds (None: for ever), then raises Unavailable.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        state: str | os.PathLike[str] = ".asyncrunner",
+        *,
+        token: str | None = None,
+        ca_file: str | None = None,
+        patience: float | None = 60,
+    ) -> None:
+        self._connection = Connection(url, state, token or os.environ.get("ASYNCRUNNER_TOKEN"), ca_file, patience)
+        self._waiting = Waiting(self.get, self.last_event_id, self.events)
+
+    async def __aenter__(self) -> Self:
+        self._connection.is_open = True
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._connection.is_open = False
+        await self._waiting.close()
+        await self._connection.close()
+
+    async def submit(self, job: Job, *, again: bool = False) -> JobRecord:
+        """As `submit_many`."""
+        with of_one_job():
+            return (await self.submit_many([job], again=again))[0]
+
+    async def submit_many(
+        self, jobs: Iterable[Job | Mapping[str, Any]], *, again: bool = False, origin: str | None = None
+    ) -> list[JobRecord]:
+        """As `Runner.submit_many`. Through the socket, `origin` is the current folder; else it is the sidecar's."""
+        protocol.check_batch(listed := list(jobs))
+        query = {"again": again, "origin": origin or (_current_folder() if self._connection.is_local else None)}
+        with located(jobs):
+            return await self._post("/v1/jobs", listed, query=query, once=again)
+
+    async def adopt(self, backend: str, ids: str | int | Iterable[str | int]) -> list[JobRecord]:
+        return await self._post("/v1/adopt", {"backend": backend, "ids": _as_list(ids)})
+
+    async def wait(self, name: str) -> JobRecord:
+        """Returns when the job has ended or paused. Any number of waits share one connection."""
+        return await self._waiting.until_at_rest(name)
+
+    async def cancel(self, names: str | Iterable[str], *, timeout: float = 60) -> list[JobRecord]:
+        body = {"names": _as_list(names), "timeout": min(max(0, timeout), 10**9)}
+        return await self._post("/v1/cancel", body, silence=min(timeout, 10**9) + ANSWER_S)
+
+    async def retry(self, names: str | Iterable[str], **resources: str | int | None) -> list[JobRecord]:
+        return await self._post("/v1/retry", {"names": _as_list(names), "resources": resources}, once=True)
+
+    async def get(self, name: str) -> JobRecord:
+        return await self._connection.call(JobRecord, "GET", _path_of(name))
+
+    async def jobs(
+        self, *, state: State | Iterable[State] | None = None, tool: str | None = None, limit: int | None = None
+    ) -> list[JobRecord]:
+        """In the order of their submission."""
+        states, cursor = None if state is None else _as_list(state), None
+        found: list[JobRecord] = []
+        while limit is None or len(found) < limit:
+            size = _LARGEST_PAGE if limit is None else min(_LARGEST_PAGE, limit - len(found))
+            page = await self.page(state=states, tool=tool, cursor=cursor, limit=size, oldest_first=True)
+            found += page.jobs
+            if (cursor := page.next) is None:
+                break
+        return found
+
+    async def page(
+        self,
+        *,
+        state: State | Iterable[State] | None = None,
+        tool: str | None = None,
+        search: str | None = None,
+        cursor: str | None = None,
+        limit: int = 100,
+        oldest_first: bool = False,
+    ) -> JobPage:
+        if (states := None if state is None else _as_list(state)) == []:
+            return JobPage(jobs=[], next=None)
+        query = {"state": states, "tool": tool, "search": search, "cursor": cursor, "limit": limit}
+        return await self._connection.call(JobPage, "GET", "/v1/jobs", query=query | {"oldest_first": oldest_first})
+
+    async def counts(self, *, tool: str | None = None) -> dict[State, int]:
+        return (await self._status(tool)).counts
+
+    async def backends(self) -> list[BackendHealth]:
+        return (await self._status()).backends
+
+    async def last_event_id(self) -> int:
+        return (await self._status()).last_event_id
+
+    async def report(self, *, tool: str | None = None) -> list[ToolReport]:
+        return (await self._connection.call(protocol.Report, "GET", "/v1/report", query={"tool": tool})).tools
+
+    async def failures(self, *, since: float = 0, step: float = 3600) -> list[FailureCount]:
+        query = {"since": since, "step": step}
+        return (await self._connection.call(protocol.Failures, "GET", "/v1/failures", query=query)).failures
+
+    async def metrics(self) -> str:
+        return await self._connection.call(str, "GET", "/metrics")
+
+    async def events(self, after: int = 0) -> AsyncIterator[Event]:
+        """Every event with a higher id, once and in order, however often the sidecar restarts."""
+        connection, patience = self._connection, Patience(self._connection.patience)
+        while True:
+            trouble: object = "the stream has ended"
+            try:
+                how: Any = {"query": {"after": max(0, after)}, "silence": 3 * protocol.HEARTBEAT_S}
+                async with connection.open("GET", "/v1/events", patience, **how) as response:
+                    rest = b""
+                    async for data in response.content.iter_any():
+                        patience.renew()
+                        *lines, rest = (rest + data).split(b"\n")
+                        for line in lines:
+                            if line.startswith(b"data: "):
+                                yield (event := msgspec.json.decode(line[6:], type=Event))
+                                after = event.id
+            except BROKEN as error:
+                trouble = error
+            if connection.is_open:
+                await patience.bear(connection.unavailable(trouble))
+            if not connection.is_open:
+                return
+
+    async def logs(
+        self,
+        name: str,
+        *,
+        stream: Stream = "stderr",
+        attempt: int | None = None,
+        follow: bool = False,
+        raw: bool = False,
+    ) -> AsyncIterator[bytes]:
+        """As `Runner.logs`. A log that is cut off raises Unavailable, since starting again would repeat its text."""
+        connection, query = self._connection, {"stream": stream, "attempt": attempt, "follow": follow, "raw": raw}
+        path, patience, silence = f"{_path_of(name)}/logs", Patience(connection.patience), None if follow else ANSWER_S
+        try:
+            async with connection.open("GET", path, patience, query=query, silence=silence) as response:
+                async for chunk in response.content.iter_any():
+                    yield chunk
+        except BROKEN:
+            raise Unavailable(f"the log of job {name!r} was cut off; ask for it again") from None
+
+    async def _status(self, tool: str | None = None) -> protocol.Status:
+        return await self._connection.call(protocol.Status, "GET", "/v1/status", query={"tool": tool})
+
+    async def _post(self, path: str, body: Any, **how: Any) -> list[JobRecord]:
+        return (await self._connection.call(protocol.Jobs, "POST", path, body=body, **how)).jobs
+
+
+def _as_list(items: Any) -> list[Any]:
+    return [items] if isinstance(items, str | int) else list(items)
+
+
+def _path_of(name: str) -> str:
+    if not 0 < len(name) <= 2000 or name.encode(errors="ignore").decode() != name:
+        raise UnknownJob(name)
+    return f"/v1/jobs/{quote(name, safe='').replace('.', '%2E')}"
+
+
+def _current_folder() -> str:
+    try:
+        return os.getcwd()
+    except OSError:
+        raise InputError("the current folder is gone; submit from another one") from None

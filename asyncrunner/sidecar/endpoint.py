@@ -1,0 +1,93 @@
+"""A route as data, from which come both its handling and its entry in the OpenAPI document."""
+
+import json
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import msgspec
+from aiohttp import web
+
+from asyncrunner.model.errors import InputError, suggest
+from asyncrunner.sidecar.protocol import MAX_BODY, Refusal, check_size
+
+T = TypeVar("T")
+Handler = Callable[..., Awaitable[Any]]
+JSON = "application/json"
+
+
+class Endpoint(msgspec.Struct, frozen=True):
+    method: str
+    path: str
+    handler: Handler  # gets the request, `query` and `body`; its docstring is the description
+    answer: Any  # a type, or the media type of a response that the handler makes itself
+    query: type[msgspec.Struct] | None = None
+    body: Any = None
+    checks_body: bool = False  # the handler does, with better messages than the type would give
+    is_open: bool = False  # it tells nothing about jobs, so it needs no token
+
+    async def handle(self, request: web.Request) -> web.StreamResponse:
+        arguments = {}
+        if self.query or self.path.startswith("/v1/"):
+            query = _read_query(request, self.query)
+            arguments = {"query": query} if self.query else {}
+        if self.body:
+            body = await _read_json(request)
+            arguments["body"] = body if self.checks_body else _converted(body, self.body)
+        answer = await self.handler(request, **arguments)
+        return answer if isinstance(answer, web.StreamResponse) else json_response(answer)
+
+
+def json_response(value: object, status: int = 200) -> web.Response:
+    return web.Response(body=msgspec.json.encode(value), status=status, content_type=JSON)
+
+
+def _read_query(request: web.Request, kind: type[msgspec.Struct] | None) -> Any:
+    known = kind.__struct_fields__ if kind else ()
+    given: dict[str, Any] = {}
+    for key in request.query:
+        if key not in known:
+            raise InputError(f"unknown parameter; {suggest(key, known)}", key)
+        values = request.query.getall(key)
+        if len(values) > 1 and key != "state":
+            raise InputError("it is given twice; remove one", key)
+        given[key] = values if key == "state" else values[0]
+    # Not as a whole, which would read the text "null" as no value.
+    types = {field.name: field.type for field in msgspec.structs.fields(kind)} if kind and given else {}
+    typed = {
+        key: text if types[key] == str | None else _converted(text, types[key], key) for key, text in given.items()
+    }
+    return kind and kind(**typed)
+
+
+def _converted(value: Any, kind: type[T], *keys: str) -> T:
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except (msgspec.ValidationError, UnicodeError, OverflowError) as error:
+        raise InputError(f"{error}; /v1/openapi.json says what is expected", *keys) from None
+
+
+async def _read_json(request: web.Request) -> Any:
+    if request.content_type != JSON:  # which a form on another site cannot send
+        raise Refusal("not_json", f"the body must be JSON; send the header `Content-Type: {JSON}`")
+    check_size(request.content_length or 0)
+    try:
+        # Decimals are kept as they were typed, so that a version 1.10 does not become 1.1.
+        return json.loads(await request.read(), parse_float=str, parse_constant=str, object_pairs_hook=_unique)
+    except web.HTTPRequestEntityTooLarge:
+        check_size(MAX_BODY + 1)
+    except InputError:
+        raise
+    except (ValueError, web.RequestPayloadError, ConnectionError) as error:
+        raise InputError(f"the body is not JSON ({str(error).partition(chr(10))[0]}); send it as UTF-8 JSON") from None
+    except RecursionError:
+        raise InputError("the body is nested too deeply; /v1/openapi.json says what is expected") from None
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(unique := dict(pairs)) < len(pairs):
+        seen: set[str] = set()
+        for key, _ in pairs:
+            if key in seen:
+                raise InputError(f"{key!r} is set twice; remove one")
+            seen.add(key)
+    return unique
