@@ -1,4 +1,5 @@
 import asyncio
+import fcntl
 import inspect
 import logging
 import os
@@ -66,11 +67,14 @@ def _group_of(item):
 def _started(bed):
     if platform.system() != "Linux" or not os.path.exists("/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         pytest.skip(f"!!! REAL {bed.name.upper()} WAS NOT TESTED: this machine lacks Linux with cgroup v1 !!!")
-    try:
-        bed.start()
-        yield bed
-    finally:
-        bed.stop()
+    # A second run of the tests waits its turn, or it would stop this one's cluster.
+    with open(f"{beds.SETTINGS['TESTBED_DIR']}-{bed.name}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            bed.start()
+            yield bed
+        finally:
+            bed.stop()
 
 
 def _used(bed):

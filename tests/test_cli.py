@@ -3,32 +3,17 @@
 import csv
 import json
 import os
-import pty
 import signal
-import subprocess
 import sys
 from collections import Counter
-from contextlib import suppress
 
 import pytest
 
-from tests.support.helpers import COMMAND, background, cli, cli_json, lines_of, wait_for, write
+from tests.support.helpers import background, cli, cli_json, lines_of, on_a_terminal, wait_for, write
 
 WAIT_FOR_GO = "echo ran >> log; until [ -e go ]; do sleep 0.05; done"
 NEEDS_300M = '[ "$ASYNCRUNNER_MEMORY_MB" -ge 300 ] || { echo MemoryError >&2; exit 1; }; echo fine'
 ESCAPES = "[bold]\x1b]0;title\x07\x1b[2J\x9b"
-
-
-def on_a_terminal(*words):
-    ours, theirs = pty.openpty()
-    output = b""
-    environment = os.environ | {"TERM": "xterm"}
-    with subprocess.Popen([*COMMAND, *words], stdout=theirs, stderr=theirs, env=environment), suppress(OSError):
-        os.close(theirs)
-        while chunk := os.read(ours, 4096):
-            output += chunk
-    os.close(ours)
-    return output.decode()
 
 
 def test_run_then_look():

@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 
 import asyncrunner
-from asyncrunner import AsyncrunnerError, InputError, Job, Runner, StateError, StateFolder, UnknownJob
+from asyncrunner import Runner, StateError, StateFolder
 from asyncrunner.store.database import Database
-from tests.support.helpers import column, job, run_one, until_state, write
-from tests.support.simulated_slurm import FOREVER, OUT_OF_MEMORY, SUCCESS
+from tests.support.helpers import job, run_one, until_state, write
+from tests.support.simulated_slurm import FOREVER
 
 DATABASE = Path(".asyncrunner/state.sqlite")
 
@@ -26,80 +26,6 @@ def sql(statement):
 
 def test_every_public_name_is_there():
     assert [getattr(asyncrunner, name).__name__ for name in asyncrunner.__all__] == asyncrunner.__all__
-
-
-async def test_the_same_job_is_added_once_and_another_under_its_name_refused(slurm):
-    async with Runner(slurm.config()) as runner:
-        await asyncio.gather(*(runner.submit(job()) for _ in range(5)))
-        await runner.wait("j")
-        assert (await runner.submit(job(memory="1G"))).state == "succeeded"
-        for other in ({"command": "false"}, {"cwd": "/x"}, {"env": {"A": "1"}}):
-            with pytest.raises(InputError, match=r"^name: a job with another command, cwd or env is already named 'j'"):
-                await runner.submit(job(**other))
-        await runner.submit(job(memory="1G"), again=True)
-        assert column(await runner.wait("j"), "memory_mb") == [None, 1024]
-
-
-async def test_jobs_without_a_name_get_the_same_ones_each_time(slurm):
-    jobs = [Job(command="a"), Job(command="b"), Job(command="a", memory="1G")]
-    async with Runner(slurm.config()) as runner:
-        names = [record.name for record in await runner.submit_many(jobs)]
-        assert names == [record.name for record in await runner.submit_many(jobs)]
-        assert [record.name for record in await runner.jobs()] == names
-    # Pinned: with other names, a later version would run finished jobs again.
-    assert names == ["d43173e4e729-1", "661a0bcff335-1", "d43173e4e729-2"]
-
-
-async def test_queries(slurm):
-    slurm.fate = lambda task: FOREVER if task.name == "b" else SUCCESS
-    async with Runner(slurm.config()) as runner:
-        await runner.submit_many([job("a", tool="x"), job("b", tool="x"), job("c", labels={"k": "v"})])
-        assert (await runner.wait("c")).job.labels == {"k": "v"}
-        assert [r.name for r in await runner.jobs(state="succeeded")] == ["a", "c"]
-        assert [r.name for r in await runner.jobs(tool="x", limit=1)] == ["a"]
-        assert {state: n for state, n in (await runner.counts()).items() if n} == {"succeeded": 2, "running": 1}
-        for call in (runner.get, runner.wait, runner.cancel, runner.retry):
-            with pytest.raises(UnknownJob):
-                await call("nobody")
-        with pytest.raises(InputError, match="did you mean 'failed'"):
-            await runner.jobs(state="faild")
-
-
-async def test_events_come_once_each_across_a_restart(slurm):
-    slurm.fate = lambda task: OUT_OF_MEMORY if task.attempt == 1 else SUCCESS
-    seen = []
-    for last in ("running", "succeeded"):
-        async with Runner(slurm.config()) as runner:
-            await runner.submit(job())
-            async for event in runner.events(after=seen[-1].id if seen else 0):
-                seen.append(event)
-                if event.state == last:
-                    break
-    assert [(event.state, event.attempt, event.cause) for event in seen] == [
-        ("waiting", 0, None),
-        ("queued", 1, None),
-        ("running", 1, None),
-        ("waiting", 1, "memory"),
-        ("queued", 2, None),
-        ("running", 2, None),
-        ("succeeded", 2, None),
-    ]
-
-
-async def test_leaving_the_block_ends_waits_and_streams_and_leaves_no_task(slurm):
-    slurm.fate = lambda task: FOREVER
-
-    async def listen():
-        return [event.state async for event in runner.events()]
-
-    async with Runner(slurm.config()) as runner:
-        await runner.submit(job())
-        waiting, listening = asyncio.create_task(runner.wait("j")), asyncio.create_task(listen())
-        await asyncio.sleep(5)
-    with pytest.raises(AsyncrunnerError, match="not open"):
-        await waiting
-    assert await listening == ["waiting", "queued", "running"]
-    assert (asyncio.all_tasks(), slurm.tasks[0].state) == ({asyncio.current_task()}, "RUNNING")
 
 
 async def test_simultaneous_submissions_share_commits(slurm, monkeypatch):

@@ -8,7 +8,8 @@ from shlex import quote
 
 from msgspec.structs import replace
 
-from asyncrunner.backends.transport import Transport, connect
+from asyncrunner.backends.transport import Transport
+from asyncrunner.backends.transport.direct import DirectTransport
 from asyncrunner.model.state import Litter
 
 log = logging.getLogger("asyncrunner")
@@ -29,7 +30,7 @@ async def sweep_here(workdir: Path, litter: Sequence[Litter]) -> None:
         here = each.folder and workdir / Path(each.folder).name
         return replace(each, folder=str(here)) if here and here.is_dir() else each
 
-    await sweep(connect(None, (), _TIMEOUT_HERE), await asyncio.to_thread(lambda: list(map(found, litter))))
+    await sweep(DirectTransport((), _TIMEOUT_HERE), await asyncio.to_thread(lambda: list(map(found, litter))))
 
 
 def _commands(litter: Sequence[Litter]) -> Iterator[str]:

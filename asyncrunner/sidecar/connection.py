@@ -65,11 +65,14 @@ class Connection:
         self._headers = {"Authorization": f"Bearer {checked_token(token)}"} if token and url else {}
         self._tls = _trusting(ca_file) if ca_file else True
         self._sessions: list[aiohttp.ClientSession] = []
+        self._reading: set[aiohttp.ClientResponse] = set()
         self._held = ExitStack()
         self.is_open = False
 
     async def close(self) -> None:
         self.is_open = False
+        for response in self._reading:
+            response.close()  # closing its session would leave its reader waiting
         while self._sessions:
             await self._sessions.pop().close()
         self._held.close()
@@ -129,8 +132,12 @@ class Connection:
             if not isinstance(trouble, Unavailable | StateError) or (once and has_left):
                 raise trouble
             await patience.bear(trouble)
-        async with response:
-            yield response
+        self._reading.add(response)
+        try:
+            async with response:
+                yield response
+        finally:
+            self._reading.remove(response)
 
     def unavailable(self, error: object) -> Unavailable:
         cause = getattr(error, "os_error", error)

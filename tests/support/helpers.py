@@ -1,11 +1,12 @@
 import asyncio
 import json
 import os
+import pty
 import re
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from asyncrunner import Job, Runner
@@ -90,6 +91,18 @@ def cli(*words, status=0):
 
 def cli_json(subcommand, *words, status=0):
     return json.loads(cli(subcommand, "--json", *words, status=status).stdout)
+
+
+def on_a_terminal(*words):
+    ours, theirs = pty.openpty()
+    output = b""
+    environment = os.environ | {"TERM": "xterm"}
+    with subprocess.Popen([*COMMAND, *words], stdout=theirs, stderr=theirs, env=environment), suppress(OSError):
+        os.close(theirs)
+        while chunk := os.read(ours, 4096):
+            output += chunk
+    os.close(ours)
+    return output.decode()
 
 
 @contextmanager

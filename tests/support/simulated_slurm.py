@@ -125,6 +125,10 @@ class SimulatedSlurm:
 
     _nothing = _tidy
 
+    def _sweep(self, script):
+        folders = tuple(re.findall(r"^rm -rf -- (\S+)", script, re.M))
+        self.files = {path: text for path, text in self.files.items() if not path.startswith(folders)}
+
     def _sbatch(self, script):
         words = shlex.split(re.search(r"^timeout \S+ sbatch (.*)", script, re.M)[1])[:-1]
         options = dict(word[2:].partition("=")[::2] for word in words)
@@ -237,6 +241,7 @@ _SIGNS = {
     "records": "xargs grep",
     "tail": "tail -c",
     "tidy": "rmdir",
+    "sweep": "rm -rf",
     "nothing": "\n:\n",
 }
 
