@@ -1,7 +1,6 @@
 """Answers that go on for as long as there is more. Each reads at its own client's pace, and buffers nothing."""
 
 import asyncio
-import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 
@@ -31,7 +30,8 @@ async def stream(
                 await response.prepare(request)
                 await response.write(chunk)
 
-    copying, last_beat = asyncio.create_task(copy()), time.monotonic()
+    now = asyncio.get_running_loop().time
+    copying, last_beat = asyncio.create_task(copy()), now()
     request.app[OPEN_STREAMS].add(copying)
     try:
         with suppress(ConnectionError):
@@ -39,8 +39,8 @@ async def stream(
                 if may_be_quiet:
                     await response.prepare(request)
                 is_taken_in = request.transport and not request.transport.get_write_buffer_size()
-                if heartbeat and response.prepared and is_taken_in and time.monotonic() - last_beat > HEARTBEAT_S:
-                    last_beat = time.monotonic()
+                if heartbeat and response.prepared and is_taken_in and now() - last_beat > HEARTBEAT_S:
+                    last_beat = now()
                     await response.write(heartbeat)
     finally:
         request.app[OPEN_STREAMS].discard(copying)
