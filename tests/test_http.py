@@ -52,7 +52,9 @@ async def next_event(response):
 async def test_the_openapi_document_has_the_routes_and_no_others(slurm):
     async with over_http(slurm.config()) as (runner, http):
         document = await answer(http.get("/v1/openapi.json"))
+        assert (await http.head("/healthz")).status == 200
     routes = {(route.method.lower(), route.resource.canonical) for route in make_app(runner, None).router.routes()}
+    routes = {(method, path) for method, path in routes if method != "head"}
     described = {(method, path) for path, item in document["paths"].items() for method in item}
     assert described == {(method, path) for method, path in routes if path != "/" and not path.startswith("/static/")}
 

@@ -10,6 +10,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from asyncrunner import Config, Destination, InputError, Runner, StateError, StateFolder
+from asyncrunner.cli.remote import Place
+from asyncrunner.cli.watching import watch
 from asyncrunner.store import schema
 from asyncrunner.store.folder import Folder
 from tests.support.helpers import column, job, read_log, run_one, until, until_problem, until_state, write
@@ -194,3 +196,25 @@ async def test_a_state_is_not_migrated_under_an_earlier_versions_runner():
         await StateFolder("old").__aenter__()
     earlier.release()
     assert rows("SELECT value FROM meta", "old") == [("1",)]
+
+
+async def test_an_outage_is_not_shown_once_its_backend_has_left_the_config(slurm):
+    slurm.down["sbatch"] = TIMED_OUT
+    async with Runner(slurm.config()) as runner:
+        await runner.submit(job())
+        await until_problem(runner)
+    with closing(sqlite3.connect(".asyncrunner/state.sqlite")) as connection, connection:
+        connection.execute("DELETE FROM jobs")
+    async with Runner() as runner:
+        assert [(each.name, each.problem) for each in await runner.backends()] == [("local", None)]
+        assert (await samples(runner))["backend_up", "local"] == 1
+
+
+@pytest.mark.parametrize("is_sidecar", [True, False])
+async def test_a_wait_sums_up_jobs_that_are_past_the_retention(slurm, capsys, is_sidecar):
+    slurm.fate = lambda task: Fate(after=5 if task.name == "quick" else 600)
+    config = Config(backends={"hpc": {"type": "slurm", "ssh": "login"}}, retention="1m")
+    runner, place = Runner(config, resume=is_sidecar), Place(".asyncrunner", None)
+    assert await watch(runner, lambda jobs: jobs.submit_many([job("quick"), job("slow")]), place, False) == 0
+    assert "2 succeeded" in capsys.readouterr().out
+    assert sizes()["jobs"] == (1 if is_sidecar else 2)

@@ -28,8 +28,8 @@ class Progress:
         self._runner = runner
         self._stream = sys.stderr if to_stderr else sys.stdout
         self._is_live = self._stream.isatty()
-        self._states = {job.name: job.state for job in jobs}
-        self._counts = Counter(self._states.values())
+        self.states = {job.name: job.state for job in jobs}
+        self._counts = Counter(self.states.values())
         self._began = time.monotonic()
         self._give_up_at = self._began + STARTING_S  # unless there is a runner by then
 
@@ -59,10 +59,10 @@ class Progress:
         if not self._unfinished:
             return
         async for event in self._runner.events(after):
-            if event.name in self._states:
-                self._counts[self._states[event.name]] -= 1
+            if event.name in self.states:
+                self._counts[self.states[event.name]] -= 1
                 self._counts[event.state] += 1
-                self._states[event.name] = event.state
+                self.states[event.name] = event.state
                 self._announce(event)
             if not self._unfinished and event.id >= known_to:
                 return
@@ -75,7 +75,7 @@ class Progress:
 
     def _announce(self, event: Event) -> None:
         is_routine = event.state in LIVE_STATES or (self._is_live and event.state == "succeeded")
-        is_wanted = len(self._states) <= FEW and event.state != "waiting" and not (self._is_live and is_routine)
+        is_wanted = len(self.states) <= FEW and event.state != "waiting" and not (self._is_live and is_routine)
         if event.cause or is_wanted or not is_routine:
             note = printable(event.reason) if event.reason else f"attempt {event.attempt}" if event.attempt else ""
             clock = click.style(time.strftime("%H:%M:%S", time.localtime(event.time)), dim=True)
@@ -85,7 +85,7 @@ class Progress:
         broken = {health.name: health for health in await self._runner.backends() if health.needs_repair}
         if not broken:
             return []
-        needed = {job.backend for job in await self._runner.jobs(state=LIVE_STATES) if job.name in self._states}
+        needed = {job.backend for job in await self._runner.jobs(state=LIVE_STATES) if job.name in self.states}
         return [health for name, health in broken.items() if name in needed] if needed <= broken.keys() else []
 
     def _print(self, line: str) -> None:
@@ -112,13 +112,13 @@ class Progress:
     async def _refresh(self) -> None:
         if not self._is_live:
             return
-        total = len(self._states)
+        total = len(self.states)
         done = 24 * (total - self._unfinished) // total
         bar = click.style("#" * done, fg="green") + click.style("-" * (24 - done), dim=True)
         counts = tally({state: self._counts[state] for state in STATES})
         lines = [f"[{bar}] {counts}  {format_duration(round(time.monotonic() - self._began))}"]
         if self._unfinished <= FEW:
-            for name in [name for name, state in self._states.items() if state in LIVE_STATES]:
+            for name in [name for name, state in self.states.items() if state in LIVE_STATES]:
                 job = await self._runner.get(name)
                 note = job.reason or (f"attempt {len(job.attempts)}" if job.attempts else "")
                 lines.append(f"  {printable(name)} {coloured(job.state)}{note and ': '}{printable(note)}")

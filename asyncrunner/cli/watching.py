@@ -9,15 +9,16 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 from typing import TYPE_CHECKING, TypeVar
 
 import click
+from msgspec.structs import replace
 
 import asyncrunner
-from asyncrunner import JobRecord, StateError
+from asyncrunner import JobRecord, StateError, UnknownJob
 from asyncrunner.cli import accounts
 from asyncrunner.cli.common import BAD_INPUT, LISTED, SOME_FAILED, complain
 from asyncrunner.cli.progress import Progress
 from asyncrunner.cli.remote import Place
 from asyncrunner.cli.text import plural, print_json, tally
-from asyncrunner.model.state import STATES
+from asyncrunner.model.state import STATES, State
 
 if TYPE_CHECKING:
     from asyncrunner import Runner
@@ -64,16 +65,22 @@ async def watch(
             )
             click.echo(f"\nStopped watching. Jobs that have started keep running.{hints * is_runner}", err=True)
             raise
-        results = await _final_records(jobs, list(records))
+        results = await _final_records(jobs, records, progress.states)
     for backend in broken:
         complain(f"backend {backend.name}: {backend.problem}. The jobs are kept: the same line resumes them")
     _summarise(results, place, as_json)
     return BAD_INPUT if broken else 0 if all(job.state == "succeeded" for job in results) else SOME_FAILED
 
 
-async def _final_records(jobs: "Jobs", names: list[str]) -> list[JobRecord]:
-    everything = {job.name: job for job in await jobs.jobs()} if len(names) > LISTED else {}
-    return [everything.get(name) or await jobs.get(name) for name in names]
+async def _final_records(jobs: "Jobs", first: dict[str, JobRecord], states: dict[str, State]) -> list[JobRecord]:
+    is_most = len(first) > LISTED and 50 * len(first) > sum((await jobs.counts()).values())
+    found = {job.name: job for job in await jobs.jobs()} if is_most else {}
+    for name in first.keys() - found.keys():
+        try:
+            found[name] = await jobs.get(name)
+        except UnknownJob:  # pruned meanwhile
+            found[name] = replace(first[name], state=states[name], reason=None)
+    return [found[name] for name in first]
 
 
 def _summarise(jobs: list[JobRecord], place: Place, as_json: bool) -> None:

@@ -6,11 +6,11 @@ import threading
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Hashable
-from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from asyncrunner.config.destinations import Dynamic
+from asyncrunner.engine.threads import in_a_daemon
 from asyncrunner.engine.worker import Worker
 from asyncrunner.model.errors import NotReady
 from asyncrunner.model.units import format_duration
@@ -37,7 +37,7 @@ class Debouncer(Worker, Generic[Asker]):
         self._first_at = self._last_at = 0.0
         self._due: deque[tuple[dict[str, Any], list[Asker]]] = deque()
         self._calls: dict[asyncio.Task[None], float] = {}  # with when each turns slow
-        self._threads: list[threading.Thread] = []
+        self._unreturned: list[None] = []  # one for each call whose thread lives; a list, to be safe for threads
         self._loop: asyncio.AbstractEventLoop | None = None
         self._loop_lock = threading.Lock()
 
@@ -87,20 +87,12 @@ class Debouncer(Worker, Generic[Asker]):
         self.wake()
 
     async def _call(self, arguments: dict[str, Any], askers: list[Asker]) -> None:
-        self._threads = [thread for thread in self._threads if thread.is_alive()]
-        if len(self._threads) >= MAX_THREADS:
+        if len(self._unreturned) >= MAX_THREADS:
             self._deliver(askers, NotReady(f"it is still hung in {MAX_THREADS} earlier calls"))
             return
-        result: Future[object] = Future()
-        result.set_running_or_notify_cancel()
-        # Not a pool: its threads would be used up by hung calls, and waited for at exit.
-        thread = threading.Thread(
-            target=lambda: result.set_result(self._invoke(arguments)), name="asyncrunner-resolver", daemon=True
-        )
-        self._threads.append(thread)
         try:
-            thread.start()
-            answer = await asyncio.wait_for(asyncio.wrap_future(result), self._dynamic.timeout)
+            call = in_a_daemon(lambda: self._invoke(arguments), "asyncrunner-resolver")
+            answer = await asyncio.wait_for(call, self._dynamic.timeout)
         except TimeoutError:
             answer = self._too_slow()
         except RuntimeError as error:
@@ -111,6 +103,7 @@ class Debouncer(Worker, Generic[Asker]):
         return NoAnswer(f"gave no answer within {format_duration(self._dynamic.timeout)}")
 
     def _invoke(self, arguments: dict[str, Any]) -> object:
+        self._unreturned.append(None)
         try:
             answer = self._dynamic.function(**arguments)
             if inspect.isawaitable(answer):
@@ -118,6 +111,8 @@ class Debouncer(Worker, Generic[Asker]):
             return answer
         except BaseException as error:
             return error
+        finally:
+            self._unreturned.pop()
 
     async def _await(self, answer: Awaitable[object]) -> object:
         with suppress(TimeoutError):

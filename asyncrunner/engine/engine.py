@@ -22,7 +22,7 @@ from asyncrunner.engine.pruner import Pruner
 from asyncrunner.engine.station import Station
 from asyncrunner.engine.worker import JOBS_PER_TURN, Health, Worker
 from asyncrunner.model.errors import InputError, StateError
-from asyncrunner.model.records import JobRecord, record_of
+from asyncrunner.model.records import BackendHealth, JobRecord, record_of
 from asyncrunner.model.resources import NOTHING, Resources
 from asyncrunner.model.settings import BackendSettings
 from asyncrunner.model.spec import Job, is_same_job
@@ -45,16 +45,17 @@ class Engine:
         self._tasks: list[asyncio.Task[None]] = []
         self._admission = asyncio.Lock()  # between finding a job at rest and waking it, nobody else may
         self._restart: asyncio.Task[None] | None = None
-        self._is_stopped = False
+        self._is_stopped = self._prunes = False
         self._assemble(routing)
 
     async def start(self, *, resume: bool) -> None:
+        self._prunes = resume  # else a run would forget jobs that it has yet to sum up
         await self._take_up(lambda name: resume)
 
     async def reload(self, routing: Routing) -> None:
         """By starting anew from the store, which is the one way of changing hands that a crash has to get right too."""
         await self._until_restarted()
-        self._store.check()
+        await self._store.check()
         _check_same_types(self._board.jobs.values(), self._settings, routing.backends)
         self._restart = asyncio.create_task(self._start_anew(routing), name="asyncrunner restart")
         await asyncio.shield(self._restart)
@@ -80,7 +81,8 @@ class Engine:
         counts = {}
         with suppress(StateError):
             counts = await self._store.counts(None)
-        return self._metrics.render(counts, {name: self._is_answering(name) for name in self._stations})
+        names = {*self._stations, *(self._routing.backends if self._routing else ())}
+        return self._metrics.render(counts, {name: self._is_answering(name) for name in sorted(names)})
 
     def _assemble(self, routing: Routing | None) -> None:
         self._routing = routing
@@ -99,6 +101,8 @@ class Engine:
         stored, jobs = await self._store.backends(), await self._store.jobs(LIVE_STATES)
         self._settings = stored | (routing.backends if routing else {})
         _check_same_types(jobs, stored, self._settings)
+        if routing:
+            await self._reset_health(routing)
         flying: dict[str, list[JobState]] = defaultdict(list)
         for job in jobs:
             self._board.restore(job)
@@ -123,8 +127,15 @@ class Engine:
                 self._awaken(job)
         for worker in filter(None, (self._coordinator, self._learner, Mailbox(self._store, self.serve))):
             self._start_worker(worker)
-        if routing and routing.retention:
+        if routing and routing.retention and self._prunes:
             self._start_worker(Pruner(routing.retention, self._store, self._admission, self._backend))
+
+    async def _reset_health(self, routing: Routing) -> None:
+        """An outage that lasts is found again. One of a backend that is idle or gone would be shown for ever."""
+        for health in await self._store.health():
+            self._store.forget_health(health.name)
+        for name in routing.backends:
+            self._store.save_health(BackendHealth(name=name))
 
     async def _start_anew(self, routing: Routing) -> None:
         async with self._admission:
@@ -169,7 +180,7 @@ class Engine:
 
     async def submit(self, specs: Sequence[tuple[str, Job]], origin: str | None, *, again: bool) -> list[JobRecord]:
         origin, records = origin or _working_folder(), []
-        self._store.check()
+        await self._store.check()
         async with self._admission:
             known = await self._find(name for name, _ in specs)
             for position, (name, spec) in enumerate(specs):

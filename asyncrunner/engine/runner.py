@@ -10,7 +10,9 @@ from asyncrunner.backends.base import Backend
 from asyncrunner.config import fields
 from asyncrunner.config.config import Config, routing_of
 from asyncrunner.config.jobs import check_jobs, read_resources
+from asyncrunner.config.routing import Routing
 from asyncrunner.engine.engine import Engine
+from asyncrunner.engine.threads import in_a_daemon
 from asyncrunner.engine.view import View, as_list
 from asyncrunner.model.errors import AsyncrunnerError, InputError, located, of_one_job, under
 from asyncrunner.model.records import JobRecord
@@ -19,6 +21,7 @@ from asyncrunner.model.state import LIVE_STATES
 from asyncrunner.store.store import Request, Store
 
 _CHECKED_ON_THE_LOOP = 200  # jobs; more go to a thread
+_LOAD_S = 120
 
 
 class Runner(View):
@@ -113,7 +116,7 @@ class Runner(View):
 
     async def reload(self, config: Config | str | os.PathLike[str] | None) -> None:
         """Go on under another config. After an InputError, the old one stands. Running jobs are not disturbed."""
-        routing = await asyncio.to_thread(routing_of, config)  # it runs the resolvers' files
+        routing = await _loaded(config)
         await self._engine.reload(routing)
         self._routing = routing
 
@@ -134,6 +137,14 @@ class Runner(View):
 
     def _backend(self, name: str) -> AbstractAsyncContextManager[Backend]:
         return self._engine.lend(name)
+
+
+async def _loaded(config: Config | str | os.PathLike[str] | None) -> Routing:
+    """It runs the resolvers' files, which may hang."""
+    try:
+        return await asyncio.wait_for(in_a_daemon(lambda: routing_of(config), "asyncrunner-config"), _LOAD_S)
+    except TimeoutError:
+        raise InputError(f"it did not load within {_LOAD_S}s; see what its resolvers do when imported") from None
 
 
 async def _shut_down(engine: Engine, store: Store, *, drain: bool) -> None:

@@ -80,7 +80,7 @@ class View:
         return await (await self._current()).failures(since, step)
 
     async def backends(self) -> list[BackendHealth]:
-        """Those that have been used, as a runner last found them."""
+        """As a runner last found them. One that has had no job shows no problem."""
         return await (await self._current()).health()
 
     async def last_event_id(self) -> int:

@@ -58,7 +58,8 @@ def make_app(runner: Runner, token: str | None) -> web.Application:
     app = web.Application(middlewares=[_errors_as_json], client_max_size=MAX_BODY + 1)
     app[api.RUNNER], app[OPEN_STREAMS] = runner, set()
     for endpoint in ENDPOINTS:
-        app.router.add_route(endpoint.method, endpoint.path.replace("{name}", "{name:[^/]+}"), guarded(endpoint))
+        for method in (endpoint.method, "HEAD") if endpoint.is_open else (endpoint.method,):  # some probes use it
+            app.router.add_route(method, endpoint.path.replace("{name}", "{name:[^/]+}"), guarded(endpoint))
     for file in (files(__package__) / "dashboard").iterdir():
         if media_type := _MEDIA_TYPES.get(PurePath(file.name).suffix):
             path = "/" if file.name == "index.html" else f"/static/{file.name}"

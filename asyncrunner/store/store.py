@@ -60,10 +60,10 @@ class Store:
     async def flush(self) -> None:
         await self._writer.flush()
 
-    def check(self) -> None:
+    async def check(self) -> None:
         """Raises StateError while commits fail."""
-        if problem := self._writer.problem:
-            raise StateError(str(problem))
+        if self._writer.problem:
+            await self.flush()
 
     @property
     def news(self) -> asyncio.Event:
@@ -169,6 +169,9 @@ class Store:
     def save_health(self, health: BackendHealth) -> None:
         self._put(schema.health, health.name, self._encode(health))
 
+    def forget_health(self, backend: str) -> None:
+        self._writer.changes.rows[schema.health][backend] = None
+
     async def health(self) -> list[BackendHealth]:
         return list((await self._documents(schema.health, BackendHealth)).values())
 
@@ -191,7 +194,7 @@ class Store:
         return await self._documents(schema.requests, Request)
 
     def mark_served(self, request: int) -> None:
-        self._writer.changes.served_requests.append(request)
+        self._writer.changes.rows[schema.requests][request] = None
 
     # Shared parts
 

@@ -28,13 +28,12 @@ Row = dict[str, Any]
 class Changes:
     def __init__(self) -> None:
         self.jobs: dict[str, JobState] = {}
-        self.rows: dict[sa.Table, dict[str, Row]] = defaultdict(dict)  # by table and key; the last one wins
+        self.rows: dict[sa.Table, dict[Any, Row | None]] = defaultdict(dict)  # by key; None deletes
         self.placements: dict[str, Placement] = {}  # that those rows refer to
         self.events: list[Row] = []
-        self.served_requests: list[int] = []
 
     def __bool__(self) -> bool:
-        return bool(self.rows or self.events or self.served_requests)
+        return bool(self.rows or self.events)
 
     def absorb(self, later: "Changes") -> None:
         self.jobs |= later.jobs
@@ -42,20 +41,18 @@ class Changes:
         for table, rows in later.rows.items():
             self.rows[table] |= rows
         self.events += later.events
-        self.served_requests += later.served_requests
 
     def write(self, connection: sa.Connection) -> None:
         placements = {key: {"key": key, "body": msgspec.json.encode(p.terms)} for key, p in self.placements.items()}
         now = time.time()
         for table, rows in (self.rows | {schema.placements: placements}).items():
-            if stamped := [row | {"saved_at": now} for row in rows.values()]:
-                connection.execute(
-                    Database.upsert(table, "name" if table is schema.jobs else "key", stamped[0]), stamped
-                )
+            key = "name" if table is schema.jobs else table.primary_key.columns[0].name
+            if stamped := [row | {"saved_at": now} for row in rows.values() if row]:
+                connection.execute(Database.upsert(table, key, stamped[0]), stamped)
+            if gone := [{"gone": each} for each, row in rows.items() if row is None]:
+                connection.execute(table.delete().where(table.c[key] == sa.bindparam("gone")), gone)
         if self.events:
             connection.execute(schema.events.insert(), self.events)
-        for request in self.served_requests:
-            connection.execute(schema.requests.delete().where(schema.requests.c.id == request))
 
 
 class Writer:

@@ -13,7 +13,7 @@ COPY --from=build /opt/asyncrunner /opt/asyncrunner
 RUN useradd --uid 1000 --create-home asyncrunner && install -d -o asyncrunner -m 700 /state
 ENV PATH=/opt/asyncrunner/bin:$PATH
 USER 1000
-WORKDIR /state
+WORKDIR /home/asyncrunner
 VOLUME /state
 ENTRYPOINT ["asyncrunner"]
 CMD ["serve", "--state", "/state"]

@@ -75,11 +75,11 @@ async def read_log(runner, name, **which):
     return b"".join([chunk async for chunk in runner.logs(name, **which)]).decode()
 
 
-def wait_for(condition):
+def wait_for(condition, pause=0.02):
     deadline = time.monotonic() + PATIENCE_S
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
+        time.sleep(pause)
 
 
 def cli(*words, status=0):

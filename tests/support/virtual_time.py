@@ -7,6 +7,7 @@ from unittest import mock
 
 EPOCH = 1_800_000_000
 LONGEST_TEST_S = 24 * 3600
+WAITED_FOR = ("asyncrunner-resolver", "asyncrunner-config")
 HUNG = "hung"  # a resolver thread that takes this name is no longer waited for
 
 
@@ -33,7 +34,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def _select(self, timeout):
         if timeout == 0:
             return self._real_select(0)
-        if self._in_threads or timeout is None or any(t.name == "asyncrunner-resolver" for t in threading.enumerate()):
+        if self._in_threads or timeout is None or any(t.name in WAITED_FOR for t in threading.enumerate()):
             return self._real_select(0.001)
         if events := self._real_select(0):
             return events
