@@ -135,6 +135,7 @@ async def test_so_is_one_that_does_not_say_its_size():
 async def test_secrets_are_only_in_the_answer_for_one_job(slurm):
     slurm.fate = lambda task: FOREVER
     own = {"env": {"B": "s3cret"}, "setup": "export C=s3cret", "params": {"export": "D=s3cret"}}
+    own["galaxy_params"] = {"docker_run_extra_arguments": "-e E=s3cret"}
     async with over_http(slurm.config()) as (_, http):
         body = {"name": "j", "command": "true", "env": {"A": "s3cret"}, "destination": own}
         answers = [await answer(http.post("/v1/jobs", json=body))]

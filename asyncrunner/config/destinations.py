@@ -10,6 +10,8 @@ from msgspec.structs import asdict, replace
 from asyncrunner import backends
 from asyncrunner.backends.base import Params
 from asyncrunner.config import fields, learning, lore
+from asyncrunner.config.galaxy.params import TYPE_OF_RUNNER, translate
+from asyncrunner.config.galaxy.translation import Translation
 from asyncrunner.config.resolvers import ARGUMENTS, ResolverLoader, arguments_of
 from asyncrunner.config.rules import compile_rules, read_rule
 from asyncrunner.config.tools import ANY_TOOL, Tool
@@ -38,6 +40,7 @@ _STATIC = {
     "memory": lambda value: AUTO if value == AUTO else fields.size(value),
     "auto": learning.read_auto,
     **_SHARED,
+    "galaxy_params": fields.map_of(fields.typed),
     "env": fields.environment,
     "setup": fields.list_of(fields.text),
     "tolerate_oom": fields.flag,
@@ -59,8 +62,10 @@ class Static:
     ) -> None:
         """`spec` is from `read_static`, and `top` has the config's own keys."""
         backend = _backend(spec, known)
-        with under("params"):
-            params = backends.read_params(known[backend], spec.params)
+        with under("galaxy_params"):
+            galaxy = translate(known[backend], spec.galaxy_params) if spec.galaxy_params else Translation()
+        with under("galaxy_params" if galaxy.params and not spec.params else "params"):
+            params = backends.read_params(known[backend], galaxy.params | spec.params)
             request = _combined(own_request(spec), params)
         auto = None
         if spec.memory == AUTO:
@@ -77,7 +82,8 @@ class Static:
             backend=backend,
             request=request,
             memory_per_core_mb=params.memory_per_core_mb,
-            params=params.options,
+            params=galaxy.expressions | params.options,
+            galaxy_params=spec.galaxy_params,
             env=spec.env,
             setup=tuple(spec.setup),
             tolerate_oom=spec.tolerate_oom,
@@ -137,9 +143,15 @@ def _backend(spec: Destination, known: Mapping[str, BackendSettings]) -> str:
         if len(known) == 1:
             return next(iter(known))
         raise InputError(f"`backend` is missing; add one of: {', '.join(known)}")
-    if spec.backend not in known:
+    if spec.backend in known:
+        return spec.backend
+    kind = TYPE_OF_RUNNER.get(spec.backend)
+    alike = [name for name, settings in known.items() if settings.__struct_config__.tag == kind]
+    if len(alike) > 1:
+        raise InputError(f"several backends are of type {kind}; use one of: {', '.join(alike)}", "backend")
+    if not alike:
         raise InputError(f"there is no backend {spec.backend!r}; {suggest(spec.backend, known)}", "backend")
-    return spec.backend
+    return alike[0]
 
 
 def _combined(own: Resources, params: Params) -> Resources:

@@ -59,3 +59,14 @@ class TextFile:
                 if error.keys and isinstance(error.keys[0], int):
                     error.keys = error.keys[1:]  # the line says which job it is
             raise
+
+
+class Text(TextFile):
+    """What a file would hold, already at hand."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__("")
+        self._text = text
+
+    def read(self) -> str:
+        return self._text

@@ -79,6 +79,7 @@ class Terms(Struct, frozen=True, kw_only=True, omit_defaults=True):
     memory_per_core_mb: int | None = None
     limits: Resources = NOTHING
     params: dict[str, Any] = {}
+    galaxy_params: dict[str, Any] = {}  # as given, for a rule function to look back at
     env: dict[str, str] = {}
     setup: tuple[str, ...] = ()
     tolerate_oom: bool = False

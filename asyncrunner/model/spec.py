@@ -40,6 +40,7 @@ class Destination(Struct, frozen=True, kw_only=True, omit_defaults=True):
     gpus: int | None = None
     limits: dict[str, Any] | None = None
     params: dict[str, Any] = {}
+    galaxy_params: dict[str, Any] = {}
     env: dict[str, str] = {}
     setup: list[str] = []
     tags: list[str] = []

@@ -144,5 +144,5 @@ def _without_secrets(job: Job) -> Job:
         # On Kubernetes and in sbatch's --export, params hold variables too; and `setup` exports them.
         params = own.params | dict.fromkeys(own.params.keys() & {"env", "export", "container"}, HIDDEN)
         hidden = replace(own, env=dict.fromkeys(own.env, HIDDEN), setup=[HIDDEN] * len(own.setup), params=params)
-        job = replace(job, destination=hidden)
+        job = replace(job, destination=replace(hidden, galaxy_params=dict.fromkeys(own.galaxy_params, HIDDEN)))
     return replace(job, env=dict.fromkeys(job.env, HIDDEN)) if job.env else job

@@ -55,7 +55,7 @@ def read_params(params: dict[str, Any], shared_filesystem: bool = False) -> Para
     seen: set[str] = set()
     for key, value in params.items():
         with under(key):
-            name, text = _command_name(key), _text(value)
+            name, text = _command_name(key), command_text(value)
             if name.lower() in seen:
                 raise InputError(f"{name} is set twice; remove one")
             if shared_filesystem and re.fullmatch(r"transfer_\w+_(files|remaps)|when_to_transfer_output", name):
@@ -81,7 +81,7 @@ def _command_name(key: str) -> str:
     return name
 
 
-def _text(value: Any) -> str:
+def command_text(value: Any) -> str:
     parts = value if isinstance(value, list) else [value]
     if not parts or any(isinstance(part, dict | list | None) for part in parts):
         raise InputError("a command's value is text, a number, true or false, or a list")

@@ -11,33 +11,43 @@ from asyncrunner.model.state import Batch
 from asyncrunner.model.units import parse_size, parse_walltime
 
 NAME_PREFIX = "asyncrunner-"
+TO_THE_SCRIPT = re.compile(r"R?BR?:")  # as the value of --signal
 
-_LONG_NAME = {
+LONG_NAME = {
     "A": "account",
     "a": "array",
+    "B": "extra-node-info",
     "b": "begin",
     "C": "constraint",
     "c": "cpus-per-task",
     "D": "chdir",
     "d": "dependency",
     "e": "error",
+    "F": "nodefile",
     "G": "gpus",
     "H": "hold",
+    "i": "input",
     "J": "job-name",
+    "k": "no-kill",
     "L": "licenses",
     "M": "clusters",
+    "m": "distribution",
     "N": "nodes",
     "n": "ntasks",
+    "O": "overcommit",
     "o": "output",
     "p": "partition",
+    "Q": "quiet",
     "q": "qos",
+    "S": "core-spec",
+    "s": "oversubscribe",
     "t": "time",
     "W": "wait",
     "w": "nodelist",
     "x": "exclude",
     "cluster": "clusters",
 }
-_RESERVED = {
+RESERVED = {
     "job-name": "it identifies the batch after a crash; give the job a `name`",
     "output": "give the job a `stdout`",
     "error": "give the job a `stderr`",
@@ -83,14 +93,14 @@ def read_params(params: dict[str, Any]) -> Params:
 
 def _option_name(key: str) -> str:
     name = key.lstrip("-")
-    name = _LONG_NAME.get(name) or _LONG_NAME.get(name.lower() if len(name) > 1 else name, name)
+    name = LONG_NAME.get(name) or LONG_NAME.get(name.lower() if len(name) > 1 else name, name)
     name = name.lower().replace("_", "-")
     if name in ("nativespecification", "native-specification") or not re.fullmatch(r"[a-z][a-z0-9-]+", name):
         raise InputError("name each sbatch option by its long name, as in `params: {partition: main, exclusive: true}`")
     # sbatch also takes any unambiguous beginning of an option's name.
-    for option in () if name in _RESOURCE_OPTIONS else (*_RESERVED, *_RESOURCE_OPTIONS, "clusters"):
-        if option in _RESERVED and option.startswith(name):
-            raise InputError(f"--{option} is asyncrunner's to set: {_RESERVED[option]}")
+    for option in () if name in _RESOURCE_OPTIONS else (*RESERVED, *_RESOURCE_OPTIONS, "clusters"):
+        if option in RESERVED and option.startswith(name):
+            raise InputError(f"--{option} is asyncrunner's to set: {RESERVED[option]}")
         if option.startswith(name) and option != name:
             raise InputError(f"write the option's name in full, as in `{option}`")
     return name
@@ -105,7 +115,7 @@ def _option_value(name: str, value: Any) -> str | bool:
     text = ",".join(map(str, parts))
     if name == "clusters" and (text.lower() == "all" or not re.fullmatch(r"[\w.-]+(,[\w.-]+)*", text)):
         raise InputError("name each cluster, as in `clusters: [north, south]`")
-    if name == "signal" and re.match(r"R?BR?:", text):
+    if name == "signal" and TO_THE_SCRIPT.match(text):
         raise InputError("`B:` would signal asyncrunner's script and not the command; leave it out, and use srun")
     return text
 

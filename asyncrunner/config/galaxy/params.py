@@ -1,0 +1,28 @@
+"""A Galaxy destination's `runner` and params, read as its stock runner for that scheduler would."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from asyncrunner.config.galaxy import htcondor, kubernetes, slurm
+from asyncrunner.config.galaxy.translation import Translation
+from asyncrunner.model.settings import BackendSettings, HtcondorSettings, KubernetesSettings, SlurmSettings
+
+TYPE_OF_RUNNER = {
+    "local": "local",
+    **dict.fromkeys(("slurm", "drmaa"), "slurm"),
+    **dict.fromkeys(("condor", "htcondor"), "htcondor"),
+    **dict.fromkeys(("k8s", "kubernetes"), "kubernetes"),
+}
+
+
+def translate(settings: BackendSettings, params: Mapping[str, Any]) -> Translation:
+    """Raises InputError only for a value that was meant for the scheduler, and that it could not take either."""
+    given = {key: value for key, value in params.items() if value not in (None, "")}
+    match settings:
+        case SlurmSettings():
+            return slurm.translate(given)
+        case HtcondorSettings():
+            return htcondor.translate(given, settings.shared_filesystem)
+        case KubernetesSettings():
+            return kubernetes.translate(given)
+    return Translation(left_out=dict.fromkeys(given, "a local backend has no options"))

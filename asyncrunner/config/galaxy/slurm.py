@@ -1,0 +1,66 @@
+"""The native specification of Galaxy's Slurm and DRMAA runners, which is a line of sbatch's options."""
+
+import re
+import shlex
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from asyncrunner.backends.slurm import options
+from asyncrunner.config import fields
+from asyncrunner.config.galaxy.translation import NOT_FOR_THE_SCHEDULER, Translation, seconds_of
+from asyncrunner.model.errors import InputError, under
+
+_KEYS = ("nativeSpecification", "native_specification", "submit_native_specification")  # the first one wins
+
+
+def translate(params: dict[str, Any]) -> Translation:
+    key = next((key for key in _KEYS if key in params), None)
+    result = Translation(
+        left_out={
+            other: f"{key} comes first" if other in _KEYS else NOT_FOR_THE_SCHEDULER for other in params if other != key
+        }
+    )
+    if key is None:
+        return result
+    with under(key):
+        for name, value in _options(fields.text(params[key])):
+            if any(reserved.startswith(name) for reserved in options.RESERVED):
+                result.left_out[f"--{name}"] = "it is asyncrunner's to set"
+            elif name == "signal" and options.TO_THE_SCRIPT.match(str(value)):
+                result.left_out["--signal"] = "`B:` would signal asyncrunner's script and not the command"
+            else:
+                seconds = seconds_of(str(value), bare_unit=60) if name == "time" else None
+                result.params[name] = value if seconds is None else f"{seconds}s" if seconds else "0"
+        _count_tasks_as_cores(result.params)
+        options.read_params(result.params)
+    return result
+
+
+def _options(line: str) -> Iterator[tuple[str, str | bool]]:
+    """By their long names."""
+    try:
+        words = deque(shlex.split(line))
+    except ValueError:
+        raise InputError("it has an unclosed quote or a final backslash; close or remove it") from None
+    while words:
+        word = words.popleft()
+        if match := re.fullmatch(r"--([a-z][a-z0-9_-]+)(?:=(.*))?", word, re.S):
+            name, value = options.LONG_NAME.get(match[1], match[1].replace("_", "-")), match[2]
+        elif word.startswith("-") and word[1:2] in options.LONG_NAME:
+            name, value = options.LONG_NAME[word[1]], word[2:].removeprefix("=") or None
+        else:
+            raise InputError(f"{word!r} is no option of sbatch; write them as in `--partition=main --mem=4G`")
+        if value is None and words and not words[0].startswith("-"):
+            value = words.popleft()
+        yield name, True if value is None else value
+
+
+def _count_tasks_as_cores(params: dict[str, Any]) -> None:
+    """Galaxy's sites ask for threads with --ntasks. Tasks that are spread on purpose stay tasks."""
+    tasks, each = str(params.get("ntasks")), str(params.get("cpus-per-task", 1))
+    is_spread = params.get("nodes", "1") not in ("1", "1-1") or any(re.search("s-per-(?!task)", n) for n in params)
+    is_for_each = any(name.endswith("-per-task") for name in params.keys() - {"cpus-per-task"})
+    if re.fullmatch(r"[0-9]{1,6} [0-9]{1,6}", f"{tasks} {each}") and not (is_spread or is_for_each):
+        del params["ntasks"]
+        params["cpus-per-task"] = str(int(tasks) * int(each))
