@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 SOURCES := pyproject.toml setup.py _scan/_scan.pyx _scan/kernel.c $(wildcard _scan/*.h)
 
-.PHONY: install demo test test-clusters bench fuzz lint format clean
+.PHONY: install demo test test-clusters test-galaxy bench fuzz lint format clean
 
 install: .venv/installed
 
@@ -31,6 +31,9 @@ else
 	$(MAKE) --jobs=2 --output-sync --keep-going cluster-group-slurm cluster-group-others
 	$(MAKE) cluster-group-together
 endif
+
+# Likewise. Galaxy gets an environment of its own, about 1 GB, which is kept for the next run.
+test-galaxy: install cluster-group-galaxy
 
 cluster-group-%:
 	$(BIN)/pytest -m cluster --group=$* -p no:cacheprovider

@@ -47,7 +47,9 @@ def slurm(monkeypatch):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--group", choices=("slurm", "others", "together"), help="the cluster tests that need just these")
+    parser.addoption(
+        "--group", choices=("slurm", "others", "together", "galaxy"), help="the cluster tests that need just these"
+    )
 
 
 def pytest_collection_modifyitems(config, items):
@@ -59,6 +61,8 @@ def pytest_collection_modifyitems(config, items):
 
 
 def _group_of(item):
+    if "galaxy" in item.fixturenames:
+        return "galaxy"
     parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
     needs = {name for name in ("cluster", "pool", "kube") if name in item.fixturenames or name in parameters}
     return "others" if "cluster" not in needs else "slurm" if len(needs) == 1 else "together"

@@ -8,7 +8,6 @@ from typing import Any, Literal, TypeVar
 import msgspec
 import sqlalchemy as sa
 
-from asyncrunner.model.errors import StateError
 from asyncrunner.model.history import History
 from asyncrunner.model.outcome import Cause
 from asyncrunner.model.placement import Placement

@@ -1,0 +1,101 @@
+"""What a sidecar is given for a Galaxy job, and what Galaxy is told of its end."""
+
+from typing import Any, NamedTuple
+
+from asyncrunner.galaxy.follower import End
+from asyncrunner.model.errors import InputError, UnknownJob
+from asyncrunner.model.outcome import IN_WORDS
+from asyncrunner.model.records import AttemptRecord
+from asyncrunner.model.resources import format_amount
+from asyncrunner.model.spec import Destination, Job, Rule
+
+# Galaxy's script keeps the tool's exit code in a file, and exits with that of whatever it did last.
+_RUN_SCRIPT = """rm -f "$1"
+export GALAXY_SLOTS=$ASYNCRUNNER_CORES
+[ -n "$SLURM_JOB_ID" ] || export GALAXY_MEMORY_MB=$ASYNCRUNNER_MEMORY_MB
+"$0"
+status=$?
+[ $status = 0 ] && [ -s "$1" ] && read -r status <"$1"
+exit "$status"
+"""
+_RUNNER_STATES = {"memory": "memory_limit_reached", "walltime": "walltime_reached"}
+
+
+class Files(NamedTuple):
+    folder: str
+    script: str
+    exit_code: str
+    stdout: str
+    stderr: str
+
+    @property
+    def tool_stdout(self) -> str:
+        return f"{self.folder}/outputs/tool_stdout"
+
+    @property
+    def tool_stderr(self) -> str:
+        return f"{self.folder}/outputs/tool_stderr"
+
+
+class Verdict(NamedTuple):
+    """A failure. One that is not `is_final` stands only if the tool's own checks find it failed too."""
+
+    runner_state: str
+    message: str
+    is_final: bool = True
+
+
+def destination_for(name: str | None, params: dict[str, Any], backend: str | None, reruns: int) -> Destination:
+    """Galaxy writes the memory into the job's script, so only Galaxy can give a job more."""
+    rerun = Rule(condition=f"cause in ['node_failure', 'preempted'] and attempt <= {reruns}")
+    return Destination(
+        name=name,
+        backend=backend,
+        galaxy_params=params,
+        resubmit=[rerun],
+        max_attempts=reruns + 1,
+        learn=False,
+        scouts=0,
+        brake=False,
+    )
+
+
+def job_for(name: str, tool_id: str, user: str | None, destination: Destination, files: Files) -> Job:
+    return Job(
+        name=name,
+        command=["/bin/sh", "-c", _RUN_SCRIPT, files.script, files.exit_code],
+        tool=f"galaxy:{tool_id}",  # so that no rule for a tool in the sidecar's config applies by chance
+        user=user,
+        destination=destination,
+        cwd=files.folder,
+        stdout=files.stdout,
+        stderr=files.stderr,
+        scan=[files.tool_stderr],
+    )
+
+
+def verdict_on(end: End, has_exit_code: bool) -> Verdict | None:
+    """None leaves it to the tool's own checks, which would take a missing exit code for 0."""
+    if isinstance(end, UnknownJob):
+        return Verdict("unknown_error", "This job was lost: the service that ran it no longer knows of it.")
+    if isinstance(end, InputError):
+        return Verdict("unknown_error", f"This job could not be submitted: {end}")
+    attempt = end.attempts[-1] if end.attempts else None
+    if attempt and has_exit_code and (end.state == "succeeded" or attempt.cause == "error"):
+        return None
+    if end.state == "succeeded":
+        return Verdict("unknown_error", "This job's script ended without the tool's exit code.")
+    if attempt is None or attempt.cause is None or end.state == "cancelled":
+        how = "was cancelled outside Galaxy" if end.state == "cancelled" else f"could not be run: {end.reason}"
+        return Verdict("unknown_error", f"This job {how}.")
+    runner_state = _RUNNER_STATES.get(attempt.cause, "unknown_error")
+    return Verdict(runner_state, _explained(attempt), attempt.certainty == "certain" or not has_exit_code)
+
+
+def _explained(attempt: AttemptRecord) -> str:
+    assert attempt.cause
+    message = f"This job {'probably ' * (attempt.certainty == 'probable')}{IN_WORDS[attempt.cause]}"
+    field = {"memory": "memory_mb", "walltime": "walltime_s"}.get(attempt.cause)
+    if field and (amount := getattr(attempt, field)):
+        message += f" (it had {format_amount(field, amount)})"
+    return f"{message}." + "".join(f"\n{each.source}: {each.text}" for each in attempt.evidence[:3])
