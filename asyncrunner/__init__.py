@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from asyncrunner.diagnosis.scanner import Finding, scan_file
     from asyncrunner.engine.adoption import diagnose
     from asyncrunner.engine.checking import check_config
+    from asyncrunner.engine.migration import migrate
     from asyncrunner.engine.rehearsal import dry_run
     from asyncrunner.engine.runner import Runner
     from asyncrunner.engine.state_folder import StateFolder
@@ -72,6 +73,7 @@ __all__ = [
     "diagnose",
     "dry_run",
     "load_jobs",
+    "migrate",
     "scan_file",
 ]
 
@@ -82,6 +84,7 @@ _HOMES = {
     "diagnosis.scanner": ("Finding", "scan_file"),
     "engine.adoption": ("diagnose",),
     "engine.checking": ("check_config",),
+    "engine.migration": ("migrate",),
     "engine.rehearsal": ("dry_run",),
     "engine.runner": ("Runner",),
     "engine.state_folder": ("StateFolder",),

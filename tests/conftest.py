@@ -31,7 +31,7 @@ def scratch_folder(tmp_path, monkeypatch, caplog):
     (tmp_path / "home").mkdir()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    for name in ("SSH_AUTH_SOCK", "ASYNCRUNNER_URL", "ASYNCRUNNER_TOKEN"):
+    for name in ("SSH_AUTH_SOCK", "ASYNCRUNNER_URL", "ASYNCRUNNER_TOKEN", "ASYNCRUNNER_DATABASE"):
         monkeypatch.delenv(name, raising=False)
     yield
     assert not [record for record in caplog.get_records("call") if record.levelno >= logging.ERROR and record.exc_info]
@@ -122,3 +122,22 @@ def pool(htcondor_bed):
 @pytest.fixture
 def kube(kubernetes_bed):
     yield from _used(kubernetes_bed)
+
+
+@pytest.fixture(scope="session")
+def postgres_bed():
+    yield from _started(beds.Postgres())
+
+
+@pytest.fixture
+def postgres(postgres_bed):
+    yield from _used(postgres_bed)
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.cluster)])
+def either_database(request, monkeypatch):
+    """Runners without a `database` of their own use it."""
+    url = request.getfixturevalue("postgres").url if request.param == "postgresql" else None
+    if url:
+        monkeypatch.setenv("ASYNCRUNNER_DATABASE", url)
+    return url

@@ -16,7 +16,7 @@ from tests.support.simulated_slurm import FOREVER, OUT_OF_MEMORY, SUCCESS, Fate
 
 
 @pytest.fixture(params=[Runner, through_a_client], ids=["runner", "client"])
-def door(request):
+def door(request, either_database):
     return request.param
 
 

@@ -76,6 +76,7 @@ class Site(Struct, frozen=True):
     is_here: bool  # on this machine, so that jobs can run where they were submitted
     batch_limit: int
     in_containers: bool = False  # jobs have a file system of their own, of which we see only one log
+    host: str | None = None  # if its jobs can be followed from there alone
 
 
 class Receipt(Struct, frozen=True):

@@ -87,6 +87,7 @@ def _details(attempt: "AttemptRecord", adopted: bool) -> Iterator[tuple[str, str
         yield "size from", attempt.sized_by
     if attempt.external_id:
         place = [f"as {attempt.backend} job {attempt.external_id}"]
+        place += [f"of handler {attempt.handler}"] if attempt.handler else []
         place += [f"on cluster {attempt.cluster}"] if attempt.cluster else []
         place += [f"on {attempt.node}"] if attempt.node else []
         moment = attempt.started_at or attempt.queued_at

@@ -49,7 +49,8 @@ async def status(tool: str | None, only: Any, everything: bool, place: Place, as
         for backend in backends:
             if backend.problem:
                 since = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(backend.since))
-                click.secho(printable(f"Backend {backend.name}, since {since}: {backend.problem}"), fg="yellow")
+                of = f" of handler {backend.handler}" if backend.handler else ""
+                click.secho(printable(f"Backend {backend.name}{of}, since {since}: {backend.problem}"), fg="yellow")
         if not is_watched:
             click.echo(
                 "No runner is watching, so these states may be old. To resume, repeat the `run` or `serve` line."

@@ -10,6 +10,7 @@ from asyncrunner.cli.remote import TOKEN_VARIABLE, read_token
 
 
 @click.command()
+@click.option("--handler", metavar="NAME", help="Its name among the sidecars on one `database`. Default: main.")
 @click.option("--listen", metavar="HOST:PORT", help="Also listen here, for the dashboard and --url. It needs a token.")
 @click.option("--token-file", metavar="FILE", help=f"With that token. Default: the value of {TOKEN_VARIABLE}.")
 @click.option("--tls-cert", metavar="FILE", help="Serve https with this certificate (PEM).")
@@ -17,7 +18,9 @@ from asyncrunner.cli.remote import TOKEN_VARIABLE, read_token
 @click.option("--allow-plain-http", is_flag=True, help="Listen off loopback without TLS.")
 @shared_options(uses=("config", "state", "as_json"), json_help="Log a JSON object a line.")
 @asynchronous
-async def serve(listen: str | None, config: str | None, state: str, as_json: bool, **access: Any) -> int:
+async def serve(
+    handler: str | None, listen: str | None, config: str | None, state: str, as_json: bool, **access: Any
+) -> int:
     """Be the sidecar: see jobs through, and take more on a socket in the state folder.
 
     SIGHUP reloads the config. SIGTERM and Ctrl-C stop it, and leave the jobs running.
@@ -33,4 +36,4 @@ async def serve(listen: str | None, config: str | None, state: str, as_json: boo
         raise click.UsageError(f"--{given[0].replace('_', '-')} has no effect without --listen")
     os.environ.pop(TOKEN_VARIABLE, None)  # jobs inherit the environment
     with service_log.logging_to_stderr(as_json):
-        return await service.run(find_config(config), state, port)
+        return await service.run(find_config(config), state, port, handler)

@@ -2,21 +2,25 @@
 
 import asyncio
 import logging
+import os
 import signal
 from contextlib import suppress
 
 from asyncrunner import AsyncrunnerError, Runner
 from asyncrunner.cli.common import find_config
+from asyncrunner.model.handler import DATABASE_VARIABLE
 from asyncrunner.sidecar.access import Port
 from asyncrunner.sidecar.server import serving
 
 log = logging.getLogger("asyncrunner")
 
 
-async def run(config: str | None, state: str, port: Port | None) -> int:
+async def run(config: str | None, state: str, port: Port | None, handler: str | None) -> int:
     loop, stop, hang_up = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
     loop.add_signal_handler(signal.SIGHUP, hang_up.set)
-    async with Runner(config, state) as runner, serving(runner, state, port) as addresses:
+    runner = Runner(config, state, handler=handler)
+    os.environ.pop(DATABASE_VARIABLE, None)  # jobs inherit the environment
+    async with runner, serving(runner, state, port) as addresses:
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, stop.set)
         tasks = [asyncio.create_task(each) for each in (_reload_on(hang_up, runner, config), _log_troubles(runner))]

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import sys
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -18,6 +19,7 @@ from asyncrunner.cli.common import BAD_INPUT, LISTED, SOME_FAILED, complain
 from asyncrunner.cli.progress import Progress
 from asyncrunner.cli.remote import Place
 from asyncrunner.cli.text import plural, print_json, tally
+from asyncrunner.model.handler import DATABASE_VARIABLE
 from asyncrunner.model.state import STATES, State
 
 if TYPE_CHECKING:
@@ -35,7 +37,9 @@ async def being_the_runner(config: str | None, state: str, as_json: bool) -> Asy
     async with AsyncExitStack() as stack:
         if as_json:
             stack.enter_context(redirect_stdout(sys.stderr))  # a resolver may print
-        runner = await stack.enter_async_context(asyncrunner.Runner(config, state, resume=False))
+        runner = asyncrunner.Runner(config, state, resume=False)
+        os.environ.pop(DATABASE_VARIABLE, None)  # jobs inherit the environment
+        await stack.enter_async_context(runner)
         try:
             await stack.enter_async_context(serving(runner, state))
         except StateError as error:

@@ -28,10 +28,11 @@ class Config:
         scouts: int | Mapping[str, Any] | None = None,
         brake: Mapping[str, Any] | None = None,
         retention: str | None = None,
+        database: str | None = None,
     ) -> None:
         sections = {"backends": backends, "destinations": destinations, "default": default, "tools": tools}
         policies = {"max_attempts": max_attempts, "learn": learn, "scouts": scouts, "brake": brake}
-        self._routing = Routing({**sections, **policies, "retention": retention}, Path.cwd())
+        self._routing = Routing({**sections, **policies, "retention": retention, "database": database}, Path.cwd())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

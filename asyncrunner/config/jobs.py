@@ -1,15 +1,17 @@
 """Checking jobs, and naming those that have no name."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from msgspec.structs import replace
 
 from asyncrunner.config import fields
+from asyncrunner.config.database import check_fits_an_index
 from asyncrunner.config.destinations import read_static
 from asyncrunner.config.routing import Routing
 from asyncrunner.model.errors import InputError
+from asyncrunner.model.handler import Handler
 from asyncrunner.model.placement import digest
 from asyncrunner.model.resources import Resources, parse_resources
 from asyncrunner.model.spec import Destination, Job, is_same_job
@@ -66,8 +68,10 @@ def read_resources(given: Mapping[str, Any]) -> Resources:
     return parse_resources(**fields.read_fields(given, fields.RESOURCES, "memory='4G'"))
 
 
-def check_jobs(jobs: Iterable[Job | Mapping[str, Any]], routing: Routing) -> list[tuple[str, Job]]:
-    """Each job with its name. An error's first key is the job's position."""
+def check_jobs(
+    jobs: Iterable[Job | Mapping[str, Any]], routing: Routing, others: Collection[Handler] | None = None
+) -> list[tuple[str, Job]]:
+    """Each job with its name. An error's first key is the job's position. With PostgreSQL, there are `others`."""
     checked: list[tuple[str, Job]] = []
     by_name: dict[str, Job] = {}
     occurrences: Counter[str] = Counter()
@@ -75,7 +79,13 @@ def check_jobs(jobs: Iterable[Job | Mapping[str, Any]], routing: Routing) -> lis
     for position, value in enumerate(jobs):
         try:
             job = read_job(value)
-            routing.route(job)
+            if others is not None:
+                check_fits_an_index(job)
+            try:
+                routing.route(job)
+            except InputError:
+                if not any(_is_only_for(other, job, routing) for other in others or ()):
+                    raise
             if (name := job.name) is None:
                 identity = digest((job.command, job.cwd, job.env))[:12]
                 occurrences[identity] += 1
@@ -89,6 +99,12 @@ def check_jobs(jobs: Iterable[Job | Mapping[str, Any]], routing: Routing) -> lis
             raise
         checked.append((name, job))
     return checked
+
+
+def _is_only_for(other: Handler, job: Job, routing: Routing) -> bool:
+    if isinstance(wanted := job.destination, Destination):
+        return wanted.backend in other.backends.keys() - routing.backends.keys()
+    return wanted in other.destinations
 
 
 def _claim_logs(job: Job, name: str, writers: dict[tuple[str | None, str], str], is_here: bool) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from asyncrunner.config import fields, learning
 from asyncrunner.config.backends import TYPES, read_backend
+from asyncrunner.config.database import database_url
 from asyncrunner.config.destinations import Dynamic, Static, read_dynamic, read_static
 from asyncrunner.config.resolvers import ResolverLoader
 from asyncrunner.config.text_file import TextFile
@@ -28,6 +29,7 @@ class Routing:
             "tools": fields.map_of(read_tool),
             "max_attempts": fields.whole(),
             "retention": lambda time: None if time == "forever" else fields.interval(time),
+            "database": database_url,
             **learning.READERS,
         }
         given = fields.read_fields(value, readers, "backends: {hpc: {type: slurm}}")
@@ -36,6 +38,7 @@ class Routing:
         self.is_all_here = not any(getattr(each, "ssh", None) for each in self.backends.values())
         self.top = given
         self.retention: float | None = given.get("retention")
+        self.database: str | None = given.get("database")
         self.tools: dict[str, Tool] = given.get("tools", {})
         self._inline: dict[str, Static] = {}
 
@@ -43,6 +46,7 @@ class Routing:
         declared = given.get("destinations") or {name: {"backend": name} for name in self.backends}
         self.destinations = self._read_destinations(declared, ResolverLoader(base))
         self._members = self._names_and_tags()
+        self.targets = frozenset(self._members)
         self._default: str | None = given.get("default") or (next(iter(declared)) if len(declared) == 1 else None)
         self._check_references()
 
@@ -132,6 +136,6 @@ class Routing:
 
     def _check_targets(self, rules: list[Rule] | None) -> None:
         for position, rule in enumerate(rules or ()):
-            if rule.destination:
+            if rule.destination and not rule.handler:  # which may have other destinations
                 with under("resubmit", position, "destination"):
                     self.members(rule.destination)

@@ -57,6 +57,11 @@ class Board:
         self._store.add_event(job, job.submitted_at, 0, None)
         self._on_step(job)
 
+    def drop(self, job: JobState) -> None:
+        """A waiting job that is another handler's from now on."""
+        del self.jobs[job.name]
+        self._wake_waiters(job.name)
+
     def apply(self, job: JobState, transition: Transition[P], *args: P.args, **kwargs: P.kwargs) -> None:
         now = time.time()
         state, step, plan, backend, ended = job.state, job.step, job.plan, job.flying_on, _attempts_ended(job)

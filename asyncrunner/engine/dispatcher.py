@@ -14,12 +14,13 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
-from asyncrunner.backends.base import Backend, Busy, Refusal, Site, Unreachable
+from asyncrunner.backends.base import Backend, Busy, Misconfigured, Refusal, Site, Unreachable
 from asyncrunner.engine import layout
 from asyncrunner.engine.board import Board, Ticket
 from asyncrunner.engine.learner import Learner
 from asyncrunner.engine.monitor import Monitor
 from asyncrunner.engine.worker import Health, Worker
+from asyncrunner.model.handler import pool_of
 from asyncrunner.model.outcome import refusal
 from asyncrunner.model.placement import Placement
 from asyncrunner.model.resources import Resources
@@ -31,6 +32,7 @@ from asyncrunner.store.store import Store
 log = logging.getLogger("asyncrunner")
 
 MAX_BUSY_WAIT = 60
+SLOT_LOOK = 0.5  # seconds between looks for a slot that another handler has freed
 OUTAGE_LOOK = 5  # seconds between looks at the backend's health, while jobs wait that could go elsewhere
 
 
@@ -54,6 +56,7 @@ class _Open:
         self.batch = batch
         self.members = members
         self.tried = tried
+        self.may_be_contested = False  # by a handler that was deposed while it submitted, and may yet wake up
 
 
 class Dispatcher(Worker):
@@ -77,7 +80,7 @@ class Dispatcher(Worker):
         self._learner = learner
         self._outages = health
         self._is_answering = is_answering
-        self._has_failed = False
+        self._has_failed = self._is_crowded_out = False
         self._lanes: dict[str, _Lane] = {}
         self._open: deque[_Open] = deque()
 
@@ -92,7 +95,8 @@ class Dispatcher(Worker):
         self.wake()
 
     def resume(self, batch: Batch, members: list[JobState]) -> None:
-        self._open.append(_Open(batch, sorted(members, key=lambda job: job.attempt.index), tried=True))
+        self._open.append(opened := _Open(batch, sorted(members, key=lambda job: job.attempt.index), tried=True))
+        opened.may_be_contested = self._store.handler is not None
         self.wake()
 
     async def turn(self) -> float | None:
@@ -122,6 +126,7 @@ class Dispatcher(Worker):
         now = time.time()
         self._lanes = {key: lane for key, lane in self._lanes.items() if lane.retries or lane.fresh}
         waits = [lane.not_before - now for lane in self._lanes.values() if lane.not_before > now]
+        waits += [SLOT_LOOK] * bool(self._is_crowded_out and self._lanes)
         return min(waits + [OUTAGE_LOOK for lane in self._lanes.values() if lane.has_movable], default=None)
 
     def _divert(self) -> None:
@@ -151,13 +156,25 @@ class Dispatcher(Worker):
                 wanted = lane.retries or (lane.fresh and not retries_only)
                 if wanted and key not in unfinished and lane.not_before - time.time() < 0.001:
                     self._lanes[key] = self._lanes.pop(key)  # lanes take turns, also when this one fails
-                    self._form(lane, await self._backend.prepare(lane.params), retries_only)
+                    site = await self._backend.prepare(lane.params)
+                    if not await self._fill_slots(lane, site, retries_only):
+                        return
                     if lane.allowance:
                         unfinished.add(key)
 
-    def _form(self, lane: _Lane, site: Site, retries_only: bool) -> None:
-        most = site.batch_limit * self._backend.batches_at_once
-        room = min(self._free_slots, lane.allowance or most, most)
+    async def _fill_slots(self, lane: _Lane, site: Site, retries_only: bool) -> bool:
+        """False if other handlers have them all."""
+        if self._store.handler and not self._backend.holds:
+            raise Misconfigured("with a `database`, Jobs must be created suspended; grant the right to patch jobs")
+        most, pool = site.batch_limit * self._backend.batches_at_once, pool_of(self._name, site.host)
+        wanted = min(self._free_slots, lane.allowance or most, most)
+        room = await self._store.reserve(pool, self._backend.max_active, wanted)
+        self._form(lane, site, retries_only, room)
+        self._store.end_reservation(pool)
+        self._is_crowded_out = room < wanted
+        return room > 0
+
+    def _form(self, lane: _Lane, site: Site, retries_only: bool, room: int) -> None:
         alike: dict[Resources, list[tuple[JobState, Sizing]]] = defaultdict(list)
         for queue in (lane.retries,) if retries_only else (lane.retries, lane.fresh):
             while queue and room:
@@ -186,7 +203,9 @@ class Dispatcher(Worker):
         if batch.external_id is None:
             await self._store.flush()
             try:
-                await self._submit(opened)
+                if not await self._submit(opened):
+                    self._give_up(opened, None)
+                    return
             except Refusal as answer:
                 self._give_up(opened, answer)
                 return
@@ -202,9 +221,12 @@ class Dispatcher(Worker):
         self._store.save_batch(batch)
         self._monitor.watch(batch, members)
 
-    async def _submit(self, opened: _Open) -> None:
+    async def _submit(self, opened: _Open) -> bool:
+        """False if the members are to go in a new batch, whose folder and key nobody else uses."""
         batch = opened.batch
         receipt = await self._backend.find(batch) if opened.tried else None
+        if receipt is None and opened.may_be_contested:
+            return False
         opened.tried = True
         receipt = receipt or await self._backend.submit(batch, opened.members)
         self._outages.has_answered = True
@@ -214,6 +236,7 @@ class Dispatcher(Worker):
             self._board.apply(job, lifecycle.accepted, self._backend.external_id(batch, index), batch.cluster)
         if (lane := self._lanes.get(batch.placement.lane)) and lane.allowance:
             lane.allowance, lane.busy_wait = lane.allowance + batch.size, min(lane.busy_wait, 0.5)
+        return True
 
     def _give_up(self, opened: _Open, why: str | Refusal | None) -> None:
         opened.batch.abandoned = True

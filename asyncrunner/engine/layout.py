@@ -39,6 +39,7 @@ def files_for(job: JobState, site: Site, folder: str) -> Files:
         spec.stderr and within(cwd, spec.stderr),
         tuple(within(cwd, path) for path in further if path != STDOUT),
         STDOUT in further,
+        site.host,
     )
 
 
@@ -51,7 +52,15 @@ def _files(
     stderr: str | None,
     scan: tuple[str, ...],
     scans_stdout: bool,
+    host: str | None,
 ) -> Files:
     return Files(
-        folder=folder, cwd=cwd, make_cwd=make_cwd, stdout=stdout, stderr=stderr, scan=scan, scans_stdout=scans_stdout
+        folder=folder,
+        cwd=cwd,
+        make_cwd=make_cwd,
+        stdout=stdout,
+        stderr=stderr,
+        scan=scan,
+        scans_stdout=scans_stdout,
+        host=host,
     )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 
 from asyncrunner.engine.board import Board, Ticket
 from asyncrunner.engine.worker import Worker
-from asyncrunner.model.history import History
+from asyncrunner.model.history import History, Lesson
 from asyncrunner.model.state import JobState, Step
 from asyncrunner.policy import learning, lifecycle
 from asyncrunner.policy.sizing import Sizing
@@ -31,6 +31,20 @@ class Learner(Worker):
 
     async def load(self) -> None:
         self._histories |= await self._store.histories()
+
+    def refresh(self, histories: dict[str, History]) -> None:
+        """With what other handlers have learned too."""
+        self._histories |= histories
+        for tool in histories:
+            self._sizes.pop(tool, None)
+            self._braked.discard(tool)
+            self._let_go(tool)
+
+    def forget(self, job: JobState) -> None:
+        """It is under way here no longer."""
+        if (tool := job.spec.tool) and job.name in self._scouts[tool]:
+            self._scouts[tool].remove(job.name)
+            self._let_go(tool)
 
     def resume(self, job: JobState) -> None:
         """A job of an earlier run is a scout only once this runner sees it through. Else it might never end."""
@@ -59,9 +73,8 @@ class Learner(Worker):
     def release_brake(self, job: JobState) -> None:
         """Whoever retries a job has looked into it."""
         if (tool := job.spec.tool) and self._histories[tool].failed:
-            self._histories[tool].failed.clear()
             self._braked.discard(tool)
-            self._store.save_history(tool, self._histories[tool])
+            self._teach(tool, lambda history, _: history.failed.clear(), job)
 
     async def turn(self) -> float | None:
         now = time.time()
@@ -94,17 +107,18 @@ class Learner(Worker):
             return
         history = self._histories[tool]
         if has_new_result:
-            learning.note_attempt(history, job)
+            self._teach(tool, learning.note_attempt, job)
             self._sizes.pop(tool, None)
-        if has_ended := job.state in ("succeeded", "failed"):
-            learning.note_end(history, job)
-        if has_new_result or has_ended:
-            self._store.save_history(tool, history)
-        if job.step is Step.REST and job.name in self._scouts[tool]:
-            self._scouts[tool].remove(job.name)
-            self._let_go(tool)
+        if job.state in ("succeeded", "failed"):
+            self._teach(tool, learning.note_end, job)
+        if job.step is Step.REST:
+            self.forget(job)
         if job.state == "failed" and tool not in self._braked and learning.why_braked(job, history):
             self._brake(tool, history)
+
+    def _teach(self, tool: str, lesson: Lesson, job: JobState) -> None:
+        lesson(self._histories[tool], job)
+        self._store.change_history(tool, self._histories[tool], lesson, job)
 
     def _brake(self, tool: str, history: History) -> None:
         self._braked.add(tool)

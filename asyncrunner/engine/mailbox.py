@@ -9,7 +9,7 @@ POLL_S = 1
 
 
 class Mailbox(Worker):
-    def __init__(self, store: Store, serve: Callable[[Request], Awaitable[None]]) -> None:
+    def __init__(self, store: Store, serve: Callable[[Request], Awaitable[set[str]]]) -> None:
         super().__init__()
         self._store = store
         self._serve = serve
@@ -18,6 +18,6 @@ class Mailbox(Worker):
         if await self._store.requests():
             await self._store.flush()  # so that none is still there only for want of a commit
             for key, request in (await self._store.requests()).items():
-                await self._serve(request)
-                self._store.mark_served(key)
+                if (served := set(request.names) - await self._serve(request)) or not request.names:
+                    self._store.mark_served(key, served)
         return POLL_S

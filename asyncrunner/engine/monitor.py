@@ -113,6 +113,8 @@ class Monitor(Worker):
                 followed.removing.discard(index)
                 if not followed.jobs:
                     del self._followed[followed.batch.key]
+                    followed.batch.ended = True
+                    self._store.save_batch(followed.batch)
                 self._board.apply(job, lifecycle.ended, outcome, self._backend.sampling_s)
 
     async def _discard_twins(self, strays: list[tuple[str, Receipt]]) -> None:
@@ -122,5 +124,5 @@ class Monitor(Worker):
             if batch := batches.get(key):
                 has_other_id = batch.external_id is not None and stray != Receipt(batch.external_id, batch.cluster)
                 # A Kubernetes twin has the name of the original, and can arrive only once that is gone.
-                if batch.abandoned or has_other_id or (batch.released and key not in self._followed):
+                if batch.abandoned or has_other_id or batch.ended:
                     await self._backend.discard(key, stray)

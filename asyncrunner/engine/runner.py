@@ -9,25 +9,33 @@ from typing import Any, Self
 from asyncrunner.backends.base import Backend
 from asyncrunner.config import fields
 from asyncrunner.config.config import Config, routing_of
+from asyncrunner.config.database import database_from_environment
 from asyncrunner.config.jobs import check_jobs, read_resources
 from asyncrunner.config.routing import Routing
 from asyncrunner.engine.engine import Engine
+from asyncrunner.engine.team import describe
 from asyncrunner.engine.threads import in_a_daemon
 from asyncrunner.engine.view import View, as_list
 from asyncrunner.model.errors import AsyncrunnerError, InputError, located, of_one_job, under
+from asyncrunner.model.handler import DEFAULT_HANDLER
 from asyncrunner.model.records import JobRecord
 from asyncrunner.model.spec import Job
 from asyncrunner.model.state import LIVE_STATES
+from asyncrunner.store.folder import Folder
+from asyncrunner.store.shared import SharedStore
 from asyncrunner.store.store import Request, Store
 
 _CHECKED_ON_THE_LOOP = 200  # jobs; more go to a thread
 _LOAD_S = 120
+_GATHERING_S = 0.05  # between looks at many jobs that are being cancelled
+MAX_HANDLER = 100
 
 
 class Runner(View):
     """Sees jobs through for as long as its `async with` block lasts. Leaving the block leaves them running.
 
     With `resume=False`, jobs that an earlier runner left get no new attempt until they are submitted again.
+    With a `database` in the config it is one of several handlers, and `handler` is its name.
     """
 
     def __init__(
@@ -36,18 +44,33 @@ class Runner(View):
         state: str | os.PathLike[str] = ".asyncrunner",
         *,
         resume: bool = True,
+        handler: str | None = None,
     ) -> None:
         super().__init__(state)
         self._routing = routing_of(config)
         self._resume = resume
+        self._usual_database = database_from_environment()
+        self._database = self._routing.database or self._usual_database
+        with under("handler"):
+            self._handler = DEFAULT_HANDLER if handler is None else fields.name(handler)
+            if len(self._handler) > MAX_HANDLER:
+                raise InputError(f"it is longer than {MAX_HANDLER} characters; shorten it")
+            if handler and not self._database:
+                raise InputError(
+                    "handlers share a PostgreSQL database; set `database` in the config, or leave this out"
+                )
         self._started: Engine | None = None
 
     async def __aenter__(self) -> Self:
-        store = Store(self._state)
+        if self._database:
+            me = describe(self._handler, Folder(self._state).path, self._routing)
+            store: Store = SharedStore(self._state, self._database, me)
+        else:
+            store = Store(self._state)
         await store.open(as_runner=True)
-        engine = Engine(store, self._routing)
+        engine = Engine(store, self._routing, resume=self._resume)
         try:
-            await engine.start(resume=self._resume)
+            await engine.start()
         except BaseException:
             await _shut_down(engine, store, drain=False)
             raise
@@ -77,12 +100,13 @@ class Runner(View):
             if origin is not None and not os.path.isabs(origin := fields.text(origin)):
                 raise InputError(f"{origin!r} is not an absolute path; start it with /")
         with located(jobs):
-            listed = list(jobs)
+            listed, store = list(jobs), self._store
+            others = store.roster.live + store.roster.absent if isinstance(store, SharedStore) else None
             if len(listed) <= _CHECKED_ON_THE_LOOP:
-                specs = check_jobs(listed, self._routing)
+                specs = check_jobs(listed, self._routing, others)
             else:
-                specs = await asyncio.to_thread(check_jobs, listed, self._routing)
-            return await engine.submit(specs, origin, again=again)
+                specs = await asyncio.to_thread(check_jobs, listed, self._routing, others)
+            return await engine.desk.submit(specs, origin, again=again)
 
     async def adopt(self, backend: str, ids: str | int | Iterable[str | int]) -> list[JobRecord]:
         """Watch and diagnose jobs that were submitted by other means, each named `BACKEND-ID`. None is resubmitted.
@@ -94,6 +118,8 @@ class Runner(View):
     async def wait(self, name: str) -> JobRecord:
         """Returns when the job has ended or paused."""
         while True:
+            if self._database and (record := await self.get(name)).state not in LIVE_STATES:
+                return record  # without waiting for the next look at other handlers' jobs
             await self._engine.until_at_rest(name)
             if (record := await self.get(name)).state not in LIVE_STATES:
                 return record
@@ -103,8 +129,9 @@ class Runner(View):
         listed = await self._order(Request("cancel", as_list(names)))
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
-                for name in listed:
-                    await self._engine.until_at_rest(name)
+                while live := [job.name for job in await self._records(listed) if job.state in LIVE_STATES]:
+                    await self._engine.until_at_rest(live[-1])
+                    await asyncio.sleep(_GATHERING_S * (len(live) > 1))
         return await self._records(listed)
 
     async def retry(self, names: str | Iterable[str], **resources: str | int | None) -> list[JobRecord]:
@@ -117,6 +144,8 @@ class Runner(View):
     async def reload(self, config: Config | str | os.PathLike[str] | None) -> None:
         """Go on under another config. After an InputError, the old one stands. Running jobs are not disturbed."""
         routing = await _loaded(config)
+        if (routing.database or self._usual_database) != self._database:
+            raise InputError("it cannot change while the runner runs; put it back, or restart", "database")
         await self._engine.reload(routing)
         self._routing = routing
 
@@ -126,7 +155,7 @@ class Runner(View):
 
     async def _order(self, request: Request) -> list[str]:
         await self._records(request.names)
-        await self._engine.serve(request)
+        await self._engine.desk.order(request)
         return request.names
 
     @property

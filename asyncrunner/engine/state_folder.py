@@ -12,7 +12,7 @@ from asyncrunner.config.jobs import read_resources
 from asyncrunner.engine.view import View, as_list
 from asyncrunner.model.records import JobRecord
 from asyncrunner.model.state import LIVE_STATES
-from asyncrunner.store.folder import Taken
+from asyncrunner.store.folder import Folder, Taken
 from asyncrunner.store.store import Request, Store
 
 _POLL_S = 0.1
@@ -25,7 +25,7 @@ class StateFolder(View):
         super().__init__(state)
 
     async def __aenter__(self) -> Self:
-        store = Store(self._state)
+        store = Store(self._state, Folder(self._state).database_url())
         await store.open(as_runner=False)
         self._opened = store
         return self
@@ -36,7 +36,7 @@ class StateFolder(View):
 
     async def has_runner(self) -> bool:
         """Without one, jobs run on, but their states here are as the last runner left them."""
-        return await asyncio.to_thread(self._store.folder.runner) is not None
+        return await self._store.has_runner()
 
     async def cancel(self, names: str | Iterable[str], *, timeout: float = 60) -> list[JobRecord]:
         """As `Runner.cancel`."""
@@ -50,6 +50,8 @@ class StateFolder(View):
         """Leave the request for the runner, and stand in for it while there is none."""
         await self._records(names := order.names)
         request = await self._store.post(order)
+        if self._store.folder.database_url() and not await self.has_runner():
+            timeout = 0  # only a handler can serve it
         pending, is_standing_in = names if order.action == "cancel" else [], False
         async with AsyncExitStack() as stack:
             with suppress(TimeoutError):
@@ -64,7 +66,7 @@ class StateFolder(View):
         return await self._records(names)
 
     async def _stand_in(self, stack: AsyncExitStack) -> bool:
-        if await self.has_runner():
+        if self._store.folder.database_url() or await self.has_runner():
             return False
         from asyncrunner.engine.engine import Engine
 
@@ -74,9 +76,9 @@ class StateFolder(View):
         except Taken:
             return False
         stack.push_async_callback(store.close)
-        engine = Engine(store, routing=None)
+        engine = Engine(store, routing=None, resume=False)
         stack.push_async_callback(engine.stop, drain=False)
-        await engine.start(resume=False)
+        await engine.start()
         return True
 
     @asynccontextmanager

@@ -1,8 +1,11 @@
 """What is stored about a tool. Changing a field here changes the format of the state folder."""
 
+from collections.abc import Callable
+
 from msgspec import Struct
 
 from asyncrunner.model.outcome import Certainty
+from asyncrunner.model.state import JobState
 
 
 class Level(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -25,3 +28,6 @@ class History(Struct, kw_only=True, omit_defaults=True):
     since_level: list[int] = []  # the most that the latest peaks since it changed may really have been
     strikes: dict[int, list[str]] = {}  # the jobs that ran out of memory, by size
     failed: list[bool] = []  # of the latest jobs to end
+
+
+Lesson = Callable[[History, JobState], None]  # changes the history by what became of the job

@@ -23,6 +23,7 @@ class ResubmitRule(Struct, frozen=True, kw_only=True, omit_defaults=True):
     condition: str
     action: Action = "retry"
     target: str | None = None
+    handler: str | None = None
     delay: str | None = None
     jitter: float = 0  # a share of the delay
     times: int | None = None

@@ -18,6 +18,7 @@ class AttemptRecord(Struct, frozen=True, kw_only=True):
     number: int
     destination: str
     backend: str
+    handler: str | None
     external_id: str | None
     cluster: str | None
     cores: int | None
@@ -50,6 +51,7 @@ class JobRecord(Struct, frozen=True, kw_only=True):
     state: State
     reason: str | None
     backend: str | None
+    handler: str | None
     submitted_at: float
     adopted: bool
     job: Job
@@ -90,6 +92,7 @@ class BackendHealth(Struct, frozen=True, kw_only=True):
     problem: str | None = None
     since: float | None = None
     needs_repair: bool = False
+    handler: str | None = None  # each reports for itself
 
 
 class ToolReport(Struct, frozen=True, kw_only=True):
@@ -160,6 +163,7 @@ def record_of(job: JobState) -> JobRecord:
         state=job.state,
         reason=job.reason,
         backend=placement.terms.backend if placement else None,
+        handler=job.handler,
         submitted_at=job.submitted_at,
         adopted=job.adopted,
         job=job.spec,
@@ -173,6 +177,7 @@ def _attempt_record(job: JobState, attempt: AttemptState) -> AttemptRecord:
         number=attempt.number,
         destination=attempt.placement.terms.name,
         backend=attempt.placement.terms.backend,
+        handler=attempt.handler,
         external_id=attempt.external_id,
         cluster=attempt.cluster,
         cores=attempt.request.cores,

@@ -20,6 +20,7 @@ class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True):
     condition: str | None = None
     action: Action = "retry"
     destination: str | None = None
+    handler: str | None = None
     delay: str | float | None = None
     jitter: str | float | None = None
     times: int | None = None

@@ -58,6 +58,7 @@ class Files(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     scan: tuple[str, ...] = ()
     scans_stdout: bool = False
     merged: bool = False  # the scheduler keeps both streams as one
+    host: str | None = None  # the only one from which the attempt can be followed
 
 
 class AttemptState(Struct, kw_only=True, omit_defaults=True, gc=False):
@@ -67,6 +68,7 @@ class AttemptState(Struct, kw_only=True, omit_defaults=True, gc=False):
     asked: Resources = NOTHING  # the job's own request at the time, which shows when the user has changed it
     sized_by: str | None = None  # in words, where its memory came from
     is_learned: bool = False
+    handler: str | None = None  # the one that made it
     batch: str | None = None
     index: int = 0
     files: Files | None = None
@@ -99,6 +101,7 @@ class JobState(Struct, kw_only=True, omit_defaults=True, gc=False):
     override: Resources = NOTHING  # from `retry`. Kept apart, so that submitting the same job again does not undo it
     is_unlearned: bool = False  # its size is not to be taken from other jobs
     adopted: bool = False  # submitted by other means: its one attempt has no batch
+    handler: str | None = None  # its owner, or the last one; None on SQLite
 
     @property
     def attempt(self) -> AttemptState:
@@ -112,6 +115,12 @@ class JobState(Struct, kw_only=True, omit_defaults=True, gc=False):
     @property
     def basis(self) -> AttemptState | None:
         return self.attempts[self.plan.after - 1] if self.plan.after else None
+
+    @property
+    def wanted_handler(self) -> str | None:
+        """As named by the rule that called for the next attempt."""
+        basis, rule = self.basis, self.plan.rule
+        return basis.placement.terms.rules[rule].handler if basis and rule is not None else None
 
     @property
     def further_logs(self) -> list[str]:
@@ -140,6 +149,7 @@ class Batch(Struct, kw_only=True, omit_defaults=True):
     cursor: str | None = None  # the backend's note of where its events begin
     released: bool = False
     abandoned: bool = False  # refused, or given up in an outage; its members have gone their ways
+    ended: bool = False  # every member has
 
 
 class Litter(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -79,6 +79,10 @@ def moved(job: JobState, now: float, origin: str) -> None:
     job.origin = origin
 
 
+def given_to(job: JobState, now: float, handler: str) -> None:
+    job.handler = handler
+
+
 def cancelled(job: JobState, now: float) -> None:
     if job.step in (Step.RESOLVE, Step.DISPATCH) or job.state == "paused":
         _rest(job, "cancelled", None)
@@ -140,6 +144,8 @@ def placed(
             _follow(job, *_next_rule(job, now, f"on {terms.name!r}, {obstacle}", decision.notes))
         else:
             changes = rules.changes_between(basis, terms.name, request, decision.changes.get("delay_s", 0))
+            if job.wanted_handler == job.handler != basis.handler:
+                changes["handler"] = {"from": basis.handler, "to": job.handler}
             job.attempt.decision = replace(decision, changes=changes)
 
 
@@ -151,7 +157,7 @@ def diverted(job: JobState, now: float, alternative: Placement) -> None:
     _wait(job, replace(job.plan, placement=alternative, alternatives=others), job.reason)
 
 
-@_during(Step.DISPATCH)
+@_during(Step.RESOLVE, Step.DISPATCH)
 def held(job: JobState, now: float, why: str) -> None:
     job.reason = why
 
@@ -179,6 +185,7 @@ def batched(job: JobState, now: float, size: Sizing, batch: str | None, index: i
         asked=job.asked,
         sized_by=size.source,
         is_learned=size.is_learned,
+        handler=job.handler,
         batch=batch,
         index=index,
         files=files,

@@ -27,8 +27,26 @@ class Folder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
         self.database = self.path / "state.sqlite"
+        self._pointer = self.path / "database"
         self._lock_file = self.path / "runner.lock"
         self._lock: int | None = None
+
+    def database_url(self) -> str | None:
+        """If its jobs are in PostgreSQL."""
+        try:
+            return self._pointer.read_text(errors="replace").strip()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            raise StateError(f"cannot use the state in {self.path} ({error.strerror}); be its owner") from None
+
+    def point_to(self, url: str) -> None:
+        """So that commands find the jobs without the config. It is private, since it may have a password."""
+        draft = self._pointer.with_suffix(".new")
+        with open(draft, "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            print(url, file=file, flush=True)
+            os.fsync(file.fileno())
+        draft.replace(self._pointer)
 
     def is_on_network(self) -> bool:
         """Raises StateError where two hosts could each believe that they have the lock."""

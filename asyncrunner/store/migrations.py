@@ -30,6 +30,14 @@ def _to_format_2(connection: sa.Connection) -> None:
         "ALTER TABLE batches ADD COLUMN pruned INTEGER NOT NULL DEFAULT 0",
         'CREATE TABLE litter ("key" TEXT NOT NULL PRIMARY KEY, body BLOB NOT NULL, saved_at FLOAT NOT NULL)',
         "CREATE INDEX failures ON events (time, cause) WHERE cause IS NOT NULL",
+        'CREATE TABLE handlers ("key" TEXT NOT NULL PRIMARY KEY, token TEXT, beats BIGINT NOT NULL, '
+        "commits BIGINT NOT NULL, body BLOB NOT NULL, saved_at FLOAT NOT NULL)",
+        'CREATE TABLE claims ("key" TEXT NOT NULL PRIMARY KEY, handler TEXT, is_new BOOLEAN NOT NULL, pool TEXT, '
+        "saved_at FLOAT NOT NULL)",
+        "CREATE INDEX claims_by_handler ON claims (handler, is_new)",
+        "CREATE INDEX claims_by_pool ON claims (pool)",
+        'CREATE TABLE reservations ("key" TEXT NOT NULL PRIMARY KEY, handler TEXT NOT NULL, pool TEXT NOT NULL, '
+        "slots INTEGER NOT NULL, saved_at FLOAT NOT NULL)",
     ):
         connection.exec_driver_sql(statement)
 

@@ -15,7 +15,7 @@ import sqlalchemy as sa
 from asyncrunner.model.state import ENDED_STATES, Batch, JobState, Litter
 from asyncrunner.store import schema
 from asyncrunner.store.codec import Codec
-from asyncrunner.store.database import Database
+from asyncrunner.store.database import Database, upsert
 
 ROWS_AT_ONCE = 500
 EVENTS_AT_ONCE = 20_000
@@ -102,7 +102,8 @@ class Pruning:
 
 
 def _is_due(cutoff: float) -> sa.ColumnElement[bool]:
-    return sa.and_(jobs.c.saved_at < cutoff, jobs.c.state.in_(ENDED_STATES))
+    is_being_woken = sa.exists().where(schema.claims.c.key == jobs.c.name)
+    return sa.and_(jobs.c.saved_at < cutoff, jobs.c.state.in_(ENDED_STATES), ~is_being_woken)
 
 
 def _forget_batch(connection: sa.Connection, batch: Batch) -> None:
@@ -112,7 +113,7 @@ def _forget_batch(connection: sa.Connection, batch: Batch) -> None:
 
 def _leave(connection: sa.Connection, litter: Litter, key: str | None = None) -> None:
     row = {"key": key or secrets.token_hex(12), "body": msgspec.json.encode(litter), "saved_at": time.time()}
-    connection.execute(Database.upsert(schema.litter, "key", row), row)
+    upsert(connection, schema.litter, "key", [row])
 
 
 def _unused_placements(connection: sa.Connection, cutoff: float) -> list[str]:

@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from sqlalchemy import BigInteger, Column, Float, Index, Integer, LargeBinary, MetaData, Table, Text, text
+from sqlalchemy import BigInteger, Boolean, Column, Float, Index, Integer, LargeBinary, MetaData, Table, Text, text
 
 # Raise it with any change here or in the stored models that older code would misread, and add a migration.
 FORMAT = 2
 
 metadata = MetaData()
 _Serial = BigInteger().with_variant(Integer, "sqlite")
+_HAS_CAUSE = text("cause IS NOT NULL")
 
 
 def _saved_at() -> Column[float]:
@@ -43,18 +44,17 @@ jobs = Table(
 events = Table(
     "events",
     metadata,
-    Column("id", _Serial, primary_key=True),
+    Column("id", _Serial, primary_key=True, autoincrement=False),  # by the writer, since a sequence would leave gaps
     Column("time", Float, nullable=False),
     Column("name", Text, nullable=False),
     Column("state", Text, nullable=False),
     Column("attempt", Integer, nullable=False),
     Column("cause", Text),
     Column("reason", Text),
-    Index("failures", "time", "cause", sqlite_where=text("cause IS NOT NULL")),
-    sqlite_autoincrement=True,  # an id is never given out again, even once old events are deleted
+    Index("failures", "time", "cause", sqlite_where=_HAS_CAUSE, postgresql_where=_HAS_CAUSE),
 )
 
-# What other processes ask of the runner. The only table that they write.
+# What other processes ask of a job's runner. The only table that a command writes.
 requests = Table(
     "requests",
     metadata,
@@ -69,3 +69,39 @@ backends = _documents("backends")
 health = _documents("health")
 histories = _documents("histories")
 litter = _documents("litter")
+
+# The rest is only for handlers, and stays empty on SQLite.
+handlers = Table(
+    "handlers",
+    metadata,
+    Column("key", Text, primary_key=True),
+    Column("token", Text),  # that its process must show with every write; None while it is absent
+    Column("beats", BigInteger, nullable=False),
+    Column("commits", BigInteger, nullable=False),  # the number of the last
+    Column("body", LargeBinary, nullable=False),
+    _saved_at(),
+)
+
+# One for each live job, and for a moment for one that is being woken.
+claims = Table(
+    "claims",
+    metadata,
+    Column("key", Text, primary_key=True),  # the job's name
+    Column("handler", Text),  # None for an orphan
+    Column("is_new", Boolean, nullable=False),  # to its handler
+    Column("pool", Text),  # in which the job holds a slot
+    _saved_at(),
+    Index("claims_by_handler", "handler", "is_new"),
+    Index("claims_by_pool", "pool"),
+)
+
+# Slots that a handler is about to fill.
+reservations = Table(
+    "reservations",
+    metadata,
+    Column("key", Text, primary_key=True),
+    Column("handler", Text, nullable=False),
+    Column("pool", Text, nullable=False),
+    Column("slots", Integer, nullable=False),
+    _saved_at(),
+)

@@ -2,42 +2,55 @@
 
 import asyncio
 import os
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, Literal, TypeVar
 
 import msgspec
 import sqlalchemy as sa
 
-from asyncrunner.model.history import History
+from asyncrunner.model.history import History, Lesson
 from asyncrunner.model.outcome import Cause
 from asyncrunner.model.placement import Placement
 from asyncrunner.model.records import BackendHealth, Event, FailureCount
 from asyncrunner.model.resources import NOTHING, Resources
 from asyncrunner.model.settings import BackendSettings
+from asyncrunner.model.spec import Job
 from asyncrunner.model.state import STATES, Batch, JobState, State
 from asyncrunner.store import schema
 from asyncrunner.store.codec import Codec
-from asyncrunner.store.database import Database
+from asyncrunner.store.database import Database, among
 from asyncrunner.store.folder import Folder
+from asyncrunner.store.postgres import Postgres
 from asyncrunner.store.pruning import Pruning
+from asyncrunner.store.sqlite import Sqlite
 from asyncrunner.store.writer import Writer
 
 T = TypeVar("T")
-Order = Literal["cancel", "retry"]
-
-_KEYS_PER_QUERY = 900  # old SQLite takes 999 parameters
+Order = Literal["cancel", "retry", "amend"]
 
 
-class Request(msgspec.Struct, frozen=True):
+class Request(msgspec.Struct, frozen=True, omit_defaults=True):
     action: Order
     names: list[str]
     resources: Resources = NOTHING
+    specs: dict[str, Job] = {}  # to amend to
+
+
+def database_of(path: str | os.PathLike[str], url: str | None) -> tuple[Folder, Database]:
+    folder = Folder(path)
+    if url is None:
+        return folder, Sqlite(folder)
+    return folder, Postgres(folder, url)
 
 
 class Store:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.folder = Folder(path)
-        self._database = Database(self.folder)
+    """As it is, for the one runner of a SQLite file and for anyone who only looks. Handlers have a SharedStore."""
+
+    handler: str | None = None
+
+    def __init__(self, path: str | os.PathLike[str], url: str | None = None) -> None:
+        self.folder, self._database = database_of(path, url)
         self._writer = Writer(self._database)
         self._codec = Codec()
         self._encode = self._codec.encoder(self._note_use)
@@ -117,7 +130,9 @@ class Store:
     async def fold_jobs(self, tool: str | None, fold: Callable[[Iterator[JobState]], T]) -> T:
         """Off the event loop, and a few at a time, since there may be millions."""
         query = sa.select(schema.jobs.c.body).where(*_filters(None, tool)).order_by(schema.jobs.c.id)
-        return await self._database.scan(lambda connection: fold(self._decoded(JobState, connection, query)))
+        return await self._database.scan(
+            lambda connection: fold(self._decoded(JobState, connection, query.execution_options(yield_per=1000)))
+        )
 
     async def counts(self, tool: str | None) -> dict[State, int]:
         query = sa.select(schema.jobs.c.state, sa.func.count()).where(*_filters(None, tool)).group_by("state")
@@ -133,7 +148,7 @@ class Store:
                 "state": job.state,
                 "attempt": attempt,
                 "cause": cause,
-                "reason": job.reason,
+                "reason": job.reason and job.reason.replace("\0", ""),  # PostgreSQL has no such character
             }
         )
 
@@ -166,17 +181,33 @@ class Store:
         return await self._documents(schema.backends, BackendSettings)
 
     def save_health(self, health: BackendHealth) -> None:
-        self._put(schema.health, health.name, self._encode(health))
+        health = msgspec.structs.replace(health, handler=self.handler)
+        self._put(schema.health, health_key(self.handler, health.name), self._encode(health))
 
     def forget_health(self, backend: str) -> None:
-        self._writer.changes.rows[schema.health][backend] = None
+        self._writer.changes.rows[schema.health][health_key(self.handler, backend)] = None
 
     async def health(self) -> list[BackendHealth]:
         return list((await self._documents(schema.health, BackendHealth)).values())
 
+    async def has_runner(self) -> bool:
+        handlers = schema.handlers.c
+        query = sa.select(handlers.key).where(handlers.token.is_not(None), handlers.saved_at > time.time() - 60)
+        return await asyncio.to_thread(self.folder.runner) is not None or bool(await self._rows(query))
+
+    # Slots
+
+    async def reserve(self, pool: str, most: int, wanted: int) -> int:
+        """Returns the slots that are ours to fill, until `end_reservation`. With one runner, that is all it wants."""
+        return wanted
+
+    def end_reservation(self, pool: str) -> None:
+        pass
+
     # Tools
 
-    def save_history(self, tool: str, history: History) -> None:
+    def change_history(self, tool: str, history: History, lesson: Lesson, job: JobState) -> None:
+        """`history` has had the lesson already."""
         self._put(schema.histories, tool, self._encode(history))
 
     async def histories(self) -> dict[str, History]:
@@ -192,8 +223,20 @@ class Store:
     async def requests(self) -> dict[int, Request]:
         return await self._documents(schema.requests, Request)
 
-    def mark_served(self, request: int) -> None:
-        self._writer.changes.rows[schema.requests][request] = None
+    def mark_served(self, request: int, names: Collection[str]) -> None:
+        """Its other names are other handlers'."""
+        is_it = schema.requests.c.id == request
+
+        def strike_out(connection: sa.Connection) -> None:
+            if body := connection.scalar(sa.select(schema.requests.c.body).where(is_it)):
+                stored = msgspec.json.decode(body, type=Request)
+                if left := [name for name in stored.names if name not in names]:
+                    body = msgspec.json.encode(msgspec.structs.replace(stored, names=left))
+                    connection.execute(schema.requests.update().where(is_it).values(body=body))
+                else:
+                    connection.execute(schema.requests.delete().where(is_it))
+
+        self._writer.changes.edits.append(strike_out)
 
     # Shared parts
 
@@ -214,17 +257,20 @@ class Store:
         )
 
     async def _by_keys(self, kind: type[T], column: sa.ColumnElement[Any], keys: list[str]) -> list[T]:
-        def fetch(connection: sa.Connection) -> list[T]:
-            found: list[T] = []
-            for start in range(0, len(keys), _KEYS_PER_QUERY):
-                query = sa.select(column.table.c.body).where(column.in_(keys[start : start + _KEYS_PER_QUERY]))
-                found += self._decoded(kind, connection, query)
-            return found
+        return await self._database.read(lambda connection: self._among(kind, connection, column, keys))
 
-        return await self._database.read(fetch)
+    def _among(
+        self, kind: type[T], connection: sa.Connection, column: sa.ColumnElement[Any], keys: Iterable[str]
+    ) -> list[T]:
+        queries = (sa.select(column.table.c.body).where(some) for some in among(column, keys))
+        return [each for query in queries for each in self._decoded(kind, connection, query)]
 
     def _decoded(self, kind: type[T], connection: sa.Connection, query: sa.Select[Any]) -> Iterator[T]:
         return map(self._codec.decoder(kind, connection), connection.scalars(query))
+
+
+def health_key(handler: str | None, backend: str) -> str:
+    return f"{handler}/{backend}" if handler else backend
 
 
 def _filters(states: Collection[str] | None, tool: str | None) -> Iterator[sa.ColumnElement[bool]]:

@@ -5,9 +5,11 @@ saved between two awaits is stored together or not at all.
 """
 
 import asyncio
+import itertools
 import logging
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -17,7 +19,7 @@ from asyncrunner.model.errors import StateError
 from asyncrunner.model.placement import Placement
 from asyncrunner.model.state import JobState
 from asyncrunner.store import schema
-from asyncrunner.store.database import Database
+from asyncrunner.store.database import Database, Work, upsert
 
 log = logging.getLogger("asyncrunner")
 
@@ -28,31 +30,32 @@ Row = dict[str, Any]
 class Changes:
     def __init__(self) -> None:
         self.jobs: dict[str, JobState] = {}
-        self.rows: dict[sa.Table, dict[Any, Row | None]] = defaultdict(dict)  # by key; None deletes
+        self.rows: dict[sa.Table, dict[str, Row | None]] = defaultdict(dict)  # by key; None deletes
         self.placements: dict[str, Placement] = {}  # that those rows refer to
         self.events: list[Row] = []
+        self.edits: list[Work[None]] = []  # of rows that other processes write too
 
     def __bool__(self) -> bool:
-        return bool(self.rows or self.events)
-
-    def absorb(self, later: "Changes") -> None:
-        self.jobs |= later.jobs
-        self.placements |= later.placements
-        for table, rows in later.rows.items():
-            self.rows[table] |= rows
-        self.events += later.events
+        return bool(self.rows or self.events or self.edits)
 
     def write(self, connection: sa.Connection) -> None:
-        placements = {key: {"key": key, "body": msgspec.json.encode(p.terms)} for key, p in self.placements.items()}
+        placements: dict[str, Row | None] = {
+            key: {"key": key, "body": msgspec.json.encode(each.terms)} for key, each in self.placements.items()
+        }
         now = time.time()
         for table, rows in (self.rows | {schema.placements: placements}).items():
-            key = "name" if table is schema.jobs else table.primary_key.columns[0].name
+            key = "name" if table is schema.jobs else "key"
             if stamped := [row | {"saved_at": now} for row in rows.values() if row]:
-                connection.execute(Database.upsert(table, key, stamped[0]), stamped)
+                upsert(connection, table, key, stamped)
             if gone := [{"gone": each} for each, row in rows.items() if row is None]:
                 connection.execute(table.delete().where(table.c[key] == sa.bindparam("gone")), gone)
         if self.events:
+            last = connection.scalar(sa.select(sa.func.max(schema.events.c.id))) or 0
+            for number, event in enumerate(self.events, last + 1):
+                event["id"] = number
             connection.execute(schema.events.insert(), self.events)
+        for edit in self.edits:
+            edit(connection)
 
 
 class Writer:
@@ -60,10 +63,14 @@ class Writer:
         self._database = database
         self._noted = Changes()
         self._committing = Changes()
-        self._waiting: list[asyncio.Future[None]] = []
+        self._numbers = itertools.count(1)
+        self._waiting: list[asyncio.Future[None]] = []  # for what is noted
+        self._served: list[asyncio.Future[None]] = []  # by the present commit
         self._task: asyncio.Task[None] | None = None
         self.problem: StateError | None = None  # while commits fail
         self.committed = asyncio.Event()  # set once, and replaced, at each commit
+        # Asked within a commit's transaction. Over a network, one that seemed to fail may have been made.
+        self.is_repeat: Callable[[sa.Connection, int], bool] = lambda connection, number: False
 
     @property
     def changes(self) -> Changes:
@@ -78,38 +85,51 @@ class Writer:
         """Return once all that was saved so far is on disk. After a StateError it is kept, and tried again."""
         if self._task:
             waiter = asyncio.get_running_loop().create_future()
-            self._waiting.append(waiter)
+            (self._waiting if self._noted or not self._committing else self._served).append(waiter)
             await waiter
 
     async def close(self) -> None:
         try:
             await self.flush()
         finally:
-            if self._task:
-                self._task.cancel()
-                await asyncio.wait([self._task])
+            await self.discard()
+
+    async def discard(self) -> None:
+        """All that is not committed yet."""
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+        for waiting in (self._served, self._waiting):
+            _wake(waiting, self.problem or StateError("the state was closed; repeat the request"))
+        self._noted, self._committing, self._task, self.problem = Changes(), Changes(), None, None
 
     async def _commit_all(self) -> None:
         while self._noted or self._waiting:
             self._committing, self._noted = self._noted, Changes()
-            waiting, self._waiting = self._waiting, []
+            self._served, self._waiting = self._waiting, []
+            if self._committing:
+                await self._commit(self._committing, next(self._numbers))
+            self.problem, self._committing = None, Changes()
+            _wake(self._served, None)
+            self.committed.set()
+            self.committed = asyncio.Event()
+        self._task = None
+
+    async def _commit(self, changes: Changes, number: int) -> None:
+        def write(connection: sa.Connection) -> None:
+            if not self.is_repeat(connection, number):
+                changes.write(connection)
+
+        while True:
             try:
-                if self._committing:
-                    await self._database.write(self._committing.write)
+                return await self._database.write(write)
             except Exception as error:
                 if not self.problem:
                     log.error("%s; nothing is submitted until it can be written", error)
                 self.problem = StateError(str(error))
-                self._committing.absorb(self._noted)
-                self._noted = self._committing
-                _wake(waiting, StateError(str(error)))
-                await asyncio.sleep(RETRY_S)
-            else:
-                self.problem, self._committing = None, Changes()
-                _wake(waiting, None)
-                self.committed.set()
-                self.committed = asyncio.Event()
-        self._task = None
+            for waiting in (self._served, self._waiting):
+                _wake(waiting, self.problem)
+            await asyncio.sleep(RETRY_S)
 
 
 def _wake(waiting: list[asyncio.Future[None]], error: StateError | None) -> None:
@@ -117,6 +137,7 @@ def _wake(waiting: list[asyncio.Future[None]], error: StateError | None) -> None
         if waiter.done():
             continue
         if error:
-            waiter.set_exception(error)
+            waiter.set_exception(StateError(str(error)))
         else:
             waiter.set_result(None)
+    waiting.clear()

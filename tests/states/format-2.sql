@@ -104,6 +104,11 @@ CREATE TABLE requests (
 );
 CREATE INDEX jobs_by_state ON jobs (state);
 CREATE INDEX failures ON events (time, cause) WHERE cause IS NOT NULL;
+CREATE TABLE handlers ("key" TEXT NOT NULL PRIMARY KEY, token TEXT, beats BIGINT NOT NULL, commits BIGINT NOT NULL, body BLOB NOT NULL, saved_at FLOAT NOT NULL);
+CREATE TABLE claims ("key" TEXT NOT NULL PRIMARY KEY, handler TEXT, is_new BOOLEAN NOT NULL, pool TEXT, saved_at FLOAT NOT NULL);
+CREATE INDEX claims_by_handler ON claims (handler, is_new);
+CREATE INDEX claims_by_pool ON claims (pool);
+CREATE TABLE reservations ("key" TEXT NOT NULL PRIMARY KEY, handler TEXT NOT NULL, pool TEXT NOT NULL, slots INTEGER NOT NULL, saved_at FLOAT NOT NULL);
 DELETE FROM "sqlite_sequence";
 INSERT INTO "sqlite_sequence" VALUES('events',25);
 COMMIT;

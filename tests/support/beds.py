@@ -12,6 +12,7 @@ from pathlib import Path
 from uuid import uuid4
 
 import psutil
+import psycopg
 
 from asyncrunner import Config
 from tests.support.helpers import hold_memory, wait_for, write
@@ -23,6 +24,7 @@ SETTINGS = {
     "TESTBED_SLURM_BASE_PORT": "16840",
     "TESTBED_HTCONDOR_PORT": "19638",
     "TESTBED_KUBERNETES_PORT": "16463",
+    "TESTBED_POSTGRES_PORT": "15442",
 }
 HTCONDOR_SSH_PORT = 19639
 
@@ -308,6 +310,36 @@ class Kubernetes(Bed):
 
     def cancel(self, external_id):
         self.kubectl("delete", "job", external_id)
+
+    @contextmanager
+    def outage(self):
+        try:
+            self.testbed("stop")
+            yield
+        finally:
+            self.testbed("up")
+
+
+class Postgres(Bed):
+    """Each test gets a database of its own."""
+
+    name = "postgres"
+
+    def begin_test(self):
+        self.url = self.new_database()
+
+    def end_test(self):
+        pass
+
+    def new_database(self, options=""):
+        name, server = f"test_{uuid4().hex[:8]}", self.env["TESTBED_POSTGRES_URL"]
+        with psycopg.connect(server, autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {name} {options}")
+        return f"{server}/{name}"
+
+    def rows(self, query):
+        with psycopg.connect(self.url) as connection:
+            return connection.execute(query).fetchall()
 
     @contextmanager
     def outage(self):

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import socket
 import subprocess
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
@@ -37,7 +38,13 @@ class LocalBackend(Backend):
             await asyncio.to_thread(self._workdir.mkdir, parents=True, exist_ok=True)
         except OSError as error:
             raise Misconfigured(f"cannot make {self._workdir} ({error.strerror}); set another `workdir`") from None
-        return Site(str(self._workdir), os.path.expanduser("~"), is_here=True, batch_limit=self.max_active)
+        return Site(
+            str(self._workdir),
+            os.path.expanduser("~"),
+            is_here=True,
+            batch_limit=self.max_active,
+            host=socket.gethostname(),
+        )
 
     async def submit(self, batch: Batch, members: Sequence[JobState]) -> Receipt:
         files = script.batch_files(batch.folder, members)

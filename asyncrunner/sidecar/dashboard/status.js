@@ -21,7 +21,8 @@ function tile([state, number]) {
   );
 }
 
-function health({ name, problem, since, needs_repair }) {
+function health({ name: backend, handler, problem, since, needs_repair }) {
+  const name = handler ? `${backend} (${handler})` : backend;
   const [word, colour] = !problem
     ? ["answering", "succeeded"]
     : needs_repair

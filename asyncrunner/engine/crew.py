@@ -1,0 +1,149 @@
+"""The workers under one config, and the handing of each job to the one that its step calls for."""
+
+import asyncio
+import contextvars
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+
+from asyncrunner.backends import meter
+from asyncrunner.config.routing import Routing
+from asyncrunner.engine.board import Board
+from asyncrunner.engine.coordinator import Coordinator
+from asyncrunner.engine.learner import Learner
+from asyncrunner.engine.metrics import Metrics
+from asyncrunner.engine.station import Station
+from asyncrunner.engine.worker import Health, Worker
+from asyncrunner.model.errors import InputError
+from asyncrunner.model.settings import BackendSettings
+from asyncrunner.model.state import IN_FLIGHT, JobState, Step
+from asyncrunner.policy import lifecycle
+from asyncrunner.store.store import Store
+
+DRAIN_S = 3  # before a stop, for jobs that were just submitted to reach their scheduler
+
+
+class Crew:
+    def __init__(self, store: Store, routing: Routing | None, metrics: Metrics) -> None:
+        """Without a routing it only follows and cancels, on the backends that the store remembers."""
+        self._store = store
+        self._metrics = metrics
+        self._tasks: list[asyncio.Task[None]] = []
+        self.settings: dict[str, BackendSettings] = {}
+        self.stations: dict[str, Station] = {}
+        self.dormant: set[str] = set()  # waiting jobs that this runner was not asked to start
+        self.is_leaving: Callable[[JobState], bool] = lambda job: False  # a waiting job, for another handler
+        self.board = Board(store, self.route, lambda backend: self.stations[backend].dispatcher.wake())
+        self.board.on_end.append(metrics.note_end)
+        self.learner = Learner(self.board, store, self.route)
+        self._coordinator = None
+        if routing:
+            self._coordinator = Coordinator(self.board, routing, self.start, self.is_answering)
+            self._coordinator.on_answer = metrics.note_answer
+
+    async def take_on(self, jobs: Collection[JobState]) -> None:
+        """Live jobs from the store. Those that wait are dormant. After an error, none has been taken on."""
+        flying: dict[str, list[JobState]] = defaultdict(list)
+        for job in jobs:
+            if job.step in (Step.SUBMIT, Step.WATCH, Step.REMOVE) and not job.adopted:
+                flying[job.attempt.batch or ""].append(job)
+        batches, requests = await self._store.batches(flying), await self._store.requests()
+        doomed = {name for request in requests.values() if request.action == "cancel" for name in request.names}
+        for job in jobs:
+            self.board.restore(job)
+            self.dormant.add(job.name)
+            if backend := job.flying_on:
+                self.station(backend)
+            if job.name in doomed:  # before anything else, since it must not be released
+                self.board.apply(job, lifecycle.cancelled)
+        for key, members in flying.items():
+            station = self.station(batches[key].backend)
+            if batches[key].released:
+                station.monitor.watch(batches[key], members, at_once=True)
+            elif self._coordinator or any(job.cancelling for job in members):
+                station.dispatcher.resume(batches[key], members)
+        for job in jobs:
+            if job.step is Step.DIAGNOSE or (job.adopted and job.step is not Step.REST):
+                self.route(job)
+
+    def begin(self) -> None:
+        for worker in filter(None, (self._coordinator, self.learner)):
+            self.start(worker)
+
+    async def halt(self, drain: bool) -> None:
+        try:
+            if drain:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._drain(), DRAIN_S)
+        finally:
+            while running := [task for task in self._tasks if not task.done()]:
+                for task in running:
+                    task.cancel()
+                await asyncio.wait(running)
+            self._tasks.clear()
+            self.board.close()
+            while self.stations:
+                await self.stations.popitem()[1].backend.close()
+
+    def awaken(self, job: JobState, *, reroute: bool = True) -> None:
+        if job.name in self.dormant:
+            if job.step is Step.DISPATCH and reroute:
+                self.board.apply(job, lifecycle.reopened)
+            self.dormant.remove(job.name)
+            self.learner.resume(job)
+            if job.step in (Step.RESOLVE, Step.DISPATCH):
+                self.route(job)
+
+    def route(self, job: JobState) -> None:
+        if job.step in (Step.RESOLVE, Step.DISPATCH) and (job.name in self.dormant or self.is_leaving(job)):
+            return
+        if job.step is Step.RESOLVE:
+            if self._coordinator:
+                self._coordinator.add(job)
+            return
+        assert job.plan.placement
+        station = self.station(job.plan.placement.terms.backend)
+        match job.step:
+            case Step.WATCH | Step.REMOVE if job.adopted and station.adopter:
+                station.adopter.add(job)
+            case Step.DISPATCH:
+                station.dispatcher.add(job)
+            case Step.REMOVE:
+                station.monitor.remove(job)
+            case Step.DIAGNOSE:
+                station.diagnoser.add(job)
+
+    def station(self, name: str) -> Station:
+        if name not in self.stations:
+            health = Health(name, self._store, self._metrics.add_backend(name))
+            self.stations[name] = station = Station(
+                name, self.settings[name], self.board, self._store, self.learner, health, self.is_answering
+            )
+            for purpose, worker in station.workers.items():
+                self.start(worker, self._metrics.call_listener(name, purpose))
+        return self.stations[name]
+
+    def is_answering(self, backend: str) -> bool:
+        return backend not in self.stations or self.stations[backend].health.is_answering
+
+    def start(self, worker: Worker, hear_of_calls: Callable[[float], None] | None = None) -> None:
+        context = contextvars.copy_context()
+        context.run(meter.listener.set, hear_of_calls)
+        self._tasks.append(
+            asyncio.create_task(worker.run(), name=f"asyncrunner {type(worker).__name__}", context=context)
+        )
+
+    async def _drain(self) -> None:
+        while any(w and w.is_busy for w in (self._coordinator, *(s.dispatcher for s in self.stations.values()))):
+            await asyncio.sleep(0.01)
+
+
+def check_same_types(
+    jobs: Iterable[JobState], old: dict[str, BackendSettings], new: dict[str, BackendSettings]
+) -> None:
+    for name in {job.attempt.placement.terms.backend for job in jobs if job.step in IN_FLIGHT} & new.keys():
+        if type(old[name]) is not type(new[name]):
+            raise InputError(
+                f"the backend {name!r} has jobs in flight as type {old[name].__struct_config__.tag}; "
+                "give the new backend another name, or cancel those jobs first"
+            )

@@ -1,0 +1,155 @@
+"""Users' orders: submitting, adopting, cancelling and retrying."""
+
+import asyncio
+import os
+import time
+from collections.abc import AsyncIterator, Collection, Sequence
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING
+
+from asyncrunner.engine.crew import Crew
+from asyncrunner.engine.worker import JOBS_PER_TURN
+from asyncrunner.model.errors import InputError
+from asyncrunner.model.records import JobRecord, record_of
+from asyncrunner.model.resources import NOTHING, Resources
+from asyncrunner.model.spec import Job, is_same_job
+from asyncrunner.model.state import JobState, Step
+from asyncrunner.policy import lifecycle
+from asyncrunner.store.store import Request, Store
+
+if TYPE_CHECKING:
+    from asyncrunner.engine.team import Team
+
+CONTENDED_S = 0.1
+
+
+class Desk:
+    def __init__(self, store: Store, crew: Crew) -> None:
+        self._store = store
+        self.admission = asyncio.Lock()  # between finding a job at rest and waking it, nobody else may
+        # Replaced only under that lock.
+        self.crew = crew
+        self.team: Team | None = None
+
+    async def submit(self, specs: Sequence[tuple[str, Job]], origin: str | None, *, again: bool) -> list[JobRecord]:
+        origin, records, amended = origin or _working_folder(), [], {}
+        async with self._holding([name for name, _ in specs]) as (known, elsewhere):
+            for position, (name, spec) in enumerate(specs) if known else ():
+                if name in known:
+                    _check_is_same(known[name], spec, origin, position)
+            for position, (name, spec) in enumerate(specs, 1):
+                if (job := known.get(name)) is None:
+                    self._add(job := known.setdefault(name, lifecycle.admitted(name, spec, origin, time.time())))
+                elif name not in elsewhere:
+                    self._resubmit(job, spec, origin, again)
+                elif job.spec != spec:
+                    amended[name] = job.spec = spec
+                records.append(record_of(job))
+                if position % (10 * JOBS_PER_TURN) == 0:  # seldom, because each pause splits the burst's batch
+                    await asyncio.sleep(0)
+        await self._store.flush()
+        if amended:
+            await self._store.post(Request("amend", list(amended), specs=amended))
+        return records
+
+    async def adopt(self, found: Sequence[JobState]) -> list[JobRecord]:
+        async with self._holding([job.name for job in found]) as (known, _):
+            for job in known.values():
+                if not job.adopted:
+                    raise InputError(f"a job of your own is already named {job.name!r}; use another state folder")
+            for job in found:
+                if job.name not in known:
+                    self._add(job)
+            records = [record_of(known.get(job.name, job)) for job in found]
+        await self._store.flush()
+        return records
+
+    async def order(self, request: Request) -> None:
+        """What concerns another handler's jobs is left for it."""
+        if left := await self.serve(request):
+            await self._store.post(Request(request.action, list(left)))
+
+    async def serve(self, request: Request) -> set[str]:
+        """Returns the names that are for other handlers."""
+        async with self._holding(request.names) as (known, elsewhere):
+            for job in known.values():
+                if job.name in elsewhere:
+                    continue
+                if request.action == "cancel":
+                    self.crew.board.apply(job, lifecycle.cancelled)
+                elif request.action == "amend":
+                    self.crew.board.apply(job, lifecycle.amended, request.specs[job.name])
+                elif job.state in ("paused", "failed", "cancelled"):
+                    self.crew.dormant.discard(job.name)
+                    self._retry(job, request.resources)
+        return set() if request.action == "retry" else elsewhere  # a live job is not retried
+
+    @asynccontextmanager
+    async def _holding(self, names: Collection[str]) -> AsyncIterator[tuple[dict[str, JobState], set[str]]]:
+        """The jobs that exist, and the names of those that live on other handlers. The rest may be changed."""
+        await self._store.check()
+        while True:
+            async with self.admission:
+                board = self.crew.board.jobs
+                live, others = {name: board[name] for name in names if name in board}, set(names) - board.keys()
+                if (
+                    found := await self.team.claim(others)
+                    if self.team
+                    else (await self._store.jobs_named(others), set())
+                ):
+                    yield found[0] | live, found[1]
+                    return
+            await asyncio.sleep(CONTENDED_S)
+
+    def _add(self, job: JobState) -> None:
+        if self.team:
+            self.team.welcome(job)
+        self.crew.board.add(job)
+
+    def _resubmit(self, job: JobState, spec: Job, origin: str, again: bool) -> None:
+        if job.origin != origin:
+            self.crew.board.apply(job, lifecycle.moved, origin)
+        if job.spec != spec:
+            self.crew.board.apply(job, lifecycle.amended, spec)
+        self.crew.awaken(job)
+        if again and job.step is Step.REST:
+            self._retry(job, NOTHING)
+
+    def _retry(self, job: JobState, resources: Resources) -> None:
+        if self.team:
+            self.team.welcome(job)
+        self.crew.learner.release_brake(job)
+        self.crew.board.apply(job, lifecycle.retried, resources)
+
+
+def _check_is_same(job: JobState, spec: Job, origin: str, position: int) -> None:
+    if not is_same_job(job.spec, spec):
+        raise InputError(
+            f"a job with another command, cwd or env is already named {job.name!r}; "
+            "give this one another name, or use another state folder",
+            position,
+            "name",
+        )
+    if _ran_elsewhere(job, origin):
+        raise InputError(
+            f"the job {job.name!r} was submitted from {job.origin}, and runs there; "
+            "submit it from there, or give this one a `cwd`, another name or another state folder",
+            position,
+        )
+
+
+def _ran_elsewhere(job: JobState, origin: str) -> bool:
+    """Such a job is another one, though it looks the same. Unless its folder is gone, and so has been renamed."""
+    if job.origin == origin or (job.spec.cwd or "").startswith(("/", "~")):
+        return False
+    folders = (attempt.files.cwd for attempt in job.attempts if attempt.files and not attempt.files.make_cwd)
+    return any(f"{folder}/".startswith(f"{job.origin}/") for folder in folders) and os.path.isdir(job.origin)
+
+
+def _working_folder() -> str:
+    try:
+        folder = os.getcwd()
+        folder.encode()
+    except (OSError, UnicodeEncodeError):
+        raise InputError("the current folder is gone, or its name is not UTF-8; submit from another one") from None
+    return folder

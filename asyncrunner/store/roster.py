@@ -1,0 +1,150 @@
+"""Who the handlers are, and whether we are still one of them.
+
+Every write shows our token and counts as a beat. A handler whose beats stand still loses its token and its jobs, in
+one transaction, so from then on nothing that it writes is stored.
+
+Silence is measured by our own beats, and not by a clock. So neither an outage of the database, which stops
+everyone's, nor clocks that differ can depose a handler.
+"""
+
+import asyncio
+import logging
+import secrets
+import time
+
+import msgspec
+import sqlalchemy as sa
+
+from asyncrunner.model.errors import StateError
+from asyncrunner.model.handler import Handler
+from asyncrunner.model.state import LIVE_STATES
+from asyncrunner.store import schema
+from asyncrunner.store.database import upsert
+from asyncrunner.store.folder import Taken
+from asyncrunner.store.postgres import Postgres
+from asyncrunner.store.store import health_key
+
+log = logging.getLogger("asyncrunner")
+
+BEAT_S = 0.5
+DOUBTFUL_S = 3  # of silence, after which a handler gets no more jobs
+DEAD_S = 15
+
+handlers, claims = schema.handlers, schema.claims
+
+
+class Roster:
+    def __init__(self, database: Postgres, me: Handler) -> None:
+        self._database = database
+        self._token: str | None = None
+        self._heard: dict[str, tuple[tuple[str, int], float]] = {}  # each one's token and beats, and silence since
+        self._last_beat = time.time()
+        self.me = me
+        self.live = [me]
+        self.absent: list[Handler] = []
+        self.is_deposed = False
+
+    async def join(self) -> None:
+        """Raises StateError if a live process has our name."""
+        self._database.fence = lambda connection: None
+        try:
+            if (namesake := await self._database.write(lambda connection: self._enter(connection, None))) is not None:
+                await asyncio.sleep(DOUBTFUL_S)
+                if await self._database.write(lambda connection: self._enter(connection, namesake)) is not None:
+                    raise Taken(
+                        f"a handler named {self.me.name!r} is running on {self._database.name}; "
+                        "stop it, or give this one another `--handler`"
+                    )
+        finally:
+            self._database.fence = self._show_token
+        self.is_deposed = False
+        await self.beat()
+
+    async def leave(self) -> None:
+        """So that the others need not wait for our silence."""
+        await self._database.write(lambda connection: _depose(connection, self.me))
+
+    async def check(self, me: Handler) -> None:
+        await self._database.read(lambda connection: _check_types(me, connection))
+
+    async def publish(self, me: Handler) -> None:
+        def update(connection: sa.Connection) -> None:
+            connection.execute(handlers.update().where(handlers.c.key == me.name).values(body=msgspec.json.encode(me)))
+
+        await self._database.write(update)
+        self.me = me
+        await self.beat()
+
+    async def beat(self) -> None:
+        self.live, self.absent = await self._database.write(self._look_around)
+
+    def is_repeat(self, connection: sa.Connection, number: int) -> bool:
+        is_new = sa.and_(handlers.c.key == self.me.name, handlers.c.commits < number)
+        return not connection.execute(handlers.update().where(is_new).values(commits=number)).rowcount
+
+    def _show_token(self, connection: sa.Connection) -> None:
+        is_ours = sa.and_(handlers.c.key == self.me.name, handlers.c.token == (self._token or ""))
+        beat = handlers.update().where(is_ours).values(beats=handlers.c.beats + 1, saved_at=time.time())
+        if not connection.execute(beat).rowcount:
+            self.is_deposed = True
+            raise StateError(f"handler {self.me.name!r} was taken for dead, and others have its jobs; it starts anew")
+
+    def _enter(self, connection: sa.Connection, dead_at: int | None) -> int | None:
+        """Returns the beats of a namesake that may be alive, instead of entering."""
+        me = self.me
+        row = connection.execute(sa.select(handlers).where(handlers.c.key == me.name)).first()
+        if row and row.token and row.beats != dead_at:
+            # One with our folder is gone, since we have the folder's lock.
+            other = _handler(row)
+            if (other.host, other.folder) != (me.host, me.folder):
+                return int(row.beats)
+        _check_types(me, connection)
+        self._token = secrets.token_hex(16)
+        entry = {"key": me.name, "token": self._token, "beats": 0, "commits": 0, "saved_at": time.time()}
+        upsert(connection, handlers, "key", [entry | {"body": msgspec.json.encode(me)}])
+        _drop_passing_claims(connection, me.name)
+        return None
+
+    def _look_around(self, connection: sa.Connection) -> tuple[list[Handler], list[Handler]]:
+        live: list[Handler] = []
+        absent: list[Handler] = []
+        now = time.time()
+        passed, self._last_beat = min(max(0, now - self._last_beat), 2 * BEAT_S), now
+        for row in connection.execute(sa.select(handlers).order_by(handlers.c.key)).all():
+            sign, silence = self._heard.get(row.key, (None, 0))
+            silence = silence + passed if sign == (row.token, row.beats) else 0
+            self._heard[row.key] = (row.token, row.beats), silence
+            if row.token and silence >= DEAD_S:
+                log.warning("handler %s has been silent for %ds, so its jobs go to others", row.key, DEAD_S)
+                _depose(connection, _handler(row))
+            (live if row.token and silence < DOUBTFUL_S else absent).append(_handler(row))
+        return live, absent
+
+
+def _handler(row: sa.Row[tuple[object, ...]]) -> Handler:
+    return msgspec.json.decode(row.body, type=Handler)
+
+
+def _check_types(me: Handler, connection: sa.Connection) -> None:
+    for other in map(_handler, connection.execute(sa.select(handlers).where(handlers.c.token.is_not(None)))):
+        for name in me.backends.keys() & other.backends.keys():
+            if other.name != me.name and other.backends[name] != me.backends[name]:
+                raise StateError(
+                    f"handler {other.name!r} has a backend {name!r} of type {other.backends[name]}; "
+                    "a name must mean one scheduler to all handlers, so rename this one"
+                )
+
+
+def _depose(connection: sa.Connection, handler: Handler) -> None:
+    connection.execute(handlers.update().where(handlers.c.key == handler.name).values(token=None))
+    _drop_passing_claims(connection, handler.name)
+    connection.execute(claims.update().where(claims.c.handler == handler.name).values(handler=None))
+    keys = [health_key(handler.name, backend) for backend in handler.backends]
+    connection.execute(schema.health.delete().where(schema.health.c.key.in_(keys)))
+
+
+def _drop_passing_claims(connection: sa.Connection, handler: str) -> None:
+    """Those to slots, and to jobs that are not live."""
+    is_live = sa.exists().where(schema.jobs.c.name == claims.c.key, schema.jobs.c.state.in_(LIVE_STATES))
+    connection.execute(claims.delete().where(claims.c.handler == handler, ~is_live))
+    connection.execute(schema.reservations.delete().where(schema.reservations.c.handler == handler))

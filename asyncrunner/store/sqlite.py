@@ -1,0 +1,82 @@
+"""The default database: a file in the state folder, with one runner."""
+
+import os
+from contextlib import closing
+from typing import TypeVar
+
+import sqlalchemy as sa
+
+from asyncrunner.model.errors import StateError
+from asyncrunner.store import schema
+from asyncrunner.store.database import Database, Work
+from asyncrunner.store.folder import Folder, Taken
+
+T = TypeVar("T")
+
+BUSY_TIMEOUT_S = 30
+
+
+class Sqlite(Database):
+    def __init__(self, folder: Folder) -> None:
+        engine = sa.create_engine(
+            sa.URL.create("sqlite", database=str(folder.database)),
+            connect_args={"timeout": BUSY_TIMEOUT_S, "isolation_level": None},  # we begin transactions ourselves
+        )
+        # An id that is stored, released and then lost in a power cut would run twice.
+        sa.event.listen(engine, "connect", lambda connection, _: connection.execute("PRAGMA synchronous=FULL"))
+        super().__init__(folder, engine, str(folder.path))
+
+    def reading(self, work: Work[T]) -> T:
+        return self._transaction("BEGIN", work)
+
+    def writing(self, work: Work[T]) -> T:
+        return self._transaction("BEGIN IMMEDIATE", work)
+
+    def _transaction(self, begin: str, work: Work[T]) -> T:
+        with self._engine.begin() as connection:
+            connection.exec_driver_sql(begin)
+            return work(connection)
+
+    def _open_as_runner(self) -> None:
+        on_network = self._folder.is_on_network()
+        self._folder.claim()
+        if self._folder.database_url():
+            raise StateError(
+                f"the jobs of {self.name} are in PostgreSQL; set `database` in the config, or give another `--state`"
+            )
+        if not self._folder.database.exists():  # made here so that it is private: jobs' env is in it
+            os.close(os.open(self._folder.database, os.O_WRONLY | os.O_CREAT, 0o600))
+        found = self.reading(self._format)
+        with closing(self._engine.connect()) as connection:
+            # The write-ahead log is quicker, but needs memory that is shared by all who use the file.
+            connection.exec_driver_sql(f"PRAGMA journal_mode={'DELETE' if on_network else 'WAL'}")
+        if found != schema.FORMAT:
+            self.writing(self._update)
+
+    def _open_as_guest(self) -> None:
+        folder = self._folder
+        if folder.database.exists() and folder.is_on_network() and (runner := folder.runner()):
+            with open(folder.database, "rb") as file:
+                if file.read(20)[18:] == b"\2\2":  # in write-ahead mode: a local disk there, exported to here
+                    raise StateError(f"{folder.path} is on the own disk of its runner ({runner}); run this there")
+        if not folder.database.exists() or not (found := self.reading(self._format)):
+            raise StateError(f"no jobs have been run with the state in {folder.path}; give their `--state`")
+        if found != schema.FORMAT:
+            try:
+                folder.claim()
+            except Taken:
+                if self.reading(self._format) == schema.FORMAT:
+                    return
+                raise StateError(
+                    f"an earlier version of asyncrunner is running on {folder.path}; use that one, or stop it first"
+                ) from None
+            try:
+                self.writing(self._update)
+            finally:
+                folder.release()
+
+    def _unusable(self, why: object) -> StateError:
+        return StateError(f"cannot use the state in {self.name}: {why}; check its disk's space and its permissions")
+
+    def _damaged(self, why: object) -> StateError:
+        return StateError(f"{self._folder.database} is damaged ({why}); restore it, or give another `--state`")
