@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from asyncrunner.config.config import Config
+    from asyncrunner.config.galaxy.importing import import_job_conf
     from asyncrunner.config.jobs_file import load_jobs
     from asyncrunner.diagnosis.scanner import Finding, scan_file
     from asyncrunner.engine.adoption import diagnose
@@ -71,6 +72,7 @@ __all__ = [
     "check_config",
     "diagnose",
     "dry_run",
+    "import_job_conf",
     "load_jobs",
     "scan_file",
 ]
@@ -78,6 +80,7 @@ __all__ = [
 # Imported on first use, so that `asyncrunner scan` does not wait for a database library.
 _HOMES = {
     "config.config": ("Config",),
+    "config.galaxy.importing": ("import_job_conf",),
     "config.jobs_file": ("load_jobs",),
     "diagnosis.scanner": ("Finding", "scan_file"),
     "engine.adoption": ("diagnose",),

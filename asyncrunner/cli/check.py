@@ -21,7 +21,7 @@ from asyncrunner.cli.text import plural, print_json, printable
 async def check(
     file: str | None, connect: bool, failures: str | None, config: str | None, as_json: bool, **fields: Any
 ) -> int:
-    """Find what is wrong with a config, and try its rules. Nothing is submitted.
+    """Find what is wrong with a config or Galaxy's job_conf, and try a config's rules. Nothing is submitted.
 
     Exit status: 2 for errors, 1 for warnings alone.
     """

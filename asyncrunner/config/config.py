@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from asyncrunner.config.routing import Routing
 from asyncrunner.config.text_file import TextFile
+from asyncrunner.model.errors import InputError
 from asyncrunner.model.spec import Destination
 
 
@@ -36,11 +37,17 @@ class Config:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Raises InputError, with the file and line."""
+        from asyncrunner.config.galaxy.reading import is_job_conf
         from asyncrunner.config.yaml_file import read_yaml
 
         file, config = TextFile(path), cls.__new__(cls)
-        with file.locating():
-            config._routing = Routing.of_file(file, read_yaml(file))
+        try:
+            with file.locating():
+                config._routing = Routing.of_file(file, read_yaml(file))
+        except InputError:
+            if is_job_conf(file):
+                raise file.error("this looks like Galaxy's job_conf; convert it with `asyncrunner import`", 1) from None
+            raise
         return config
 
 

@@ -10,6 +10,7 @@ from msgspec.structs import asdict, replace
 from asyncrunner import backends
 from asyncrunner.backends.base import Params
 from asyncrunner.config import fields, learning, lore
+from asyncrunner.config.galaxy.arguments import is_galaxys
 from asyncrunner.config.galaxy.params import TYPE_OF_RUNNER, translate
 from asyncrunner.config.galaxy.translation import Translation
 from asyncrunner.config.resolvers import ARGUMENTS, ResolverLoader, arguments_of
@@ -51,6 +52,7 @@ class Dynamic(Struct, frozen=True, kw_only=True, eq=False):
     name: str
     function: Callable[..., Any]
     arguments: tuple[str, ...]
+    is_galaxys: bool  # so its `job` is as Galaxy's
     spec: Destination  # its params and tags, and what its answers may inherit
     debounce: float = 0.2
     timeout: float = 30
@@ -135,7 +137,9 @@ def read_dynamic(value: Mapping[str, Any], name: str, loader: ResolverLoader) ->
     for key in sorted(spec.params.keys() & ARGUMENTS):
         raise InputError("every resolver already has an argument of that name; rename the param", "params", key)
     with under("resolver"):
-        return Dynamic(name=name, function=function, arguments=arguments_of(function, spec.params), spec=spec, **timing)
+        arguments = arguments_of(function, spec.params)
+    in_galaxys_style = is_galaxys(function, set(arguments) - spec.params.keys())
+    return Dynamic(name=name, function=function, arguments=arguments, is_galaxys=in_galaxys_style, spec=spec, **timing)
 
 
 def _backend(spec: Destination, known: Mapping[str, BackendSettings]) -> str:

@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from asyncrunner.config import fields
+from asyncrunner.config.galaxy import arguments as galaxy
 from asyncrunner.model.errors import InputError, suggest
 from asyncrunner.model.placement import digest
 
@@ -60,7 +61,7 @@ class ResolverLoader:
 
 
 def arguments_of(function: Callable[..., Any], params: Collection[str]) -> tuple[str, ...]:
-    known = (*ARGUMENTS, *params)
+    known = (*ARGUMENTS, *galaxy.NAMES, *params)
     try:
         parameters = inspect.signature(function).parameters.values()
     except ValueError:

@@ -21,9 +21,15 @@ class TextFile:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.name = os.fsdecode(path)
         self.lines: dict[Keys, int] = {}  # filled in by whoever parses the text
+        self._text: str | None = None
 
     def read(self) -> str:
-        """With `\\n` ending every line."""
+        """With `\\n` ending every line. It is read only once, since it may be a pipe."""
+        if self._text is None:
+            self._text = self._decoded()
+        return self._text
+
+    def _decoded(self) -> str:
         try:
             with open(os.path.expanduser(self.name), "rb") as file:
                 data = file.read()
@@ -67,6 +73,3 @@ class Text(TextFile):
     def __init__(self, text: str) -> None:
         super().__init__("")
         self._text = text
-
-    def read(self) -> str:
-        return self._text

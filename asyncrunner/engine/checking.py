@@ -14,6 +14,8 @@ from asyncrunner import backends
 from asyncrunner.backends.base import Unreachable
 from asyncrunner.backends.script import OUR_VARIABLE
 from asyncrunner.config.destinations import Dynamic
+from asyncrunner.config.galaxy.reading import is_job_conf
+from asyncrunner.config.galaxy.traps import examine
 from asyncrunner.config.routing import Routing
 from asyncrunner.config.rules import compile_rules
 from asyncrunner.config.salvage import salvage
@@ -34,8 +36,15 @@ _A_DEFAULT = Resources(memory_mb=1024, walltime_s=3600, disk_mb=1024)  # that a 
 
 
 async def check_config(path: str | os.PathLike[str], *, connect: bool = False) -> ConfigReport:
-    """Resolvers are imported, but not called. With `connect`, each backend is asked whether it answers."""
+    """Resolvers are imported, but not called. With `connect`, each backend is asked whether it answers.
+
+    The file may also be Galaxy's job_conf, of which nothing is imported.
+    """
     file = TextFile(path)
+    if is_job_conf(file):
+        if connect:
+            raise InputError("a job_conf has no backends to connect to; check what `asyncrunner import` makes of it")
+        return _check_job_conf(file)
     routing, errors = salvage(file)
     problems = [_problem("error", file, error) for error in errors]
     if routing is None:
@@ -51,6 +60,16 @@ async def check_config(path: str | os.PathLike[str], *, connect: bool = False) -
         rules=sum(len(rules) for _, rules, _ in _rule_lists(routing)),
         problems=sorted(problems, key=_line),
     )
+
+
+def _check_job_conf(file: TextFile) -> ConfigReport:
+    try:
+        conf = examine(file)
+    except InputError as error:
+        problem = _problem("error", TextFile(error.file or file.name), error)  # which may be a file of macros
+        return ConfigReport(destinations=0, rules=0, problems=[problem])
+    rules = sum(len(each.rules) for each in conf.environments.values())
+    return ConfigReport(destinations=len(conf.environments), rules=rules, problems=sorted(conf.problems, key=_line))
 
 
 def _line(problem: Problem) -> int:

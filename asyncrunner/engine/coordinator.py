@@ -10,12 +10,15 @@ from functools import partial
 from typing import Any
 
 from asyncrunner.config.destinations import Dynamic, Static, read_static
+from asyncrunner.config.galaxy import answers
+from asyncrunner.config.galaxy.arguments import ALIKE_FOR_ALL, argument
 from asyncrunner.config.resolvers import describe
 from asyncrunner.config.routing import Routing
 from asyncrunner.engine.board import Board, Ticket
 from asyncrunner.engine.debouncer import Debouncer, NoAnswer
 from asyncrunner.engine.worker import JOBS_PER_TURN, Worker
 from asyncrunner.model.errors import InputError, NotReady, Refused
+from asyncrunner.model.galaxy import JobDestination
 from asyncrunner.model.placement import Placement
 from asyncrunner.model.resources import excess
 from asyncrunner.model.spec import Destination
@@ -89,8 +92,8 @@ class Coordinator(Worker):
             self._board.apply(job, lifecycle.unresolved, "failed", f"resolvers pass the job in a circle: {circle}")
         else:
             arguments = _arguments(job, destination)
-            standard = (name for name in arguments if name not in destination.spec.params)
-            question = tuple(job.name if name == "job" else arguments[name] for name in standard)
+            standard = (name for name in arguments if name not in destination.spec.params and name not in ALIKE_FOR_ALL)
+            question = tuple((job.name, job.plan.after) if name == "job" else arguments[name] for name in standard)
             self._debouncer(destination).ask((ticket, (*via, destination)), arguments, question)
 
     def _choose(
@@ -142,6 +145,8 @@ class Coordinator(Worker):
                     return self._routing.members(answer), None
                 case Destination():
                     return [self._routing.inline(read_static(answer), dynamic.name)], None
+                case JobDestination():
+                    return [self._routing.inline(read_static(answers.as_ours(answer)), dynamic.name)], None
                 case NotReady():
                     return [], f"is not ready: {answer}".removesuffix(": ")
                 case Refused():
@@ -160,11 +165,12 @@ class Coordinator(Worker):
 def _arguments(job: JobState, dynamic: Dynamic) -> dict[str, Any]:
     basis = job.basis if job.basis and job.basis.diagnosis and job.basis.diagnosis.cause else None
     offered = dynamic.spec.params | {
-        "job": job.spec,
-        "tool": job.spec.tool,
-        "user": job.spec.user,
+        **({} if dynamic.is_galaxys else {"job": job.spec}),
         "attempt": len(job.attempts) + 1,
         "cause": basis.diagnosis.cause if basis and basis.diagnosis else None,
         "previous": basis.request if basis else None,
     }
-    return {name: offered[name] for name in dynamic.arguments}
+    return {
+        name: offered[name] if name in offered else argument(name, job, dynamic.name, dynamic.spec.params)
+        for name in dynamic.arguments
+    }

@@ -14,6 +14,8 @@ _IDS = {
     "k8s_fs_group_id": "fsGroup",
     "k8s_supplemental_group_id": "supplementalGroups",
 }
+_PLAIN = {"k8s_pod_priority_class": "priorityClassName", "k8s_pull_policy": "imagePullPolicy"}
+OF_THE_RUNNER = (*_IDS, *_PLAIN, "k8s_affinity", "k8s_node_selector", "k8s_extra_job_envs", "k8s_walltime_limit")
 _IMAGE_PARTS = tuple(f"docker_{part}_override" for part in ("repo", "owner", "image", "tag"))
 _IMAGES = ("docker_container_id_override", "docker_default_container_id")
 
@@ -49,6 +51,10 @@ def _add(result: Translation, key: str, value: Any) -> None:
     elif key in _IDS:
         number = fields.whole(least=0, most=2**31)(value)
         params.setdefault("securityContext", {})[_IDS[key]] = [number] if "supplemental" in key else number
+    elif key in _PLAIN:
+        params |= {} if value == "Default" else {_PLAIN[key]: fields.text(value)}
+    elif key == "k8s_walltime_limit":
+        params["activeDeadlineSeconds"] = fields.whole()(value)
     elif key == "max_pod_retries":
         result.left_out[key] = "Kubernetes' own restarts are off; add a rule under `resubmit`"
     else:

@@ -11,14 +11,14 @@ from asyncrunner.config import fields
 from asyncrunner.config.galaxy.translation import NOT_FOR_THE_SCHEDULER, Translation, seconds_of
 from asyncrunner.model.errors import InputError, under
 
-_KEYS = ("nativeSpecification", "native_specification", "submit_native_specification")  # the first one wins
+KEYS = ("nativeSpecification", "native_specification", "submit_native_specification")  # the first one wins
 
 
 def translate(params: dict[str, Any]) -> Translation:
-    key = next((key for key in _KEYS if key in params), None)
+    key = next((key for key in KEYS if key in params), None)
     result = Translation(
         left_out={
-            other: f"{key} comes first" if other in _KEYS else NOT_FOR_THE_SCHEDULER for other in params if other != key
+            other: f"{key} comes first" if other in KEYS else NOT_FOR_THE_SCHEDULER for other in params if other != key
         }
     )
     if key is None:
@@ -32,6 +32,11 @@ def translate(params: dict[str, Any]) -> Translation:
             else:
                 seconds = seconds_of(str(value), bare_unit=60) if name == "time" else None
                 result.params[name] = value if seconds is None else f"{seconds}s" if seconds else "0"
+                if seconds and re.fullmatch("[0-9]+:[0-9]+", str(value)):
+                    doubt = (
+                        f"--time={value} is minutes and seconds to Slurm and us, but hours and minutes to slurm-drmaa"
+                    )
+                    result.doubts.append(f"{doubt}; write all three parts, as in {value}:00")
         _count_tasks_as_cores(result.params)
         options.read_params(result.params)
     return result

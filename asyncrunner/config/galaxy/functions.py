@@ -1,0 +1,51 @@
+"""Finding a dynamic destination's function by reading its package. Nothing is run."""
+
+import ast
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+from asyncrunner.config.galaxy.job_conf import Environment, JobConf
+
+
+class Module(Struct, frozen=True):
+    path: Path
+    names: set[str]
+    needs_galaxy: bool  # or its package around it, so it cannot be loaded as it is
+
+
+def function_of(conf: JobConf, each: Environment) -> tuple[str, str] | None:
+    """The package and the name, if it is one function of the site's own."""
+    package, name = str(each.params.get("rules_module") or conf.rules_module), each.params.get("function")
+    is_own = each.runner == "dynamic" and each.params.get("type", "python") == "python" and package != "tpv.rules"
+    return (package, str(name)) if is_own and name else None
+
+
+def modules_of(conf: JobConf, package: str) -> list[Module] | None:
+    """In the order in which Galaxy searches them. None if the package is not found."""
+    home = Path(conf.file.name).expanduser().absolute().parent
+    if all(map(str.isidentifier, parts := package.split("."))):
+        for root in (home, home / "lib", home.parent / "lib", *map(Path, sys.path)):
+            if os.path.isdir(folder := root.joinpath(*parts).absolute()):
+                paths = sorted([*folder.glob("[!_]*.py"), *folder.glob("[!_]*/__init__.py")], reverse=True)
+                return [module for path in paths if path.is_file() and (module := _read(path))]
+    return None
+
+
+def _read(path: Path) -> Module | None:
+    with suppress(OSError, SyntaxError, ValueError, RecursionError):  # Galaxy too passes over such a file
+        names, imported = set(), set()
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            match node:
+                case ast.FunctionDef(name=name) | ast.Name(id=name, ctx=ast.Store()):
+                    names.add(name)
+                case ast.ImportFrom():
+                    names.update(alias.asname or alias.name for alias in node.names)
+                    imported.add("" if node.level else str(node.module).partition(".")[0])
+                case ast.Import():
+                    imported.update(alias.name.partition(".")[0] for alias in node.names)
+        return Module(path, names, bool(imported & {"galaxy", ""}))
+    return None
