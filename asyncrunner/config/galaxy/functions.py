@@ -8,12 +8,13 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from asyncrunner.config.galaxy.arguments import NAMES
 from asyncrunner.config.galaxy.job_conf import Environment, JobConf
 
 
 class Module(Struct, frozen=True):
     path: Path
-    names: set[str]
+    names: dict[str, list[str]]  # with the arguments that each needs, where they can be seen
     needs_galaxy: bool  # or its package around it, so it cannot be loaded as it is
 
 
@@ -35,15 +36,23 @@ def modules_of(conf: JobConf, package: str) -> list[Module] | None:
     return None
 
 
+def unmet_arguments(module: Module, name: str, each: Environment) -> list[str]:
+    return [one for one in module.names[name] if one not in (*NAMES, "job", "tool", "user", *each.params)]
+
+
 def _read(path: Path) -> Module | None:
     with suppress(OSError, SyntaxError, ValueError, RecursionError):  # Galaxy too passes over such a file
-        names, imported = set(), set()
+        names: dict[str, list[str]] = {}
+        imported = set()
         for node in ast.walk(ast.parse(path.read_bytes())):
             match node:
-                case ast.FunctionDef(name=name) | ast.Name(id=name, ctx=ast.Store()):
-                    names.add(name)
+                case ast.FunctionDef(name=name, args=given):
+                    needed = [each.arg for each in given.args[: len(given.args) - len(given.defaults)]]
+                    names.setdefault(name, [] if node.decorator_list else needed)
+                case ast.Name(id=name, ctx=ast.Store()):
+                    names.setdefault(name, [])
                 case ast.ImportFrom():
-                    names.update(alias.asname or alias.name for alias in node.names)
+                    names = {alias.asname or alias.name: [] for alias in node.names} | names
                     imported.add("" if node.level else str(node.module).partition(".")[0])
                 case ast.Import():
                     imported.update(alias.name.partition(".")[0] for alias in node.names)

@@ -8,7 +8,7 @@ from typing import Any
 from asyncrunner import backends
 from asyncrunner.config.backends import read_backend
 from asyncrunner.config.galaxy.entries import env_and_setup
-from asyncrunner.config.galaxy.functions import function_of, modules_of
+from asyncrunner.config.galaxy.functions import function_of, modules_of, unmet_arguments
 from asyncrunner.config.galaxy.job_conf import Environment, JobConf
 from asyncrunner.config.galaxy.params import translate
 from asyncrunner.config.galaxy.printing import comments, entry
@@ -67,7 +67,8 @@ def _static(conf: JobConf, each: Environment, settings: BackendSettings, notes: 
     by_reason: dict[str, list[str]] = {}
     for key, reason in translation.left_out.items():
         by_reason.setdefault(reason, []).append(key)
-    notes += [f"Left out: {', '.join(keys)} ({reason})." for reason, keys in by_reason.items()] + translation.doubts
+    notes += [f"Left out: {', '.join(keys)} ({reason})." for reason, keys in by_reason.items()]
+    notes += translation.doubts.values()
     request, options = params.request, dict(params.options)
     if isinstance(settings, KubernetesSettings):
         options = options.get("pod", {}) | options.get("container", {})
@@ -103,6 +104,8 @@ def _dynamic(conf: JobConf, each: Environment, notes: list[str]) -> dict[str, An
         f"Left out: the param {key}, as every resolver has that argument." for key in ARGUMENTS if key in each.params
     ]
     module = next((module for module in modules_of(conf, package) or () if name in module.names), None)
+    if module and (unmet := unmet_arguments(module, name, each)):
+        return _refusing(f"its function {name} takes {unmet[0]}, which is not among its params", notes, params)
     if module and not module.needs_galaxy:
         return {"resolver": f"{module.path}:{name}", "params": params}
     place = module.path if module else "FILE.py"

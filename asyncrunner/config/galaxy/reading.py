@@ -24,7 +24,7 @@ def is_job_conf(file: TextFile) -> bool:
     """By its content. One that is broken, or a template, is still one."""
     with suppress(InputError):
         text = file.read()
-        if _is_xml(text) or re.search(r"^(runners|execution):|^<job_conf", text, re.M):
+        if _is_xml(text) or file.name.endswith(".xml") or re.search(r"^(runners|execution):|^<job_conf", text, re.M):
             return True
         return ("runners" in text or "execution" in text) and _has_sections(read_yaml(Text(text)))
     return False

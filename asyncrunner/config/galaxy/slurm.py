@@ -36,7 +36,7 @@ def translate(params: dict[str, Any]) -> Translation:
                     doubt = (
                         f"--time={value} is minutes and seconds to Slurm and us, but hours and minutes to slurm-drmaa"
                     )
-                    result.doubts.append(f"{doubt}; write all three parts, as in {value}:00")
+                    result.doubts[key] = f"{doubt}; write all three parts, as in {value}:00"
         _count_tasks_as_cores(result.params)
         options.read_params(result.params)
     return result

@@ -12,7 +12,7 @@ class Translation(Struct):
     params: dict[str, Any] = {}  # as under a destination's `params`
     expressions: dict[str, str] = {}  # amounts that only the scheduler can work out, which `params` would refuse
     left_out: dict[str, str] = {}  # why, for each param or option
-    doubts: list[str] = []  # of what may have been meant otherwise
+    doubts: dict[str, str] = {}  # for each param that may have been meant otherwise
 
 
 def seconds_of(time: str, bare_unit: int) -> int | None:

@@ -2,7 +2,7 @@
 
 from asyncrunner.config.backends import TYPES
 from asyncrunner.config.galaxy.conditions import FAILURES, check_expression, holds_for_ever
-from asyncrunner.config.galaxy.functions import function_of, modules_of
+from asyncrunner.config.galaxy.functions import function_of, modules_of, unmet_arguments
 from asyncrunner.config.galaxy.job_conf import Environment, JobConf
 from asyncrunner.config.galaxy.params import translate
 from asyncrunner.config.galaxy.reading import read_job_conf
@@ -46,8 +46,8 @@ def _check_runner(conf: JobConf, each: Environment) -> None:
         conf.note("error", (*each.keys, "runner"), f"{each.subject}: {problem}")
     elif runner.backend_type and "drmaa" not in runner.load:  # which may lead to any scheduler
         with conf.noting((*each.keys, "params"), each.subject, "warning"):
-            for doubt in translate(TYPES[runner.backend_type](), each.params).doubts:
-                raise InputError(doubt)
+            for key, doubt in translate(TYPES[runner.backend_type](), each.params).doubts.items():
+                raise InputError(doubt, key)
 
 
 def _check_rules(conf: JobConf, each: Environment) -> None:
@@ -89,6 +89,9 @@ def _check_functions(conf: JobConf) -> None:
             with conf.noting(each.keys, each.subject):
                 if not known & {name, "*"}:
                     raise InputError(f"no module of {package!r} has a function {name!r}; {suggest(name, known)}")
+                if (home := next((module for module in modules if name in module.names), None)) is not None:
+                    for argument in unmet_arguments(home, name, each):
+                        raise InputError(f"{name} takes {argument!r}, which Galaxy does not give; add it as a param")
 
 
 def _check_loops(conf: JobConf) -> None:
