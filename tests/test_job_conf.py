@@ -102,6 +102,8 @@ def test_the_commands():
     assert cli_json("check", "job_conf.xml") == {"destinations": 4, "rules": 3, "problems": []}
     assert cli("import", "job_conf.xml").stdout == import_job_conf("job_conf.xml")
     assert "more.xml:1: this is no job_conf" in cli("import", "more.xml", status=2).stderr
+    with pytest.raises(InputError, match="it is empty"):
+        import_job_conf(write("empty.xml", ""))
     with pytest.raises(InputError, match="convert it with `asyncrunner import`"):
         Config.load("job_conf.xml")
 

@@ -33,6 +33,8 @@ def is_job_conf(file: TextFile) -> bool:
 def read_job_conf(file: TextFile) -> JobConf:
     """Raises InputError if nothing can be made of it."""
     text = file.read()
+    if not text.strip():
+        raise file.error("it is empty; give Galaxy's job_conf", 1)
     uncommented = _COMMENT.sub(lambda match: "\n" * match[0].count("\n"), text)
     if match := _JINJA.search(uncommented):
         problem = "this is a Jinja template; give the rendered file, as it is on Galaxy's server"
