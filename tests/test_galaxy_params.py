@@ -30,7 +30,7 @@ def terms(runner, params, backends=BACKENDS, **more):
         ),
         ("-n2 -c 3 -t 90 -pmain --mem 4G", {"cores": 6, "memory_mb": 4096, "walltime_s": 5400}, {"partition": "main"}),
         ("-N 2 -n 8 --exclusive -t 1-12", {"walltime_s": 129600}, {"nodes": "2", "ntasks": "8", "exclusive": True}),
-        ("--time=2:00 --mem=1G --mem=2G", {"walltime_s": 120, "memory_mb": 2048}, {}),
+        ("--time=2:00 --mem=1G --mem=2G", {"walltime_s": 7200, "memory_mb": 2048}, {}),
         ("--comment='a b; $(c)' -C \"x|y\" --mem=0", {}, {"comment": "a b; $(c)", "constraint": "x|y", "mem": "0"}),
         ("-J mine --output=o --requeue -H --signal=B:USR1 --time=48:0:0", {"walltime_s": 172800}, {}),
     ],

@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from asyncrunner.cli import act, check, convert, foreign, logs, look, report, run, scan, serve, submit
+from asyncrunner.cli import act, check, convert, foreign, logs, look, migrate, report, run, scan, serve, submit
 
 
 def _version(context: click.Context, _: click.Parameter, is_asked: bool) -> None:
@@ -48,6 +48,7 @@ for command in (
     foreign.adopt,
     report.report,
     check.check,
+    migrate.migrate,
     convert.import_,
 ):
     commands.add_command(command)

@@ -19,8 +19,9 @@ class Resubmit(Struct, frozen=True, kw_only=True):
     handler: str = ""
 
     def as_ours(self) -> dict[str, str]:
-        """The keys of one of our rules. It leaves `handler` out."""
+        """The keys of one of our rules."""
         ours = {"condition": self.condition, "destination": self.environment or self.destination, "delay": self.delay}
+        ours["handler"] = self.handler
         return {key: value.strip() for key, value in ours.items() if value.strip()}
 
 

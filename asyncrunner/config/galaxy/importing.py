@@ -130,7 +130,9 @@ def _rules(conf: JobConf, each: Environment, notes: list[str]) -> Iterator[dict[
             notes.append(f"Left out: the rule {ours} ({error}).")
             continue
         if rule.handler:
-            notes.append(f"Left out: the handler {rule.handler} of rule {position + 1}.")
+            notes.append(
+                f"The handler {rule.handler} of rule {position + 1} now means a sidecar of that name, if one runs."
+            )
         if rule.destination and not rule.environment:
             notes.append(f"Rule {position + 1} now goes to {rule.destination}, which Galaxy ignored.")
         yield ours

@@ -30,13 +30,14 @@ def translate(params: dict[str, Any]) -> Translation:
             elif name == "signal" and options.TO_THE_SCRIPT.match(str(value)):
                 result.left_out["--signal"] = "`B:` would signal asyncrunner's script and not the command"
             else:
+                if name == "time" and re.fullmatch("[0-9]+:[0-9]+", str(value)):
+                    doubt = (
+                        f"--time={value} is hours and minutes to slurm-drmaa and us, but minutes and seconds to sbatch"
+                    )
+                    value = f"{value}:00"
+                    result.doubts[key] = f"{doubt}; write all three parts, as in {value}"
                 seconds = seconds_of(str(value), bare_unit=60) if name == "time" else None
                 result.params[name] = value if seconds is None else f"{seconds}s" if seconds else "0"
-                if seconds and re.fullmatch("[0-9]+:[0-9]+", str(value)):
-                    doubt = (
-                        f"--time={value} is minutes and seconds to Slurm and us, but hours and minutes to slurm-drmaa"
-                    )
-                    result.doubts[key] = f"{doubt}; write all three parts, as in {value}:00"
         _count_tasks_as_cores(result.params)
         options.read_params(result.params)
     return result
