@@ -102,8 +102,9 @@ async def test_leaving_the_block_ends_waits_and_streams_and_leaves_no_task(slurm
     assert (asyncio.all_tasks(), slurm.tasks[0].state) == ({asyncio.current_task()}, "RUNNING")
 
 
-async def test_any_text_is_a_name(door):
-    names = [AWKWARD_TEXT, ".", "..", "a/../b", "a/logs", "%2F", "{x}?y#z", "null", "\N{GRINNING FACE}" * 1000]
+async def test_any_text_is_a_name(door, either_database):
+    longest = "\N{GRINNING FACE}" * (500 if either_database else 1000)
+    names = [AWKWARD_TEXT, ".", "..", "a/../b", "a/logs", "%2F", "{x}?y#z", "null", longest]
     async with door(None) as runner:
         await runner.submit_many([job(name, tool=name, command=["printf", "%s", name]) for name in names])
         for name in names:

@@ -35,7 +35,7 @@ def read_fields(value: Any, readers: Mapping[str, Reader[Any]], example: str) ->
     """The keys that are present, each through its reader."""
     if isinstance(value, msgspec.Struct):
         value = {key: item for key, item in msgspec.structs.asdict(value).items() if item is not None}
-    if not isinstance(value, Mapping):
+    elif not isinstance(value, Mapping):
         raise InputError(f"expected keys and values, as in `{example}`, but found {_kind(value)}")
     fields = {}
     for key, item in value.items():
@@ -52,6 +52,8 @@ def require(fields: Mapping[str, Any], key: str, example: str) -> None:
 
 
 def text(value: Any) -> str:
+    if type(value) is str and value.isascii() and "\0" not in value:
+        return value
     if type(value) is not str:
         if isinstance(value, bool):
             return str(value).lower()

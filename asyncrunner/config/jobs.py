@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from asyncrunner.config import fields
 from asyncrunner.config.database import check_fits_an_index
@@ -16,6 +16,7 @@ from asyncrunner.model.placement import digest
 from asyncrunner.model.resources import Resources, parse_resources
 from asyncrunner.model.spec import Destination, Job, is_same_job
 
+_EMPTY: dict[str, object] = {"env": {}, "scan": [], "labels": {}}
 MAX_WORD = 131_071  # bytes: Linux starts no program with a longer argument or variable
 
 
@@ -54,6 +55,8 @@ READERS: dict[str, fields.Reader[Any]] = {
 
 
 def read_job(value: Any, defaults: Mapping[str, Any] | None = None) -> Job:
+    if type(value) is Job:
+        value = {key: item for key, item in asdict(value).items() if item is not None and item != _EMPTY.get(key)}
     given = fields.read_fields(value, READERS, "command: bwa mem ref.fa s1.fq")
     fields.require(given, "command", "bwa mem ref.fa s1.fq")
     if defaults:

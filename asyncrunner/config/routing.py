@@ -77,11 +77,12 @@ class Routing:
 
     def route(self, job: Job) -> list[Static | Dynamic]:
         """Where a job's first attempt may go."""
+        target = job.destination or self.tool(job).destination or self._default
+        if isinstance(target, str) and target in self._members:
+            return self._members[target]
         with under("destination"):
-            if isinstance(job.destination, Destination):
-                return [self.inline(job.destination, "inline")]
-            if target := job.destination or self.tool(job).destination or self._default:
-                return self.members(target)
+            if target:
+                return self.members(target) if isinstance(target, str) else [self.inline(target, "inline")]
         raise InputError(
             f"the job has no destination, and the config no `default`; set either to one of: {', '.join(self._members)}"
         )

@@ -6,8 +6,11 @@ from collections import Counter
 from collections.abc import Callable
 from typing import ParamSpec, Protocol
 
+from msgspec import Struct
+
+from asyncrunner.engine.pace import Pace
 from asyncrunner.model.outcome import Cause
-from asyncrunner.model.state import JobState, Plan, Step
+from asyncrunner.model.state import IN_FLIGHT, JobState, Plan, Step
 from asyncrunner.policy.lifecycle import Transition
 
 P = ParamSpec("P")
@@ -18,19 +21,20 @@ class Journal(Protocol):
     def add_event(self, job: JobState, time: float, attempt: int, cause: Cause | None) -> None: ...
 
 
-class Ticket:
+class Ticket(Struct, gc=False):
     """A job's place in some queue. It lapses when the job is cancelled or planned anew, so no queue is searched."""
 
-    __slots__ = ("_plan", "_step", "job")
+    job: JobState
+    plan: Plan
+    step: Step
 
-    def __init__(self, job: JobState) -> None:
-        self.job = job
-        self._plan: Plan = job.plan
-        self._step = job.step
+    @classmethod
+    def of(cls, job: JobState) -> "Ticket":
+        return cls(job, job.plan, job.step)
 
     @property
     def is_valid(self) -> bool:
-        return self.job.plan is self._plan and self.job.step is self._step
+        return self.job.plan is self.plan and self.job.step is self.step
 
 
 class Board:
@@ -42,6 +46,7 @@ class Board:
         self._on_free_slot = on_free_slot
         self._waiters: dict[str, list[asyncio.Future[None]]] = {}
         self.jobs: dict[str, JobState] = {}
+        self.pace = Pace()
         # These hear of a job whose attempt has ended (True), or which has come to rest without that.
         self.on_end: list[Callable[[JobState, bool], None]] = []
         self.in_flight: Counter[str] = Counter()  # by backend
@@ -63,28 +68,31 @@ class Board:
         self._wake_waiters(job.name)
 
     def apply(self, job: JobState, transition: Transition[P], *args: P.args, **kwargs: P.kwargs) -> None:
-        now = time.time()
-        state, step, plan, backend, ended = job.state, job.step, job.plan, job.flying_on, _attempts_ended(job)
+        """This runs several times in each job's life, so it asks as little as it can."""
+        now, state, step, plan, attempts = time.time(), job.state, job.step, job.plan, job.attempts
+        count, was_open = len(attempts), step in IN_FLIGHT
+        backend = attempts[-1].placement.terms.backend if was_open and not job.adopted else None
         transition(job, now, *args, **kwargs)
         self._store.save_job(job)
-        if has_new_result := _attempts_ended(job) > ended:
-            assert job.attempt.diagnosis
-            self._store.add_event(job, now, job.attempt.number, job.attempt.diagnosis.cause)
+        has_moved = job.step is not step or job.plan is not plan
+        diagnosis = attempts[-1].diagnosis if has_moved and len(attempts) > count - was_open else None
+        if diagnosis:
+            self._store.add_event(job, now, len(attempts), diagnosis.cause)
         elif job.state != state:
-            self._store.add_event(job, now, len(job.attempts), None)
-        if job.step is step and job.plan is plan:
+            self._store.add_event(job, now, len(attempts), None)
+        if not has_moved:
             return
-        if job.flying_on != backend:
+        if (job.step in IN_FLIGHT) != was_open:
             self._move_slot(backend, job.flying_on)
-        if job.step is Step.REST:
+        if is_at_rest := job.step is Step.REST:
             self.jobs.pop(job.name, None)
             self._wake_waiters(job.name)
         else:
             self.jobs[job.name] = job
             self._on_step(job)
-        if has_new_result or job.step is Step.REST:
+        if diagnosis or is_at_rest:
             for listener in self.on_end:
-                listener(job, has_new_result)
+                listener(job, diagnosis is not None)
 
     async def until_at_rest(self, name: str) -> None:
         """Also returns when the board is closed."""
@@ -112,7 +120,3 @@ class Board:
         if old:
             self.in_flight[old] -= 1
             self._on_free_slot(old)
-
-
-def _attempts_ended(job: JobState) -> int:
-    return len(job.attempts) - (bool(job.attempts) and job.attempt.diagnosis is None)

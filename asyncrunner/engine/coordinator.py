@@ -16,7 +16,7 @@ from asyncrunner.config.resolvers import describe
 from asyncrunner.config.routing import Routing
 from asyncrunner.engine.board import Board, Ticket
 from asyncrunner.engine.debouncer import Debouncer, NoAnswer
-from asyncrunner.engine.worker import JOBS_PER_TURN, Worker
+from asyncrunner.engine.worker import Worker
 from asyncrunner.model.errors import InputError, NotReady, Refused
 from asyncrunner.model.galaxy import JobDestination
 from asyncrunner.model.placement import Placement
@@ -48,9 +48,9 @@ class Coordinator(Worker):
 
     def add(self, job: JobState) -> None:
         if job.plan.not_before:
-            heapq.heappush(self._delayed, (job.plan.not_before, next(self._order), Ticket(job)))
+            heapq.heappush(self._delayed, (job.plan.not_before, next(self._order), Ticket.of(job)))
         else:
-            self._due.append(Ticket(job))
+            self._due.append(Ticket.of(job))
         self.wake()
 
     @property
@@ -61,14 +61,13 @@ class Coordinator(Worker):
         now = time.time()
         while self._delayed and self._delayed[0][0] - now < 0.001:
             self._due.append(heapq.heappop(self._delayed)[2])
-        for _ in range(min(len(self._due), JOBS_PER_TURN)):
-            if (ticket := self._due.popleft()).is_valid:
-                self._resolve(ticket)
         if self._due:
-            return 0
-        return min(self._delayed[0][0] - now, LONGEST_SLEEP) if self._delayed else None
+            await self._board.pace.each(range(len(self._due)), self._resolve_next)
+        return min(self._delayed[0][0] - time.time(), LONGEST_SLEEP) if self._delayed else None
 
-    def _resolve(self, ticket: Ticket) -> None:
+    def _resolve_next(self, _: int) -> None:
+        if not (ticket := self._due.popleft()).is_valid:
+            return
         job, plan = ticket.job, ticket.job.plan
         if plan.placement:
             self._board.apply(job, lifecycle.placed, plan.placement, plan.answered, plan.alternatives)
@@ -124,19 +123,23 @@ class Coordinator(Worker):
             self._start(self._debouncers[dynamic])
         return self._debouncers[dynamic]
 
-    def _answered(self, dynamic: Dynamic, askers: list[tuple[Ticket, Via]], answer: object) -> None:
+    async def _answered(self, dynamic: Dynamic, askers: list[tuple[Ticket, Via]], answer: object) -> None:
         self.on_answer(dynamic.name, len(askers))
         candidates, trouble = self._understand(dynamic, answer)
         why = f"the resolver of {dynamic.name!r} {trouble}".encode(errors="replace").decode()
-        for ticket, via in askers:
+
+        def follow(asker: tuple[Ticket, Via]) -> None:
+            ticket, via = asker
             if not ticket.is_valid:
-                continue
+                return
             if candidates:
                 self._go_to(candidates, ticket, via)
             elif isinstance(answer, NotReady):
                 self._board.apply(ticket.job, lifecycle.deferred, why)
             else:
                 self._board.apply(ticket.job, lifecycle.unresolved, "failed", why)
+
+        await self._board.pace.each(askers, follow)
 
     def _understand(self, dynamic: Dynamic, answer: object) -> tuple[list[Static | Dynamic], str | None]:
         try:

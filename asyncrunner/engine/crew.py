@@ -3,7 +3,7 @@
 import asyncio
 import contextvars
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
 from asyncrunner.backends import meter
@@ -21,6 +21,7 @@ from asyncrunner.policy import lifecycle
 from asyncrunner.store.store import Store
 
 DRAIN_S = 3  # before a stop, for jobs that were just submitted to reach their scheduler
+_NEEDS_NO_WORKER = frozenset({Step.SUBMIT, Step.WATCH})  # the job is in a batch, which has one
 
 
 class Crew:
@@ -41,30 +42,36 @@ class Crew:
             self._coordinator = Coordinator(self.board, routing, self.start, self.is_answering)
             self._coordinator.on_answer = metrics.note_answer
 
-    async def take_on(self, jobs: Collection[JobState]) -> None:
+    async def take_on(self, jobs: Sequence[JobState]) -> None:
         """Live jobs from the store. Those that wait are dormant. After an error, none has been taken on."""
         flying: dict[str, list[JobState]] = defaultdict(list)
-        for job in jobs:
+        pace = self.board.pace
+
+        def sort(job: JobState) -> None:
             if job.step in (Step.SUBMIT, Step.WATCH, Step.REMOVE) and not job.adopted:
                 flying[job.attempt.batch or ""].append(job)
-        batches, requests = await self._store.batches(flying), await self._store.requests()
-        doomed = {name for request in requests.values() if request.action == "cancel" for name in request.names}
-        for job in jobs:
+
+        def restore(job: JobState) -> None:
             self.board.restore(job)
             self.dormant.add(job.name)
             if backend := job.flying_on:
                 self.station(backend)
             if job.name in doomed:  # before anything else, since it must not be released
                 self.board.apply(job, lifecycle.cancelled)
+
+        await pace.each(jobs, sort)
+        batches, requests = await self._store.batches(flying), await self._store.requests()
+        doomed = {name for request in requests.values() if request.action == "cancel" for name in request.names}
+        await pace.each(jobs, restore)
+        others = [job for job in jobs if job.step is Step.DIAGNOSE or (job.adopted and job.step is not Step.REST)]
         for key, members in flying.items():
+            await pace.take(len(members))
             station = self.station(batches[key].backend)
             if batches[key].released:
                 station.monitor.watch(batches[key], members, at_once=True)
             elif self._coordinator or any(job.cancelling for job in members):
                 station.dispatcher.resume(batches[key], members)
-        for job in jobs:
-            if job.step is Step.DIAGNOSE or (job.adopted and job.step is not Step.REST):
-                self.route(job)
+        await pace.each(others, self.route)
 
     def begin(self) -> None:
         for worker in filter(None, (self._coordinator, self.learner)):
@@ -95,23 +102,25 @@ class Crew:
                 self.route(job)
 
     def route(self, job: JobState) -> None:
-        if job.step in (Step.RESOLVE, Step.DISPATCH) and (job.name in self.dormant or self.is_leaving(job)):
+        step = job.step
+        if step in _NEEDS_NO_WORKER and not job.adopted:
             return
-        if job.step is Step.RESOLVE:
+        if step not in IN_FLIGHT and (job.name in self.dormant or self.is_leaving(job)):
+            return
+        if step is Step.RESOLVE:
             if self._coordinator:
                 self._coordinator.add(job)
             return
         assert job.plan.placement
         station = self.station(job.plan.placement.terms.backend)
-        match job.step:
-            case Step.WATCH | Step.REMOVE if job.adopted and station.adopter:
-                station.adopter.add(job)
-            case Step.DISPATCH:
-                station.dispatcher.add(job)
-            case Step.REMOVE:
-                station.monitor.remove(job)
-            case Step.DIAGNOSE:
-                station.diagnoser.add(job)
+        if step is Step.DISPATCH:
+            station.dispatcher.add(job)
+        elif step is Step.DIAGNOSE:
+            station.diagnoser.add(job)
+        elif job.adopted and station.adopter:
+            station.adopter.add(job)
+        else:
+            station.monitor.remove(job)
 
     def station(self, name: str) -> Station:
         if name not in self.stations:

@@ -28,7 +28,7 @@ class NoAnswer(Exception):
 
 
 class Debouncer(Worker, Generic[Asker]):
-    def __init__(self, dynamic: Dynamic, deliver: Callable[[list[Asker], object], None]) -> None:
+    def __init__(self, dynamic: Dynamic, deliver: Callable[[list[Asker], object], Awaitable[None]]) -> None:
         """`deliver` gets what the function returned or raised, with all who asked that question."""
         super().__init__()
         self._dynamic = dynamic
@@ -88,7 +88,7 @@ class Debouncer(Worker, Generic[Asker]):
 
     async def _call(self, arguments: dict[str, Any], askers: list[Asker]) -> None:
         if len(self._unreturned) >= MAX_THREADS:
-            self._deliver(askers, NotReady(f"it is still hung in {MAX_THREADS} earlier calls"))
+            await self._deliver(askers, NotReady(f"it is still hung in {MAX_THREADS} earlier calls"))
             return
         try:
             call = in_a_daemon(lambda: self._invoke(arguments), "asyncrunner-resolver")
@@ -97,7 +97,7 @@ class Debouncer(Worker, Generic[Asker]):
             answer = self._too_slow()
         except RuntimeError as error:
             answer = NoAnswer(f"could not be called ({error})")
-        self._deliver(askers, answer)
+        await self._deliver(askers, answer)
 
     def _too_slow(self) -> NoAnswer:
         return NoAnswer(f"gave no answer within {format_duration(self._dynamic.timeout)}")

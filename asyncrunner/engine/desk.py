@@ -8,7 +8,6 @@ from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
 from asyncrunner.engine.crew import Crew
-from asyncrunner.engine.worker import JOBS_PER_TURN
 from asyncrunner.model.errors import InputError
 from asyncrunner.model.records import JobRecord, record_of
 from asyncrunner.model.resources import NOTHING, Resources
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
     from asyncrunner.engine.team import Team
 
 CONTENDED_S = 0.1
+SOUGHT_AT_ONCE = 500
 
 
 class Desk:
@@ -30,23 +30,32 @@ class Desk:
         # Replaced only under that lock.
         self.crew = crew
         self.team: Team | None = None
+        self._sought: set[str] = set()
+        self._unused: set[str] = set()  # names that no job has; only the lock's holder can change that
 
     async def submit(self, specs: Sequence[tuple[str, Job]], origin: str | None, *, again: bool) -> list[JobRecord]:
-        origin, records, amended = origin or _working_folder(), [], {}
+        folder = origin or _working_folder()
+        records: list[JobRecord] = []
+        amended: dict[str, Job] = {}
+
+        def admit(named: tuple[str, Job]) -> None:
+            name, spec = named
+            if (job := known.get(name)) is None:
+                known[name] = job = lifecycle.admitted(name, spec, folder, time.time())
+                self._add(job)
+            elif name not in elsewhere:
+                self._resubmit(job, spec, folder, again)
+            elif job.spec != spec:
+                amended[name] = job.spec = spec
+            records.append(record_of(job))
+
+        def check(position: int) -> None:
+            if job := known.get(specs[position][0]):
+                _check_is_same(job, specs[position][1], folder, position)
+
         async with self._holding([name for name, _ in specs]) as (known, elsewhere):
-            for position, (name, spec) in enumerate(specs) if known else ():
-                if name in known:
-                    _check_is_same(known[name], spec, origin, position)
-            for position, (name, spec) in enumerate(specs, 1):
-                if (job := known.get(name)) is None:
-                    self._add(job := known.setdefault(name, lifecycle.admitted(name, spec, origin, time.time())))
-                elif name not in elsewhere:
-                    self._resubmit(job, spec, origin, again)
-                elif job.spec != spec:
-                    amended[name] = job.spec = spec
-                records.append(record_of(job))
-                if position % (10 * JOBS_PER_TURN) == 0:  # seldom, because each pause splits the burst's batch
-                    await asyncio.sleep(0)
+            await self.crew.board.pace.each(range(len(specs) if known else 0), check)
+            await self.crew.board.pace.each(specs, admit)
         await self._store.flush()
         if amended:
             await self._store.post(Request("amend", list(amended), specs=amended))
@@ -71,35 +80,49 @@ class Desk:
 
     async def serve(self, request: Request) -> set[str]:
         """Returns the names that are for other handlers."""
+
+        def obey(job: JobState) -> None:
+            if request.action == "cancel":
+                self.crew.board.apply(job, lifecycle.cancelled)
+            elif request.action == "amend":
+                self.crew.board.apply(job, lifecycle.amended, request.specs[job.name])
+            elif job.state in ("paused", "failed", "cancelled"):
+                self.crew.dormant.discard(job.name)
+                self._retry(job, request.resources)
+
         async with self._holding(request.names) as (known, elsewhere):
-            for job in known.values():
-                if job.name in elsewhere:
-                    continue
-                if request.action == "cancel":
-                    self.crew.board.apply(job, lifecycle.cancelled)
-                elif request.action == "amend":
-                    self.crew.board.apply(job, lifecycle.amended, request.specs[job.name])
-                elif job.state in ("paused", "failed", "cancelled"):
-                    self.crew.dormant.discard(job.name)
-                    self._retry(job, request.resources)
+            ours = [job for job in known.values() if job.name not in elsewhere]
+            if request.action == "cancel":  # those that wait come first, or they would take the slots of the others
+                ours.sort(key=lambda job: job.state != "waiting")
+            await self.crew.board.pace.each(ours, obey)
         return set() if request.action == "retry" else elsewhere  # a live job is not retried
 
     @asynccontextmanager
     async def _holding(self, names: Collection[str]) -> AsyncIterator[tuple[dict[str, JobState], set[str]]]:
         """The jobs that exist, and the names of those that live on other handlers. The rest may be changed."""
         await self._store.check()
+        if len(names) == 1 and not self.team and len(self._sought) < SOUGHT_AT_ONCE:
+            self._sought.update(names)
         while True:
             async with self.admission:
                 board = self.crew.board.jobs
                 live, others = {name: board[name] for name in names if name in board}, set(names) - board.keys()
-                if (
-                    found := await self.team.claim(others)
-                    if self.team
-                    else (await self._store.jobs_named(others), set())
-                ):
-                    yield found[0] | live, found[1]
+                if found := await self.team.claim(others) if self.team else (await self._look_up(others), set()):
+                    try:
+                        yield found[0] | live, found[1]
+                    finally:
+                        self._unused.difference_update(names)
                     return
             await asyncio.sleep(CONTENDED_S)
+
+    async def _look_up(self, names: set[str]) -> dict[str, JobState]:
+        """One query also serves those who wait for the lock, since nearly all their names are new."""
+        if names <= self._unused:
+            return {}
+        sought, self._sought = self._sought, set()
+        found = await self._store.jobs_named(names | sought)
+        self._unused = sought - found.keys() - self.crew.board.jobs.keys()
+        return {name: job for name, job in found.items() if name in names}
 
     def _add(self, job: JobState) -> None:
         if self.team:

@@ -31,6 +31,7 @@ from asyncrunner.store.store import Store
 
 log = logging.getLogger("asyncrunner")
 
+LARGEST_BATCH = 5000  # it is formed in one piece, which blocks the event loop
 MAX_BUSY_WAIT = 60
 SLOT_LOOK = 0.5  # seconds between looks for a slot that another handler has freed
 OUTAGE_LOOK = 5  # seconds between looks at the backend's health, while jobs wait that could go elsewhere
@@ -90,7 +91,7 @@ class Dispatcher(Worker):
         if placement.lane not in self._lanes:
             self._lanes[placement.lane] = _Lane(placement.terms.params)
         lane = self._lanes[placement.lane]
-        (lane.retries if job.attempts else lane.fresh).append(Ticket(job))
+        (lane.retries if job.attempts else lane.fresh).append(Ticket.of(job))
         lane.has_movable |= bool(job.plan.alternatives)
         self.wake()
 
@@ -101,6 +102,8 @@ class Dispatcher(Worker):
 
     async def turn(self) -> float | None:
         await asyncio.sleep(0)  # lets the retry of the attempt that has freed a slot get here first
+        while self._board.pace.bursts and self._lanes and not self._open and not self._has_a_full_batch:
+            await asyncio.sleep(0)
         if not self._outages.is_answering:
             self._divert()
         errors: list[BaseException] = []
@@ -144,6 +147,10 @@ class Dispatcher(Worker):
         return [placement for placement in job.plan.alternatives if self._is_answering(placement.terms.backend)]
 
     @property
+    def _has_a_full_batch(self) -> bool:
+        return any(len(lane.retries) + len(lane.fresh) >= LARGEST_BATCH for lane in self._lanes.values())
+
+    @property
     def _free_slots(self) -> int:
         return self._backend.max_active - self._board.in_flight[self._name]
 
@@ -166,7 +173,11 @@ class Dispatcher(Worker):
         """False if other handlers have them all."""
         if self._store.handler and not self._backend.holds:
             raise Misconfigured("with a `database`, Jobs must be created suspended; grant the right to patch jobs")
-        most, pool = site.batch_limit * self._backend.batches_at_once, pool_of(self._name, site.host)
+        most, pool = (
+            min(site.batch_limit * self._backend.batches_at_once, LARGEST_BATCH),
+            pool_of(self._name, site.host),
+        )
+        await self._board.pace.take(min(most, len(lane.retries) + len(lane.fresh)))
         wanted = min(self._free_slots, lane.allowance or most, most)
         room = await self._store.reserve(pool, self._backend.max_active, wanted)
         self._form(lane, site, retries_only, room)
@@ -228,8 +239,10 @@ class Dispatcher(Worker):
         if receipt is None and opened.may_be_contested:
             return False
         opened.tried = True
+        await self._board.pace.take(batch.size)
         receipt = receipt or await self._backend.submit(batch, opened.members)
         self._outages.has_answered = True
+        await self._board.pace.take(batch.size)
         batch.external_id, batch.cluster, batch.cursor = receipt.external_id, receipt.cluster, receipt.cursor
         self._store.save_batch(batch)
         for index, job in enumerate(opened.members):

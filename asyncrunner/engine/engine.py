@@ -128,9 +128,8 @@ class Engine:
         await crew.learner.load()
         self.desk.team = team = Team(self._shared, crew, admission) if self._shared else None
         await (team or crew).take_on(jobs)
-        for job in jobs:
-            if is_wanted(job.name):
-                crew.awaken(job)
+        await crew.board.pace.each([job for job in jobs if is_wanted(job.name)], crew.awaken)
+        crew.dormant = set(crew.dormant)  # a set does not shrink
         crew.begin()
         for worker in filter(None, (team, Mailbox(store, self.desk.serve))):
             crew.start(worker)

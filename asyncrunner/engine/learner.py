@@ -90,7 +90,7 @@ class Learner(Worker):
     def _hold(self, job: JobState, tool: str, deadline: float) -> None:
         if job.reason != (why := f"waiting for the scouts of tool {tool!r}"):
             self._board.apply(job, lifecycle.held, why)
-        self._held[tool].append(Ticket(job))
+        self._held[tool].append(Ticket.of(job))
         if deadline < self._deadlines.get(tool, float("inf")):
             self._deadlines[tool] = deadline
             self.wake()
@@ -109,7 +109,7 @@ class Learner(Worker):
         if has_new_result:
             self._teach(tool, learning.note_attempt, job)
             self._sizes.pop(tool, None)
-        if job.state in ("succeeded", "failed"):
+        if job.state in ("succeeded", "failed") and job.plan.placement and job.plan.placement.terms.brake:
             self._teach(tool, learning.note_end, job)
         if job.step is Step.REST:
             self.forget(job)

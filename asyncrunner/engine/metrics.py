@@ -1,5 +1,6 @@
 """What a runner has done since it started, for Prometheus. Labels are states, causes and names from the config."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
@@ -13,6 +14,7 @@ _LATENCIES = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 90)
 class Metrics:
     def __init__(self) -> None:
         self._registry = ours = CollectorRegistry()
+        self._ended: dict[tuple[str, str], int] = defaultdict(int)  # since the last look: a Counter is slow
         self._jobs = Gauge("asyncrunner_jobs", "Jobs in the state.", ["state"], registry=ours)
         self._attempts = Counter(
             "asyncrunner_attempts", "Attempts that ended; a success has no cause.", ["backend", "cause"], registry=ours
@@ -42,13 +44,16 @@ class Metrics:
 
     def note_end(self, job: JobState, has_new_result: bool) -> None:
         if has_new_result and (diagnosis := job.attempt.diagnosis):
-            self._attempts.labels(job.attempt.placement.terms.backend, diagnosis.cause or "none").inc()
+            self._ended[job.attempt.placement.terms.backend, diagnosis.cause or "none"] += 1
 
     def note_answer(self, destination: str, askers: int) -> None:
         self._asked.labels(destination).inc()
         self._saved.labels(destination).inc(askers - 1)
 
     def render(self, counts: Mapping[State, int], answering: Mapping[str, bool]) -> str:
+        while self._ended:
+            labels, count = self._ended.popitem()
+            self._attempts.labels(*labels).inc(count)
         for gauge, values in ((self._jobs, counts), (self._up, answering)):
             gauge.clear()
             for label, value in values.items():

@@ -66,8 +66,7 @@ class Monitor(Worker):
         self._next_poll = time.time() + self._backend.poll_interval
         problem = await self._remove()
         report = await self._backend.poll()
-        for key, index, observation in report.changes:
-            self._apply(self._followed[key], index, observation)
+        await self._board.pace.each(report.changes, self._apply)
         self._outages.has_answered |= report.problem is None
         self._outages.report(self._backend, problem := report.problem or problem)
         if isinstance(problem, Misconfigured):
@@ -99,8 +98,9 @@ class Monitor(Worker):
                     raise result
         return None
 
-    def _apply(self, followed: _Followed, index: int, observation: Observation) -> None:
-        job = followed.jobs[index]
+    def _apply(self, change: tuple[str, int, Observation]) -> None:
+        key, index, observation = change
+        job = (followed := self._followed[key]).jobs[index]
         match observation:
             case Queued(reason, restarts):
                 self._board.apply(job, lifecycle.queued, reason, restarts)

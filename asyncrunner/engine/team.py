@@ -8,7 +8,7 @@ import itertools
 import logging
 import random
 import socket
-from collections.abc import Collection
+from collections.abc import Sequence
 from pathlib import Path
 
 from asyncrunner.config.routing import Routing
@@ -62,7 +62,7 @@ class Team(Worker):
         job.handler = self._store.handler
         self._undealt.add(job.name)
 
-    async def take_on(self, jobs: Collection[JobState]) -> None:
+    async def take_on(self, jobs: Sequence[JobState]) -> None:
         await self._crew.take_on(jobs)
         for job in jobs:
             self._store.picked_up(job)
@@ -100,11 +100,11 @@ class Team(Worker):
         owner = sharing.owner_for(job, roster.me, roster.live, roster.absent, turn)
         if owner is None:
             self._board.apply(job, lifecycle.held, "waiting for a handler that has its destination")
-            self._stranded.append(Ticket(job))
+            self._stranded.append(Ticket.of(job))
             if self._stranded_among != roster.live:
                 self._stranded_among = []
         elif owner.name != roster.me.name:
-            self._leaving.append((Ticket(job), owner))
+            self._leaving.append((Ticket.of(job), owner))
             self.wake()
         return owner is None or owner.name != roster.me.name
 

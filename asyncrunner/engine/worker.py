@@ -16,7 +16,6 @@ log = logging.getLogger("asyncrunner")
 
 MAX_BACKOFF = 30
 MAX_BACKOFF_MISCONFIGURED = 300  # sites ban hosts that keep failing to log in
-JOBS_PER_TURN = 1000  # before the event loop is given back
 
 
 class Health:

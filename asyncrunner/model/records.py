@@ -12,7 +12,7 @@ Stream = Literal["stdout", "stderr"]
 _NO_OUTCOME, _NO_DIAGNOSIS = Outcome(), Diagnosis()
 
 
-class AttemptRecord(Struct, frozen=True, kw_only=True):
+class AttemptRecord(Struct, frozen=True, kw_only=True, gc=False):
     """One submission of a job. Times are seconds since the epoch, `_mb` is MiB, and unknown is None."""
 
     number: int
@@ -43,7 +43,7 @@ class AttemptRecord(Struct, frozen=True, kw_only=True):
     stderr: str | None
 
 
-class JobRecord(Struct, frozen=True, kw_only=True):
+class JobRecord(Struct, frozen=True, kw_only=True, gc=False):
     """A job and its attempts. `reason` says why it waits, or how it came to fail."""
 
     name: str

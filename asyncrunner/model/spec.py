@@ -57,7 +57,7 @@ class Destination(Struct, frozen=True, kw_only=True, omit_defaults=True):
     brake: dict[str, Any] | bool | None = None
 
 
-class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """What the user wants done. A list as `command` runs as it is, a string through `sh -c`."""
 
     command: str | list[str]

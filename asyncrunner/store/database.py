@@ -1,14 +1,15 @@
 """What SQLite and PostgreSQL have in common: running work away from the event loop, and the format."""
 
 import asyncio
+import sqlite3
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from typing import Any, TypeVar
 
 import msgspec
 import sqlalchemy as sa
-from sqlalchemy.dialects import sqlite
 
 from asyncrunner.model.errors import StateError
 from asyncrunner.store import migrations, schema
@@ -16,7 +17,9 @@ from asyncrunner.store.folder import Folder
 
 T = TypeVar("T")
 Work = Callable[[sa.Connection], T]
+Row = tuple[Any, ...]
 
+_ROWS_PER_STATEMENT = 2000
 _KEYS_PER_QUERY = 900  # old SQLite takes 999 parameters
 
 
@@ -113,14 +116,28 @@ class Database(ABC):
     def _damaged(self, why: object) -> StateError: ...
 
 
+def insert_many(
+    connection: sa.Connection, table: sa.Table, columns: Sequence[str], rows: Sequence[Row], key: str | None = None
+) -> None:
+    """With a `key`, a row replaces the one that has it.
+
+    Many rows to a statement. With one for each, this thread would queue for Python's lock after every row.
+    """
+    quoted = [f'"{name}"' for name in columns]
+    mark = "%s" if connection.dialect.name == "postgresql" else "?"
+    is_old = mark == "?" and sqlite3.sqlite_version_info < (3, 32)
+    values, step = f"({','.join(mark for _ in columns)})", 999 // len(columns) if is_old else _ROWS_PER_STATEMENT
+    others = ", ".join(f"{name} = excluded.{name}" for name in quoted if name != f'"{key}"')
+    conflict = f'ON CONFLICT ("{key}") DO UPDATE SET {others}' if key else ""
+    for start in range(0, len(rows), step):
+        some = rows[start : start + step]
+        statement = f"INSERT INTO {table.name} ({','.join(quoted)}) VALUES {','.join([values] * len(some))} {conflict}"
+        connection.exec_driver_sql(statement, tuple(chain.from_iterable(some)))
+
+
 def upsert(connection: sa.Connection, table: sa.Table, key: str, rows: Sequence[dict[str, Any]]) -> None:
-    """The rows have the same columns."""
-    insert: Any = sqlite.insert
-    if connection.dialect.name == "postgresql":
-        from sqlalchemy.dialects.postgresql import insert
-    statement = insert(table)
-    others = {name: statement.excluded[name] for name in rows[0] if name != key}
-    connection.execute(statement.on_conflict_do_update(index_elements=[key], set_=others), rows)
+    """The rows have the same columns, in the same order."""
+    insert_many(connection, table, list(rows[0]), [tuple(row.values()) for row in rows], key)
 
 
 def among(column: sa.ColumnElement[Any], keys: Iterable[Any]) -> Iterator[sa.ColumnElement[bool]]:

@@ -15,6 +15,7 @@ from asyncrunner.model.handler import Handler, pool_of
 from asyncrunner.model.history import History, Lesson
 from asyncrunner.model.state import LIVE_STATES, JobState
 from asyncrunner.store import schema
+from asyncrunner.store.codec import sharing
 from asyncrunner.store.database import among, upsert
 from asyncrunner.store.postgres import Postgres
 from asyncrunner.store.roster import Roster
@@ -113,7 +114,7 @@ class SharedStore(Store):
         is_wanted = [claims.c.handler == self.handler, jobs.c.state.in_(LIVE_STATES), *[claims.c.is_new] * only_new]
         query = sa.select(jobs.c.body).join(claims, claims.c.key == jobs.c.name).where(*is_wanted).order_by(jobs.c.id)
         await self.flush()
-        return await self._database.read(lambda connection: list(self._decoded(JobState, connection, query)))
+        return await self._database.read(lambda connection: list(sharing(self._decoded(JobState, connection, query))))
 
     def picked_up(self, job: JobState) -> None:
         self._note_claim(job.name, self.handler, slot_of(job))

@@ -20,7 +20,8 @@ class Sqlite(Database):
     def __init__(self, folder: Folder) -> None:
         engine = sa.create_engine(
             sa.URL.create("sqlite", database=str(folder.database)),
-            connect_args={"timeout": BUSY_TIMEOUT_S, "isolation_level": None},  # we begin transactions ourselves
+            # We begin transactions ourselves, and statements with thousands of rows are large to keep.
+            connect_args={"timeout": BUSY_TIMEOUT_S, "isolation_level": None, "cached_statements": 8},
         )
         # An id that is stored, released and then lost in a power cut would run twice.
         sa.event.listen(engine, "connect", lambda connection, _: connection.execute("PRAGMA synchronous=FULL"))

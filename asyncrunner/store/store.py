@@ -11,14 +11,13 @@ import sqlalchemy as sa
 
 from asyncrunner.model.history import History, Lesson
 from asyncrunner.model.outcome import Cause
-from asyncrunner.model.placement import Placement
 from asyncrunner.model.records import BackendHealth, Event, FailureCount
 from asyncrunner.model.resources import NOTHING, Resources
 from asyncrunner.model.settings import BackendSettings
 from asyncrunner.model.spec import Job
 from asyncrunner.model.state import STATES, Batch, JobState, State
 from asyncrunner.store import schema
-from asyncrunner.store.codec import Codec
+from asyncrunner.store.codec import Codec, sharing
 from asyncrunner.store.database import Database, among
 from asyncrunner.store.folder import Folder
 from asyncrunner.store.postgres import Postgres
@@ -28,6 +27,11 @@ from asyncrunner.store.writer import Writer
 
 T = TypeVar("T")
 Order = Literal["cancel", "retry", "amend"]
+
+# Counting each range of the index is several times quicker than grouping.
+_COUNTS = sa.select(
+    *(sa.select(sa.func.count()).where(schema.jobs.c.state == state).scalar_subquery() for state in STATES)
+)
 
 
 class Request(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -53,7 +57,6 @@ class Store:
         self.folder, self._database = database_of(path, url)
         self._writer = Writer(self._database)
         self._codec = Codec()
-        self._encode = self._codec.encoder(self._note_use)
         self.pruning = Pruning(self._database, self._codec)
 
     async def open(self, *, as_runner: bool) -> None:
@@ -85,10 +88,7 @@ class Store:
     # Jobs
 
     def save_job(self, job: JobState) -> None:
-        row = {"name": job.name, "tool": job.spec.tool, "state": job.state, "body": self._encode(job)}
-        changes = self._writer.changes
-        changes.jobs[job.name] = job
-        changes.rows[schema.jobs][job.name] = row
+        self._writer.changes.add_job(job)
 
     async def jobs_named(self, names: Iterable[str]) -> dict[str, JobState]:
         """As last saved, whether or not that is committed yet."""
@@ -101,7 +101,7 @@ class Store:
         self, states: Collection[str] | None, tool: str | None = None, limit: int | None = None
     ) -> list[JobState]:
         query = sa.select(schema.jobs.c.body).where(*_filters(states, tool)).order_by(schema.jobs.c.id).limit(limit)
-        return await self._database.read(lambda connection: list(self._decoded(JobState, connection, query)))
+        return await self._database.read(lambda connection: list(sharing(self._decoded(JobState, connection, query))))
 
     async def page(
         self,
@@ -135,22 +135,16 @@ class Store:
         )
 
     async def counts(self, tool: str | None) -> dict[State, int]:
-        query = sa.select(schema.jobs.c.state, sa.func.count()).where(*_filters(None, tool)).group_by("state")
-        return dict.fromkeys(STATES, 0) | dict(await self._rows(query))
+        if tool is not None:
+            query = sa.select(schema.jobs.c.state, sa.func.count()).where(*_filters(None, tool)).group_by("state")
+            return dict.fromkeys(STATES, 0) | dict(await self._rows(query))
+        return dict(zip(STATES, (await self._rows(_COUNTS))[0], strict=True))
 
     # Events
 
     def add_event(self, job: JobState, time: float, attempt: int, cause: Cause | None) -> None:
-        self._writer.changes.events.append(
-            {
-                "time": time,
-                "name": job.name,
-                "state": job.state,
-                "attempt": attempt,
-                "cause": cause,
-                "reason": job.reason and job.reason.replace("\0", ""),  # PostgreSQL has no such character
-            }
-        )
+        reason = job.reason and job.reason.replace("\0", "")  # PostgreSQL has no such character
+        self._writer.changes.events.append((time, job.name, job.state, attempt, cause, reason))
 
     async def events(self, after: int, limit: int) -> list[Event]:
         query = sa.select(schema.events).where(schema.events.c.id > after).order_by(schema.events.c.id).limit(limit)
@@ -169,20 +163,20 @@ class Store:
     # Batches and backends
 
     def save_batch(self, batch: Batch) -> None:
-        self._put(schema.batches, batch.key, self._encode(batch))
+        self._put(schema.batches, batch.key, batch)
 
     async def batches(self, keys: Iterable[str]) -> dict[str, Batch]:
         return {batch.key: batch for batch in await self._by_keys(Batch, schema.batches.c.key, list(keys))}
 
     def save_backend(self, name: str, settings: BackendSettings) -> None:
-        self._put(schema.backends, name, self._encode(settings))
+        self._put(schema.backends, name, settings)
 
     async def backends(self) -> dict[str, BackendSettings]:
         return await self._documents(schema.backends, BackendSettings)
 
     def save_health(self, health: BackendHealth) -> None:
         health = msgspec.structs.replace(health, handler=self.handler)
-        self._put(schema.health, health_key(self.handler, health.name), self._encode(health))
+        self._put(schema.health, health_key(self.handler, health.name), health)
 
     def forget_health(self, backend: str) -> None:
         self._writer.changes.rows[schema.health][health_key(self.handler, backend)] = None
@@ -208,7 +202,7 @@ class Store:
 
     def change_history(self, tool: str, history: History, lesson: Lesson, job: JobState) -> None:
         """`history` has had the lesson already."""
-        self._put(schema.histories, tool, self._encode(history))
+        self._writer.changes.histories[tool] = history
 
     async def histories(self) -> dict[str, History]:
         return await self._documents(schema.histories, History)
@@ -216,7 +210,7 @@ class Store:
     # Requests from other processes
 
     async def post(self, request: Request) -> int:
-        insert = schema.requests.insert().values(body=self._encode(request))
+        insert = schema.requests.insert().values(body=msgspec.json.encode(request))
         key: Any = await self._database.write(lambda connection: connection.execute(insert).inserted_primary_key)
         return int(key[0])
 
@@ -240,11 +234,9 @@ class Store:
 
     # Shared parts
 
-    def _note_use(self, placement: Placement) -> None:
-        self._writer.changes.placements[placement.key] = placement
-
-    def _put(self, table: sa.Table, key: str, body: bytes) -> None:
-        self._writer.changes.rows[table][key] = {"key": key, "body": body}
+    def _put(self, table: sa.Table, key: str, value: object) -> None:
+        changes = self._writer.changes
+        changes.rows[table][key] = {"key": key, "body": changes.encode(value)}
 
     async def _rows(self, query: sa.Executable) -> list[Any]:
         return await self._database.read(lambda connection: list(connection.execute(query)))

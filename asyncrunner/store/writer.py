@@ -16,10 +16,12 @@ import msgspec
 import sqlalchemy as sa
 
 from asyncrunner.model.errors import StateError
+from asyncrunner.model.history import History
 from asyncrunner.model.placement import Placement
 from asyncrunner.model.state import JobState
 from asyncrunner.store import schema
-from asyncrunner.store.database import Database, Work, upsert
+from asyncrunner.store.codec import encoder
+from asyncrunner.store.database import Database, Work, among, insert_many, upsert
 
 log = logging.getLogger("asyncrunner")
 
@@ -27,33 +29,55 @@ RETRY_S = 2
 Row = dict[str, Any]
 
 
+_JOB_COLUMNS = ("name", "tool", "state", "body", "saved_at")
+_EVENT_COLUMNS = ("id", "time", "name", "state", "attempt", "cause", "reason")
+_ENCODED_AT_ONCE = 2000
+
+
 class Changes:
     def __init__(self) -> None:
         self.jobs: dict[str, JobState] = {}
+        self.histories: dict[str, History] = {}
         self.rows: dict[sa.Table, dict[str, Row | None]] = defaultdict(dict)  # by key; None deletes
-        self.placements: dict[str, Placement] = {}  # that those rows refer to
-        self.events: list[Row] = []
+        self.events: list[tuple[Any, ...]] = []  # but for the id
         self.edits: list[Work[None]] = []  # of rows that other processes write too
+        self.placements: dict[str, Placement] = {}  # that what was encoded refers to
+        self.encode = encoder(self.placements)
+        self._unencoded: dict[str, JobState] = {}  # since a job often changes twice in a row
+        self._job_rows: dict[str, tuple[Any, ...]] = {}
 
     def __bool__(self) -> bool:
-        return bool(self.rows or self.events or self.edits)
+        return bool(self.jobs or self.histories or self.rows or self.events or self.edits)
+
+    def add_job(self, job: JobState) -> None:
+        self.jobs[job.name] = self._unencoded[job.name] = job
+        if len(self._unencoded) > _ENCODED_AT_ONCE:
+            self.settle()
+
+    def settle(self) -> None:
+        """Encode what is still an object, on the event loop, where it is changed."""
+        while self.histories:
+            tool, history = self.histories.popitem()
+            self.rows[schema.histories][tool] = {"key": tool, "body": self.encode(history)}
+        jobs, self._unencoded, now, encode = self._unencoded, {}, time.time(), self.encode
+        for name, job in jobs.items():
+            self._job_rows[name] = (name, job.spec.tool, job.state, encode(job), now)
 
     def write(self, connection: sa.Connection) -> None:
+        insert_many(connection, schema.jobs, _JOB_COLUMNS, list(self._job_rows.values()), "name")
         placements: dict[str, Row | None] = {
             key: {"key": key, "body": msgspec.json.encode(each.terms)} for key, each in self.placements.items()
         }
         now = time.time()
         for table, rows in (self.rows | {schema.placements: placements}).items():
-            key = "name" if table is schema.jobs else "key"
             if stamped := [row | {"saved_at": now} for row in rows.values() if row]:
-                upsert(connection, table, key, stamped)
-            if gone := [{"gone": each} for each, row in rows.items() if row is None]:
-                connection.execute(table.delete().where(table.c[key] == sa.bindparam("gone")), gone)
+                upsert(connection, table, "key", stamped)
+            for some in among(table.c.key, [key for key, row in rows.items() if row is None]):
+                connection.execute(table.delete().where(some))
         if self.events:
-            last = connection.scalar(sa.select(sa.func.max(schema.events.c.id))) or 0
-            for number, event in enumerate(self.events, last + 1):
-                event["id"] = number
-            connection.execute(schema.events.insert(), self.events)
+            last = connection.exec_driver_sql("SELECT max(id) FROM events").scalar() or 0
+            numbered = [(number, *event) for number, event in enumerate(self.events, last + 1)]
+            insert_many(connection, schema.events, _EVENT_COLUMNS, numbered)
         for edit in self.edits:
             edit(connection)
 
@@ -75,7 +99,8 @@ class Writer:
     @property
     def changes(self) -> Changes:
         """Add to these, and they will be committed."""
-        self._task = self._task or asyncio.create_task(self._commit_all(), name="asyncrunner store")
+        if self._task is None:
+            self._task = asyncio.create_task(self._commit_all(), name="asyncrunner store")
         return self._noted
 
     def uncommitted(self, name: str) -> JobState | None:
@@ -108,6 +133,7 @@ class Writer:
             self._committing, self._noted = self._noted, Changes()
             self._served, self._waiting = self._waiting, []
             if self._committing:
+                self._committing.settle()
                 await self._commit(self._committing, next(self._numbers))
             self.problem, self._committing = None, Changes()
             _wake(self._served, None)

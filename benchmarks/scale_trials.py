@@ -1,0 +1,167 @@
+"""The trials of `scale`. Each runs in a new process, on uvloop as the command does, and returns its figures."""
+
+import asyncio
+import os
+import sqlite3
+import statistics
+import time
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import psutil
+
+from asyncrunner import Config, Destination, Job, Rule, Runner, StateFolder
+from benchmarks import simulated_slurm, texts
+
+
+def _config(backend, **destination):
+    return Config(backends={"hpc": backend | {"poll": "1s"}}, destinations={"d": destination or {"memory": "1G"}})
+
+
+def _jobs(count):
+    return [Job(name=f"sample-{n}", tool="bwa", command=["bwa", "mem", "ref.fa", f"{n}.fq"]) for n in range(count)]
+
+
+def _memory():
+    return psutil.Process().memory_info().rss
+
+
+async def _until(runner, state, count):
+    while (await runner.counts())[state] < count:
+        await asyncio.sleep(0.1)
+
+
+@contextmanager
+def _longest_block(figures):
+    """How late a timer of 5 ms has been at worst."""
+
+    async def probe():
+        while True:
+            due = time.perf_counter() + 0.005
+            await asyncio.sleep(0.005)
+            figures["longest block, ms"] = max(figures.get("longest block, ms", 0), 1000 * (time.perf_counter() - due))
+
+    probing = asyncio.create_task(probe())
+    yield
+    probing.cancel()
+
+
+async def live(folder, count):
+    """From one `submit_many` until all are seen running, and then five quiet polls."""
+    figures, config = {}, _config(simulated_slurm.install(folder, "run"))
+    async with Runner(config, f"{folder}/state") as runner:
+        await runner.submit(Job(command="true"))
+        await _until(runner, "running", 1)
+        before, jobs = _memory(), _jobs(count)
+        with _longest_block(figures):
+            start = time.perf_counter()
+            await runner.submit_many(jobs)
+            del jobs
+            await _until(runner, "running", count + 1)
+            figures["until all run, s"] = time.perf_counter() - start
+            start = time.process_time()
+            await asyncio.sleep(5)
+            figures["quiet poll, CPU-s"] = (time.process_time() - start) / 5
+        return figures | {"memory, kB a job": (_memory() - before) / count / 1000}
+
+
+async def restart(folder, count):
+    """On the state that `live` has left, until the end of one of its jobs is stored."""
+    figures, backend = {}, {"type": "slurm", "setup": f'PATH="{folder}/bin:$PATH"', "max_active": 10**6}
+    last = max(simulated_slurm.batches(folder), key=lambda batch: int(batch["id"]))
+    simulated_slurm.show(folder, last, lambda index: "RUNNING" if index else "COMPLETED")
+    before = _memory()
+    with _longest_block(figures):
+        start = time.perf_counter()
+        async with Runner(_config(backend), f"{folder}/state") as runner:
+            await _until(runner, "succeeded", 1)
+            figures["until watching, s"] = time.perf_counter() - start
+            await asyncio.sleep(2)
+            return figures | {"memory, kB a job": (_memory() - before) / count / 1000}
+
+
+async def lives(folder, count):
+    """From submission until all are stored as succeeded. A tenth run out of memory once."""
+    figures, jobs = {}, _jobs(count)
+    config = _config(simulated_slurm.install(folder, "end"), memory="1G", learn=False)
+    async with Runner(config, f"{folder}/state") as runner:
+        with _longest_block(figures):
+            start = time.perf_counter()
+            await runner.submit_many(jobs)
+            await _until(runner, "succeeded", count)
+            figures["jobs a second"] = count / (time.perf_counter() - start)
+        [report] = await runner.report()
+    assert report.attempts == count + count // 10
+    return figures
+
+
+async def burst(folder, count, state):
+    """From when all have ended in `state` until their next attempts are released. Each has a log of 1 MiB."""
+    figures, calls = {}, []
+
+    def route(tool, cause, previous):
+        calls.append(cause)
+        again = Rule(condition="memory_limit_reached", destination="d")
+        return Destination(memory=f"{2 * previous.memory_mb if previous else 1024}M", resubmit=[again])
+
+    async with Runner(_config(simulated_slurm.install(folder, "run"), resolver=route), f"{folder}/state") as runner:
+        await runner.submit_many(_jobs(count))
+        await _until(runner, "running", count)
+        first, log = simulated_slurm.batches(folder), Path(folder, "log")
+        log.write_bytes(
+            texts.generate("mixed", 2**20) + b"\nterminate called after throwing an instance of 'std::bad_alloc'\n"
+        )
+        for batch in first:
+            for index in range(batch["size"]):
+                os.link(log, f"{batch['chdir']}/{index}.err")
+        for batch in first:
+            simulated_slurm.show(folder, batch, lambda index: state)
+        with _longest_block(figures):
+            start = time.perf_counter()
+            while sum(batch["size"] for batch in simulated_slurm.batches(folder) if batch["mem"] == "2048M") < count:
+                await asyncio.sleep(0.05)
+            figures["until all are resubmitted, s"] = time.perf_counter() - start
+    return figures | {"resolver calls": calls.count("memory")}
+
+
+def fill(folder, count):
+    """Repeats the jobs and events that `lives` has left, under other names, until there are that many jobs."""
+    with closing(sqlite3.connect(f"{folder}/state/state.sqlite")) as database, database:
+        jobs, events = (database.execute(f"SELECT max(id) FROM {table}").fetchone()[0] for table in ("jobs", "events"))
+        for copy in range(1, count // jobs):
+            name, body = (
+                f"replace(name, 'sample', 'copy{copy}')",
+                f"CAST(replace(body, 'sample', 'copy{copy}') AS BLOB)",
+            )
+            database.execute(
+                "INSERT INTO jobs (name, tool, state, body, saved_at) "
+                f"SELECT {name}, tool, state, {body}, saved_at FROM jobs WHERE id <= {jobs}"
+            )
+            database.execute(
+                "INSERT INTO events (time, name, state, attempt, cause, reason) "
+                f"SELECT time, {name}, state, attempt, cause, reason FROM events WHERE id <= {events}"
+            )
+
+
+async def start_up(folder):
+    start = time.perf_counter()
+    async with Runner(None, f"{folder}/state"):
+        return {"start-up, ms": 1000 * (time.perf_counter() - start), "memory, MB": _memory() / 1e6}
+
+
+async def queries(folder, count):
+    """What `explain` and `status` ask."""
+
+    async def status():
+        assert sum((await state.counts()).values()) == count
+        for each in ("paused", "failed", "running", "queued", "waiting", "cancelled", "succeeded"):
+            await state.jobs(state=each, limit=50)
+
+    async def milliseconds(query):
+        start = time.perf_counter()
+        await query()
+        return 1000 * (time.perf_counter() - start)
+
+    async with StateFolder(f"{folder}/state") as state:
+        asked = {"explain, ms": lambda: state.get("sample-10"), "status, ms": status, "a page, ms": state.page}
+        return {name: statistics.median([await milliseconds(query) for _ in range(5)]) for name, query in asked.items()}
