@@ -62,6 +62,16 @@ async def test_only_galaxy_resizes_and_only_a_script_that_ran_to_its_end_can_tur
     )
 
 
+@pytest.mark.parametrize(("code", "is_final"), [(152, True), (137, False)])
+async def test_a_probable_lack_of_time_is_not_left_to_the_tools_checks(slurm, code, is_final):
+    slurm.fate = lambda task: Fate("FAILED", code)
+    async with Runner(slurm.config()) as runner:
+        record = await runner.wait((await runner.submit(galaxy_job("j"))).name)
+    assert record.attempts[0].certainty == "probable"
+    assert handover.verdict_on(record, has_exit_code=True).is_final == is_final
+    assert handover.should_have_exit_code(record) != is_final
+
+
 async def test_many_jobs_go_in_one_batch_and_a_wrong_one_fails_alone(slurm):
     async with Runner(slurm.config()) as runner, serving(runner, STATE), Client(patience=0) as client:
         follower = Follower(client, "g-")

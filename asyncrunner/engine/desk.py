@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
 from asyncrunner.engine.crew import Crew
-from asyncrunner.model.errors import InputError
+from asyncrunner.model.errors import InputError, StateError
 from asyncrunner.model.records import JobRecord, record_of
 from asyncrunner.model.resources import NOTHING, Resources
 from asyncrunner.model.spec import Job, is_same_job
@@ -19,7 +19,7 @@ from asyncrunner.store.store import Request, Store
 if TYPE_CHECKING:
     from asyncrunner.engine.team import Team
 
-CONTENDED_S = 0.1
+CONTENDED_S, CONTENDED_TRIES = 0.1, 300  # longer than it takes to find a handler dead
 SOUGHT_AT_ONCE = 500
 
 
@@ -103,7 +103,7 @@ class Desk:
         await self._store.check()
         if len(names) == 1 and not self.team and len(self._sought) < SOUGHT_AT_ONCE:
             self._sought.update(names)
-        while True:
+        for _ in range(CONTENDED_TRIES):
             async with self.admission:
                 board = self.crew.board.jobs
                 live, others = {name: board[name] for name in names if name in board}, set(names) - board.keys()
@@ -114,6 +114,7 @@ class Desk:
                         self._unused.difference_update(names)
                     return
             await asyncio.sleep(CONTENDED_S)
+        raise StateError("another handler has not let go of one of these jobs; try again")
 
     async def _look_up(self, names: set[str]) -> dict[str, JobState]:
         """One query also serves those who wait for the lock, since nearly all their names are new."""

@@ -44,7 +44,7 @@ class Team(Worker):
         self._undealt: set[str] = set()
         self._leaving: list[tuple[Ticket, Handler]] = []
         self._stranded: list[Ticket] = []  # waiting for a handler that is absent
-        self._stranded_among = self._roster.live
+        self._stranded_among = self._roster.live, self._roster.absent
         self._spare_claims: set[str] = set()  # perhaps
         self._unfit: set[str] = set()  # orphans that we cannot take
         self._awaited: set[str] = set()
@@ -99,18 +99,19 @@ class Team(Worker):
             turn = next(self._turns)
         owner = sharing.owner_for(job, roster.me, roster.live, roster.absent, turn)
         if owner is None:
-            self._board.apply(job, lifecycle.held, "waiting for a handler that has its destination")
+            able = " or ".join(repr(each.name) for each in roster.absent if sharing.can_take(each, job))
+            self._board.apply(job, lifecycle.held, f"waiting for the handler {able}, which has its destination")
             self._stranded.append(Ticket.of(job))
-            if self._stranded_among != roster.live:
-                self._stranded_among = []
+            if self._stranded_among != (roster.live, roster.absent):
+                self._stranded_among = ([], [])
         elif owner.name != roster.me.name:
             self._leaving.append((Ticket.of(job), owner))
             self.wake()
         return owner is None or owner.name != roster.me.name
 
     def _pass_on(self) -> None:
-        if self._stranded_among != self._roster.live:
-            stranded, self._stranded, self._stranded_among = self._stranded, [], self._roster.live
+        if self._stranded_among != (everyone := (self._roster.live, self._roster.absent)):
+            stranded, self._stranded, self._stranded_among = self._stranded, [], everyone
             for ticket in stranded:
                 if ticket.is_valid:
                     self._crew.route(ticket.job)

@@ -15,6 +15,7 @@ from asyncrunner.store.store import Store
 log = logging.getLogger("asyncrunner")
 
 MAX_BACKOFF = 30
+MAX_BACKOFF_STORE = 2
 MAX_BACKOFF_MISCONFIGURED = 300  # sites ban hosts that keep failing to log in
 
 
@@ -105,6 +106,8 @@ class Worker(ABC):
         """Returns the longest back-off that suits the error."""
         if isinstance(error, Unreachable) and self._health:
             self._health.report(self, error)
-        elif not isinstance(error, StateError):  # which the store has reported
+        elif isinstance(error, StateError):  # which the store has reported
+            return MAX_BACKOFF_STORE
+        else:
             log.error("internal error; jobs are safe, and this will be tried again", exc_info=error)
         return MAX_BACKOFF_MISCONFIGURED if isinstance(error, Misconfigured) else MAX_BACKOFF

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from asyncrunner.galaxy.follower import End
 from asyncrunner.model.errors import InputError, UnknownJob
 from asyncrunner.model.outcome import IN_WORDS
-from asyncrunner.model.records import AttemptRecord
+from asyncrunner.model.records import AttemptRecord, JobRecord
 from asyncrunner.model.resources import format_amount
 from asyncrunner.model.spec import Destination, Job, Rule
 
@@ -18,6 +18,7 @@ status=$?
 [ $status = 0 ] && [ -s "$1" ] && read -r status <"$1"
 exit "$status"
 """
+_SURVIVABLE = ("memory", "gpu_memory", "disk")
 _RUNNER_STATES = {"memory": "memory_limit_reached", "walltime": "walltime_reached"}
 
 
@@ -89,7 +90,16 @@ def verdict_on(end: End, has_exit_code: bool) -> Verdict | None:
         how = "was cancelled outside Galaxy" if end.state == "cancelled" else f"could not be run: {end.reason}"
         return Verdict("unknown_error", f"This job {how}.")
     runner_state = _RUNNER_STATES.get(attempt.cause, "unknown_error")
-    return Verdict(runner_state, _explained(attempt), attempt.certainty == "certain" or not has_exit_code)
+    may_have_survived = has_exit_code and attempt.certainty == "probable" and attempt.cause in _SURVIVABLE
+    return Verdict(runner_state, _explained(attempt), not may_have_survived)
+
+
+def should_have_exit_code(end: End) -> bool:
+    """Whether the script seems to have run to its end."""
+    if not (isinstance(end, JobRecord) and end.attempts) or end.state == "cancelled":
+        return False
+    attempt = end.attempts[-1]
+    return attempt.cause in (None, "error") or (attempt.certainty == "probable" and attempt.cause in _SURVIVABLE)
 
 
 def _explained(attempt: AttemptRecord) -> str:

@@ -129,7 +129,7 @@ class SidecarRunner(AsynchronousJobRunner):  # type: ignore[misc]
                 self._ended.append(job)
         self._ended = [job for job in self._ended if not self._has_passed_on(job)]
         self._cancel_the_deleted()
-        for job in [job for job in self._jobs.values() if job.running and not job.over_limit]:
+        for job in [job for job in self._jobs.values() if job.running and not (job.over_limit or self._problem)]:
             self._guarded(self._look_after, job)
 
     def _talk_to_sidecar(self) -> None:
@@ -155,9 +155,9 @@ class SidecarRunner(AsynchronousJobRunner):  # type: ignore[misc]
         self._jobs[job.job_id] = job
         if job.has_started:
             self._follower.follow(job.job_id)
-            return
-        self._follower.submit(job.spec)
-        if job.job_wrapper.get_state() in _GIVEN_UP:  # too early for `stop_job` to find its name
+        else:
+            self._follower.submit(job.spec)
+        if job.job_wrapper.get_state() in _GIVEN_UP:  # too early for `stop_job` to find its name, or before a restart
             self._follower.cancel(job.job_id)
 
     def _note_start(self, job: _Job) -> None:
@@ -172,8 +172,12 @@ class SidecarRunner(AsynchronousJobRunner):  # type: ignore[misc]
             self._follower.cancel(job.job_id)
 
     def _has_passed_on(self, job: _Job) -> bool:
-        should_have_code = isinstance(job.end, JobRecord) and job.end.state == "succeeded"
-        if should_have_code and not job.has_exit_code and time.monotonic() - job.ended_at < _LATE_FILE_S:
+        assert job.end
+        if (
+            handover.should_have_exit_code(job.end)
+            and not job.has_exit_code
+            and time.monotonic() - job.ended_at < _LATE_FILE_S
+        ):
             return False
         self.work_queue.put((self._conclude, job))
         return True
@@ -199,7 +203,8 @@ class SidecarRunner(AsynchronousJobRunner):  # type: ignore[misc]
             return
         if state in model.Job.terminal_states:
             return
-        verdict = job.over_limit or handover.verdict_on(job.end, job.has_exit_code)
+        was_cut_short = isinstance(job.end, JobRecord) and job.end.state == "cancelled"
+        verdict = (was_cut_short and job.over_limit) or handover.verdict_on(job.end, job.has_exit_code)
         streams = {"stdout": self._read(job.files.tool_stdout), "stderr": self._read(job.files.tool_stderr)}
         is_stopped = state in _GIVEN_UP  # as an interactive tool is, by its user: its outputs are kept
         if verdict and not is_stopped and (verdict.is_final or self._fails_its_checks(job, streams)):

@@ -4,6 +4,7 @@ Writes take turns under one advisory lock. That gives the events one order, and 
 transaction makes still true at its commit.
 """
 
+import logging
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -13,6 +14,8 @@ from asyncrunner.model.errors import InputError, StateError
 from asyncrunner.store import schema
 from asyncrunner.store.database import Database, Work
 from asyncrunner.store.folder import Folder
+
+log = logging.getLogger("asyncrunner")
 
 T = TypeVar("T")
 
@@ -55,9 +58,23 @@ class Postgres(Database):
             raise InputError("PostgreSQL needs its driver; run `pip install 'asyncrunner[postgres]'`") from None
         except (ValueError, sa.exc.ArgumentError):
             raise InputError("the database's URL is wrong; write it as in postgresql://USER@HOST:5432/NAME") from None
+        if "@" in (parsed.host or ""):
+            raise InputError("the database's URL has a second @; in a password, write it as %40")
         host = parsed.host or parsed.query.get("host", "this host")
         super().__init__(folder, engine, f"the PostgreSQL database {parsed.database or parsed.username!r} on {host}")
         self.fence: Callable[[sa.Connection], None] = lambda connection: None  # comes first in every write
+
+    async def write(self, work: Work[T]) -> T:
+        fence = self.fence  # as of now: a write that is under way when the handler starts anew stays the old one's
+
+        def fenced(connection: sa.Connection) -> T:
+            fence(connection)
+            return work(connection)
+
+        return await super().write(fenced)
+
+    async def write_unfenced(self, work: Work[T]) -> T:
+        return await super().write(work)
 
     def reading(self, work: Work[T]) -> T:
         with self._engine.begin() as connection:
@@ -68,7 +85,6 @@ class Postgres(Database):
             try:
                 with self._engine.begin() as connection:
                     connection.exec_driver_sql(_BEGIN_WRITE)
-                    self.fence(connection)
                     return work(connection)
             except sa.exc.OperationalError as error:
                 if getattr(error.orig, "sqlstate", None) != _LOCK_NOT_AVAILABLE or not tries_left:
@@ -90,6 +106,8 @@ class Postgres(Database):
                 f"{self._folder.path} has jobs in SQLite; move them with `asyncrunner migrate`, "
                 "or give another `--state`"
             )
+        if (earlier := self._folder.database_url()) and _database_in(earlier) != _database_in(self.url):
+            log.warning("%s was last used with another database; its jobs are not in %s", self._folder.path, self.name)
         self.writing(self.prepare)
         self._folder.point_to(self.url)
 
@@ -102,10 +120,15 @@ class Postgres(Database):
 
     def _damaged(self, why: object) -> StateError:
         return StateError(
-            f"cannot use {self.name} ({_first_line(why)}); give asyncrunner a database of its own, which it may write"
+            f"cannot use {self.name} ({_first_line(why)}); "
+            "check the URL, and give asyncrunner a database of its own, which it may write"
         )
 
 
 def _first_line(why: object) -> str:
     """The others may quote a row, with a job's secrets."""
     return str(why).strip().partition("\n")[0]
+
+
+def _database_in(url: str) -> str:
+    return url.rpartition("@")[2].partition("?")[0]

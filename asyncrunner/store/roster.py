@@ -11,6 +11,7 @@ import asyncio
 import logging
 import secrets
 import time
+from functools import partial
 
 import msgspec
 import sqlalchemy as sa
@@ -29,6 +30,7 @@ log = logging.getLogger("asyncrunner")
 BEAT_S = 0.5
 DOUBTFUL_S = 3  # of silence, after which a handler gets no more jobs
 DEAD_S = 15
+FORGOTTEN_S = 3 * 86400  # after which no job waits for it
 
 handlers, claims = schema.handlers, schema.claims
 
@@ -42,22 +44,23 @@ class Roster:
         self.me = me
         self.live = [me]
         self.absent: list[Handler] = []
-        self.is_deposed = False
+        self._void: set[str | None] = set()  # tokens that were refused
+
+    @property
+    def is_deposed(self) -> bool:
+        return self._token in self._void
 
     async def join(self) -> None:
         """Raises StateError if a live process has our name."""
-        self._database.fence = lambda connection: None
-        try:
-            if (namesake := await self._database.write(lambda connection: self._enter(connection, None))) is not None:
-                await asyncio.sleep(DOUBTFUL_S)
-                if await self._database.write(lambda connection: self._enter(connection, namesake)) is not None:
-                    raise Taken(
-                        f"a handler named {self.me.name!r} is running on {self._database.name}; "
-                        "stop it, or give this one another `--handler`"
-                    )
-        finally:
-            self._database.fence = self._show_token
-        self.is_deposed = False
+        token, write = secrets.token_hex(16), self._database.write_unfenced
+        if (namesake := await write(partial(self._enter, token, None))) is not None:
+            await asyncio.sleep(DOUBTFUL_S)
+            if await write(partial(self._enter, token, namesake)) is not None:
+                raise Taken(
+                    f"a handler named {self.me.name!r} is running on {self._database.name}; "
+                    "stop it, or give this one another `--handler`"
+                )
+        self._token, self._database.fence = token, partial(self._show_token, token)
         await self.beat()
 
     async def leave(self) -> None:
@@ -70,6 +73,7 @@ class Roster:
     async def publish(self, me: Handler) -> None:
         def update(connection: sa.Connection) -> None:
             connection.execute(handlers.update().where(handlers.c.key == me.name).values(body=msgspec.json.encode(me)))
+            _drop_passing_claims(connection, me.name)  # which the crew that has stopped would have let go of
 
         await self._database.write(update)
         self.me = me
@@ -82,14 +86,14 @@ class Roster:
         is_new = sa.and_(handlers.c.key == self.me.name, handlers.c.commits < number)
         return not connection.execute(handlers.update().where(is_new).values(commits=number)).rowcount
 
-    def _show_token(self, connection: sa.Connection) -> None:
-        is_ours = sa.and_(handlers.c.key == self.me.name, handlers.c.token == (self._token or ""))
+    def _show_token(self, token: str, connection: sa.Connection) -> None:
+        is_ours = sa.and_(handlers.c.key == self.me.name, handlers.c.token == token)
         beat = handlers.update().where(is_ours).values(beats=handlers.c.beats + 1, saved_at=time.time())
         if not connection.execute(beat).rowcount:
-            self.is_deposed = True
+            self._void.add(token)
             raise StateError(f"handler {self.me.name!r} was taken for dead, and others have its jobs; it starts anew")
 
-    def _enter(self, connection: sa.Connection, dead_at: int | None) -> int | None:
+    def _enter(self, token: str, dead_at: int | None, connection: sa.Connection) -> int | None:
         """Returns the beats of a namesake that may be alive, instead of entering."""
         me = self.me
         row = connection.execute(sa.select(handlers).where(handlers.c.key == me.name)).first()
@@ -99,8 +103,7 @@ class Roster:
             if (other.host, other.folder) != (me.host, me.folder):
                 return int(row.beats)
         _check_types(me, connection)
-        self._token = secrets.token_hex(16)
-        entry = {"key": me.name, "token": self._token, "beats": 0, "commits": 0, "saved_at": time.time()}
+        entry = {"key": me.name, "token": token, "beats": 0, "commits": 0, "saved_at": time.time()}
         upsert(connection, handlers, "key", [entry | {"body": msgspec.json.encode(me)}])
         _drop_passing_claims(connection, me.name)
         return None
@@ -110,7 +113,8 @@ class Roster:
         absent: list[Handler] = []
         now = time.time()
         passed, self._last_beat = min(max(0, now - self._last_beat), 2 * BEAT_S), now
-        for row in connection.execute(sa.select(handlers).order_by(handlers.c.key)).all():
+        is_known = sa.or_(handlers.c.token.is_not(None), handlers.c.saved_at > now - FORGOTTEN_S)
+        for row in connection.execute(sa.select(handlers).where(is_known).order_by(handlers.c.key)).all():
             sign, silence = self._heard.get(row.key, (None, 0))
             silence = silence + passed if sign == (row.token, row.beats) else 0
             self._heard[row.key] = (row.token, row.beats), silence

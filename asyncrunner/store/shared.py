@@ -63,6 +63,7 @@ class SharedStore(Store):
             self.roster.me = me
             await self.roster.join()
         else:
+            await self.flush()
             await self.roster.publish(me)
 
     def save_job(self, job: JobState) -> None:

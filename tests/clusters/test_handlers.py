@@ -6,6 +6,7 @@ import sqlite3
 import time
 from collections import Counter
 from contextlib import AsyncExitStack, closing
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -115,7 +116,7 @@ async def test_a_rule_moves_a_job_to_its_handler_and_waits_for_one_that_alone_ha
         assert {"from": "a", "to": "b"} in [each.attempts[0].decision.changes.get("handler") for each in records]
         await until(lambda: a._store.roster.absent)
         await a.submit(job(destination="on"))
-        await until_reason(a, "j", "waiting for a handler")
+        await until_reason(a, "j", "waiting for the handler 'b'")
         async with b:
             record = await a.wait("j")
     assert (column(record, "handler"), column(record, "memory_mb")) == (["a", "b"], [None, 9216])
@@ -165,6 +166,30 @@ async def test_a_handler_that_comes_back_after_a_takeover_starts_and_writes_noth
             await b.submit_many([job("x"), job("y")])
             assert {(await b.wait(name)).handler for name in "xy"} == {"a", "b"}
     assert not [task for task in slurm.tasks if task.state == "PENDING"], "twins are removed"
+
+
+async def test_a_write_that_was_queued_before_a_takeover_is_refused_after_the_handler_is_back(slurm, handler, postgres):
+    async with handler("a") as a:
+        store, written = a._store, []
+        with Cut(a) as cut:
+            stale = asyncio.create_task(store._database.write(written.append))
+            await asyncio.sleep(0)
+            store._database._on = partial(Database._on, cut.database)  # later ones get through
+            await store.roster.join()
+        with pytest.raises(StateError, match="taken for dead"):
+            await stale
+        assert (written, store.roster.is_deposed) == ([], False)
+
+
+async def test_a_reload_leaves_no_claim_on_jobs_that_have_ended(slurm, handler, postgres):
+    async with handler("a") as a:
+        await a.submit(job(destination="hpc"))
+        async with a._engine.desk.admission:  # so that the claim is not let go of first
+            await until_state(a, "j", "succeeded")
+            reloading = asyncio.create_task(a.reload(Config(backends={"hpc": SLURM}, database=postgres.url)))
+            await a._engine.desk.crew.halt(drain=False)
+        await reloading
+        assert not postgres.rows("SELECT * FROM claims")
 
 
 async def test_a_handler_that_stops_hands_over_at_once_but_only_to_one_with_the_backend(slurm, handler):
@@ -250,6 +275,7 @@ async def test_what_cannot_work_is_refused_with_its_cure(slurm, handler, postgre
     ascii_only = postgres.new_database("ENCODING SQL_ASCII TEMPLATE template0")
     assert "createdb -E UTF8" in await refusal(Runner(Config(database=ascii_only), "c"))
     assert "does not exist" in await refusal(Runner(Config(database=f"{postgres.url}x"), "d"))
+    assert "secret" not in await refusal(Runner(Config(database="postgresql://me:my@secret@127.0.0.1/x"), "e"))
     with pytest.raises(InputError, match="set `database`"):
         Runner(handler="a")
 

@@ -20,7 +20,9 @@ def backend_for(conf: JobConf, name: str) -> tuple[dict[str, Any], list[str]]:
     kind, notes = runner.backend_type, []
     if kind is None:
         kind = _guess({key for each in conf.environments.values() if each.runner == name for key in each.params})
-        notes.append(f"NOT CARRIED OVER: there is no backend like {runner.load}. Its jobs go to this one instead.")
+        is_ours = str(runner.load).startswith("asyncrunner.")
+        lack = "the sidecar's own config has its backend" if is_ours else f"there is no backend like {runner.load}"
+        notes.append(f"NOT CARRIED OVER: {lack}. Its jobs go to this one instead.")
     backend: dict[str, Any] = {"type": kind}
     rest = {key: value for key, value in runner.params.items() if key not in inherited_params(conf, name)}
     for theirs, ours in _SETTINGS.get(runner.backend_type or "", {}).items():
