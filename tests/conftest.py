@@ -1,9 +1,6 @@
 import asyncio
-import fcntl
 import inspect
 import logging
-import os
-import platform
 
 import pytest
 from hypothesis import settings
@@ -69,16 +66,10 @@ def _group_of(item):
 
 
 def _started(bed):
-    if platform.system() != "Linux" or not os.path.exists("/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+    if not beds.can_run():
         pytest.skip(f"!!! REAL {bed.name.upper()} WAS NOT TESTED: this machine lacks Linux with cgroup v1 !!!")
-    # A second run of the tests waits its turn, or it would stop this one's cluster.
-    with open(f"{beds.SETTINGS['TESTBED_DIR']}-{bed.name}.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        try:
-            bed.start()
-            yield bed
-        finally:
-            bed.stop()
+    with bed.running():
+        yield bed
 
 
 def _used(bed):

@@ -1,5 +1,6 @@
 """The real schedulers of tests/testbed, and this machine, as their administrators see them."""
 
+import fcntl
 import json
 import os
 import shlex
@@ -29,6 +30,10 @@ SETTINGS = {
 HTCONDOR_SSH_PORT = 19639
 
 
+def can_run():
+    return os.path.exists("/sys/fs/cgroup/memory/memory.limit_in_bytes")  # Linux with cgroup v1
+
+
 def _run(*command, env, **options):
     result = subprocess.run(command, env=os.environ | env, capture_output=True, text=True, **options)
     assert result.returncode == 0, f"{command}: {result.stderr}"
@@ -44,6 +49,17 @@ class Bed:
 
     def testbed(self, *words):
         return _run(ROOT / "tests/testbed" / self.name, *words, env=SETTINGS)
+
+    @contextmanager
+    def running(self):
+        """A second run of the tests or benchmarks waits its turn, or it would stop this one's cluster."""
+        with open(f"{SETTINGS['TESTBED_DIR']}-{self.name}.lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            try:
+                self.start()
+                yield self
+            finally:
+                self.stop()
 
     def start(self):
         self.testbed("down")
