@@ -38,9 +38,15 @@ test-galaxy: install cluster-group-galaxy
 cluster-group-%:
 	$(BIN)/pytest -m cluster --group=$* -p no:cacheprovider
 
-bench: install
+bench: install build/snakemake/installed
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[bench]'
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Apart, since it would hold back the SQLAlchemy that we run on.
+build/snakemake/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check snakemake snakemake-executor-plugin-slurm
+	touch $@
 
 # Needs clang with libFuzzer.
 FUZZ_SECONDS ?= 60

@@ -9,9 +9,17 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from benchmarks import diagnosis, scan, sizing
+from benchmarks import diagnosis, htcondor, kubernetes, scan, sizing, slurm
 
-BENCHMARKS = {"scan": scan, "diagnosis": diagnosis, "sizing": sizing}
+BENCHMARKS = {
+    "scan": scan,
+    "slurm": slurm,
+    "htcondor": htcondor,
+    "kubernetes": kubernetes,
+    "diagnosis": diagnosis,
+    "sizing": sizing,
+}
+BY_DEFAULT = ("scan",)  # those that need neither root nor an input
 
 
 def machine():
@@ -28,15 +36,19 @@ def main():
         benchmark.add_arguments(own := names.add_parser(name, help=benchmark.__doc__))
         own.add_argument("--json", action="store_true")
     words = sys.argv[1:]
-    arguments = parser.parse_args(["scan", *words] if words in ([], ["--json"]) else words)
-    try:
-        result = BENCHMARKS[arguments.name].measure(arguments)
-    except (OSError, ValueError) as error:
-        parser.error(str(error))
+    for line in [[name, *words] for name in BY_DEFAULT] if words in ([], ["--json"]) else [words]:
+        try:
+            run(parser.parse_args(line))
+        except (OSError, ValueError) as error:
+            parser.error(str(error))
+
+
+def run(arguments):
+    result = BENCHMARKS[arguments.name].measure(arguments)
     if arguments.json:
-        print(json.dumps({"machine": machine(), **result}))
+        print(json.dumps({"benchmark": arguments.name, "machine": machine(), **result}))
     else:
-        print(machine())
+        print(f"{arguments.name}: {machine()}")
         BENCHMARKS[arguments.name].show(result)
 
 

@@ -4,8 +4,8 @@ import os
 import shutil
 import statistics
 import subprocess
-import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,14 +14,14 @@ from asyncrunner import scan_file
 from asyncrunner.diagnosis.catalogue import built_in
 from asyncrunner.diagnosis.search import KERNELS
 from benchmarks import texts
+from benchmarks.harness import US, compare, count, seconds, show_table, take_turns
 
 SIZE, CHUNK = 16 * 2**20, 256 * 1024
 THREE_MARKERS = ("Exceeded job memory limit", "Exceeded step memory limit", "DUE TO TIME LIMIT")
-US = "asyncrunner"
 
 
 def add_arguments(parser):
-    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--rounds", type=count, default=21)
     parser.add_argument("--text", action="append", choices=texts.TEXTS, help="default: all")
 
 
@@ -41,12 +41,8 @@ def measure(arguments):
 
 def show(result):
     print(f"kernel {result['kernel']}, {result['literals']} literals; peers: {result['peers']}")
-    for name, times in result["texts"].items():
-        print(f"\n{name:18}{'median ms':>10}{'range':>20}{'GB/s':>8}{'our speed over its':>20}")
-        for contender, t in times.items():
-            spread = f"{t['least_ms']:.1f} to {t['most_ms']:.1f}"
-            speed = SIZE / t["median_ms"] / 1e6
-            print(f"  {contender:16}{t['median_ms']:10.1f}{spread:>20}{speed:8.2f}{t['ratio']:19.2f}x")
+    for name, table in result["texts"].items():
+        show_table(name, table)
     if "two_threads_speedup" in result:
         print(f"\ntwo threads scan {result['two_threads_speedup']:.2f}x as fast as one")
 
@@ -103,27 +99,9 @@ def _only_read(path):
             os.preadv(file.fileno(), [buffer], offset)
 
 
-def _seconds(work, *arguments):
-    start = time.perf_counter()
-    work(*arguments)
-    return time.perf_counter() - start
-
-
 def _race(contenders, path, rounds):
-    """They take turns, and a ratio is the median of those of the rounds, so that a busy moment favours none."""
-    times = {name: [] for name in contenders}
-    for _ in range(rounds + 1):
-        for name, work in contenders.items():
-            times[name].append(1000 * _seconds(work, path))
-    return {
-        name: {
-            "median_ms": statistics.median(theirs),
-            "least_ms": min(theirs),
-            "most_ms": max(theirs),
-            "ratio": statistics.median(them / us for them, us in zip(theirs, times[US][1:], strict=True)),
-        }
-        for name, (_, *theirs) in times.items()  # the first round warms up
-    }
+    turns = {name: partial(seconds, work, path) for name, work in contenders.items()}
+    return compare(take_turns(turns, rounds, warm_up=1), "ms", scale=1000)
 
 
 def _two_threads(path, rounds):
@@ -131,4 +109,4 @@ def _two_threads(path, rounds):
         list(pool.map(scan_file, [path] * 20))
 
     with ThreadPoolExecutor(1) as one, ThreadPoolExecutor(2) as two:
-        return statistics.median(_seconds(scan_all, one) / _seconds(scan_all, two) for _ in range(rounds))
+        return statistics.median(seconds(scan_all, one) / seconds(scan_all, two) for _ in range(rounds))

@@ -1,0 +1,58 @@
+"""Real HTCondor: submitting, against one bare condor_submit of the same jobs."""
+
+import subprocess
+from functools import partial
+
+from benchmarks import clusters
+from benchmarks.harness import US, apart, compare, count, seconds, show_tables, take_turns
+
+NOWHERE = {"requirements": "false"}  # released, and yet they do not start
+IDLE = "1"
+
+show = show_tables
+
+
+def add_arguments(parser):
+    parser.add_argument("--jobs", type=count, default=5000)
+    parser.add_argument("--rounds", type=count, default=3)
+
+
+def measure(arguments):
+    size = arguments.jobs
+    contenders = {US: _ours, "bare condor_submit": _bare, "bare, held and released": partial(_bare, hold=True)}
+    with clusters.started("Htcondor") as bed:
+        versions = clusters.versions() | {"HTCondor": bed.admin("condor_q", "-version").split()[1]}
+        works = {name: partial(_turn, bed, work, size) for name, work in contenders.items()}
+        table = {"title": f"Submitting {size:,} jobs to HTCondor", **compare(take_turns(works, arguments.rounds), "s")}
+    return {"versions": versions, "tables": {"submission": table}}
+
+
+def _turn(bed, work, size):
+    bed.begin_test()
+    took = work(bed, size)
+    assert bed.admin("condor_q", "-af", "JobStatus").split() == [IDLE] * size, f"the pool has not {size} idle jobs"
+    bed.end_test()
+    return took
+
+
+def _ours(bed, size):
+    """Over SSH, which makes us the pool's user: it takes no jobs from root."""
+    backend = bed.backend(max_active=size)
+    del backend["poll"]
+    return apart(clusters.submit, backend, NOWHERE, size, clusters.new_state())
+
+
+def _bare(bed, size, hold=False):
+    """Each job has its own arguments, stdout and stderr, and they share an event log, as ours do."""
+    run = partial(subprocess.run, cwd=bed.folder, stdout=subprocess.DEVNULL, text=True, check=True)
+    commands = NOWHERE | {"executable": "/bin/echo", "arguments": "$(Process)", "hold": hold, "log": "events"}
+    commands |= {"output": "$(Process).out", "error": "$(Process).err", "notification": "never"}
+    commands |= {"transfer_executable": False, "should_transfer_files": "NO"}
+
+    def submit():
+        description = "".join(f"{name} = {value}\n" for name, value in commands.items())
+        run(["condor_submit", "-terse", "-"], input=f"{description}queue {size}\n")
+        if hold:
+            run(["condor_release", "-all"])
+
+    return seconds(submit)
