@@ -1,6 +1,5 @@
 """Real HTCondor: submitting, against one bare condor_submit of the same jobs."""
 
-import subprocess
 from functools import partial
 
 from benchmarks import clusters
@@ -19,7 +18,7 @@ def add_arguments(parser):
 
 def measure(arguments):
     size = arguments.jobs
-    contenders = {US: _ours, "bare condor_submit": _bare, "bare, held and released": partial(_bare, hold=True)}
+    contenders = {US: _ours, "bare condor_submit": _bare, "bare, with skip_filechecks": partial(_bare, check=False)}
     with clusters.started("Htcondor") as bed:
         versions = clusters.versions() | {"HTCondor": bed.admin("condor_q", "-version").split()[1]}
         works = {name: partial(_turn, bed, work, size) for name, work in contenders.items()}
@@ -36,23 +35,21 @@ def _turn(bed, work, size):
 
 
 def _ours(bed, size):
-    """Over SSH, which makes us the pool's user: it takes no jobs from root."""
+    """Over SSH, which makes us the pool's user. Its jobs could not read root's files."""
     backend = bed.backend(max_active=size)
     del backend["poll"]
     return apart(clusters.submit, backend, NOWHERE, size, clusters.new_state())
 
 
-def _bare(bed, size, hold=False):
+def _bare(bed, size, check=True):
     """Each job has its own arguments, stdout and stderr, and they share an event log, as ours do."""
-    run = partial(subprocess.run, cwd=bed.folder, stdout=subprocess.DEVNULL, text=True, check=True)
-    commands = NOWHERE | {"executable": "/bin/echo", "arguments": "$(Process)", "hold": hold, "log": "events"}
+    commands = NOWHERE | {
+        "executable": "/bin/echo",
+        "arguments": "$(Process)",
+        "skip_filechecks": not check,
+        "log": "events",
+    }
     commands |= {"output": "$(Process).out", "error": "$(Process).err", "notification": "never"}
     commands |= {"transfer_executable": False, "should_transfer_files": "NO"}
-
-    def submit():
-        description = "".join(f"{name} = {value}\n" for name, value in commands.items())
-        run(["condor_submit", "-terse", "-"], input=f"{description}queue {size}\n")
-        if hold:
-            run(["condor_release", "-all"])
-
-    return seconds(submit)
+    description = "".join(f"{name} = {value}\n" for name, value in commands.items()) + f"queue {size}\n"
+    return seconds(lambda: bed.admin("condor_submit", "-terse", "-", input=description, cwd=bed.folder))

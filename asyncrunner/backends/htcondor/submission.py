@@ -87,6 +87,7 @@ def description(batch: Batch, log: str, shared: bool) -> str:
 
     commands: dict[str, object] = {"batch_name": f"asyncrunner-{batch.key}", "notification": "never"}
     if shared:
+        commands["skip_filechecks"] = "true"  # it would make and remove two files a job, in a folder we just wrote in
         # Through bash, because a shared disk may forbid running what is on it.
         ours = {"executable": "/bin/bash", "arguments": f"\"'{program}' $(Process)\"", "transfer_executable": "false"}
         ours |= {"should_transfer_files": "NO", "initialdir": batch.folder}
