@@ -6,12 +6,14 @@ A batch has two files however large it is: one script, and a list of tasks with 
 import re
 import shlex
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from posixpath import dirname
 
 from msgspec import Struct
 
 from asyncrunner.model.outcome import Evidence
 from asyncrunner.model.records import has_started, kept_log
+from asyncrunner.model.resources import Resources
 from asyncrunner.model.state import JobState
 
 SCRIPT_FILE, TASKS_FILE = "run.sh", "tasks"
@@ -64,15 +66,34 @@ def tasks(members: Sequence[JobState]) -> str:
 
 def environment(job: JobState) -> dict[str, str]:
     attempt = job.attempt
-    ours = {
-        "ASYNCRUNNER_JOB": job.name,
-        "ASYNCRUNNER_ATTEMPT": str(attempt.number),
-        "ASYNCRUNNER_CORES": str(attempt.request.cores or 1),
-        "ASYNCRUNNER_MEMORY_MB": str(attempt.request.memory_mb or ""),
-        "ASYNCRUNNER_WALLTIME_S": str(attempt.request.walltime_s or ""),
-    }
+    ours = {"ASYNCRUNNER_JOB": job.name, **_of_attempt(attempt.number, attempt.request)}
     theirs = attempt.placement.terms.env | job.spec.env
     return {name: OUR_VARIABLE.sub(lambda match: ours[match[2]], value) for name, value in theirs.items()} | ours
+
+
+def _of_attempt(number: int, request: Resources) -> dict[str, str]:
+    return {
+        "ASYNCRUNNER_ATTEMPT": str(number),
+        "ASYNCRUNNER_CORES": str(request.cores or 1),
+        "ASYNCRUNNER_MEMORY_MB": str(request.memory_mb or ""),
+        "ASYNCRUNNER_WALLTIME_S": str(request.walltime_s or ""),
+    }
+
+
+def _exports(job: JobState) -> str:
+    attempt = job.attempt
+    if attempt.placement.terms.env or job.spec.env:
+        return _assignments(environment(job))
+    return f"ASYNCRUNNER_JOB={word(job.name)} {_shared_assignments(attempt.number, attempt.request)}"
+
+
+@lru_cache(maxsize=16)  # most members of a batch can share them
+def _shared_assignments(number: int, request: Resources) -> str:
+    return _assignments(_of_attempt(number, request))
+
+
+def _assignments(variables: dict[str, str]) -> str:
+    return " ".join(f"{name}={word(value)}" for name, value in variables.items())
 
 
 def _task(job: JobState) -> Iterator[str]:
@@ -111,7 +132,7 @@ def redirections(stdout: str | None, stderr: str | None) -> Iterator[str]:
 
 
 def launch(job: JobState) -> Iterator[str]:
-    yield "export " + " ".join(f"{name}={word(value)}" for name, value in environment(job).items())
+    yield f"export {_exports(job)}"
     yield from setup(job)
     yield "trap - EXIT; exec " + " ".join(map(word, arguments(job)))
 
