@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.request import getproxies
 
 import aiohttp
 import msgspec
@@ -56,6 +57,9 @@ class _Session:
     def __init__(self, configuration: Configuration, namespace: str) -> None:
         self.configuration = configuration
         self.namespace = namespace
+        if not getproxies().keys() & {"http", "https"}:
+            # Or aiohttp looks for a proxy and a .netrc at each request, each time on a thread.
+            configuration.trust_env = False
         self.client = RESTClientObject(configuration)
         self.opened_at = time.time()
         self.users = 0

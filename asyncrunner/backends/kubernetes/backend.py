@@ -33,7 +33,7 @@ _RESUME = {"spec": {"suspend": False}}
 
 
 class KubernetesBackend(Backend):
-    batches_at_once = 32
+    batches_at_once = 64  # of the library's 100 connections
     holds = False  # until it is known that we may resume a Job
 
     def __init__(self, settings: KubernetesSettings, state: Path) -> None:
