@@ -143,9 +143,12 @@ async def _our_watch(backend, state):
 
 
 async def _until_quiet():
-    used = 0
-    while -used + (used := time.process_time()) > 0.05:
+    """Until it has taken in the Jobs that are there."""
+    while True:
+        before = time.process_time()
         await asyncio.sleep(1)
+        if time.process_time() - before < 0.05:
+            return
 
 
 async def _library_watch(backend):

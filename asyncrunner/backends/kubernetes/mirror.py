@@ -19,6 +19,7 @@ log = logging.getLogger("asyncrunner")
 T = TypeVar("T", Job, Pod)
 
 MAX_BACKOFF, MAX_BACKOFF_MISCONFIGURED = 8, 60
+GATHERING = 0.05  # seconds between reads, unless we are behind: waking up costs more than an event does
 
 
 class _Change(msgspec.Struct):
@@ -60,9 +61,7 @@ class Mirror(Generic[T]):
         for item in [item for uid, item in self._known.items() if uid not in listed]:
             self._note(item, is_gone=True)
         for item in items:
-            known = self._known.get(item.metadata.uid)
-            if not known or known.metadata.resource_version != item.metadata.resource_version:
-                self._note(item, is_gone=False)
+            self._note(item, is_gone=False)
         return version
 
     async def _watch(self, version: str) -> str:
@@ -92,8 +91,11 @@ class Mirror(Generic[T]):
         return latest
 
     def _note(self, item: T, is_gone: bool) -> None:
+        item.metadata.resource_version = ""  # so that a change to fields that we do not read is no change
         if is_gone:
             self._known.pop(item.metadata.uid, None)
+        elif self._known.get(item.metadata.uid) == item:
+            return
         else:
             self._known[item.metadata.uid] = item
         self._changed(item, is_gone)
@@ -109,3 +111,4 @@ async def _lines(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
                 yield line
             begun = []
         begun.append(rest)
+        await asyncio.sleep(GATHERING * (len(chunk) < 2**16))
