@@ -14,11 +14,14 @@ DRAWN = {
 }
 WIDTH, LABELS, BARS, ROW, TOP = 600, 200, 320, 24, 34
 # An image cannot know its page's colour, so it brings its own ground.
-_STYLE = """text { font: 13px system-ui, sans-serif; fill: #1f2328 } .title { font-weight: 600 } line { stroke: #1f2328 }
+_STYLE = """
+text { font: 13px system-ui, sans-serif; fill: #1f2328 } .title { font-weight: 600 } line { stroke: #1f2328 }
 .ground { fill: #f6f8fa } .ours { fill: #0969da } .theirs { fill: #9aa4af }
 @media (prefers-color-scheme: dark) {
-text { fill: #e6edf3 } line { stroke: #e6edf3 } .ground { fill: #161b22 } .ours { fill: #4493f8 } .theirs { fill: #656c76 }
-}"""
+  text { fill: #e6edf3 } line { stroke: #e6edf3 }
+  .ground { fill: #161b22 } .ours { fill: #4493f8 } .theirs { fill: #656c76 }
+}
+"""
 
 
 def chart(table):
@@ -36,7 +39,8 @@ def chart(table):
         median, least, most = (round(scale * row[key], 1) for key in ("median", "least", "most"))
         parts += [
             f'<g transform="translate({LABELS} {y})"><text x="-8" y="14" text-anchor="end">{escape(name)}</text>',
-            f'<rect class="{kind}" width="{max(median, 1)}" height="18"/><line x1="{least}" x2="{most}" y1="9" y2="9"/>',
+            f'<rect class="{kind}" width="{max(median, 1)}" height="18"/>',
+            f'<line x1="{least}" x2="{most}" y1="9" y2="9"/>',
             f'<text x="{most + 6:.1f}" y="14">{figure(row["median"])}</text></g>',
         ]
     return "\n".join([*parts, "</svg>\n"])
