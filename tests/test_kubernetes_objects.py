@@ -167,13 +167,14 @@ def pod(name, version, **more):
 
 
 async def test_a_watch_that_expires_or_stays_empty_is_listed_again_and_misses_nothing(caplog):
-    huge, bookmark = pod("b", 3, annotations={"a": "<" * 5_000_000}), pod("", 5) | {"spec": {"containers": None}}
+    huge = pod("b", 3, labels={"new": ""}, annotations={"a": "<" * 5_000_000})
+    unread, bookmark = pod("a", 4, annotations={"new": ""}), pod("", 5) | {"spec": {"containers": None}}
     answers = [
         ("list", {"metadata": {"continue": "next"}, "items": [pod("a", 1)]}),
         ("list next", {"metadata": {"resourceVersion": "2"}, "items": [pod("b", 2)]}),
-        ("watch 2", [("MODIFIED", huge), ("NEW", pod("x", 4)), ("BOOKMARK", bookmark)]),
+        ("watch 2", [("MODIFIED", huge), ("MODIFIED", unread), ("NEW", pod("x", 4)), ("BOOKMARK", bookmark)]),
         ("watch 5", [("ERROR", {"kind": "Status", "status": "Failure", "code": 410})]),
-        ("list", {"metadata": {"resourceVersion": "7"}, "items": [pod("b", 3), pod("c", 7)]}),
+        ("list", {"metadata": {"resourceVersion": "7"}, "items": [pod("b", 3, labels={"new": ""}), pod("c", 7)]}),
         ("watch 7", []),
         ("list", {"metadata": {"resourceVersion": "1"}, "items": None}),
     ]
