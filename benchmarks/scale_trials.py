@@ -28,7 +28,7 @@ def _memory():
 
 async def _until(runner, state, count):
     while (await runner.counts())[state] < count:
-        await asyncio.sleep(0.1)
+        await asyncio.sleep(0.2)
 
 
 @contextmanager
@@ -138,8 +138,9 @@ def fill(folder, count):
                 f"SELECT {name}, tool, state, {body}, saved_at FROM jobs WHERE id <= {jobs}"
             )
             database.execute(
-                "INSERT INTO events (time, name, state, attempt, cause, reason) "
-                f"SELECT time, {name}, state, attempt, cause, reason FROM events WHERE id <= {events}"
+                "INSERT INTO events (id, time, name, state, attempt, cause, reason) "
+                f"SELECT id + {copy * events}, time, {name}, state, attempt, cause, reason "
+                f"FROM events WHERE id <= {events}"
             )
 
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Awaitable, Callable
+from functools import cache
 from typing import Any, TypeVar
 
 import msgspec
@@ -52,11 +53,16 @@ def _read_query(request: web.Request, kind: type[msgspec.Struct] | None) -> Any:
             raise InputError("it is given twice; remove one", key)
         given[key] = values if key == "state" else values[0]
     # Not as a whole, which would read the text "null" as no value.
-    types = {field.name: field.type for field in msgspec.structs.fields(kind)} if kind and given else {}
+    types = _types_of(kind) if kind else {}
     typed = {
         key: text if types[key] == str | None else _converted(text, types[key], key) for key, text in given.items()
     }
     return kind and kind(**typed)
+
+
+@cache
+def _types_of(kind: type[msgspec.Struct]) -> dict[str, Any]:
+    return {field.name: field.type for field in msgspec.structs.fields(kind)}
 
 
 def _converted(value: Any, kind: type[T], *keys: str) -> T:

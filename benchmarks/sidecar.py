@@ -1,0 +1,104 @@
+"""Single submissions to a real sidecar from many clients, against a server that only answers."""
+
+import asyncio
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from contextlib import AsyncExitStack, contextmanager
+from functools import partial
+from importlib.metadata import version
+from tempfile import TemporaryDirectory
+
+from asyncrunner import Client, Job, StateFolder
+from benchmarks import simulated_slurm
+from benchmarks.harness import US, apart, column, compare, count, show_tables, take_turns
+
+# It gives a record as the sidecar does, but checks and stores nothing.
+_ONLY_ANSWERS = """
+import sys, uvloop
+from aiohttp import web
+JOB = dict.fromkeys(("tool", "reason", "backend", "handler"))
+JOB |= {"name": "j", "state": "waiting", "submitted_at": 0, "adopted": False, "attempts": []}
+async def submit(request):
+    return web.json_response({"jobs": [JOB | {"job": job} for job in await request.json()]})
+(app := web.Application()).router.add_post("/v1/jobs", submit)
+web.run_app(app, path=sys.argv[1], loop=uvloop.new_event_loop())
+"""
+
+show = show_tables
+
+
+def add_arguments(parser):
+    parser.add_argument("--jobs", type=count, default=9600)
+    parser.add_argument("--clients", type=count, default=32)
+    parser.add_argument("--rounds", type=count, default=3)
+
+
+def measure(arguments):
+    clients, each = arguments.clients, -(-arguments.jobs // arguments.clients)
+    turns = {US: partial(_ours, clients, each), "aiohttp that only answers": partial(_bare, clients, each)}
+    samples = take_turns(turns, arguments.rounds)
+    return {
+        "versions": {name: version(name) for name in (US, "aiohttp")},
+        "tables": {
+            "rate": {
+                "title": f"Single submissions from {clients} clients",
+                **compare(column(samples, "rate"), "a second"),
+            },
+            "latency": {"title": "Time to the answer", **compare(column(samples, "latency"), "ms", 1000)},
+        },
+    }
+
+
+def _ours(clients, each):
+    """Meanwhile it sends the jobs on to a simulated Slurm. It ends with kill -9, and must have stored them all."""
+    with TemporaryDirectory() as folder:
+        with open(config := f"{folder}/config.yaml", "w") as file:
+            backend = simulated_slurm.install(folder, "run")
+            json.dump({"backends": {"hpc": backend}, "destinations": {"d": {"memory": "1G"}}}, file)
+        with _running("-m", "asyncrunner", "serve", "--config", config, "--state", folder, folder=folder):
+            figures = apart(_submit, folder, clients, each)
+        assert apart(_stored, folder) == clients * each
+        time.sleep(1)  # for the last of its scheduler's commands, which write in the folder
+    return figures
+
+
+def _bare(clients, each):
+    with TemporaryDirectory() as folder, _running("-c", _ONLY_ANSWERS, f"{folder}/sidecar.sock", folder=folder):
+        return apart(_submit, folder, clients, each)
+
+
+@contextmanager
+def _running(*words, folder):
+    with subprocess.Popen([sys.executable, *words], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            while not os.path.exists(f"{folder}/sidecar.sock"):
+                assert server.poll() is None, "the server did not start"
+                time.sleep(0.05)
+            yield
+        finally:
+            server.kill()
+
+
+async def _submit(folder, clients, each):
+    latencies = []
+
+    async def one_by_one(number, client):
+        for n in range(each):
+            start = time.perf_counter()
+            await client.submit(Job(name=f"{number}-{n}", tool="bwa", command=["bwa", "mem", "ref.fa", f"{n}.fq"]))
+            latencies.append(time.perf_counter() - start)
+
+    async with AsyncExitStack() as stack:
+        opened = [await stack.enter_async_context(Client(state=folder)) for _ in range(clients)]
+        start = time.perf_counter()
+        await asyncio.gather(*(one_by_one(number, client) for number, client in enumerate(opened)))
+        return {"rate": clients * each / (time.perf_counter() - start), "latency": statistics.median(latencies)}
+
+
+async def _stored(folder):
+    async with StateFolder(folder) as state:
+        return sum((await state.counts()).values())
