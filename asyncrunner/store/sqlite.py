@@ -2,6 +2,7 @@
 
 import os
 from contextlib import closing
+from pathlib import Path
 from typing import TypeVar
 
 import sqlalchemy as sa
@@ -16,16 +17,20 @@ T = TypeVar("T")
 BUSY_TIMEOUT_S = 30
 
 
+def engine_for(path: Path) -> sa.Engine:
+    engine = sa.create_engine(
+        sa.URL.create("sqlite", database=str(path)),
+        # We begin transactions ourselves, and statements with thousands of rows are large to keep.
+        connect_args={"timeout": BUSY_TIMEOUT_S, "isolation_level": None, "cached_statements": 8},
+    )
+    # An id that is stored, released and then lost in a power cut would run twice.
+    sa.event.listen(engine, "connect", lambda connection, _: connection.execute("PRAGMA synchronous=FULL"))
+    return engine
+
+
 class Sqlite(Database):
     def __init__(self, folder: Folder) -> None:
-        engine = sa.create_engine(
-            sa.URL.create("sqlite", database=str(folder.database)),
-            # We begin transactions ourselves, and statements with thousands of rows are large to keep.
-            connect_args={"timeout": BUSY_TIMEOUT_S, "isolation_level": None, "cached_statements": 8},
-        )
-        # An id that is stored, released and then lost in a power cut would run twice.
-        sa.event.listen(engine, "connect", lambda connection, _: connection.execute("PRAGMA synchronous=FULL"))
-        super().__init__(folder, engine, str(folder.path))
+        super().__init__(folder, engine_for(folder.database), str(folder.path))
 
     def reading(self, work: Work[T]) -> T:
         return self._transaction("BEGIN", work)

@@ -132,7 +132,7 @@ class SimulatedSlurm:
     def _sbatch(self, script):
         words = shlex.split(re.search(r"^timeout \S+ sbatch (.*)", script, re.M)[1])[:-1]
         options = dict(word[2:].partition("=")[::2] for word in words)
-        lines = re.search(r"<<'(\w+)'[^\n]*\n(.*?)\1", script, re.S)[2].splitlines()
+        lines = re.search(r"<<'(\w+)'[^\n]*\n(.*?)\1", script, re.S)[2].split("\n")[:-1]
         assert "hold" in options
         assert len(lines) <= self.max_array_size
         if complaint := self.refuse(options, len(lines)):

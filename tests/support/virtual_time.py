@@ -43,8 +43,8 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         return []
 
 
-def run(coroutine):
-    with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+def run(coroutine, loop_factory=VirtualLoop):
+    with asyncio.Runner(loop_factory=loop_factory) as runner:
         loop = runner.get_loop()
         with mock.patch.object(time, "time", lambda: EPOCH + loop.time()):
             return runner.run(coroutine)

@@ -1,0 +1,24 @@
+"""python -m tests.simulation FIRST_SEED COUNT"""
+
+import os
+import sys
+import traceback
+from collections import Counter
+from tempfile import TemporaryDirectory
+
+from tests.simulation import promises
+from tests.simulation.world import World
+
+first, count = map(int, sys.argv[1:])
+totals = Counter(seeds=count, broken=0)
+with TemporaryDirectory(dir="/dev/shm" if os.path.isdir("/dev/shm") else None) as folder:
+    for seed in range(first, first + count):
+        world = World(seed, folder)
+        try:
+            promises.check(world.run())
+        except Exception:
+            totals["broken"] += 1
+            print(f"seed {seed}: {traceback.format_exc(-2)}", flush=True)
+        totals.update(crashes=world.crashes, attempts=len(world.slurm.runs), forgotten=len(world.slurm.forgotten))
+print(", ".join(f"{number:,} {what}" for what, number in totals.items()))
+sys.exit(bool(totals["broken"]))

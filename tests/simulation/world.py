@@ -1,0 +1,172 @@
+"""One seeded run of the real engine: users, an unreliable scheduler and crashes, all on one thread."""
+
+import asyncio
+import itertools
+import logging
+import random
+import sqlite3
+import time
+from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
+from shutil import rmtree
+from unittest import mock
+
+import sqlalchemy as sa
+
+from asyncrunner import Config, Destination, Job, Rule, Runner
+from asyncrunner.store.database import Database
+from asyncrunner.store.sqlite import engine_for
+from tests.simulation.scheduler import UnreliableSlurm
+from tests.support import virtual_time
+from tests.support.helpers import AWKWARD_TEXT
+
+
+@cache
+def _engine_for(path):
+    engine = engine_for(path)
+    sa.event.listen(engine, "connect", lambda connection, _: connection.execute("PRAGMA synchronous=OFF"))
+    return engine
+
+
+class OneThreadLoop(virtual_time.VirtualLoop):
+    """So that a seed always gives the same run."""
+
+    def run_in_executor(self, executor, work, *arguments):
+        def run():
+            try:
+                result = work(*arguments)
+            except Exception as error:
+                future.done() or future.set_exception(error)
+            else:
+                future.done() or future.set_result(result)
+
+        future = self.create_future()
+        self.call_soon(run)
+        return future
+
+
+def route(previous, tool):
+    if tool == "unroutable":
+        raise RuntimeError("a fault in a site's code")
+    again = Rule(condition="memory_limit_reached and attempt <= 3", destination="routed")
+    return Destination(memory=f"{2 * previous.memory_mb}M", resubmit=[again, Rule(condition="attempt <= 2")])
+
+
+class World:
+    def __init__(self, seed, folder, crash_at=None):
+        """Without `crash_at`, the number of a point at which to crash, the seed chooses any number of them."""
+        self.random = random.Random(seed)
+        self.slurm = UnreliableSlurm(random.Random(seed + 0.5), self.crash_point)
+        self.state = Path(folder, "state")
+        self.max_active = self.random.choice([2, 4, 50])
+        self.jobs = [
+            Job(name=f"j{n}", command=["echo", AWKWARD_TEXT], tool=self.random.choice([None, "bwa", "unroutable"]))
+            for n in range(self.random.randint(2, 6))
+        ]
+        self.accepted, self.cancelled, self.errors = set(), set(), []
+        self.points = self.crashes = 0
+        self._crash_at, self._crash_share = crash_at, 0 if crash_at is not None else self.random.choice([0, 0.02, 0.06])
+
+    def run(self):
+        _engine_for(self.state / "state.sqlite").dispose()
+        rmtree(self.state, ignore_errors=True)
+        handler = logging.Handler(logging.ERROR)
+        handler.emit, log = self.errors.append, logging.getLogger("asyncrunner")
+        keys = (f"key{n}" for n in itertools.count())
+        with ExitStack() as stack:
+            for name, value in {"handlers": [handler], "propagate": False}.items():
+                stack.enter_context(mock.patch.object(log, name, value))
+            for name, value in {
+                "tests.support.virtual_time.LONGEST_TEST_S": 3000,
+                "asyncrunner.backends.transport.connect": self.slurm.connect,
+                "asyncrunner.engine.layout.new_batch_key": lambda: f"{next(keys)}x",
+                "asyncrunner.engine.debouncer.in_a_daemon": lambda work, name: asyncio.to_thread(work),
+                "asyncrunner.store.database.Database.write": self._around_commits(Database.write),
+                "asyncrunner.store.folder.Folder.claim": lambda folder: folder.path.mkdir(exist_ok=True),  # no lock
+                # These only save time: SQL is compiled once, and a crash here loses nothing that the kernel has.
+                "asyncrunner.store.sqlite.engine_for": _engine_for,
+                "asyncrunner.store.folder.Folder.is_on_network": lambda _: False,
+            }.items():
+                stack.enter_context(mock.patch(name, value))
+            virtual_time.run(self._live(), OneThreadLoop)
+        return self
+
+    async def crash_point(self):
+        self.points += 1
+        is_due = self.points == self._crash_at or (not self.slurm.calm and self.random.random() < self._crash_share)
+        if is_due and not self._death.done():
+            self._death.set_result(None)
+        if self._death.done():
+            raise asyncio.CancelledError
+
+    def _around_commits(self, usual):
+        async def write(database, work):
+            await self.crash_point()
+            await asyncio.sleep(self.random.choice([0, 0, 0.02]))  # a slow disk
+            if self._death.done():
+                raise asyncio.CancelledError
+            result = await usual(database, work)
+            await self.crash_point()
+            return result
+
+        return write
+
+    def _config(self):
+        first = [Rule(condition="memory_limit_reached", destination="routed"), Rule(condition="attempt <= 2", delay=1)]
+        return Config(
+            backends={"hpc": {"type": "slurm", "ssh": "login", "poll": "2s", "max_active": self.max_active}},
+            destinations={
+                "first": Destination(memory="100M", params={"partition": "small"}, resubmit=first),
+                "routed": {"resolver": route},
+            },
+            default="first",
+        )
+
+    async def _live(self):
+        self._calm_at = time.time() + 60
+        while True:
+            self._death = asyncio.get_running_loop().create_future()
+            life = asyncio.create_task(self._use(Runner(self._config(), self.state)))
+            await asyncio.wait([life, self._death], return_when=asyncio.FIRST_COMPLETED)
+            if not self._death.done():
+                return life.result()
+            self.crashes += 1
+            while others := asyncio.all_tasks() - {asyncio.current_task()}:
+                for task in others:
+                    task.cancel()
+                await asyncio.sleep(0)
+            await asyncio.sleep(self.random.choice([0, 3, 40]))
+
+    async def _use(self, runner):
+        """The runner is not closed in a crash. What was not answered is asked again, as a user would."""
+        self.slurm.calm = time.time() > self._calm_at
+        await runner.__aenter__()
+        while waiting := [job for job in self.jobs if job.name not in self.accepted]:
+            some = waiting[: self.random.randint(1, 4)]
+            self.accepted |= {record.name for record in await runner.submit_many(some)}
+            await asyncio.sleep(self.random.choice([0, 0.015, 3]))
+            if self.random.random() < 0.2:
+                self.cancelled.add(name := self.random.choice(some).name)
+                await runner.cancel(name, timeout=0)
+        calming = asyncio.get_running_loop().call_later(
+            max(0, self._calm_at - time.time()), setattr, self.slurm, "calm", True
+        )
+        for job in self.jobs:
+            await runner.wait(job.name)
+        calming.cancel()
+        self.slurm.calm, self._crash_at = True, None
+        if self.slurm.late or self.crashes or self.slurm.trouble:
+            # Twins are looked for while there is anything to watch, so one more job outlasts them all.
+            await asyncio.sleep(
+                max([0, *(timer.when() - asyncio.get_running_loop().time() for timer in self.slurm.late)])
+            )
+            await runner.wait((await runner.submit(Job(name="last", command="true"))).name)
+            await asyncio.sleep(1)
+        self.records = await runner.jobs()
+        await runner.__aexit__(None)
+        with sqlite3.connect(self.state / "state.sqlite") as connection:
+            self.events = connection.execute(
+                "SELECT id, name, state, attempt, cause FROM events ORDER BY id"
+            ).fetchall()
+        connection.close()
