@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 SOURCES := pyproject.toml setup.py _scan/_scan.pyx _scan/kernel.c $(wildcard _scan/*.h)
 
-.PHONY: install demo test test-clusters test-galaxy bench fuzz lint format clean
+.PHONY: install demo test test-release test-clusters test-galaxy soak bench fuzz lint format clean
 
 install: .venv/installed
 
@@ -34,6 +34,12 @@ endif
 
 # Likewise. Galaxy gets an environment of its own, about 1 GB, which is kept for the next run.
 test-galaxy: install cluster-group-galaxy
+
+test-release: install
+	$(BIN)/pytest -m release $(ARGS)
+
+soak: install
+	$(BIN)/pytest -m soak --verbose --durations=0 $(ARGS)
 
 cluster-group-%:
 	$(BIN)/pytest -m cluster --group=$* -p no:cacheprovider

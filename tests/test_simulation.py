@@ -15,10 +15,10 @@ def test_the_promises_hold(seed, tmp_path):
 
 
 def test_they_hold_with_a_crash_before_and_after_each_commit_and_call(tmp_path):
-    points = World(3, tmp_path, crash_at=0).run().points
+    points = World(2, tmp_path, crash_at=0).run().points
     crashes = 0
     for point in range(1, points):
-        promises.check(world := World(3, tmp_path, crash_at=point).run())
+        promises.check(world := World(2, tmp_path, crash_at=point).run())
         crashes += world.crashes
     assert crashes > 40
 

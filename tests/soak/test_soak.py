@@ -1,0 +1,150 @@
+"""`make soak`: a real sidecar on the real schedulers, through kills, outages and a full disk."""
+
+import asyncio
+import json
+import random
+import subprocess
+from collections import Counter
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from asyncrunner import Client, StateError
+from tests.support.helpers import job, lines_of, sidecar, until, wait_for, write
+
+pytestmark = [pytest.mark.soak, pytest.mark.timeout(1500)]
+
+OUTAGE_S = 25  # longer than any of the time limits below
+
+
+class Campaign:
+    """Jobs that count their own runs. Every tenth fails once, and nothing else may."""
+
+    def __init__(self, bed, state=".asyncrunner"):
+        self.bed, self.state, self.tally, self.names = bed, state, bed.folder / "tally", []
+        destination = bed.destination(resubmit=[{"condition": "exit_code == 7"}], memory="64M")
+        backend = bed.backend(max_active=24, timeout="15s")
+        write("asyncrunner.yaml", json.dumps({"backends": {"hpc": backend}, "destinations": {"d": destination}}))
+
+    async def submit(self, client, count):
+        line = f'run="$ASYNCRUNNER_JOB $ASYNCRUNNER_ATTEMPT"; echo "$run" >> {self.tally}; sleep 2; '
+        line += 'case $run in *"0 1") exit 7; esac'
+        self.names += (names := [f"j{len(self.names) + n}" for n in range(count)])
+        await client.submit_many([job(name, command=line) for name in names])
+
+    async def until_more_have_run(self, count):
+        enough = len(lines_of(self.tally)) + count
+        await until(lambda: len(lines_of(self.tally)) >= enough)
+
+    async def check(self, client):
+        expected = {name: ["error", None] if name.endswith("0") else [None] for name in self.names}
+        assert {name: [each.cause for each in (await client.wait(name)).attempts] for name in self.names} == expected
+        runs = [f"{name} {n + 1}" for name, causes in expected.items() for n in range(len(causes))]
+        assert Counter(lines_of(self.tally)) == Counter(runs)
+        await until(lambda: not self.bed.jobs())
+
+
+@pytest.mark.parametrize("scheduler", ["cluster", "pool", "kube"])
+async def test_twenty_kills(request, scheduler):
+    campaign, chance = Campaign(request.getfixturevalue(scheduler)), random.Random()
+    for _ in range(20):
+        with sidecar():  # which ends with kill -9
+            async with Client() as client:
+                await campaign.submit(client, 15)
+            await asyncio.sleep(chance.choice([0.1, 0.5, 5]) * chance.random())
+    with sidecar():
+        async with Client() as client:
+            await campaign.check(client)
+
+
+@contextmanager
+def frozen(*processes):
+    with ExitStack() as stack:
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.suspend()
+                stack.callback(_thaw, process)
+        yield
+
+
+def _thaw(process):
+    with suppress(psutil.NoSuchProcess):
+        process.resume()
+
+
+def slurm_daemon(bed, name):
+    """With sshd, the connections that it serves."""
+    daemon = psutil.Process(int(bed.testbed("pid", name)))
+    return [daemon, *(each for each in daemon.children(recursive=True) if each.name() == name)]
+
+
+@contextmanager
+def schedd_stopped(bed):
+    """Its master would start it again at once."""
+    schedd = bed.schedd()
+    with frozen(schedd.parent()):
+        schedd.kill()
+        yield
+    wait_for(lambda: not subprocess.run([f"{bed.bin}/condor_q"], capture_output=True, cwd="/").returncode, pause=1)
+
+
+def api_server(bed):
+    node = psutil.Process(int((bed.home / "pid").read_text()))
+    return next(each for each in node.children(recursive=True) if each.name() == "kube-apiserver")
+
+
+OUTAGES = {
+    **{
+        f"{name} stopped": ("cluster", lambda bed, name=name: bed.stopped(name))
+        for name in ("sshd", "slurmctld", "slurmdbd")
+    },
+    **{
+        f"{name} frozen": ("cluster", lambda bed, name=name: frozen(*slurm_daemon(bed, name)))
+        for name in ("sshd", "slurmctld", "slurmdbd")
+    },
+    "schedd stopped": ("pool", schedd_stopped),
+    "schedd frozen": ("pool", lambda bed: frozen(bed.schedd())),
+    "API server stopped": ("kube", lambda bed: bed.outage()),
+    "API server frozen": ("kube", lambda bed: frozen(api_server(bed))),
+}
+
+
+@pytest.mark.parametrize(("scheduler", "outage"), OUTAGES.values(), ids=OUTAGES)
+async def test_an_outage_in_mid_run(request, scheduler, outage):
+    campaign = Campaign(bed := request.getfixturevalue(scheduler))
+    with sidecar():
+        async with Client() as client:
+            await campaign.submit(client, 40)
+            await campaign.until_more_have_run(8)
+            with outage(bed):
+                await campaign.submit(client, 10)
+                await asyncio.sleep(OUTAGE_S)
+            await campaign.check(client)
+
+
+@pytest.fixture
+def small_disk():
+    (disk := Path("disk")).mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", disk], check=True)
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+@pytest.mark.parametrize("scheduler", ["cluster", "pool", "kube"])
+async def test_a_full_disk_under_the_state(request, scheduler, small_disk):
+    campaign = Campaign(request.getfixturevalue(scheduler), state := str(small_disk / "state"))
+    with sidecar(state=state):
+        async with Client(state=state) as client, Client(state=state, patience=0) as impatient:
+            await campaign.submit(client, 60)
+            await campaign.until_more_have_run(8)
+            with pytest.raises(OSError, match="No space"), open(small_disk / "filler", "wb", buffering=0) as filler:
+                while True:
+                    filler.write(bytes(4096))
+            await until(lambda: "disk is full" in Path("serve.log").read_text())
+            with pytest.raises(StateError, match="disk is full"):
+                await impatient.submit(job("refused"))
+            await asyncio.sleep(10)
+            (small_disk / "filler").unlink()
+            await campaign.check(client)

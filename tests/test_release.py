@@ -1,0 +1,50 @@
+"""What is shipped, installed as a stranger would. `make test-release` runs it."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.beds import ROOT
+
+pytestmark = pytest.mark.release
+
+
+def run(*command, **options):
+    clean = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    result = subprocess.run(command, capture_output=True, text=True, env=clean, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    """From the last commit, so that nothing that only lies in the checkout can help."""
+    folder = tmp_path_factory.mktemp("release")
+    run("git", "clone", "--quiet", ROOT, folder / "clone")
+    run(sys.executable, "-m", "build", "--sdist", "--outdir", folder, folder / "clone")
+    return {"sdist": next(folder.glob("*.tar.gz")), "git": f"git+file://{folder}/clone"}
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("python", os.environ.get("PYTHONS", "python3.11 python3.13").split())
+@pytest.mark.parametrize("form", ["wheel", "sdist", "git"])
+def test_it_installs_and_runs_a_job_with_the_native_scanner(sources, form, python):
+    assert shutil.which(python), f"there is no {python}; name the interpreters in PYTHONS"
+    run(python, "-m", "venv", "env")
+    source = sources.get(form)
+    if form == "wheel":
+        run("env/bin/pip", "wheel", "--no-deps", sources["sdist"])
+        source = next(Path().glob("*.whl"))
+    run("env/bin/pip", "install", source)
+    assert "scanner: native" in run("env/bin/asyncrunner", "--version")
+    command = '[ "$ASYNCRUNNER_ATTEMPT" = 2 ] || { echo std::bad_alloc >&2; exit 1; }'
+    run("env/bin/asyncrunner", "run", "--name", "j", "--memory", "100M", "--", command)
+    attempts = json.loads(run("env/bin/asyncrunner", "explain", "--json", "j"))["attempts"]
+    assert [(each["cause"], each["memory_mb"]) for each in attempts] == [("memory", 100), (None, 200)]
+    [package] = Path("env").glob("lib/*/site-packages/asyncrunner")
+    assert all((package / name).exists() for name in ("py.typed", "sidecar/dashboard/index.html", "galaxy/runner.py"))
