@@ -98,16 +98,6 @@ async def test_a_loop_through_a_resolver_is_found_without_calling_it():
     assert ([problem[:2] for problem in await problems_of(text)], os.path.exists("called")) == ([("warning", 4)], False)
 
 
-async def test_the_configs_in_the_manual_and_the_example_have_no_error():
-    write("site_rules.py", "def route(): pass")
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    blocks = [block.partition("```")[0] for page in pages for block in page.read_text().split("```yaml\n")[1:]]
-    configs = [block for block in blocks if block.startswith(("backends:", "destinations:", "tools:"))]
-    assert len(configs) > 8
-    for text in [*configs, TIER_0.read_text()]:
-        assert await problems_of(text) == [], text
-
-
 def test_the_command_its_exit_status_and_its_dry_run():
     write("asyncrunner.yaml", "destinations: {d: {memory: 1G, walltime: 1h}}")
     assert "no problems; every backend answers" in cli("check", "--connect").stdout

@@ -59,7 +59,7 @@ async def retry(
     as_json: bool,
     **resources: Any,
 ) -> int:
-    """Give paused or failed jobs (and cancelled ones, by name) a new attempt, with new budgets.
+    """Give paused or failed jobs a new attempt. It has new budgets. Cancelled ones can be retried by name.
 
     Filters must all hold. Resources that are given replace the jobs' own.
     """

@@ -5,12 +5,20 @@ from typing import Any
 import click
 
 import asyncrunner
-from asyncrunner.cli.common import BAD_INPUT, SOME_FAILED, asynchronous, find_config, resource_options, shared_options
+from asyncrunner.cli.common import (
+    BAD_INPUT,
+    PATH,
+    SOME_FAILED,
+    asynchronous,
+    find_config,
+    resource_options,
+    shared_options,
+)
 from asyncrunner.cli.text import plural, print_json, printable
 
 
 @click.command()
-@click.argument("file", metavar="[CONFIG]", required=False)
+@click.argument("file", type=PATH, metavar="[CONFIG]", required=False)
 @click.option("--connect", is_flag=True, help="Also try each backend.")
 @click.option("--failures", metavar="LIST", help="Show a job that fails so, as in memory,memory,walltime or 50660.")
 @click.option("--tool", metavar="TOOL", help="That job's.")
@@ -21,7 +29,7 @@ from asyncrunner.cli.text import plural, print_json, printable
 async def check(
     file: str | None, connect: bool, failures: str | None, config: str | None, as_json: bool, **fields: Any
 ) -> int:
-    """Find what is wrong with a config or Galaxy's job_conf, and try a config's rules. Nothing is submitted.
+    """Find what is wrong with a config or Galaxy's job_conf. It can try a config's rules, and submits nothing.
 
     Exit status: 2 for errors, 1 for warnings alone.
     """

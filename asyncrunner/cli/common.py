@@ -17,6 +17,7 @@ from asyncrunner.model.errors import AsyncrunnerError, InputError, StateError, U
 DEFAULT_STATE = ".asyncrunner"
 DEFAULT_CONFIGS = ("asyncrunner.yaml", "asyncrunner.yml")
 LISTED = 20  # jobs named in a message, at most
+PATH = click.Path(readable=False)  # for the shell to complete. Whoever opens it has the better message
 SOME_FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 
@@ -31,8 +32,14 @@ def shared_options(
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Every subcommand takes all three, so that one alias serves them all, but gets only those that it uses."""
     options = {
-        "config": ("--config", {"metavar": "FILE", "help": "Default: asyncrunner.yaml, or else this machine."}),
-        "state": ("--state", {"metavar": "DIR", "default": DEFAULT_STATE, "help": f"Default: {DEFAULT_STATE}."}),
+        "config": (
+            "--config",
+            {"type": PATH, "metavar": "FILE", "help": "Default: asyncrunner.yaml, or else this machine."},
+        ),
+        "state": (
+            "--state",
+            {"type": PATH, "metavar": "DIR", "default": DEFAULT_STATE, "help": f"Default: {DEFAULT_STATE}."},
+        ),
         "as_json": ("--json", {"is_flag": True, "help": json_help}),
     }
 

@@ -3,16 +3,16 @@
 import click
 
 import asyncrunner
-from asyncrunner.cli.common import asynchronous, shared_options
+from asyncrunner.cli.common import PATH, asynchronous, shared_options
 from asyncrunner.cli.text import print_json
 
 
 @click.command("import")
-@click.argument("job_conf")
+@click.argument("job_conf", type=PATH)
 @shared_options(uses=("as_json",))
 @asynchronous
 async def import_(job_conf: str, as_json: bool) -> int:
-    """Print a config that does what Galaxy's job_conf does, with a comment for whatever is not carried over."""
+    """Print Galaxy's job_conf as a config. Whatever is not carried over gets a comment."""
     text = asyncrunner.import_job_conf(job_conf)
     if as_json:
         print_json({"config": text})

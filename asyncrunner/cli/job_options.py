@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import asyncrunner
-from asyncrunner.cli.common import LISTED, resource_options
+from asyncrunner.cli.common import LISTED, PATH, resource_options
 from asyncrunner.cli.text import plural, printable
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class JobsCommand(click.Command):
 
 def job_options(function: Callable[..., Any]) -> Callable[..., Any]:
     options = (
-        click.argument("files", nargs=-1, type=click.Path(readable=False)),
+        click.argument("files", nargs=-1, type=PATH),
         click.option("--name", metavar="NAME", help="The job's name. Default: a hash of its command."),
         click.option("--tool", metavar="TOOL", help="Groups it with jobs that behave alike."),
         click.option("--destination", metavar="NAME", help="A destination or tag of the config."),

@@ -64,7 +64,7 @@ async def status(tool: str | None, only: Any, everything: bool, place: Place, as
 @place_options
 @asynchronous
 async def explain(name: str, place: Place, as_json: bool) -> int:
-    """Tell a job's story: each attempt, why it failed, and what was done about it."""
+    """Tell a job's story. That is each attempt, why it failed, and what was done about it."""
     from asyncrunner.cli import accounts
 
     async with place.view() as folder:

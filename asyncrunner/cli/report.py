@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 @place_options
 @asynchronous
 async def report(tool: str | None, as_csv: bool, place: Place, as_json: bool) -> int:
-    """For each tool: its jobs, why they failed, the memory they asked for and used, and what to ask for."""
+    """Sum up each tool's jobs. It shows why they failed, the memory they asked for and used, and what to ask for."""
     if as_csv and as_json:
         raise click.UsageError("give --csv or --json, not both")
     async with place.view() as folder:

@@ -5,12 +5,12 @@ import sys
 import click
 
 import asyncrunner
-from asyncrunner.cli.common import BAD_INPUT, complain, shared_options
+from asyncrunner.cli.common import BAD_INPUT, PATH, complain, shared_options
 from asyncrunner.cli.text import print_json, printable
 
 
 @click.command()
-@click.argument("files", nargs=-1, required=True, type=click.Path(readable=False))
+@click.argument("files", nargs=-1, required=True, type=PATH)
 @shared_options(uses=("as_json",))
 def scan(files: tuple[str, ...], as_json: bool) -> None:
     """Say what the last 16 MiB of each log show about why it failed."""

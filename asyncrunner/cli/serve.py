@@ -21,7 +21,7 @@ from asyncrunner.cli.remote import TOKEN_VARIABLE, read_token
 async def serve(
     handler: str | None, listen: str | None, config: str | None, state: str, as_json: bool, **access: Any
 ) -> int:
-    """Be the sidecar: see jobs through, and take more on a socket in the state folder.
+    """Be the sidecar. It sees jobs through, and takes more on a socket in the state folder.
 
     SIGHUP reloads the config. SIGTERM and Ctrl-C stop it, and leave the jobs running.
     """

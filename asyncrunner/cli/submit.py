@@ -49,7 +49,7 @@ async def submit(
 @place_options
 @asynchronous
 async def wait(names: tuple[str, ...], tool: str | None, place: Place, as_json: bool) -> int:
-    """Wait until jobs have ended or paused: those named, or else all that there are now."""
+    """Wait until jobs have ended or paused. Without names, that is all that there are now."""
     from asyncrunner.cli.watching import watch
 
     if names and tool is not None:
