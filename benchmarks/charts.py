@@ -12,7 +12,7 @@ DRAWN = {
     "htcondor": ("submission",),
     "kubernetes": ("creation", "watch"),
 }
-WIDTH, LABELS, BARS, ROW, TOP = 600, 200, 320, 24, 34
+WIDTH, LABELS, BARS, ROW, TOP = 600, 220, 310, 24, 34
 # An image cannot know its page's colour, so it brings its own ground.
 _STYLE = """
 text { font: 13px system-ui, sans-serif; fill: #1f2328 } .title { font-weight: 600 } line { stroke: #1f2328 }
