@@ -9,17 +9,19 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from benchmarks import diagnosis, htcondor, kubernetes, scan, sizing, slurm
+from benchmarks import diagnosis, htcondor, kubernetes, scale, scan, sidecar, sizing, slurm
 
 BENCHMARKS = {
     "scan": scan,
     "slurm": slurm,
     "htcondor": htcondor,
     "kubernetes": kubernetes,
+    "scale": scale,
+    "sidecar": sidecar,
     "diagnosis": diagnosis,
     "sizing": sizing,
 }
-BY_DEFAULT = ("scan",)  # those that need neither root nor an input
+BY_DEFAULT = ("scan", "scale", "sidecar")  # those that need neither root nor an input
 
 
 def machine():

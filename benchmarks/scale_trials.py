@@ -1,6 +1,7 @@
 """The trials of `scale`. Each runs in a new process, on uvloop as the command does, and returns its figures."""
 
 import asyncio
+import gc
 import os
 import sqlite3
 import statistics
@@ -13,13 +14,16 @@ import psutil
 from asyncrunner import Config, Destination, Job, Rule, Runner, StateFolder
 from benchmarks import simulated_slurm, texts
 
+JOBS_PER_CALL = 2500
+
 
 def _config(backend, **destination):
     return Config(backends={"hpc": backend | {"poll": "1s"}}, destinations={"d": destination or {"memory": "1G"}})
 
 
-def _jobs(count):
-    return [Job(name=f"sample-{n}", tool="bwa", command=["bwa", "mem", "ref.fa", f"{n}.fq"]) for n in range(count)]
+def _jobs(count, first=0):
+    numbers = range(first, first + count)
+    return [Job(name=f"sample-{n}", tool="bwa", command=["bwa", "mem", "ref.fa", f"{n}.fq"]) for n in numbers]
 
 
 def _memory():
@@ -33,30 +37,40 @@ async def _until(runner, state, count):
 
 @contextmanager
 def _longest_block(figures):
-    """How late a timer of 5 ms has been at worst."""
+    """How late a timer of 5 ms has been at worst, and the longest pause for Python's garbage collector."""
 
     async def probe():
         while True:
             due = time.perf_counter() + 0.005
             await asyncio.sleep(0.005)
-            figures["longest block, ms"] = max(figures.get("longest block, ms", 0), 1000 * (time.perf_counter() - due))
+            note("longest block, ms", time.perf_counter() - due)
 
-    probing = asyncio.create_task(probe())
+    def time_collection(phase, _):
+        moments.append(time.perf_counter())
+        if phase == "stop":
+            note("longest collection, ms", moments.pop() - moments.pop())
+
+    def note(name, seconds):
+        figures[name] = max(figures.get(name, 0), 1000 * seconds)
+
+    probing, moments = asyncio.create_task(probe()), []
+    gc.callbacks.append(time_collection)
     yield
+    gc.callbacks.remove(time_collection)
     probing.cancel()
 
 
 async def live(folder, count):
-    """From one `submit_many` until all are seen running, and then five quiet polls."""
+    """From the first `submit_many` until all are seen running, and then five quiet polls."""
     figures, config = {}, _config(simulated_slurm.install(folder, "run"))
     async with Runner(config, f"{folder}/state") as runner:
         await runner.submit(Job(command="true"))
         await _until(runner, "running", 1)
-        before, jobs = _memory(), _jobs(count)
+        before = _memory()
         with _longest_block(figures):
             start = time.perf_counter()
-            await runner.submit_many(jobs)
-            del jobs
+            for first in range(0, count, JOBS_PER_CALL):
+                await runner.submit_many(_jobs(min(JOBS_PER_CALL, count - first), first))
             await _until(runner, "running", count + 1)
             figures["until all run, s"] = time.perf_counter() - start
             start = time.process_time()

@@ -36,7 +36,10 @@ def show(folder, batch, state_of):
     for index in range(batch["size"]):
         state, task = state_of(index), index if batch["size"] > 1 else "N/A"
         status, code = ENDS.get(state, (0, "0:0"))
-        times, label = f"{now - 100}|{now}", f"{job_id}_{index}" if batch["size"] > 1 else job_id
+        times, label = (
+            f"{batch['start']}|{batch['start'] + 3600 if state == 'RUNNING' else now}",
+            f"{job_id}_{index}" if batch["size"] > 1 else job_id,
+        )
         queue.append(
             f"{job_id}|{task}|{state}|{status}|0|0|0|{times}|1:00:00|{tres}|1|main|node{index % 500}|None|{where}\n"
         )
@@ -58,6 +61,7 @@ def _read(folder, job_id):
 def _sbatch(folder, words):
     batch = dict(word[2:].partition("=")[::2] for word in words[:-1])
     batch |= {"id": str(time.monotonic_ns() // 1000), "size": int(batch.get("array", "0-0")[2:]) + 1}
+    batch["start"] = int(time.time()) - 100
     with open(f"{folder}/batches/{batch['id']}", "x") as file:
         json.dump(batch, file)
     print(batch["id"])

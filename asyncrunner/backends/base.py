@@ -85,24 +85,24 @@ class Receipt(Struct, frozen=True):
     cursor: str | None = None
 
 
-class Queued(Struct, frozen=True):
+class Queued(Struct, frozen=True, gc=False):
     reason: str | None = None
     restarts: int = 0
 
 
-class Running(Struct, frozen=True):
+class Running(Struct, frozen=True, gc=False):
     since: float | None = None
     node: str | None = None
     restarts: int = 0
 
 
-class Over(Struct, frozen=True):
+class Over(Struct, frozen=True, gc=False):
     """Over for us, but still at the scheduler until it is removed."""
 
     outcome: Outcome
 
 
-class Ended(Struct, frozen=True):
+class Ended(Struct, frozen=True, gc=False):
     """Gone for good: it cannot start or go on. Reported once, after which the backend forgets the attempt."""
 
     outcome: Outcome

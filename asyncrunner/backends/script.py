@@ -154,7 +154,7 @@ def word(text: str) -> str:
     return f"'{escaped}'"
 
 
-class ExitRecord(Struct):
+class ExitRecord(Struct, gc=False):
     """What an attempt's script noted, with the codes that its command reported."""
 
     started_at: float | None = None

@@ -65,6 +65,9 @@ class Catalogue:
         self.words = list(self._users)
         self.long_words = [word for word in self.words if len(word) >= FAST_LITERAL]
         self.literals, self.long_literals = Literals(self.words), Literals(self.long_words)
+        self.verdict_literals = Literals(
+            word for word in self.long_words if any(families[user].voice == "verdict" for user in self._users[word])
+        )
 
     def fitting(self, text: str) -> list[Family]:
         """The families that a line fits if taken alone, in their order."""

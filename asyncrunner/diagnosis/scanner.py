@@ -6,7 +6,7 @@ import stat
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from functools import lru_cache
-from itertools import chain, islice
+from itertools import islice
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -108,15 +108,20 @@ class _Log:
 
     def _built_in(self, at_least: Voice, last_lines: list[str]) -> list[Clues]:
         """The latest line of each kind."""
-        catalogue, ending = built_in(), max(self._low, self._size - ENDING)
-        hits = chain(
-            search.hits(catalogue.literals, self._source, ending, self._size),
-            search.hits(catalogue.long_literals, self._source, self._low, ending),
-        )
+        catalogue, ending, far = built_in(), max(self._low, self._size - ENDING), max(self._low, self._size - FAR)
         found: dict[tuple[Weight, Cause], Clues] = {}
+
+        def hits() -> Iterator[tuple[int, int]]:
+            yield from search.hits(catalogue.literals, self._source, ending, self._size)
+            yield from search.hits(catalogue.long_literals, self._source, far, ending)
+            # From so far back, only a verdict can outrank a certain message.
+            is_settled = max((weight for weight, _ in found), default=None) is Weight.MESSAGE
+            literals = catalogue.verdict_literals if is_settled else catalogue.long_literals
+            yield from search.hits(literals, self._source, self._low, far)
+
         harmless: set[bytes] = set()  # so that a line that is repeated without end is judged once
         patience, budget = LINES_BEYOND_A_FINDING, MOST_JUDGED
-        for offset, _, raw in self._lines(hits):
+        for offset, _, raw in self._lines(hits()):
             if not budget or (found and not (patience := patience - 1)):
                 break
             if (gist := _NUMBER.sub(b"1", _STAMP.sub(b"", raw))) in harmless:

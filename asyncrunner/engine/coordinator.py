@@ -49,8 +49,11 @@ class Coordinator(Worker):
     def add(self, job: JobState) -> None:
         if job.plan.not_before:
             heapq.heappush(self._delayed, (job.plan.not_before, next(self._order), Ticket.of(job)))
-        else:
+        elif job.attempts or self._due:
             self._due.append(Ticket.of(job))
+        else:  # at once, so that a new job is stored once and not twice
+            self._resolve(Ticket.of(job))
+            return
         self.wake()
 
     @property
@@ -66,8 +69,10 @@ class Coordinator(Worker):
         return min(self._delayed[0][0] - time.time(), LONGEST_SLEEP) if self._delayed else None
 
     def _resolve_next(self, _: int) -> None:
-        if not (ticket := self._due.popleft()).is_valid:
-            return
+        if (ticket := self._due.popleft()).is_valid:
+            self._resolve(ticket)
+
+    def _resolve(self, ticket: Ticket) -> None:
         job, plan = ticket.job, ticket.job.plan
         if plan.placement:
             self._board.apply(job, lifecycle.placed, plan.placement, plan.answered, plan.alternatives)

@@ -68,9 +68,11 @@ class Crew:
             await pace.take(len(members))
             station = self.station(batches[key].backend)
             if batches[key].released:
-                station.monitor.watch(batches[key], members, at_once=True)
+                station.monitor.watch(batches[key], members)
             elif self._coordinator or any(job.cancelling for job in members):
                 station.dispatcher.resume(batches[key], members)
+        for backend in {batch.backend for batch in batches.values()}:
+            self.stations[backend].monitor.poll_now()
         await pace.each(others, self.route)
 
     def begin(self) -> None:

@@ -42,8 +42,10 @@ class Desk:
             name, spec = named
             if (job := known.get(name)) is None:
                 known[name] = job = lifecycle.admitted(name, spec, folder, time.time())
+                records.append(record_of(job))  # while it still waits: it may be rejected at once
                 self._add(job)
-            elif name not in elsewhere:
+                return
+            if name not in elsewhere:
                 self._resubmit(job, spec, folder, again)
             elif job.spec != spec:
                 amended[name] = job.spec = spec
@@ -91,7 +93,7 @@ class Desk:
                 self._retry(job, request.resources)
 
         async with self._holding(request.names) as (known, elsewhere):
-            ours = [job for job in known.values() if job.name not in elsewhere]
+            ours = [known[name] for name in dict.fromkeys(request.names) if name in known and name not in elsewhere]
             if request.action == "cancel":  # those that wait come first, or they would take the slots of the others
                 ours.sort(key=lambda job: job.state != "waiting")
             await self.crew.board.pace.each(ours, obey)
@@ -106,7 +108,8 @@ class Desk:
         for _ in range(CONTENDED_TRIES):
             async with self.admission:
                 board = self.crew.board.jobs
-                live, others = {name: board[name] for name in names if name in board}, set(names) - board.keys()
+                live = {name: board[name] for name in names if name in board}
+                others = set(names).difference(live)
                 if found := await self.team.claim(others) if self.team else (await self._look_up(others), set()):
                     try:
                         yield found[0] | live, found[1]
@@ -122,7 +125,7 @@ class Desk:
             return {}
         sought, self._sought = self._sought, set()
         found = await self._store.jobs_named(names | sought)
-        self._unused = sought - found.keys() - self.crew.board.jobs.keys()
+        self._unused = sought.difference(found)
         return {name: job for name, job in found.items() if name in names}
 
     def _add(self, job: JobState) -> None:

@@ -31,7 +31,7 @@ from asyncrunner.store.store import Store
 
 log = logging.getLogger("asyncrunner")
 
-LARGEST_BATCH = 5000  # it is formed in one piece, which blocks the event loop
+LARGEST_BATCH = 2500  # it is formed in one piece, which blocks the event loop
 MAX_BUSY_WAIT = 60
 SLOT_LOOK = 0.5  # seconds between looks for a slot that another handler has freed
 OUTAGE_LOOK = 5  # seconds between looks at the backend's health, while jobs wait that could go elsewhere
@@ -102,7 +102,7 @@ class Dispatcher(Worker):
 
     async def turn(self) -> float | None:
         await asyncio.sleep(0)  # lets the retry of the attempt that has freed a slot get here first
-        while self._board.pace.bursts and self._lanes and not self._open and not self._has_a_full_batch:
+        while self._board.pace.bursts and self._lanes and not self._open and not self._has_full_batches:
             await asyncio.sleep(0)
         if not self._outages.is_answering:
             self._divert()
@@ -147,8 +147,9 @@ class Dispatcher(Worker):
         return [placement for placement in job.plan.alternatives if self._is_answering(placement.terms.backend)]
 
     @property
-    def _has_a_full_batch(self) -> bool:
-        return any(len(lane.retries) + len(lane.fresh) >= LARGEST_BATCH for lane in self._lanes.values())
+    def _has_full_batches(self) -> bool:
+        enough = LARGEST_BATCH * self._backend.batches_at_once
+        return any(len(lane.retries) + len(lane.fresh) >= enough for lane in self._lanes.values())
 
     @property
     def _free_slots(self) -> int:
@@ -173,15 +174,17 @@ class Dispatcher(Worker):
         """False if other handlers have them all."""
         if self._store.handler and not self._backend.holds:
             raise Misconfigured("with a `database`, Jobs must be created suspended; grant the right to patch jobs")
-        most, pool = (
-            min(site.batch_limit * self._backend.batches_at_once, LARGEST_BATCH),
-            pool_of(self._name, site.host),
-        )
-        await self._board.pace.take(min(most, len(lane.retries) + len(lane.fresh)))
+        pool, at_once = pool_of(self._name, site.host), self._backend.batches_at_once
+        most = at_once * min(site.batch_limit, LARGEST_BATCH)
         wanted = min(self._free_slots, lane.allowance or most, most)
         room = await self._store.reserve(pool, self._backend.max_active, wanted)
-        self._form(lane, site, retries_only, room)
-        self._store.end_reservation(pool)
+        try:
+            for start in range(0, room, LARGEST_BATCH):
+                some = min(room - start, LARGEST_BATCH)
+                await self._board.pace.take(min(some, len(lane.retries) + len(lane.fresh)))
+                self._form(lane, site, retries_only, some)
+        finally:
+            self._store.end_reservation(pool)
         self._is_crowded_out = room < wanted
         return room > 0
 

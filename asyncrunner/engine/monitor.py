@@ -28,7 +28,6 @@ class _Followed:
     def __init__(self, batch: Batch, members: list[JobState]) -> None:
         self.batch = batch
         self.jobs = {job.attempt.index: job for job in members}
-        self.removing = {index for index, job in self.jobs.items() if job.step is Step.REMOVE}
 
 
 class Monitor(Worker):
@@ -39,22 +38,27 @@ class Monitor(Worker):
         self._store = store
         self._outages = health
         self._followed: dict[str, _Followed] = {}
+        self._removing: dict[str, set[int]] = {}  # by batch
         self._next_poll = 0.0
         self._soon = SOON
 
-    def watch(self, batch: Batch, members: list[JobState], *, at_once: bool = False) -> None:
+    def watch(self, batch: Batch, members: list[JobState]) -> None:
         if not self._followed:
             self._poll_within(min(FIRST_POLL, self._backend.poll_interval), is_first=True)
         self._followed[batch.key] = followed = _Followed(batch, members)
         self._backend.watch(batch, followed.jobs.keys())
-        if at_once or followed.removing:
-            self._poll_within(0)
+        if removing := {index for index, job in followed.jobs.items() if job.step is Step.REMOVE}:
+            self._removing[batch.key] = removing
+            self.poll_now()
+
+    def poll_now(self) -> None:
+        self._poll_within(0)
 
     def remove(self, job: JobState) -> None:
-        if followed := self._followed.get(job.attempt.batch or ""):  # else the dispatcher has it still
-            followed.removing.add(job.attempt.index)
+        if (key := job.attempt.batch or "") in self._followed:  # else the dispatcher has it still
+            self._removing.setdefault(key, set()).add(job.attempt.index)
             self._soon = SOON
-            self._poll_within(0)
+            self.poll_now()
 
     async def turn(self) -> float | None:
         if self._backend.is_idle:
@@ -72,7 +76,7 @@ class Monitor(Worker):
         if isinstance(problem, Misconfigured):
             raise problem
         await self._discard_twins(report.strays)
-        if report.unsettled or any(followed.removing for followed in self._followed.values()):
+        if report.unsettled or self._removing:
             self._poll_within(self._soon)
             self._soon = min(2 * self._soon, self._backend.poll_interval)
         else:
@@ -86,7 +90,7 @@ class Monitor(Worker):
 
     async def _remove(self) -> Unreachable | None:
         """Asked again before each poll, until one shows the attempts gone."""
-        doomed = [(followed.batch, set(followed.removing)) for followed in self._followed.values() if followed.removing]
+        doomed = [(self._followed[key].batch, set(indices)) for key, indices in self._removing.items()]
         if doomed:
             await self._store.flush()  # or a restart would take our own removal for someone else's
         for start in range(0, len(doomed), step := self._backend.batches_at_once):
@@ -101,6 +105,8 @@ class Monitor(Worker):
     def _apply(self, change: tuple[str, int, Observation]) -> None:
         key, index, observation = change
         job = (followed := self._followed[key]).jobs[index]
+        if _is_known(job, observation):  # as nearly all are after a restart
+            return
         match observation:
             case Queued(reason, restarts):
                 self._board.apply(job, lifecycle.queued, reason, restarts)
@@ -110,7 +116,10 @@ class Monitor(Worker):
                 self._board.apply(job, lifecycle.over, outcome)
             case Ended(outcome):
                 del followed.jobs[index]
-                followed.removing.discard(index)
+                if removing := self._removing.get(key):
+                    removing.discard(index)
+                    if not removing:
+                        del self._removing[key]
                 if not followed.jobs:
                     del self._followed[followed.batch.key]
                     followed.batch.ended = True
@@ -126,3 +135,10 @@ class Monitor(Worker):
                 # A Kubernetes twin has the name of the original, and can arrive only once that is gone.
                 if batch.abandoned or has_other_id or batch.ended:
                     await self._backend.discard(key, stray)
+
+
+def _is_known(job: JobState, observation: Observation) -> bool:
+    attempt = job.attempts[-1]
+    if type(observation) is Running:
+        return job.state == "running" and observation == Running(attempt.started_at, attempt.node, attempt.restarts)
+    return job.state == "queued" and observation == Queued(job.reason, attempt.restarts)

@@ -122,7 +122,7 @@ class Team(Worker):
                 self._store.hand_over(job)
                 self._board.drop(job)
                 self._crew.learner.forget(job)
-        if spare := self._spare_claims - self._board.jobs.keys():
+        if spare := self._spare_claims.difference(self._board.jobs):
             self._store.let_go(spare)
             self._undealt -= spare
         self._spare_claims = set()

@@ -50,6 +50,8 @@ def sharing(jobs: Iterable[JobState]) -> Iterator[JobState]:
         spec = job.spec
         job.origin = sys.intern(job.origin)
         force_setattr(spec, "tool", seen.setdefault(spec.tool, spec.tool))
+        if isinstance(spec.command, list):
+            spec.command[:] = map(seen.setdefault, spec.command, spec.command)
         if spec.name == job.name:
             job.name = spec.name
         for each in job.attempts:

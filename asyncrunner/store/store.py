@@ -92,10 +92,11 @@ class Store:
 
     async def jobs_named(self, names: Iterable[str]) -> dict[str, JobState]:
         """As last saved, whether or not that is committed yet."""
-        recent = {name: self._writer.uncommitted(name) for name in names}
-        older = [name for name, job in recent.items() if job is None]
+        wanted = set(names)
+        recent = self._writer.uncommitted(wanted)
+        older = list(wanted - recent.keys())
         found = await self._by_keys(JobState, schema.jobs.c.name, older) if older else []
-        return {job.name: job for job in (*found, *filter(None, recent.values()))}
+        return {job.name: job for job in found} | recent
 
     async def jobs(
         self, states: Collection[str] | None, tool: str | None = None, limit: int | None = None

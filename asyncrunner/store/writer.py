@@ -103,8 +103,8 @@ class Writer:
             self._task = asyncio.create_task(self._commit_all(), name="asyncrunner store")
         return self._noted
 
-    def uncommitted(self, name: str) -> JobState | None:
-        return self._noted.jobs.get(name) or self._committing.jobs.get(name)
+    def uncommitted(self, names: set[str]) -> dict[str, JobState]:
+        return {name: each.jobs[name] for each in (self._committing, self._noted) for name in each.jobs.keys() & names}
 
     async def flush(self) -> None:
         """Return once all that was saved so far is on disk. After a StateError it is kept, and tried again."""

@@ -1,5 +1,6 @@
 """Slurm's tools, as calls. Each raises Unreachable unless it gets a real answer."""
 
+import asyncio
 import re
 import shlex
 from collections.abc import Collection, Iterable, Mapping
@@ -57,7 +58,10 @@ class Commands:
         message = re.sub(r"sbatch: (error: )?(Batch job submission failed: )?", "", result.complaint)
         raise Busy(message) if kind == "passing" else Refusal("sbatch", message)
 
-    async def queue(self, cluster: str | None, name: str | None = None) -> list[str]:
+    async def queue(self, cluster: str | None, name: str) -> list[str]:
+        return (await self.whole_queue(cluster, name)).decode(errors="replace").split("\n")
+
+    async def whole_queue(self, cluster: str | None, name: str | None = None) -> bytes:
         """The user's jobs, ended ones included: all that `scontrol show job` would tell, in one query."""
         only = f"--name={name}" if name else ""
         command = f'squeue {_on(cluster)} {only} --noheader --all --user="$UID" --states=all'
@@ -65,7 +69,7 @@ class Commands:
         # With -M, squeue can complain of a cluster and still exit 0.
         if result.status or (not result.stdout and re.search("error: ", result.stderr)):
             raise Unreachable(f"squeue: {result.complaint}")
-        return result.text.split("\n")
+        return result.stdout
 
     async def accounts(
         self, cluster: str | None, ids: Collection[str], keys: dict[str, str], arrays: Collection[str]
@@ -77,7 +81,7 @@ class Commands:
             raise NoAccounting
         if result.status or (not result.stdout and "error: " in result.stderr):
             raise Unreachable(f"accounting: {result.complaint}")
-        return output.parse_accounts(result.text, keys, arrays)
+        return await asyncio.to_thread(output.parse_accounts, result.text, keys, arrays)
 
     async def records(self, batch: Batch, indices: Collection[int]) -> dict[int, ExitRecord]:
         return await workdir.exit_records(self._transport, batch.folder, indices)

@@ -1,7 +1,9 @@
 """Reading what Slurm's tools print."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Sequence
+from functools import lru_cache
+from sys import intern
 from typing import Literal
 
 from msgspec import Struct
@@ -59,33 +61,37 @@ def parse_queue_row(line: str) -> QueueRow | None:
         :14
     ]
     return QueueRow(
-        job_id=job_id,
-        tasks=tasks,
-        state=state,
+        job_id=intern(job_id),  # since thousands of rows have the same
+        tasks=intern(tasks),
+        state=intern(state),
         wait_status=_number(status) or 0,
         step_ran_out_of_memory=derived in (str(_OOM_STATUS), "0:125"),
         restarts=_number(restarts) or 0,
         may_requeue=requeue != "0",
         start=_number(start),
         end=_number(end),
-        time_limit=limit,
-        tres=tres,
+        time_limit=intern(limit),
+        tres=intern(tres),
         nodes=_number(nodes.partition("-")[0]) or 1,
-        partition=partition,
+        partition=intern(partition),
         node=_node(node),
-        reason=fields[14],
+        reason=intern(fields[14]),
     )
 
 
-def task_indices(text: str) -> Iterator[int]:
+def task_indices(text: str) -> Sequence[int]:
     """From `3-4,6-20:2%5`. A job that is no array is task 0."""
+    if text.isdecimal():
+        return (int(text),)
     if text in ("N/A", ""):
-        yield 0
-    for first, last, step in re.findall(r"(\d+)(?:-(\d+)(?::(\d+))?)?", text.partition("%")[0]):
-        yield from range(int(first), int(last or first) + 1, int(step or 1))
+        return (0,)
+    ranges = re.findall(r"(\d+)(?:-(\d+)(?::(\d+))?)?", text.partition("%")[0])
+    return [
+        index for first, last, step in ranges for index in range(int(first), int(last or first) + 1, int(step or 1))
+    ]
 
 
-class Account(Struct):
+class Account(Struct, gc=False):
     """What accounting has on one job or task."""
 
     label: str
@@ -97,7 +103,7 @@ class Account(Struct):
     node: str | None
     granted: Resources
     peak_mb: int | None = None
-    steps_out_of_memory: list[str] = []
+    steps_out_of_memory: tuple[str, ...] = ()
 
     @property
     def is_final(self) -> bool:
@@ -110,8 +116,9 @@ _ACCOUNT_ID = re.compile(r"(\d+)(?:_\[?([\d,:%-]+)\]?)?(?:\.(\w+))?")
 def parse_accounts(text: str, keys: dict[str, str], arrays: Collection[str] = ()) -> dict[tuple[str, int], Account]:
     """By job id and task. `keys` gives each id's batch, since ids start again when a cluster is rebuilt."""
     accounts: dict[tuple[str, int], Account] = {}
-    arrays = {*arrays, *re.findall(r"^(\d+)_", text, re.M)}
-    for line in text.split("\n"):
+    lines = text.split("\n")
+    arrays = {*arrays, *(line.partition("_")[0] for line in lines if "_" in line.partition("|")[0])}
+    for line in lines:
         fields = line.split("|", 9)
         if len(fields) < 10 or not (match := _ACCOUNT_ID.fullmatch(fields[0])) or match[1] not in keys:
             continue
@@ -126,11 +133,12 @@ def parse_accounts(text: str, keys: dict[str, str], arrays: Collection[str] = ()
                 account = Account(
                     label, _state(state), state, exit_code, _number(start), _number(end), _node(node), granted
                 )
-                accounts.update(((job_id, index), account) for index in task_indices(tasks))
-        elif owner := accounts.get((job_id, next(task_indices(tasks), 0))):
+                for index in task_indices(tasks):
+                    accounts[job_id, index] = account
+        elif owner := accounts.get((job_id, (task_indices(tasks) or (0,))[0])):
             owner.peak_mb = max(owner.peak_mb or 0, _mebibytes(rss)) or None  # 0 means never sampled
             if _state(state) == "OUT_OF_MEMORY" and step != "extern":
-                owner.steps_out_of_memory.append(label)
+                owner.steps_out_of_memory += (label,)
     return accounts
 
 
@@ -206,7 +214,7 @@ def _number(text: str) -> int | None:
 
 
 def _node(text: str) -> str | None:
-    return None if text in ("", "None assigned", "(null)", "n/a") else text
+    return None if text in ("", "None assigned", "(null)", "n/a") else intern(text)
 
 
 def _mebibytes(text: str) -> int:
@@ -216,12 +224,14 @@ def _mebibytes(text: str) -> int:
         return 0
 
 
+@lru_cache(maxsize=256)
 def _clock_seconds(text: str) -> int:
     match = re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)", text)
     days, hours, minutes, seconds = map(int, match.groups("0")) if match else (0, 0, 0, 0)
     return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
 
 
+@lru_cache(maxsize=256)
 def _granted(tres: str, seconds: int) -> Resources:
     amounts = dict(part.split("=", 1) for part in tres.split(",") if "=" in part)
     memory = amounts.get("mem", "")

@@ -1,16 +1,18 @@
 """Following the batches on one cluster: one squeue a poll, and sacct only for what has ended."""
 
-import re
+import asyncio
 import time
-from collections import defaultdict
 from collections.abc import Collection
+from operator import itemgetter
 
-from asyncrunner.backends.base import Ended, Over, Queued, Receipt, Report, Running, TwinWatch, Unreachable
+from msgspec import Struct
+
+from asyncrunner.backends.base import Ended, Over, Receipt, Report, TwinWatch, Unreachable
 from asyncrunner.backends.script import ExitRecord
-from asyncrunner.backends.slurm import verdict
+from asyncrunner.backends.slurm import queue, verdict
 from asyncrunner.backends.slurm.commands import Commands, NoAccounting
-from asyncrunner.backends.slurm.options import NAME_PREFIX
-from asyncrunner.backends.slurm.output import Account, QueueRow, parse_queue_row, task_indices
+from asyncrunner.backends.slurm.output import Account, QueueRow, task_indices
+from asyncrunner.backends.slurm.queue import Rows
 from asyncrunner.model.outcome import Evidence, Outcome, refusal
 from asyncrunner.model.state import Batch
 
@@ -24,18 +26,13 @@ LOST = 60  # unexplained: an exit record can take this long to show on NFS
 STALE_ACCOUNT = 300  # gone from the queue while accounting says that it runs
 
 _MAY_COME_BACK = frozenset({"PREEMPTED", "NODE_FAIL", "BOOT_FAIL"})
-_OUR_NAME = re.compile(rf"\|{NAME_PREFIX}([\w-]+)$")
 
 
-class _Task:
-    __slots__ = ("in_queue", "removed", "row", "shown", "since")
-
-    def __init__(self) -> None:
-        self.row: QueueRow | None = None  # as last seen
-        self.in_queue = False
-        self.shown: Queued | Running | None = None
-        self.since: float | None = None  # when it was first seen ended, missing or hopeless
-        self.removed = False
+class _Task(Struct, gc=False):
+    row: QueueRow | None = None  # as last seen
+    in_queue: bool = False
+    since: float | None = None  # when it was first seen ended, missing or hopeless
+    removed: bool = False
 
     @property
     def final_row(self) -> QueueRow | None:
@@ -52,8 +49,7 @@ class _Watched:
         self.batch = batch
         self.job_id = batch.external_id
         self.tasks = {index: _Task() for index in indices}
-        self.lines: list[str] | None = None
-        self.rows: dict[str, QueueRow | None] = {}  # by line
+        self.rows: Rows | None = None  # until it has been looked for
         self.in_doubt: set[int] = set()  # the tasks whose `since` is set
 
 
@@ -67,6 +63,8 @@ class Watcher:
         self._cluster = cluster
         self._watched: dict[str, _Watched] = {}
         self._accounting_problem: Unreachable | None = None
+        self._last_answer: int | None = None  # its hash
+        self._held: list[tuple[str, str]] = []
         self.twins = TwinWatch()
 
     @property
@@ -77,7 +75,7 @@ class Watcher:
         self._watched[batch.key] = _Watched(batch, indices)
 
     def has_seen(self, key: str) -> bool:
-        return key in self._watched and bool(self._watched[key].lines)
+        return key in self._watched and bool(self._watched[key].rows)
 
     def note_removal(self, key: str, indices: Collection[int]) -> None:
         if watched := self._watched.get(key):
@@ -87,39 +85,44 @@ class Watcher:
     async def poll(self, report: Report) -> None:
         batches = list(self._watched.values())  # one that is added meanwhile may not be in this answer
         try:
-            lines = await self._commands.queue(self._cluster)
+            answer = await self._commands.whole_queue(self._cluster)
         except Unreachable:
             _restart_clocks(batches)
             raise
-        by_id: dict[str, list[str]] = defaultdict(list)
-        for line in lines:
-            by_id[line.partition("|")[0]].append(line)
-        for watched in batches:
-            # The key is in the job's name and in its folder. An id alone may be from a cluster since rebuilt.
-            if (mine := [line for line in by_id[watched.job_id] if watched.batch.key in line]) != watched.lines:
-                self._read(watched, mine, report)
-        report.strays += self._strays(lines)
+        if hash(answer) != self._last_answer or any(watched.rows is None for watched in batches):
+            known = {(watched.job_id, watched.batch.key): watched.rows for watched in batches}
+            changed, self._held = await asyncio.to_thread(queue.changes, answer, known)
+            for watched in batches:
+                if (rows := changed.get((watched.job_id, watched.batch.key))) is not None:
+                    self._read(watched, rows, report)
+                    await _make_way(watched.tasks)
+            self._last_answer = hash(answer)
+        report.strays += [
+            (key, Receipt(job_id, self._cluster))
+            for key, job_id in self._held
+            if not (key in self._watched and self._watched[key].job_id == job_id)
+        ]
         await self._find_hopeless(batches, report)
-        if left := {w: indices for w in batches if (indices := [i for i in w.in_doubt if w.tasks[i].has_left])}:
+        if left := await _have_left(batches):
             await self._settle(left, report)
         elif self._accounting_problem and batches:
             await self._ask_accounting([batches[0].job_id], ())  # only to hear when it is back
         report.problem = report.problem or self._accounting_problem
 
-    def _read(self, watched: _Watched, lines: list[str], report: Report) -> None:
-        watched.lines = lines
-        watched.rows = {line: watched.rows.get(line) or parse_queue_row(line) for line in lines}
-        rows = {index: row for row in watched.rows.values() if row for index in task_indices(row.tasks)}
+    def _read(self, watched: _Watched, by_line: Rows, report: Report) -> None:
+        watched.rows = by_line
+        rows = {index: row for row in by_line.values() if row for index in task_indices(row.tasks)}
         now = time.time()
         for index, task in watched.tasks.items():
-            row = rows.get(index)
-            if row is not None and row is task.row and task.in_queue:
+            row, before = rows.get(index), task.row
+            if row is not None and row is before and task.in_queue:
                 continue
             had_left = task.has_left
-            task.row, task.in_queue = row or task.row, row is not None
-            if row and not row.is_final and (shown := verdict.progress(row)) != task.shown:
-                task.shown = shown
-                report.changes.append((watched.batch.key, index, shown))
+            task.row, task.in_queue = row or before, row is not None
+            if row and not row.is_final:
+                shown = verdict.progress(row)
+                if before is None or before.is_final or shown != verdict.progress(before):
+                    report.changes.append((watched.batch.key, index, shown))
             if task.has_left or (row and verdict.seems_hopeless(row)):
                 if task.since is None or had_left != task.has_left:
                     task.since = now
@@ -128,19 +131,10 @@ class Watcher:
                 task.since = None
                 watched.in_doubt.discard(index)
 
-    def _strays(self, lines: list[str]) -> list[tuple[str, Receipt]]:
-        held = ((line.partition("|")[0], _OUR_NAME.search(line)) for line in lines if "|JobHeld" in line)
-        return [
-            (name[1], Receipt(job_id, self._cluster))
-            for job_id, name in held
-            if name
-            and job_id.isdecimal()
-            and not (name[1] in self._watched and self._watched[name[1]].job_id == job_id)
-        ]
-
     async def _find_hopeless(self, batches: list[_Watched], report: Report) -> None:
         verdicts: dict[QueueRow, bool] = {}
         for watched in batches:
+            await _make_way(watched.in_doubt)
             for index in watched.in_doubt:
                 task = watched.tasks[index]
                 if task.has_left or not (row := task.row):
@@ -161,15 +155,17 @@ class Watcher:
         ids: list[str] = []
         for watched, indices in left.items():
             # A task that never started is found only under its array's id.
-            by_task = all((row := watched.tasks[i].final_row) and row.node for i in indices)
+            by_task = len(indices) < watched.batch.size and all(
+                (row := watched.tasks[i].final_row) and row.node for i in indices
+            )
             ids += [task_id(watched.batch, i) for i in indices] if by_task else [watched.job_id]
         accounts, accounting = await self._ask_accounting(ids, left)
-        known_arrays = {job_id for job_id, _ in accounts}
+        known_arrays = set(map(itemgetter(0), accounts))
         for watched, indices in left.items():
             final = {i: a for i in indices if (a := accounts.get((watched.job_id, i))) and a.is_final}
             troubled = [i for i in indices if not verdict.is_plain_success(watched.tasks[i].final_row, final.get(i))]
             records = await self._commands.records(watched.batch, troubled) if troubled else {}
-            siblings_known = bool(watched.lines) or watched.job_id in known_arrays
+            siblings_known = bool(watched.rows) or watched.job_id in known_arrays
             for index in indices:
                 task, account = watched.tasks[index], accounts.get((watched.job_id, index))
                 record = records.get(index) or ExitRecord()
@@ -186,6 +182,7 @@ class Watcher:
                     watched.in_doubt.remove(index)
             if not watched.tasks:
                 del self._watched[watched.batch.key]
+            await _make_way(indices)
 
     async def _ask_accounting(
         self, ids: list[str], batches: Collection[_Watched]
@@ -200,6 +197,21 @@ class Watcher:
         except NoAccounting:
             pass
         return {}, False
+
+
+async def _have_left(batches: list[_Watched]) -> dict[_Watched, list[int]]:
+    left: dict[_Watched, list[int]] = {}
+    for watched in batches:
+        if indices := [index for index in watched.in_doubt if watched.tasks[index].has_left]:
+            left[watched] = indices
+            await _make_way(indices)
+    return left
+
+
+async def _make_way(handled: Collection[int]) -> None:
+    """For the event loop's other work, after a large batch."""
+    if len(handled) > 100:
+        await asyncio.sleep(0)
 
 
 def _waited(task: _Task) -> float:
