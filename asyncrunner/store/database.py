@@ -86,7 +86,7 @@ class Database(ABC):
             raise self._unusable(f"no answer within {patience}s") from None
         except (sa.exc.OperationalError, sa.exc.InterfaceError, OSError) as error:
             raise self._unusable(getattr(error, "orig", None) or error) from None
-        except (sa.exc.DatabaseError, msgspec.DecodeError) as error:
+        except (sa.exc.DatabaseError, msgspec.DecodeError, UnicodeDecodeError) as error:
             raise self._damaged(getattr(error, "orig", None) or error) from None
 
     def _update(self, connection: sa.Connection) -> None:

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import socket
 import time
 from pathlib import Path
@@ -34,11 +35,14 @@ class Folder:
     def database_url(self) -> str | None:
         """If its jobs are in PostgreSQL."""
         try:
-            return self._pointer.read_text(errors="replace").strip()
+            url = self._pointer.read_text(errors="replace").strip()
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError as error:
             raise StateError(f"cannot use the state in {self.path} ({error.strerror}); be its owner") from None
+        if not re.fullmatch(r"postgres[\w+]*://.*", url):
+            raise StateError(f"{self._pointer} is damaged; write the database's URL in it, or give another `--state`")
+        return url
 
     def point_to(self, url: str) -> None:
         """So that commands find the jobs without the config. It is private, since it may have a password."""

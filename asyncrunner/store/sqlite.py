@@ -1,31 +1,46 @@
 """The default database: a file in the state folder, with one runner."""
 
 import os
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TypeVar
 
 import sqlalchemy as sa
 
 from asyncrunner.model.errors import StateError
-from asyncrunner.store import schema
+from asyncrunner.store import migrations, schema
 from asyncrunner.store.database import Database, Work
 from asyncrunner.store.folder import Folder, Taken
+from asyncrunner.store.soundness import find_damage
 
 T = TypeVar("T")
 
 BUSY_TIMEOUT_S = 30
+_SMALLEST_PAGE = 512
 
 
-def engine_for(path: Path) -> sa.Engine:
+def engine_for(path: Path, mode: str = "rw") -> sa.Engine:
     engine = sa.create_engine(
-        sa.URL.create("sqlite", database=str(path)),
+        sa.URL.create("sqlite", database=path.as_uri(), query={"uri": "true", "mode": mode}),
         # We begin transactions ourselves, and statements with thousands of rows are large to keep.
         connect_args={"timeout": BUSY_TIMEOUT_S, "isolation_level": None, "cached_statements": 8},
     )
     # An id that is stored, released and then lost in a power cut would run twice.
     sa.event.listen(engine, "connect", lambda connection, _: connection.execute("PRAGMA synchronous=FULL"))
     return engine
+
+
+@contextmanager
+def _once(path: Path, mode: str) -> Iterator[sa.Connection]:
+    """One transaction, after which the file is closed."""
+    engine = engine_for(path, mode)
+    try:
+        with engine.begin() as connection:
+            connection.exec_driver_sql("BEGIN")
+            yield connection
+    finally:
+        engine.dispose()
 
 
 class Sqlite(Database):
@@ -45,13 +60,14 @@ class Sqlite(Database):
 
     def _open_as_runner(self) -> None:
         on_network = self._folder.is_on_network()
+        self._examine()
         self._folder.claim()
         if self._folder.database_url():
             raise StateError(
                 f"the jobs of {self.name} are in PostgreSQL; set `database` in the config, or give another `--state`"
             )
-        if not self._folder.database.exists():  # made here so that it is private: jobs' env is in it
-            os.close(os.open(self._folder.database, os.O_WRONLY | os.O_CREAT, 0o600))
+        if not self._folder.database.exists():
+            self._create()
         found = self.reading(self._format)
         with closing(self._engine.connect()) as connection:
             # The write-ahead log is quicker, but needs memory that is shared by all who use the file.
@@ -61,6 +77,7 @@ class Sqlite(Database):
 
     def _open_as_guest(self) -> None:
         folder = self._folder
+        self._examine()
         if folder.database.exists() and folder.is_on_network() and (runner := folder.runner()):
             with open(folder.database, "rb") as file:
                 if file.read(20)[18:] == b"\2\2":  # in write-ahead mode: a local disk there, exported to here
@@ -80,6 +97,31 @@ class Sqlite(Database):
                 self.writing(self._update)
             finally:
                 folder.release()
+
+    def _create(self) -> None:
+        """Under another name, so that an empty file is never one of ours."""
+        draft = self._folder.database.with_suffix(".new")
+        draft.unlink(missing_ok=True)
+        os.close(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600))  # private: jobs' env is in it
+        with _once(draft, "rw") as connection:
+            migrations.create(connection)
+        draft.replace(self._folder.database)
+
+    def _examine(self) -> None:
+        """Raises StateError, having changed nothing. A runner that is alive has done this already."""
+        path = self._folder.database
+        log = Path(f"{path}-wal")
+        if self._folder.database_url() or not (path.exists() or log.exists()) or self._folder.runner():
+            return
+        # SQLite would start such a file anew, or fill its end with zeros, and jobs that have run would run again.
+        if not path.is_file():
+            raise self._damaged("it is not a file" if path.exists() else f"only {log.name} is left of it")
+        if not (size := path.stat().st_size) or size % _SMALLEST_PAGE:
+            raise self._damaged("it is cut short")
+        # On closing, a writer would move a crashed runner's log into the file, and a reader leave an empty log behind.
+        with _once(path, "ro" if log.exists() else "rw") as connection:
+            if (found := self._format(connection)) and (damage := find_damage(connection, found)):
+                raise self._damaged(damage)
 
     def _unusable(self, why: object) -> StateError:
         return StateError(f"cannot use the state in {self.name}: {why}; check its disk's space and its permissions")

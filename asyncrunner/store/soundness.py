@@ -1,0 +1,39 @@
+"""Reading a SQLite file through, so that damage is found before anything is written on top of it."""
+
+from typing import Any
+
+import msgspec
+import sqlalchemy as sa
+
+from asyncrunner.model.history import History
+from asyncrunner.model.placement import Terms
+from asyncrunner.model.records import BackendHealth
+from asyncrunner.model.settings import BackendSettings
+from asyncrunner.model.state import Batch, JobState
+from asyncrunner.store import schema
+from asyncrunner.store.codec import Codec
+
+_KINDS: dict[sa.Table, Any] = {
+    schema.placements: Terms,
+    schema.jobs: JobState,
+    schema.batches: Batch,
+    schema.backends: BackendSettings,
+    schema.health: BackendHealth,
+    schema.histories: History,
+    schema.requests: dict,
+}
+
+
+def find_damage(connection: sa.Connection, stored_format: int) -> str | None:
+    """In words, the first that there is. Of an earlier format's rows, we know only that they are JSON."""
+    if (verdict := connection.exec_driver_sql("PRAGMA integrity_check(1)").scalar_one()) != "ok":
+        return str(verdict).splitlines()[-1]
+    for table, kind in _KINDS.items():
+        decode = Codec().decoder(kind if stored_format == schema.FORMAT else dict, connection)
+        with connection.exec_driver_sql(f"SELECT rowid, CAST(body AS BLOB) FROM {table.name}") as rows:
+            for number, body in rows:
+                try:
+                    decode(body)
+                except (msgspec.DecodeError, UnicodeDecodeError) as error:
+                    return f"row {number} of {table.name}: {error}"
+    return None
