@@ -16,6 +16,7 @@ T = TypeVar("T")
 Reader = Callable[[Any], T]
 
 MAX_NAME = 1000
+MAX_WORD = 131_071  # bytes: Linux starts no program with a longer argument or variable
 _NULLS = ("", "~", "null", "Null", "NULL")
 _VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _DECIMAL = re.compile(r"-?(?:[0-9]{1,18}\.[0-9]*|\.[0-9]+|[0-9]{1,18})(?:[eE][-+]?[0-9]{1,2})?")
@@ -79,6 +80,13 @@ def filled(value: Any) -> str:
 def name(value: Any) -> str:
     if len(result := filled(value)) > MAX_NAME:
         raise InputError(f"it is longer than {MAX_NAME} characters; shorten it")
+    return result
+
+
+def argument(value: Any) -> str:
+    result = text(value)
+    if len(result) > MAX_WORD // 4 and len(result.encode()) > MAX_WORD:
+        raise InputError(f"it is longer than the {MAX_WORD:,} bytes that Linux allows; put it in a script or a file")
     return result
 
 
@@ -190,7 +198,13 @@ def _variable_name(value: Any) -> str:
     return result
 
 
-environment = map_of(text, _variable_name)
+def environment(value: Any) -> dict[str, str]:
+    variables = map_of(text, _variable_name)(value)
+    for key, item in variables.items():
+        _under(key, argument, f"{key}={item}")
+    return variables
+
+
 RESOURCES: dict[str, Reader[Any]] = {
     "cores": whole(),
     "memory": size,

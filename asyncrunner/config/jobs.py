@@ -17,21 +17,16 @@ from asyncrunner.model.resources import Resources, parse_resources
 from asyncrunner.model.spec import Destination, Job, is_same_job
 
 _EMPTY: dict[str, object] = {"env": {}, "scan": [], "labels": {}}
-MAX_WORD = 131_071  # bytes: Linux starts no program with a longer argument or variable
-
-
-def _word(value: Any) -> str:
-    word = fields.text(value)
-    if len(word) > MAX_WORD // 4 and len(word.encode()) > MAX_WORD:
-        raise InputError(f"it is longer than the {MAX_WORD:,} bytes that Linux allows; put it in a script or a file")
-    return word
+MAX_COMMAND = 2 * 2**20  # bytes: what Linux usually allows for all arguments together
 
 
 def _command(value: Any) -> str | list[str]:
-    words = fields.list_of(_word)(value)
+    words = fields.list_of(fields.argument)(value)
     if not words or not words[0].strip():
         raise InputError("it is empty; give a line of shell, or a list of a program and its arguments")
     if isinstance(value, list | tuple):
+        if len(" ".join(words).encode()) > MAX_COMMAND:
+            raise InputError(f"it is longer than {MAX_COMMAND >> 20} MiB; put its arguments in a file")
         return words
     if "\xa0" in words[0] and " " not in words[0]:
         raise InputError("its spaces are no-break spaces, as in text copied from a web page; type them again")

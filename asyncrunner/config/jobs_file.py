@@ -10,7 +10,7 @@ from typing import Any
 
 from asyncrunner.config import fields
 from asyncrunner.config.jobs import READERS, read_job
-from asyncrunner.config.text_file import TextFile
+from asyncrunner.config.text_file import MAX_PARSED, TextFile
 from asyncrunner.model.errors import InputError, under
 from asyncrunner.model.spec import Job
 
@@ -82,6 +82,10 @@ def _from_yaml(file: TextFile) -> list[Any]:
 
 
 def _from_json(line: str) -> Any:
+    if len(line) > MAX_PARSED:
+        raise InputError(f"the line has over {MAX_PARSED:,} characters; write one job a line, and its data in a file")
+    if re.match(r"\s*\[\s*(\{|$)", line):
+        raise InputError("this is a list, not one job a line; end the file's name in .json")
     try:
         # A byte order mark in mid-file comes of joining files.
         return json.loads(

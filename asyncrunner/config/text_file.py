@@ -9,6 +9,10 @@ from asyncrunner.model.errors import InputError
 
 Keys = tuple[str | int, ...]
 
+MAX_BYTES = 128 * 2**20
+MAX_LINES = 1_000_000  # and so, jobs
+MAX_PARSED = 4_000_000  # characters given to a parser at once, whose result can be hundreds of times as large
+
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -29,12 +33,20 @@ class TextFile:
             self._text = self._decoded()
         return self._text
 
+    def read_document(self) -> str:
+        """For YAML and XML, which are parsed in one piece."""
+        if len(text := self.read()) > MAX_PARSED:
+            raise self.error(f"it has over {MAX_PARSED:,} characters; shorten it, or put jobs in a .jsonl file", 1)
+        return text
+
     def _decoded(self) -> str:
         try:
             with open(os.path.expanduser(self.name), "rb") as file:
-                data = file.read()
+                data = file.read(MAX_BYTES + 1)
         except OSError as error:
             raise InputError(f"cannot read it ({error.strerror}); check the path", file=self.name) from None
+        if len(data) > MAX_BYTES:
+            raise InputError(f"it is larger than {MAX_BYTES >> 20} MiB; check the path, or split it", file=self.name)
         encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8")
         try:
             text = data.decode(encoding).lstrip("\ufeff")
@@ -45,6 +57,8 @@ class TextFile:
         text = text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
         if (nul := text.find("\0")) >= 0:
             raise self.error("this is not UTF-8 text (it has a NUL); save it as UTF-8", text.count("\n", 0, nul) + 1)
+        if text.count("\n", 0, -1) >= MAX_LINES:
+            raise self.error(f"it has over {MAX_LINES:,} lines; split it", MAX_LINES + 1)
         return text
 
     def error(self, problem: str, line: int) -> InputError:

@@ -1,17 +1,20 @@
 """YAML as dicts, lists and text. No type is guessed, so `007`, `1.10` and `no` stay as they were typed."""
 
 import warnings
+from itertools import chain
 from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.scanner import Scanner
 
 from asyncrunner.config.fields import Unquoted
 from asyncrunner.config.text_file import Keys, TextFile
 
 MAX_DEPTH = 50
 MAX_VALUES = 2_000_000  # counting each use of an alias, which is what makes a small file large
+_CHARACTERS_PER_VALUE = 100  # a long text counts for several
 
 _SYNTAX_CURE = (
     "check the indentation (spaces, not tabs), and put text that has `: ` or ` #` or starts with a sign in quotes"
@@ -19,10 +22,12 @@ _SYNTAX_CURE = (
 
 
 def read_yaml(file: TextFile) -> Any:
-    text = file.read()
+    text = file.read_document()
+    yaml = YAML(typ="base", pure=True)
+    yaml.Scanner = _ShallowScanner
     try:
         with warnings.catch_warnings(action="ignore"):
-            documents = [node for node in YAML(typ="base", pure=True).compose_all(text) if node.value != ""]
+            documents = [node for node in yaml.compose_all(text) if node.value != ""]
     except MarkedYAMLError as error:
         # An unclosed quote or bracket is noticed far from where it was opened.
         unclosed = error.context_mark and any(word in str(error.context) for word in ("quoted", "flow", "simple key"))
@@ -39,11 +44,20 @@ def read_yaml(file: TextFile) -> Any:
     return _Converter(file, text).convert(documents[0], ()) if documents else None
 
 
+class _ShallowScanner(Scanner):
+    """The usual one looks back over every open bracket at each token, and so takes seconds to give up."""
+
+    def fetch_flow_collection_start(self, *arguments: Any, **named: Any) -> None:
+        if self.flow_level > MAX_DEPTH:
+            raise RecursionError
+        super().fetch_flow_collection_start(*arguments, **named)
+
+
 class _Converter:
     def __init__(self, file: TextFile, text: str) -> None:
         self._file = file
         self._text = text
-        self._sizes: dict[int, int] = {}
+        self._sizes: dict[tuple[int, int], int] = {}  # by node and depth, since an alias may lie deeper than its anchor
 
     def convert(self, node: Node, keys: Keys) -> Any:
         line = node.start_mark.line + 1
@@ -84,8 +98,8 @@ class _Converter:
         if depth > MAX_DEPTH:
             raise self._file.error(f"it contains itself, or is nested over {MAX_DEPTH} deep", node.start_mark.line + 1)
         if isinstance(node, ScalarNode):
-            return 1
-        if id(node) not in self._sizes:
-            children = [value for _, value in node.value] if isinstance(node, MappingNode) else node.value
-            self._sizes[id(node)] = 1 + sum(self._size(child, depth + 1) for child in children)
-        return self._sizes[id(node)]
+            return 1 + len(node.value) // _CHARACTERS_PER_VALUE
+        if (place := (id(node), depth)) not in self._sizes:
+            children = chain.from_iterable(node.value) if isinstance(node, MappingNode) else node.value
+            self._sizes[place] = 1 + sum(self._size(child, depth + 1) for child in children)
+        return self._sizes[place]

@@ -201,6 +201,8 @@ def _parse(text: str) -> ast.expr:
             return ast.parse(" ".join(text.splitlines()).strip(), mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         problem = error.msg if isinstance(error, SyntaxError) else "it is nested too deeply"
+        if "\xa0" in text:
+            raise InputError(f"{text!r} has no-break spaces, as in text from a web page; type them again") from None
         raise InputError(
             f"{text!r} is not an expression ({problem}); write it in Python's syntax, "
             "as in `memory_limit_reached and attempt <= 3` or `attempt * 30`"

@@ -45,7 +45,7 @@ def read_xml(file: TextFile) -> Element:
     parser.StartElementHandler, parser.EndElementHandler = start, lambda tag: stack.pop()
     parser.CharacterDataHandler, parser.StartDoctypeDeclHandler = text, doctype
     try:
-        parser.Parse(file.read(), True)
+        parser.Parse(file.read_document(), True)
     except expat.ExpatError as error:
         cure = "close each tag and quote, and write < as &lt; and & as &amp;, in conditions too"
         raise file.error(f"this is not XML: {expat.ErrorString(error.code)}; {cure}", error.lineno) from None

@@ -1,0 +1,79 @@
+"""Files as people save and type them, and files past the limits."""
+
+import json
+
+import pytest
+
+from asyncrunner import Config, InputError, Resources, import_job_conf, load_jobs
+from asyncrunner.config import text_file
+from asyncrunner.config.config import routing_of
+from tests.support.helpers import write
+
+CONFIG = """\
+backends:
+  no:
+    type: local
+    workdir: mes tâches
+
+destinations:
+  2024:
+    backend: no
+    memory: 4 GB
+    walltime: 1-00:00:00
+    env: {DEBUG: no, VERSION: 1.10}
+default: 2024
+"""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", " \n\n"])
+def test_a_config_however_saved(encoding, newline, tmp_path):
+    routing = routing_of(write("où ça/my config.yaml", CONFIG.replace("\n", newline).encode(encoding)))
+    terms = routing.members("2024")[0].placement().terms
+    assert routing.backends["no"].workdir == str(tmp_path / "où ça/mes tâches")
+    assert terms.request == Resources(memory_mb=4096, walltime_s=86400)
+    assert terms.env == {"DEBUG": "no", "VERSION": "1.10"}
+
+
+def test_a_pasted_condition_is_told_of_its_spaces():
+    with pytest.raises(InputError, match="no-break spaces"):
+        Config(destinations={"d": {"resubmit": [{"condition": "attempt\xa0<\xa03"}]}})
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_json_list_under_the_wrong_name_is_told_the_right_one(indent):
+    with pytest.raises(InputError, match=r"j.jsonl:1: .*end the file's name in \.json$"):
+        load_jobs(write("j.jsonl", json.dumps([{"command": "a"}], indent=indent)))
+
+
+CHAIN = "- &a0 {command: a}\n" + "".join(f"- &a{n + 1} {{<<: *a{n}}}\n" for n in range(600))
+PAST_A_LIMIT = {
+    "lines.txt": (lambda: "true\n" * 1_000_001, "over 1,000,000 lines"),
+    "long.yaml": (lambda: "- command: a\n" * 400_000, "over 4,000,000 characters"),
+    "long.jsonl": (lambda: '{"command": [' + "1," * 2_000_000 + "1]}", "over 4,000,000 characters"),
+    "brackets.yaml": (lambda: "[" * 100_000, "more than 50 deep"),
+    "merges.yaml": (lambda: CHAIN, "over 50 deep"),
+    "texts.yaml": (lambda: f"- command: [&a {'x' * 100_000}{', *a' * 2000}]", "fewer aliases"),
+    "arguments.jsonl": (lambda: json.dumps({"command": ["a" * 100_000] * 21}), "command: it is longer than 2 MiB"),
+    "variable.jsonl": (lambda: json.dumps({"command": "a", "env": {"A": "é" * 65_535}}), "env.A: .*131,071 bytes"),
+}
+
+
+@pytest.mark.parametrize("name", PAST_A_LIMIT)
+def test_past_a_limit(name):
+    text, complaint = PAST_A_LIMIT[name]
+    with pytest.raises(InputError, match=rf"{name}:\d+: .*{complaint}"):
+        load_jobs(write(name, text()))
+
+
+def test_at_a_limit():
+    job = {"command": ["a" * 131_071] * 16, "env": {"A": "b" * 131_069}}
+    [loaded] = load_jobs(write("j.jsonl", "\n" * 999_999 + json.dumps(job) + "\n"))
+    assert (loaded.command, loaded.env) == (job["command"], job["env"])
+
+
+@pytest.mark.parametrize("load", [load_jobs, Config.load, import_job_conf])
+def test_an_endless_file_is_not_read_to_its_end(load, monkeypatch):
+    monkeypatch.setattr(text_file, "MAX_BYTES", 2**20)
+    with pytest.raises(InputError, match="larger than 1 MiB"):
+        load("/dev/zero")
