@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 SOURCES := pyproject.toml setup.py _scan/_scan.pyx _scan/kernel.c $(wildcard _scan/*.h)
 
-.PHONY: install demo test test-clusters test-galaxy bench fuzz lint format clean
+.PHONY: install demo test test-clusters test-galaxy bench fuzz fuzz-scanner lint format clean
 
 install: .venv/installed
 
@@ -48,9 +48,16 @@ build/snakemake/installed:
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check snakemake snakemake-executor-plugin-slurm
 	touch $@
 
+FUZZ_SECONDS ?= 30
+PARSERS := conditions quantities slurm htcondor_ads event_log kubernetes job_conf config jobs
+fuzz: $(PARSERS:%=fuzz-%) fuzz-scanner
+
+fuzz-%: install
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check atheris
+	$(BIN)/python -m tests.fuzz $* build/fuzzing/$* -max_total_time=$(FUZZ_SECONDS)
+
 # Needs clang with libFuzzer.
-FUZZ_SECONDS ?= 60
-fuzz:
+fuzz-scanner:
 	mkdir -p build/corpus
 	clang -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all _scan/check.c _scan/kernel.c -o build/fuzz
 	build/fuzz build/corpus -max_len=10000 -len_control=0 -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=build/
