@@ -23,8 +23,8 @@ from tests.support.helpers import AWKWARD_TEXT
 
 
 @cache
-def _engine_for(path):
-    engine = engine_for(path)
+def _engine_for(*arguments):
+    engine = engine_for(*arguments)
     sa.event.listen(engine, "connect", lambda connection, _: connection.execute("PRAGMA synchronous=OFF"))
     return engine
 
