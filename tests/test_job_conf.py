@@ -90,12 +90,8 @@ async def test_each_runners_resources_are_understood(monkeypatch):
     text = Path("asyncrunner.yaml").read_text()
     assert "partition: main" in text
     comments = [line for line in text.splitlines() if "# Left out" in line]
-    assert [sum(word in line for line in comments) for word in ("--job-name", "h1", "class local", "limit wall")] == [
-        2,
-        1,
-        1,
-        1,
-    ]
+    assert [sum(word in line for line in comments) for word in ("--job-name", "class local", "limit wall")] == [2, 1, 1]
+    assert "handler: h1" in text
 
 
 def test_the_commands():

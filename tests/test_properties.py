@@ -132,7 +132,6 @@ def test_a_pod_is_judged_by_its_own_container_whatever_others_are_added(phase, r
     assert (outcome.cause, outcome.exit_code) == ("memory" if reason == "OOMKilled" else None, code)
 
 
-@pytest.mark.xfail(strict=True, reason="the backends raise errors that their callers do not expect")
 @pytest.mark.parametrize(
     ("target", "data"),
     [

@@ -9,7 +9,7 @@ import msgspec
 from aiohttp import web
 
 from asyncrunner.model.errors import InputError, suggest
-from asyncrunner.sidecar.protocol import MAX_BODY, Refusal, check_size
+from asyncrunner.sidecar.protocol import MAX_BODY, Refusal, check_size, check_values
 
 T = TypeVar("T")
 Handler = Callable[..., Awaitable[Any]]
@@ -77,8 +77,9 @@ async def _read_json(request: web.Request) -> Any:
         raise Refusal("not_json", f"the body must be JSON; send the header `Content-Type: {JSON}`")
     check_size(request.content_length or 0)
     try:
+        check_values(body := await request.read())
         # Decimals are kept as they were typed, so that a version 1.10 does not become 1.1.
-        return json.loads(await request.read(), parse_float=str, parse_constant=str, object_pairs_hook=_unique)
+        return json.loads(body, parse_float=str, parse_constant=str, object_pairs_hook=_unique)
     except web.HTTPRequestEntityTooLarge:
         check_size(MAX_BODY + 1)
     except InputError:

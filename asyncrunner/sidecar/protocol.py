@@ -10,6 +10,7 @@ from asyncrunner.model.state import State
 
 MAX_BODY = 64 * 2**20
 MAX_BATCH = 100_000  # jobs, names or ids in one request
+MAX_VALUES = 8_000_000
 HEARTBEAT_S = 10
 HIDDEN = "(hidden)"
 
@@ -154,6 +155,12 @@ class Refusal(InputError):
 def check_size(size: int) -> None:
     if size > MAX_BODY:
         raise Refusal("too_large", f"a request may have {MAX_BODY >> 20} MiB; send the jobs in several")
+
+
+def check_values(body: bytes) -> None:
+    """Before it is parsed, since an empty object takes twenty times its size."""
+    if len(body) > MAX_VALUES and sum(map(body.count, b"{[,")) > MAX_VALUES:
+        raise Refusal("too_large", f"a request may have {MAX_VALUES:,} commas and opening brackets; split it")
 
 
 def check_batch(items: list[Any]) -> None:

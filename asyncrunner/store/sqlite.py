@@ -17,6 +17,7 @@ from asyncrunner.store.soundness import find_damage
 T = TypeVar("T")
 
 BUSY_TIMEOUT_S = 30
+READ_THROUGH_UP_TO = 8 * 2**20  # bytes. Beyond that, every start would be slow
 _SMALLEST_PAGE = 512
 
 
@@ -120,7 +121,9 @@ class Sqlite(Database):
             raise self._damaged("it is cut short")
         # On closing, a writer would move a crashed runner's log into the file, and a reader leave an empty log behind.
         with _once(path, "ro" if log.exists() else "rw") as connection:
-            if (found := self._format(connection)) and (damage := find_damage(connection, found)):
+            found = self._format(connection)
+            is_small = size + (log.stat().st_size if log.exists() else 0) <= READ_THROUGH_UP_TO
+            if found and is_small and (damage := find_damage(connection, found)):
                 raise self._damaged(damage)
 
     def _unusable(self, why: object) -> StateError:

@@ -35,7 +35,7 @@ class Ad:
 
     def number(self, name: str) -> int | None:
         value = self._values.get(name)
-        return int(value) if isinstance(value, int | float) else None
+        return int(value) if isinstance(value, int | float) and abs(value) < 2**63 else None
 
     def text(self, name: str) -> str | None:
         value = self._values.get(name)
@@ -100,7 +100,10 @@ class Ad:
 
 def parse(text: str) -> list[Ad]:
     """condor_q prints nothing at all for no match. Raises ValueError."""
-    return [Ad(values) for values in json.loads(text, strict=False)] if text.strip() else []
+    found = json.loads(text, strict=False) if text.strip() else []
+    if not isinstance(found, list) or not all(isinstance(values, dict) for values in found):
+        raise ValueError("not a list of ads")
+    return list(map(Ad, found))
 
 
 def _mebibytes(kibibytes: int | None) -> int | None:

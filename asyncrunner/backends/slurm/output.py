@@ -87,7 +87,9 @@ def task_indices(text: str) -> Sequence[int]:
         return (0,)
     ranges = re.findall(r"(\d+)(?:-(\d+)(?::(\d+))?)?", text.partition("%")[0])
     return [
-        index for first, last, step in ranges for index in range(int(first), int(last or first) + 1, int(step or 1))
+        index
+        for first, last, step in ranges
+        for index in range(int(first), int(last or first) + 1, int(step or 1) or 1)
     ]
 
 
