@@ -28,7 +28,7 @@ test-clusters: install
 ifdef ARGS
 	$(BIN)/pytest -m cluster $(ARGS)
 else
-	$(MAKE) --jobs=2 --output-sync --keep-going cluster-group-slurm cluster-group-others
+	$(MAKE) --jobs=2 --output-sync --keep-going cluster-group-slurm cluster-group-others cluster-group-postgres
 	$(MAKE) cluster-group-together
 endif
 

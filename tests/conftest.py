@@ -45,7 +45,9 @@ def slurm(monkeypatch):
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--group", choices=("slurm", "others", "together", "galaxy"), help="the cluster tests that need just these"
+        "--group",
+        choices=("slurm", "others", "postgres", "together", "galaxy"),
+        help="the cluster tests that need just these",
     )
 
 
@@ -61,8 +63,12 @@ def _group_of(item):
     if "galaxy" in item.fixturenames:
         return "galaxy"
     parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
-    needs = {name for name in ("cluster", "pool", "kube") if name in item.fixturenames or name in parameters}
-    return "others" if "cluster" not in needs else "slurm" if len(needs) == 1 else "together"
+    needs = {
+        name for name in ("cluster", "pool", "kube", "postgres") if name in item.fixturenames or name in parameters
+    }
+    if "cluster" in needs:
+        return "slurm" if len(needs) == 1 else "together"
+    return "postgres" if "postgres" in needs or "postgresql" in parameters else "others"
 
 
 def _started(bed):

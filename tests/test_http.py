@@ -1,6 +1,7 @@
 """The sidecar's routes, as a client of one's own meets them."""
 
 import asyncio
+import io
 import json
 import os
 import stat
@@ -304,3 +305,9 @@ async def test_a_wait_outlasts_the_pruning_of_events(slurm):
             await asyncio.sleep(5)
             await runner.cancel("j")
             assert (await waiting).state == "cancelled"
+
+
+async def test_a_body_that_would_take_gigabytes_is_refused_before_it_is_parsed(slurm):
+    async with over_http(slurm.config()) as (_, http):
+        body = io.BytesIO(b"[" + b"{}," * 5_000_000)
+        assert "413 a request may have 8,000,000" in await refusal(http.post("/v1/jobs", data=body, headers=JSON))

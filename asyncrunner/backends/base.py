@@ -170,6 +170,7 @@ class Backend(ABC):
     foreign: Foreign | None = None
     sampling_s: float = 0  # between the scheduler's looks at a job's memory, if its peak is only a sample
     batches_at_once = 3  # over SSH, leaves a channel each for polls and for logs
+    gathering_s: float = 0  # between batches that are not full, so that a trickle of jobs is no flood of calls
     holds = True  # nothing starts before `release`, so a submission that got no answer can be given up
 
     @abstractmethod

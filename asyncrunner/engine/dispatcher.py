@@ -82,6 +82,7 @@ class Dispatcher(Worker):
         self._outages = health
         self._is_answering = is_answering
         self._has_failed = self._is_crowded_out = False
+        self._gathered_by = 0.0
         self._lanes: dict[str, _Lane] = {}
         self._open: deque[_Open] = deque()
 
@@ -102,8 +103,7 @@ class Dispatcher(Worker):
 
     async def turn(self) -> float | None:
         await asyncio.sleep(0)  # lets the retry of the attempt that has freed a slot get here first
-        while self._board.pace.bursts and self._lanes and not self._open and not self._has_full_batches:
-            await asyncio.sleep(0)
+        await self._gather()
         if not self._outages.is_answering:
             self._divert()
         errors: list[BaseException] = []
@@ -131,6 +131,16 @@ class Dispatcher(Worker):
         waits = [lane.not_before - now for lane in self._lanes.values() if lane.not_before > now]
         waits += [SLOT_LOOK] * bool(self._is_crowded_out and self._lanes)
         return min(waits + [OUTAGE_LOOK for lane in self._lanes.values() if lane.has_movable], default=None)
+
+    async def _gather(self) -> None:
+        """Wait a moment for jobs that are about to be ready."""
+        if self._open or not any(lane.retries or lane.fresh for lane in self._lanes.values()):
+            return
+        now = asyncio.get_running_loop().time()
+        if now < self._gathered_by and not self._has_full_batches:
+            await asyncio.sleep(self._gathered_by - now)
+        while self._board.pace.bursts and not self._has_full_batches:
+            await asyncio.sleep(0)
 
     def _divert(self) -> None:
         """Send the jobs that came by a tag to a member whose backend answers."""
@@ -208,6 +218,7 @@ class Dispatcher(Worker):
             key=key, backend=self._name, size=len(members), folder=folder, placement=placement, request=request
         )
         self._store.save_batch(batch)
+        self._gathered_by = asyncio.get_running_loop().time() + self._backend.gathering_s
         for index, (job, size) in enumerate(sized):
             self._board.apply(job, lifecycle.batched, size, key, index, layout.files_for(job, site, folder))
         self._open.append(_Open(batch, members, tried=False))

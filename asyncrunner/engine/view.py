@@ -26,6 +26,7 @@ from asyncrunner.policy import reporting
 from asyncrunner.store.store import Store
 
 EVENT_POLL_S = 0.25
+EVENT_GATHERING_S = 0.05  # or each reader would cost a query for each commit
 EVENTS_PER_QUERY = 1000
 LARGEST_PAGE = 1000
 
@@ -102,7 +103,9 @@ class View:
             for event in events:
                 yield event
                 after = event.id
-            if not events:
+            if 0 < len(events) < EVENTS_PER_QUERY:
+                await asyncio.sleep(EVENT_GATHERING_S)
+            elif not events:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(news.wait(), EVENT_POLL_S)
 

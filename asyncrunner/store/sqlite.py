@@ -19,6 +19,12 @@ T = TypeVar("T")
 BUSY_TIMEOUT_S = 30
 READ_THROUGH_UP_TO = 8 * 2**20  # bytes. Beyond that, every start would be slow
 _SMALLEST_PAGE = 512
+_SETTINGS = """
+PRAGMA synchronous = FULL;  -- an id that is stored, released and then lost in a power cut would run twice
+PRAGMA wal_autocheckpoint = 16000;  -- pages. A job's page changes several times, and is then copied once
+PRAGMA journal_size_limit = 67108864;
+PRAGMA temp_store = MEMORY;  -- where a statement of many rows keeps what it would have to undo
+"""
 
 
 def engine_for(path: Path, mode: str = "rw") -> sa.Engine:
@@ -27,8 +33,7 @@ def engine_for(path: Path, mode: str = "rw") -> sa.Engine:
         # We begin transactions ourselves, and statements with thousands of rows are large to keep.
         connect_args={"timeout": BUSY_TIMEOUT_S, "isolation_level": None, "cached_statements": 8},
     )
-    # An id that is stored, released and then lost in a power cut would run twice.
-    sa.event.listen(engine, "connect", lambda connection, _: connection.execute("PRAGMA synchronous=FULL"))
+    sa.event.listen(engine, "connect", lambda connection, _: connection.executescript(_SETTINGS))
     return engine
 
 

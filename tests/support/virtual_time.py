@@ -28,6 +28,9 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         future.add_done_callback(self._thread_done)
         return future
 
+    async def shutdown_default_executor(self, timeout=None):
+        await super().shutdown_default_executor()  # the clock would jump past any timeout
+
     def _thread_done(self, _):
         self._in_threads -= 1
 

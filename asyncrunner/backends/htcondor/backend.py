@@ -25,6 +25,7 @@ JOBS_PER_LOG = 20_000  # bounds what a restart reads again. A log in use must ne
 
 
 class HtcondorBackend(Backend):
+    gathering_s = 0.25
     sampling_s = DEFAULT_SAMPLING_S
 
     def __init__(self, settings: HtcondorSettings) -> None:

@@ -17,6 +17,8 @@ from asyncrunner.model.state import Batch, JobState, Litter
 
 
 class SlurmBackend(Backend):
+    gathering_s = 0.25
+
     def __init__(self, settings: SlurmSettings) -> None:
         self.max_active = settings.max_active
         self.poll_interval = settings.poll

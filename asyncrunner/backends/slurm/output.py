@@ -204,6 +204,7 @@ def classify_failure(stderr: str) -> Literal["passing", "silence", "final"]:
     return "final"
 
 
+@lru_cache(maxsize=256)
 def _state(text: str) -> str:
     word = text.partition(" ")[0]
     if word.endswith("+"):  # cut to the column's width
@@ -211,6 +212,7 @@ def _state(text: str) -> str:
     return word
 
 
+@lru_cache(maxsize=4096)  # jobs that start in the same second then share the number
 def _number(text: str) -> int | None:
     return int(text) if text.isdecimal() else None
 
