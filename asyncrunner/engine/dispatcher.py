@@ -1,10 +1,4 @@
-"""Gathers one backend's ready jobs into batches, and gets each batch started exactly once.
-
-    store the key -> submit, held -> store the id -> release
-
-Only a stored id is ever released. So wherever a crash or a lost reply cuts this short, it can be taken up again: at
-worst a held twin is left, which never runs and which the monitor removes.
-"""
+"""Gathers one backend's ready jobs into batches, as far as it has slots, and hands those to the launcher."""
 
 import asyncio
 import logging
@@ -14,17 +8,17 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
-from asyncrunner.backends.base import Backend, Busy, Misconfigured, Refusal, Site, Unreachable
+from asyncrunner.backends.base import Backend, Busy, Misconfigured, Site, Unreachable
 from asyncrunner.engine import layout
 from asyncrunner.engine.board import Board, Ticket
+from asyncrunner.engine.launcher import Launcher, OpenBatch
 from asyncrunner.engine.learner import Learner
 from asyncrunner.engine.monitor import Monitor
 from asyncrunner.engine.worker import Health, Worker
 from asyncrunner.model.handler import pool_of
-from asyncrunner.model.outcome import refusal
 from asyncrunner.model.placement import Placement
 from asyncrunner.model.resources import Resources
-from asyncrunner.model.state import Batch, JobState, Step
+from asyncrunner.model.state import Batch, JobState
 from asyncrunner.policy import lifecycle
 from asyncrunner.policy.sizing import Sizing
 from asyncrunner.store.store import Store
@@ -50,16 +44,6 @@ class _Lane:
         self.has_movable = False
 
 
-class _Open:
-    """A batch that is not yet released."""
-
-    def __init__(self, batch: Batch, members: list[JobState], tried: bool) -> None:
-        self.batch = batch
-        self.members = members
-        self.tried = tried
-        self.may_be_contested = False  # by a handler that was deposed while it submitted, and may yet wake up
-
-
 class Dispatcher(Worker):
     def __init__(
         self,
@@ -78,13 +62,14 @@ class Dispatcher(Worker):
         self._board = board
         self._store = store
         self._monitor = monitor
+        self._launcher = Launcher(backend, board, store, monitor, health)
         self._learner = learner
         self._outages = health
         self._is_answering = is_answering
         self._has_failed = self._is_crowded_out = False
         self._gathered_by = 0.0
         self._lanes: dict[str, _Lane] = {}
-        self._open: deque[_Open] = deque()
+        self._open: deque[OpenBatch] = deque()
 
     def add(self, job: JobState) -> None:
         placement = job.plan.placement
@@ -97,7 +82,7 @@ class Dispatcher(Worker):
         self.wake()
 
     def resume(self, batch: Batch, members: list[JobState]) -> None:
-        self._open.append(opened := _Open(batch, sorted(members, key=lambda job: job.attempt.index), tried=True))
+        self._open.append(opened := OpenBatch(batch, sorted(members, key=lambda job: job.attempt.index), tried=True))
         opened.may_be_contested = self._store.handler is not None
         self.wake()
 
@@ -147,7 +132,7 @@ class Dispatcher(Worker):
         for opened in list(self._open) if self._backend.holds else ():
             if opened.batch.external_id is None and any(map(self._ways_out, opened.members)):
                 self._open.remove(opened)
-                self._give_up(opened, None)
+                self._launcher.give_up(opened, None)
         for lane in self._lanes.values():
             for ticket in (*lane.retries, *lane.fresh) if lane.has_movable else ():
                 if ticket.is_valid and (ways := self._ways_out(ticket.job)):
@@ -221,58 +206,14 @@ class Dispatcher(Worker):
         self._gathered_by = asyncio.get_running_loop().time() + self._backend.gathering_s
         for index, (job, size) in enumerate(sized):
             self._board.apply(job, lifecycle.batched, size, key, index, layout.files_for(job, site, folder))
-        self._open.append(_Open(batch, members, tried=False))
+        self._open.append(OpenBatch(batch, members, tried=False))
 
-    async def _see_through(self, opened: _Open) -> None:
-        batch, members = opened.batch, opened.members
-        if batch.external_id is None:
-            await self._store.flush()
-            try:
-                if not await self._submit(opened):
-                    self._give_up(opened, None)
-                    return
-            except Refusal as answer:
-                self._give_up(opened, answer)
-                return
-            except Busy as busy:
-                self._give_up(opened, f"the scheduler takes no more for now: {busy}")
-                self._slow_down(batch, busy)
-                return
-        await self._store.flush()
-        if cancelled := [job.attempt.index for job in members if job.step is Step.REMOVE]:
-            await self._backend.remove(batch, cancelled)
-        await self._backend.release(batch)
-        batch.released = True
-        self._store.save_batch(batch)
-        self._monitor.watch(batch, members)
-
-    async def _submit(self, opened: _Open) -> bool:
-        """False if the members are to go in a new batch, whose folder and key nobody else uses."""
+    async def _see_through(self, opened: OpenBatch) -> None:
         batch = opened.batch
-        receipt = await self._backend.find(batch) if opened.tried else None
-        if receipt is None and opened.may_be_contested:
-            return False
-        opened.tried = True
-        await self._board.pace.take(batch.size)
-        receipt = receipt or await self._backend.submit(batch, opened.members)
-        self._outages.has_answered = True
-        await self._board.pace.take(batch.size)
-        batch.external_id, batch.cluster, batch.cursor = receipt.external_id, receipt.cluster, receipt.cursor
-        self._store.save_batch(batch)
-        for index, job in enumerate(opened.members):
-            self._board.apply(job, lifecycle.accepted, self._backend.external_id(batch, index), batch.cluster)
-        if (lane := self._lanes.get(batch.placement.lane)) and lane.allowance:
+        if busy := await self._launcher.see_through(opened):
+            self._slow_down(batch, busy)
+        elif batch.released and (lane := self._lanes.get(batch.placement.lane)) and lane.allowance:
             lane.allowance, lane.busy_wait = lane.allowance + batch.size, min(lane.busy_wait, 0.5)
-        return True
-
-    def _give_up(self, opened: _Open, why: str | Refusal | None) -> None:
-        opened.batch.abandoned = True
-        self._store.save_batch(opened.batch)
-        for job in opened.members:
-            if isinstance(why, Refusal):
-                self._board.apply(job, lifecycle.refused, refusal(why.source, str(why)))
-            else:
-                self._board.apply(job, lifecycle.turned_away, why)
 
     def _slow_down(self, batch: Batch, busy: Busy) -> None:
         lane, now = self._lanes.get(batch.placement.lane), time.time()
