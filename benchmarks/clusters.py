@@ -5,10 +5,11 @@ import os
 import time
 from contextlib import asynccontextmanager, chdir, contextmanager
 from importlib.metadata import PackageNotFoundError, version
-from tempfile import TemporaryDirectory, mkdtemp
+from tempfile import mkdtemp
 from unittest.mock import patch
 
 from asyncrunner import Config, Job, Runner
+from benchmarks.harness import on_disk
 
 PATIENCE_S = 600
 
@@ -23,7 +24,7 @@ def started(name):
     with (
         getattr(beds, name)().running() as bed,
         patch.dict(os.environ, bed.env),
-        TemporaryDirectory(dir="/var/tmp") as folder,  # /tmp may be in memory, where a commit costs nothing
+        on_disk() as folder,
         chdir(folder),
     ):
         os.environ.pop("ASYNCRUNNER_DATABASE", None)

@@ -6,6 +6,7 @@ import multiprocessing
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
+from tempfile import TemporaryDirectory
 
 import uvloop
 
@@ -16,6 +17,10 @@ def count(text):
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def on_disk():
+    return TemporaryDirectory(dir="/var/tmp")  # /tmp may be in memory, where a commit costs nothing
 
 
 def seconds(work, *arguments):

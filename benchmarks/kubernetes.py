@@ -15,7 +15,7 @@ from benchmarks import clusters
 from benchmarks.harness import US, apart, compare, count, show_tables, take_turns
 
 GATED = {"schedulingGates": [{"name": "example.org/never"}]}  # each Job gets its Pod, which does not start
-AT_ONCE = 32
+AT_ONCE = 64  # as many as we send
 _MERGE = {"Content-Type": "application/merge-patch+json"}
 
 show = show_tables
@@ -126,7 +126,7 @@ async def _stir(backend):
     """Changes every Job, then deletes one: who has heard of that has heard it all. Gives their number, and its name."""
     async with _jobs_api(backend) as call:
         jobs = [job["metadata"] for job in json.loads(await call("GET"))["items"]]
-        change = {"metadata": {"annotations": {"stirred": str(time.time())}}}
+        change = {"metadata": {"labels": {"stirred": str(time.time())}}}  # we read labels, so no event is passed over
         await _for_each(lambda job: call("PATCH", f"/{job['name']}", change), jobs)
         await call("DELETE", f"/{jobs[0]['name']}", {"propagationPolicy": "Background"})
     return len(jobs), jobs[0]["annotations"]["asyncrunner/job"]

@@ -2,10 +2,9 @@
 
 import statistics
 from collections import defaultdict
-from tempfile import TemporaryDirectory
 
 from benchmarks import scale_trials as trials
-from benchmarks.harness import apart, count, figure
+from benchmarks.harness import apart, count, figure, on_disk
 
 
 def add_arguments(parser):
@@ -42,13 +41,13 @@ def show(result):
 
 def _round(jobs):
     for size in (jobs // 10, jobs):
-        with TemporaryDirectory() as folder:
+        with on_disk() as folder:
             yield f"{size:,} live jobs", apart(trials.live, folder, size)
             yield f"a restart with {size:,} live jobs", apart(trials.restart, folder, size)
     for state, who in (("OUT_OF_MEMORY", "Slurm says"), ("FAILED", "only their logs say")):
-        with TemporaryDirectory() as folder:
+        with on_disk() as folder:
             yield f"{jobs // 10:,} jobs out of memory at once, as {who}", apart(trials.burst, folder, jobs // 10, state)
-    with TemporaryDirectory() as folder:
+    with on_disk() as folder:
         yield "a store with no jobs", apart(trials.start_up, folder)
         yield f"{jobs:,} whole lives", apart(trials.lives, folder, jobs)
         trials.fill(folder, 10 * jobs)

@@ -97,7 +97,7 @@ async def restart(folder, count):
 async def lives(folder, count):
     """From submission until all are stored as succeeded. A tenth run out of memory once."""
     figures, jobs = {}, _jobs(count)
-    config = _config(simulated_slurm.install(folder, "end"), memory="1G", learn=False)
+    config = _config(simulated_slurm.install(folder, "end"))
     async with Runner(config, f"{folder}/state") as runner:
         with _longest_block(figures):
             start = time.perf_counter()

@@ -10,11 +10,10 @@ import time
 from contextlib import AsyncExitStack, contextmanager
 from functools import partial
 from importlib.metadata import version
-from tempfile import TemporaryDirectory
 
 from asyncrunner import Client, Job, StateFolder
 from benchmarks import simulated_slurm
-from benchmarks.harness import US, apart, column, compare, count, show_tables, take_turns
+from benchmarks.harness import US, apart, column, compare, count, on_disk, show_tables, take_turns
 
 # It gives a record as the sidecar does, but checks and stores nothing.
 _ONLY_ANSWERS = """
@@ -55,7 +54,7 @@ def measure(arguments):
 
 def _ours(clients, each):
     """Meanwhile it sends the jobs on to a simulated Slurm. It ends with kill -9, and must have stored them all."""
-    with TemporaryDirectory() as folder:
+    with on_disk() as folder:
         with open(config := f"{folder}/config.yaml", "w") as file:
             backend = simulated_slurm.install(folder, "run")
             json.dump({"backends": {"hpc": backend}, "destinations": {"d": {"memory": "1G"}}}, file)
@@ -67,7 +66,7 @@ def _ours(clients, each):
 
 
 def _bare(clients, each):
-    with TemporaryDirectory() as folder, _running("-c", _ONLY_ANSWERS, f"{folder}/sidecar.sock", folder=folder):
+    with on_disk() as folder, _running("-c", _ONLY_ANSWERS, f"{folder}/sidecar.sock", folder=folder):
         return apart(_submit, folder, clients, each)
 
 

@@ -148,6 +148,8 @@ def _submitit(folder, size):
 
     executor = submitit.SlurmExecutor(folder)
     executor.update_parameters(additional_parameters=LATER, array_parallelism=size)
+    for job in executor.map_array(print, range(2)):  # a warm-up, as the others have
+        job.cancel()
     return {"seconds": seconds(executor.map_array, print, range(size))}
 
 

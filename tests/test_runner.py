@@ -126,3 +126,21 @@ async def test_another_host_does_not_open_a_database_that_is_in_write_ahead_mode
         mount_here(monkeypatch, "nfs", "rw")
         with pytest.raises(StateError, match="run this there"):
             await StateFolder().__aenter__()
+
+
+async def test_a_home_that_is_not_utf_8_keeps_nothing_from_being_stored(monkeypatch):
+    os.mkdir(home := os.fsdecode(os.getcwdb() + b"/caf\xe9"))
+    monkeypatch.setenv("HOME", home)
+    async with Runner() as runner:
+        await runner.submit(job("odd", cwd="~"))
+        assert (await runner.wait((await runner.submit(job(cwd="/"))).name)).state == "succeeded"
+
+
+async def test_a_submission_that_overlaps_closing_leaves_no_worker_behind(slurm):
+    async with Runner(slurm.config()) as runner:
+        submitting = asyncio.create_task(runner.submit(job()))
+        await asyncio.sleep(0)
+    await submitting
+    assert asyncio.all_tasks() == {asyncio.current_task()}
+    async with Runner(slurm.config()) as runner:
+        assert (await runner.wait("j")).state == "succeeded"

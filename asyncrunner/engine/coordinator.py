@@ -26,7 +26,6 @@ from asyncrunner.model.state import JobState
 from asyncrunner.policy import lifecycle
 
 MAX_CHAIN = 20  # resolvers in a row for one attempt; more is a circle
-LONGEST_SLEEP = 60  # delays are by the wall clock, which a suspended machine makes jump
 
 Via = tuple[Dynamic, ...]  # the dynamic destinations that have been passed
 
@@ -66,7 +65,7 @@ class Coordinator(Worker):
             self._due.append(heapq.heappop(self._delayed)[2])
         if self._due:
             await self._board.pace.each(range(len(self._due)), self._resolve_next)
-        return min(self._delayed[0][0] - time.time(), LONGEST_SLEEP) if self._delayed else None
+        return self._delayed[0][0] - time.time() if self._delayed else None
 
     def _resolve_next(self, _: int) -> None:
         if (ticket := self._due.popleft()).is_valid:

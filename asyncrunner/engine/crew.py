@@ -30,11 +30,12 @@ class Crew:
         self._store = store
         self._metrics = metrics
         self._tasks: list[asyncio.Task[None]] = []
+        self._is_halted = False
         self.settings: dict[str, BackendSettings] = {}
         self.stations: dict[str, Station] = {}
         self.dormant: set[str] = set()  # waiting jobs that this runner was not asked to start
         self.is_leaving: Callable[[JobState], bool] = lambda job: False  # a waiting job, for another handler
-        self.board = Board(store, self.route, lambda backend: self.stations[backend].dispatcher.wake())
+        self.board = Board(store, self.route, self._note_free_slot)
         self.board.on_end.append(metrics.note_end)
         self.learner = Learner(self.board, store, self.route)
         self._coordinator = None
@@ -85,6 +86,7 @@ class Crew:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._drain(), DRAIN_S)
         finally:
+            self._is_halted = True
             while running := [task for task in self._tasks if not task.done()]:
                 for task in running:
                     task.cancel()
@@ -105,7 +107,7 @@ class Crew:
 
     def route(self, job: JobState) -> None:
         step = job.step
-        if step in _NEEDS_NO_WORKER and not job.adopted:
+        if (step in _NEEDS_NO_WORKER and not job.adopted) or self._is_halted:
             return
         if step not in IN_FLIGHT and (job.name in self.dormant or self.is_leaving(job)):
             return
@@ -143,6 +145,10 @@ class Crew:
         self._tasks.append(
             asyncio.create_task(worker.run(), name=f"asyncrunner {type(worker).__name__}", context=context)
         )
+
+    def _note_free_slot(self, backend: str) -> None:
+        if station := self.stations.get(backend):
+            station.dispatcher.wake()
 
     async def _drain(self) -> None:
         while any(w and w.is_busy for w in (self._coordinator, *(s.dispatcher for s in self.stations.values()))):

@@ -30,6 +30,7 @@ class Desk:
         # Replaced only under that lock.
         self.crew = crew
         self.team: Team | None = None
+        self._is_closed = False
         self._sought: set[str] = set()
         self._unused: set[str] = set()  # names that no job has; only the lock's holder can change that
 
@@ -99,6 +100,12 @@ class Desk:
             await self.crew.board.pace.each(ours, obey)
         return set() if request.action == "retry" else elsewhere  # a live job is not retried
 
+    async def close(self) -> None:
+        """The order that is being served is finished first, so that the store's last commit has it."""
+        self._is_closed = True
+        async with self.admission:
+            pass
+
     @asynccontextmanager
     async def _holding(self, names: Collection[str]) -> AsyncIterator[tuple[dict[str, JobState], set[str]]]:
         """The jobs that exist, and the names of those that live on other handlers. The rest may be changed."""
@@ -107,6 +114,8 @@ class Desk:
             self._sought.update(names)
         for _ in range(CONTENDED_TRIES):
             async with self.admission:
+                if self._is_closed:
+                    raise StateError("the runner is stopping; repeat this once it is back")
                 board = self.crew.board.jobs
                 live = {name: board[name] for name in names if name in board}
                 others = set(names).difference(live)

@@ -64,6 +64,7 @@ class Engine:
                 task.cancel()
             await asyncio.wait(tasks)
         await self._crew.halt(drain)
+        await self.desk.close()
 
     async def adopt(self, name: str, settings: BackendSettings, ids: adoption.Ids) -> list[JobRecord]:
         await self._until_restarted()

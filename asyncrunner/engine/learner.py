@@ -12,8 +12,6 @@ from asyncrunner.policy import learning, lifecycle
 from asyncrunner.policy.sizing import Sizing
 from asyncrunner.store.store import Store
 
-LONGEST_SLEEP = 60  # deadlines are by the wall clock
-
 
 class Learner(Worker):
     def __init__(self, board: Board, store: Store, dispatch: Callable[[JobState], None]) -> None:
@@ -80,7 +78,7 @@ class Learner(Worker):
         now = time.time()
         for tool in [tool for tool, deadline in self._deadlines.items() if deadline - now <= 0.001]:
             self._let_go(tool)
-        return min(min(self._deadlines.values()) - now, LONGEST_SLEEP) if self._deadlines else None
+        return min(self._deadlines.values()) - now if self._deadlines else None
 
     def _enlist(self, job: JobState) -> None:
         scouts = job.plan.placement and job.plan.placement.terms.scouts

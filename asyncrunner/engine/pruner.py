@@ -11,12 +11,13 @@ from asyncrunner.engine.worker import Worker
 from asyncrunner.model.state import Litter
 from asyncrunner.store.store import Store
 
-LONGEST_SLEEP = 3600
 SHARED_FOR = 2 * 86400  # seconds after which no new batch can be using a shared file
 SWEPT_AT_ONCE = 100
 
 
 class Pruner(Worker):
+    longest_sleep = 3600
+
     def __init__(
         self, retention: float, store: Store, admission: asyncio.Lock, backend: Callable[[str], Backend | None]
     ) -> None:
@@ -42,7 +43,7 @@ class Pruner(Worker):
                 for start in range(0, len(keys := list(heap)), SWEPT_AT_ONCE):
                     if backend := self._backend(name):
                         await self._sweep(backend, {key: heap[key] for key in keys[start : start + SWEPT_AT_ONCE]})
-        return min(max(self._retention / 10, 1), LONGEST_SLEEP)
+        return max(self._retention / 10, 1)
 
     async def _sweep(self, backend: Backend, heap: dict[str, Litter]) -> None:
         await backend.sweep([litter for litter in heap.values() if not await self._is_in_use(backend, litter)])

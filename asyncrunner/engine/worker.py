@@ -60,6 +60,8 @@ class Health:
 class Worker(ABC):
     """Takes turns for as long as the engine runs. A turn that fails is repeated, ever less often."""
 
+    longest_sleep: float = 60  # deadlines are by the wall clock, which a suspended machine makes jump
+
     def __init__(self, health: Health | None = None) -> None:
         self._health = health
         self._woken = asyncio.Event()
@@ -99,7 +101,7 @@ class Worker(ABC):
                 await asyncio.sleep(0)
                 continue
             with suppress(TimeoutError):
-                async with asyncio.timeout(pause):
+                async with asyncio.timeout(pause and min(pause, self.longest_sleep)):
                     await self._woken.wait()
 
     def _note(self, error: Exception) -> float:

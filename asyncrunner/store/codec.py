@@ -1,5 +1,6 @@
 """Jobs and batches as JSON. A placement is stored once, and referred to by its key."""
 
+import json
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
@@ -23,7 +24,14 @@ def encoder(used: dict[str, Placement]) -> Callable[[object], bytes]:
         used[placement.key] = placement
         return placement.key
 
-    return msgspec.json.Encoder(enc_hook=refer).encode
+    def encode(value: object) -> bytes:
+        try:
+            return usual(value)
+        except UnicodeEncodeError:  # as from a folder's name. One job must not keep all others from being stored
+            return json.dumps(msgspec.to_builtins(value, enc_hook=refer), ensure_ascii=False).encode(errors="replace")
+
+    usual = msgspec.json.Encoder(enc_hook=refer).encode
+    return encode
 
 
 class Codec:

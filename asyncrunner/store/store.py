@@ -144,7 +144,9 @@ class Store:
     # Events
 
     def add_event(self, job: JobState, time: float, attempt: int, cause: Cause | None) -> None:
-        reason = job.reason and job.reason.replace("\0", "")  # PostgreSQL has no such character
+        reason = job.reason and job.reason.encode(errors="replace").decode().replace(
+            "\0", ""
+        )  # as a database can take it
         self._writer.changes.events.append((time, job.name, job.state, attempt, cause, reason))
 
     async def events(self, after: int, limit: int) -> list[Event]:

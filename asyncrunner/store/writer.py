@@ -59,9 +59,10 @@ class Changes:
         while self.histories:
             tool, history = self.histories.popitem()
             self.rows[schema.histories][tool] = {"key": tool, "body": self.encode(history)}
-        jobs, self._unencoded, now, encode = self._unencoded, {}, time.time(), self.encode
-        for name, job in jobs.items():
+        now, encode = time.time(), self.encode
+        for name, job in self._unencoded.items():
             self._job_rows[name] = (name, job.spec.tool, job.state, encode(job), now)
+        self._unencoded = {}
 
     def write(self, connection: sa.Connection) -> None:
         insert_many(connection, schema.jobs, _JOB_COLUMNS, list(self._job_rows.values()), "name")
@@ -133,7 +134,6 @@ class Writer:
             self._committing, self._noted = self._noted, Changes()
             self._served, self._waiting = self._waiting, []
             if self._committing:
-                self._committing.settle()
                 await self._commit(self._committing, next(self._numbers))
             self.problem, self._committing = None, Changes()
             _wake(self._served, None)
@@ -148,6 +148,7 @@ class Writer:
 
         while True:
             try:
+                changes.settle()
                 return await self._database.write(write)
             except Exception as error:
                 if not self.problem:

@@ -57,6 +57,11 @@ def silence_is_no_verdict(world):
         assert (job.state == "succeeded") == any(each.cause is None for each in job.attempts)
 
 
+def a_cancelled_job_gets_no_further_attempt(world):
+    for job in world.records:
+        assert len(job.attempts) <= world.attempts_at_cancel.get(job.name, len(job.attempts))
+
+
 def a_rules_target_is_stored_whole(world):
     for task, job, attempt in _runs(world):
         assert task.memory_mb == attempt.memory_mb
@@ -95,6 +100,7 @@ PROMISES = (
     no_job_is_lost,
     nothing_is_left_or_over_the_limit,
     silence_is_no_verdict,
+    a_cancelled_job_gets_no_further_attempt,
     a_rules_target_is_stored_whole,
     one_jobs_trouble_stays_its_own,
     every_decision_is_explained,

@@ -65,6 +65,7 @@ class World:
             for n in range(self.random.randint(2, 6))
         ]
         self.accepted, self.cancelled, self.errors = set(), set(), []
+        self.attempts_at_cancel = {}  # of the jobs whose cancellation was answered
         self.points = self.crashes = 0
         self._crash_at, self._crash_share = crash_at, 0 if crash_at is not None else self.random.choice([0, 0.02, 0.06])
 
@@ -79,6 +80,11 @@ class World:
                 stack.enter_context(mock.patch.object(log, name, value))
             for name, value in {
                 "tests.support.virtual_time.LONGEST_TEST_S": 3000,
+                # So that a few jobs meet the pauses that thousands would.
+                "asyncrunner.engine.pace.JOBS_PER_TURN": self.random.choice([1, 1000]),
+                "asyncrunner.engine.dispatcher.LARGEST_BATCH": self.random.choice([2, 1000]),
+                "asyncrunner.store.writer._ENCODED_AT_ONCE": self.random.choice([1, 1000]),
+                "asyncrunner.backends.slurm.watcher.LARGE": self.random.choice([0, 100]),
                 "asyncrunner.backends.transport.connect": self.slurm.connect,
                 "asyncrunner.engine.layout.new_batch_key": lambda: f"{next(keys)}x",
                 "asyncrunner.engine.debouncer.in_a_daemon": lambda work, name: asyncio.to_thread(work),
@@ -148,7 +154,8 @@ class World:
             await asyncio.sleep(self.random.choice([0, 0.015, 3]))
             if self.random.random() < 0.2:
                 self.cancelled.add(name := self.random.choice(some).name)
-                await runner.cancel(name, timeout=0)
+                [record] = await runner.cancel(name, timeout=0)
+                self.attempts_at_cancel[name] = len(record.attempts)
         calming = asyncio.get_running_loop().call_later(
             max(0, self._calm_at - time.time()), setattr, self.slurm, "calm", True
         )

@@ -12,11 +12,11 @@ import psutil
 import pytest
 
 from asyncrunner import Client, StateError
-from tests.support.helpers import job, lines_of, sidecar, until, wait_for, write
+from tests.support.helpers import background, job, lines_of, sidecar, until, wait_for, write
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(1500)]
 
-OUTAGE_S = 25  # longer than any of the time limits below
+OUTAGE_S = 75  # longer than a job may be missing before it counts as lost
 
 
 class Campaign:
@@ -49,13 +49,14 @@ class Campaign:
 @pytest.mark.parametrize("scheduler", ["cluster", "pool", "kube"])
 async def test_twenty_kills(request, scheduler):
     campaign, chance = Campaign(request.getfixturevalue(scheduler)), random.Random()
-    for _ in range(20):
-        with sidecar():  # which ends with kill -9
-            async with Client() as client:
-                await campaign.submit(client, 15)
-            await asyncio.sleep(chance.choice([0.1, 0.5, 5]) * chance.random())
-    with sidecar():
-        async with Client() as client:
+    async with Client(patience=None) as client:
+        submissions = []
+        for _ in range(20):
+            submissions.append(asyncio.create_task(campaign.submit(client, 15)))
+            with background("serve"):  # which ends with kill -9: as it starts, as it takes the jobs, or later
+                await asyncio.sleep(chance.uniform(0.5, 6))
+        with sidecar():
+            await asyncio.gather(*submissions)
             await campaign.check(client)
 
 
@@ -121,6 +122,7 @@ async def test_an_outage_in_mid_run(request, scheduler, outage):
             with outage(bed):
                 await campaign.submit(client, 10)
                 await asyncio.sleep(OUTAGE_S)
+                assert "trying again" in Path("serve.log").read_text(), "the outage was not noticed"
             await campaign.check(client)
 
 

@@ -52,7 +52,7 @@ class LocalBackend(Backend):
         def write() -> None:
             Path(batch.folder).mkdir(mode=0o700, parents=True, exist_ok=True)
             for name, text in files.items():
-                Path(batch.folder, name).write_bytes(text.encode())
+                Path(batch.folder, name).write_bytes(text.encode(errors="surrogateescape"))
 
         await _blocking(write)
         return Receipt(batch.key)

@@ -25,6 +25,7 @@ FORGOTTEN = 15  # gone from queue and accounting, but explained
 LOST = 60  # unexplained: an exit record can take this long to show on NFS
 STALE_ACCOUNT = 300  # gone from the queue while accounting says that it runs
 
+LARGE = 100  # tasks
 _MAY_COME_BACK = frozenset({"PREEMPTED", "NODE_FAIL", "BOOT_FAIL"})
 
 
@@ -210,7 +211,7 @@ async def _have_left(batches: list[_Watched]) -> dict[_Watched, list[int]]:
 
 async def _make_way(handled: Collection[int]) -> None:
     """For the event loop's other work, after a large batch."""
-    if len(handled) > 100:
+    if len(handled) > LARGE:
         await asyncio.sleep(0)
 
 
