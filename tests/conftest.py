@@ -89,6 +89,12 @@ def slurm_bed():
     yield from _started(beds.Slurm())
 
 
+@pytest.fixture
+def second_cluster():
+    for bed in _started(beds.SecondSlurm()):
+        yield from _used(bed)
+
+
 @pytest.fixture(scope="session")
 def htcondor_bed():
     yield from _started(beds.Htcondor())

@@ -11,6 +11,11 @@ from tests.support.helpers import cli_json, hold_memory, lines_of, sidecar, wait
 
 
 @pytest.fixture
+def cluster(second_cluster):
+    return second_cluster
+
+
+@pytest.fixture
 def galaxy(cluster):
     site = Site(cluster.folder, installed_python())
     for name in ("job_conf.yml", "tpv.yml"):

@@ -42,18 +42,19 @@ def _run(*command, env, **options):
 
 class Bed:
     name = None
+    settings = SETTINGS
     folder = None  # one for each test, which its jobs can use too
     hog = staticmethod(hold_memory)
     short_walltime = "2s"
     impatient = None  # settings with which an outage shows soon
 
     def testbed(self, *words):
-        return _run(ROOT / "tests/testbed" / self.name, *words, env=SETTINGS)
+        return _run(ROOT / "tests/testbed" / self.name, *words, env=self.settings)
 
     @contextmanager
     def running(self):
         """A second run of the tests or benchmarks waits its turn, or it would stop this one's cluster."""
-        with open(f"{SETTINGS['TESTBED_DIR']}-{self.name}.lock", "w") as lock:
+        with open(f"{self.settings['TESTBED_DIR']}-{self.name}.lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             try:
                 self.start()
@@ -165,6 +166,12 @@ class Slurm(Bed):
         finally:
             with self.stopped("slurmd", "slurmctld"):
                 self.conf.write_text(original)
+
+
+class SecondSlurm(Slurm):
+    """So that a long test need not wait for the first."""
+
+    settings = SETTINGS | {"TESTBED_DIR": "/var/tmp/asyncrunner-tests-2", "TESTBED_SLURM_BASE_PORT": "16850"}
 
 
 class Htcondor(Bed):
