@@ -1,15 +1,21 @@
 """HTCondor's event log and ads, on captures from two versions and on wordings from its source and from sites."""
 
 import calendar
+import os
+import shlex
+import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from asyncrunner import Config, InputError, Resources
 from asyncrunner.backends.base import Ended, Over, Queued, Running
-from asyncrunner.backends.htcondor import ads, events, params, verdict
+from asyncrunner.backends.htcondor import ads, events, params, submission, verdict
 from asyncrunner.backends.htcondor.task import Task
+from asyncrunner.backends.script import parse_record
 from tests.support import virtual_time
+from tests.support.helpers import write
 
 CAPTURES = Path(__file__).parent / "captures/htcondor"
 REQUEST = Resources(memory_mb=100)
@@ -81,6 +87,27 @@ def test_a_missing_output_does_not_hide_the_exit_code(version):
     assert (task.needs_ad, type(task.seen)) == (True, Running)
     task.compare(ads_of(version / "missing-output")[0], REQUEST)
     assert gist(task.seen) == (Over, None, 3)
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "cause"),
+    [
+        ("true", 0, None),
+        ("exit 7", 7, None),
+        ("kill -KILL $$", 137, "node_failure"),
+        ("kill -INT $$; sleep 9", 130, "node_failure"),
+        ("trap 'exit 0' TERM; kill $PPID; while :; do sleep 0.01; done", 0, "node_failure"),
+    ],
+)
+def test_a_job_that_ended_by_itself_while_the_schedd_was_down_keeps_its_exit_code(version, command, status, cause):
+    write("tasks", f"exec sh -c {shlex.quote(command)}\n")
+    write("run.sh", submission.files(SimpleNamespace(folder=os.getcwd()), [], shared=True)["run.sh"])
+    ran = subprocess.run(["env", "--default-signal=INT", "bash", "run.sh", "0"], capture_output=True)
+    assert (ran.returncode, ran.stderr) == (status, b"")
+    task = after(version / "node-failure.log", until=4)
+    task.compare(ads.Ad({"JobStatus": 1, "NumJobStarts": 1}), REQUEST)
+    outcome = verdict.with_record(task.seen.outcome, parse_record(Path("0.exit").read_text(), ""))
+    assert (outcome.cause, outcome.exit_code) == (cause, None if cause else status)
 
 
 def test_a_person_s_hold_is_no_end(version):

@@ -18,7 +18,6 @@ UNFIT_IN_PATHS = "\n\r\\$\"',;="
 _CODES = "_asyncrunner.codes"
 _FIT = "true fit"  # in a task, until its paths turn out to be unusable
 
-# Nothing stays between HTCondor and the command: SIGTERM goes to the first process alone.
 _SCRIPT = """#!/bin/bash
 {helpers}
 _ar_files={files}
@@ -28,18 +27,28 @@ export PATH HOME ASYNCRUNNER_EXIT_CODES_FILE={codes}
 set -e
 _ar_task=$(sed -n "$(($1 + 1)){{p;q;}}" {tasks})
 exec </dev/null
-eval "$_ar_task"
-exit 126
+{run}
 """
+_RUN = 'eval "$_ar_task"; exit 126'
+# The record outlasts a crash of the schedd. HTCondor signals the first process alone, so this one passes signals on.
+_RUN_AND_RECORD = f"""for _ar_signal in TERM INT HUP QUIT USR1 USR2; do
+    trap '_ar_woken=1; echo signalled >>"$_ar_files.exit"; kill '"-$_ar_signal"' $!' $_ar_signal
+done
+(trap - INT QUIT; {_RUN}) &
+set +e
+exec 2>/dev/null
+while _ar_woken=; wait $!; _ar_status=$?; [ -n "$_ar_woken" ]; do :; done
+echo exited "$(date +%s)" $_ar_status >>"$_ar_files.exit"
+exit $_ar_status"""
 
 
 def files(batch: Batch, members: Sequence[JobState], shared: bool) -> dict[str, str]:
     if shared:
-        places = {"files": f'{quote(batch.folder)}/"$1"', "codes": '"$_ar_files.codes"'}
+        places = {"files": f'{quote(batch.folder)}/"$1"', "codes": '"$_ar_files.codes"', "run": _RUN_AND_RECORD}
         places["tasks"] = quote(f"{batch.folder}/{script.TASKS_FILE}")
         tasks = script.tasks(members)
     else:
-        places = {"files": "", "codes": f'"$PWD/{_CODES}"', "tasks": ""}
+        places = {"files": "", "codes": f'"$PWD/{_CODES}"', "tasks": "", "run": _RUN}
         tasks = "".join("; ".join(_task_in_scratch(job)) + "\n" for job in members)
     return {script.TASKS_FILE: tasks, script.SCRIPT_FILE: _SCRIPT.format(helpers=script.HELPERS, **places)}
 

@@ -3,9 +3,11 @@
 import re
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from asyncrunner.backends.base import Ended, Over, Queued, Running, note_unknown
 from asyncrunner.backends.htcondor.ads import Ad, Status
+from asyncrunner.backends.script import ExitRecord
 from asyncrunner.model.outcome import Cause, Certainty, Evidence, Outcome
 from asyncrunner.model.resources import NOTHING, Resources
 
@@ -74,6 +76,17 @@ def of_exit(run: Run, when: float | None, exit_code: int | None) -> Outcome:
     if exit_code is None:
         return run.outcome(when, "lost", "it ended, and no exit code is recorded")
     return run.outcome(when, None, None, exit_code=exit_code)
+
+
+def with_record(outcome: Outcome, record: ExitRecord) -> Outcome:
+    """A job that ends while its schedd is down is not found again, which HTCondor takes for the loss of its node."""
+    outcome = replace(outcome, reported_codes=record.codes)
+    if outcome.cause != "node_failure" or record.status is None or record.status > 128 or record.signalled:
+        return outcome
+    told = Evidence("exit record", f"exit code {record.status}, while HTCondor was out of touch with the job")
+    return replace(
+        outcome, cause=None, evidence=(told,), exit_code=record.status, ended_at=record.ended_at, witnessed=False
+    )
 
 
 def of_hold(

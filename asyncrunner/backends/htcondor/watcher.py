@@ -181,7 +181,7 @@ class Watcher:
         records = {
             watched: await self._commands.records(watched.batch, failed)
             for watched, indices in changed.items()
-            if (failed := [i for i in indices if _has_failed_by_itself(watched.tasks[i])])
+            if (failed := [i for i in indices if _needs_its_record(watched.tasks[i])])
         }
         self._touched = set()
         for watched, indices in changed.items():
@@ -189,7 +189,7 @@ class Watcher:
                 task = watched.tasks[index]
                 seen = task.shown = task.seen
                 if isinstance(seen, Ended | Over) and (record := records.get(watched, {}).get(index)):
-                    seen = replace(seen, outcome=replace(seen.outcome, reported_codes=record.codes))
+                    seen = replace(seen, outcome=verdict.with_record(seen.outcome, record))
                 report.changes.append((watched.batch.key, index, seen))
                 if isinstance(seen, Ended):
                     del watched.tasks[index]
@@ -208,5 +208,6 @@ def constraint(key: str, cluster: str, indices: Collection[int] | None = None) -
     return f'ClusterId == {cluster} && {KEY_ATTRIBUTE} =?= "{key}"{procs}'
 
 
-def _has_failed_by_itself(task: Task) -> bool:
-    return isinstance(task.seen, Ended | Over) and bool(task.seen.outcome.exit_code)
+def _needs_its_record(task: Task) -> bool:
+    outcome = task.seen.outcome if isinstance(task.seen, Ended | Over) else None
+    return outcome is not None and (bool(outcome.exit_code) or outcome.cause == "node_failure")
