@@ -49,7 +49,9 @@ def silence_is_no_verdict(world):
     for task, job, attempt in _runs(world):
         true_cause = CAUSE_OF[task.state]
         may_be_forgotten = (task.name, task.attempt) in world.slurm.forgotten or not world.slurm.has_accounting
-        assert attempt.cause == true_cause or (may_be_forgotten and attempt.cause), (attempt, task)
+        # A cancellation does not wait for accounting to say how a job that is gone had ended.
+        is_as_wished = attempt.cause == "cancelled" and job.name in world.cancelled
+        assert attempt.cause == true_cause or is_as_wished or (may_be_forgotten and attempt.cause), (attempt, task)
         assert attempt.cause != "lost" or attempt is job.attempts[-1], "a lost job was rerun"
     ran = {task.label for task in world.slurm.tasks if task.start}
     for job in world.records:
