@@ -12,6 +12,7 @@ from asyncrunner.config import fields
 from asyncrunner.engine.log_reader import LogReader
 from asyncrunner.model.errors import AsyncrunnerError, InputError, UnknownJob, suggest, under
 from asyncrunner.model.records import (
+    LARGEST_PAGE,
     BackendHealth,
     Event,
     FailureCount,
@@ -28,7 +29,6 @@ from asyncrunner.store.store import Store
 EVENT_POLL_S = 0.25
 EVENT_GATHERING_S = 0.05  # or each reader would cost a query for each commit
 EVENTS_PER_QUERY = 1000
-LARGEST_PAGE = 1000
 
 
 class View:

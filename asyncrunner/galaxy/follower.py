@@ -7,7 +7,7 @@ from itertools import islice
 from typing import cast
 
 from asyncrunner.model.errors import InputError, UnknownJob
-from asyncrunner.model.records import Event, JobRecord
+from asyncrunner.model.records import LARGEST_PAGE, Event, JobRecord
 from asyncrunner.model.spec import Job
 from asyncrunner.model.state import ENDED_STATES, STATES
 from asyncrunner.sidecar.client import Client
@@ -72,7 +72,7 @@ class Follower:
         live: set[str] = set()
         cursor, states = None, [state for state in STATES if state not in ENDED_STATES]
         while True:
-            page = await self._client.page(state=states, search=self._prefix, cursor=cursor, limit=1000)
+            page = await self._client.page(state=states, search=self._prefix, cursor=cursor, limit=LARGEST_PAGE)
             for record in page.jobs:
                 live.add(record.name)
                 self._note(record)

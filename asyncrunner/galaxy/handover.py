@@ -18,7 +18,6 @@ status=$?
 [ $status = 0 ] && [ -s "$1" ] && read -r status <"$1"
 exit "$status"
 """
-_SURVIVABLE = ("memory", "gpu_memory", "disk")
 _RUNNER_STATES = {"memory": "memory_limit_reached", "walltime": "walltime_reached"}
 
 
@@ -90,8 +89,7 @@ def verdict_on(end: End, has_exit_code: bool) -> Verdict | None:
         how = "was cancelled outside Galaxy" if end.state == "cancelled" else f"could not be run: {end.reason}"
         return Verdict("unknown_error", f"This job {how}.")
     runner_state = _RUNNER_STATES.get(attempt.cause, "unknown_error")
-    may_have_survived = has_exit_code and attempt.certainty == "probable" and attempt.cause in _SURVIVABLE
-    return Verdict(runner_state, _explained(attempt), not may_have_survived)
+    return Verdict(runner_state, _explained(attempt), not (has_exit_code and _may_have_survived(attempt)))
 
 
 def should_have_exit_code(end: End) -> bool:
@@ -99,7 +97,11 @@ def should_have_exit_code(end: End) -> bool:
     if not (isinstance(end, JobRecord) and end.attempts) or end.state == "cancelled":
         return False
     attempt = end.attempts[-1]
-    return attempt.cause in (None, "error") or (attempt.certainty == "probable" and attempt.cause in _SURVIVABLE)
+    return attempt.cause in (None, "error") or _may_have_survived(attempt)
+
+
+def _may_have_survived(attempt: AttemptRecord) -> bool:
+    return attempt.certainty == "probable" and attempt.cause in ("memory", "gpu_memory", "disk")
 
 
 def _explained(attempt: AttemptRecord) -> str:

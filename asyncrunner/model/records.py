@@ -9,6 +9,7 @@ from asyncrunner.model.spec import Job
 from asyncrunner.model.state import AttemptState, JobState, State
 
 Stream = Literal["stdout", "stderr"]
+LARGEST_PAGE = 1000
 _NO_OUTCOME, _NO_DIAGNOSIS = Outcome(), Diagnosis()
 
 

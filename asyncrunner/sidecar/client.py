@@ -8,14 +8,21 @@ from urllib.parse import quote
 import msgspec
 
 from asyncrunner.model.errors import InputError, Unavailable, UnknownJob, located, of_one_job
-from asyncrunner.model.records import BackendHealth, Event, FailureCount, JobPage, JobRecord, Stream, ToolReport
+from asyncrunner.model.records import (
+    LARGEST_PAGE,
+    BackendHealth,
+    Event,
+    FailureCount,
+    JobPage,
+    JobRecord,
+    Stream,
+    ToolReport,
+)
 from asyncrunner.model.spec import Job
 from asyncrunner.model.state import State
 from asyncrunner.sidecar import protocol
 from asyncrunner.sidecar.connection import ANSWER_S, BROKEN, Connection, Patience
 from asyncrunner.sidecar.waiting import Waiting
-
-_LARGEST_PAGE = 1000
 
 
 class Client:
@@ -83,7 +90,7 @@ class Client:
         states, cursor = None if state is None else _as_list(state), None
         found: list[JobRecord] = []
         while limit is None or len(found) < limit:
-            size = _LARGEST_PAGE if limit is None else min(_LARGEST_PAGE, limit - len(found))
+            size = LARGEST_PAGE if limit is None else min(LARGEST_PAGE, limit - len(found))
             page = await self.page(state=states, tool=tool, cursor=cursor, limit=size, oldest_first=True)
             found += page.jobs
             if (cursor := page.next) is None:

@@ -55,7 +55,7 @@ class Postgres(Database):
             parsed = sa.make_url(url).set(drivername="postgresql+psycopg")
             engine = sa.create_engine(parsed.set(query=_CONNECTION | dict(parsed.query)), pool_pre_ping=True)
         except ImportError:
-            raise InputError("PostgreSQL needs its driver; run `pip install 'asyncrunner[postgres]'`") from None
+            raise InputError("PostgreSQL needs its driver; run `pip install 'psycopg[binary]'`") from None
         except (ValueError, sa.exc.ArgumentError):
             raise InputError("the database's URL is wrong; write it as in postgresql://USER@HOST:5432/NAME") from None
         if "@" in (parsed.host or ""):

@@ -33,6 +33,7 @@ DEAD_S = 15
 FORGOTTEN_S = 3 * 86400  # after which no job waits for it
 
 handlers, claims = schema.handlers, schema.claims
+IS_LIVE = sa.exists().where(schema.jobs.c.name == claims.c.key, schema.jobs.c.state.in_(LIVE_STATES))  # a claim's job
 
 
 class Roster:
@@ -149,6 +150,5 @@ def _depose(connection: sa.Connection, handler: Handler) -> None:
 
 def _drop_passing_claims(connection: sa.Connection, handler: str) -> None:
     """Those to slots, and to jobs that are not live."""
-    is_live = sa.exists().where(schema.jobs.c.name == claims.c.key, schema.jobs.c.state.in_(LIVE_STATES))
-    connection.execute(claims.delete().where(claims.c.handler == handler, ~is_live))
+    connection.execute(claims.delete().where(claims.c.handler == handler, ~IS_LIVE))
     connection.execute(schema.reservations.delete().where(schema.reservations.c.handler == handler))

@@ -18,7 +18,7 @@ from asyncrunner.store import schema
 from asyncrunner.store.codec import sharing
 from asyncrunner.store.database import among, upsert
 from asyncrunner.store.postgres import Postgres
-from asyncrunner.store.roster import Roster
+from asyncrunner.store.roster import IS_LIVE, Roster
 from asyncrunner.store.store import Store
 
 claims, jobs, histories, reservations = schema.claims, schema.jobs, schema.histories, schema.reservations
@@ -98,11 +98,10 @@ class SharedStore(Store):
 
     def let_go(self, names: Collection[str]) -> None:
         """Of those that are ours and not live."""
-        is_live = sa.exists().where(jobs.c.name == claims.c.key, jobs.c.state.in_(LIVE_STATES))
 
         def delete(connection: sa.Connection) -> None:
             for some in among(claims.c.key, names):
-                connection.execute(claims.delete().where(some, claims.c.handler == self.handler, ~is_live))
+                connection.execute(claims.delete().where(some, claims.c.handler == self.handler, ~IS_LIVE))
 
         self._writer.changes.edits.append(delete)
 

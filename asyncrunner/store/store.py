@@ -41,20 +41,14 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True):
     specs: dict[str, Job] = {}  # to amend to
 
 
-def database_of(path: str | os.PathLike[str], url: str | None) -> tuple[Folder, Database]:
-    folder = Folder(path)
-    if url is None:
-        return folder, Sqlite(folder)
-    return folder, Postgres(folder, url)
-
-
 class Store:
     """As it is, for the one runner of a SQLite file and for anyone who only looks. Handlers have a SharedStore."""
 
     handler: str | None = None
 
     def __init__(self, path: str | os.PathLike[str], url: str | None = None) -> None:
-        self.folder, self._database = database_of(path, url)
+        self.folder = Folder(path)
+        self._database: Database = Sqlite(self.folder) if url is None else Postgres(self.folder, url)
         self._writer = Writer(self._database)
         self._codec = Codec()
         self.pruning = Pruning(self._database, self._codec)
@@ -144,9 +138,7 @@ class Store:
     # Events
 
     def add_event(self, job: JobState, time: float, attempt: int, cause: Cause | None) -> None:
-        reason = job.reason and job.reason.encode(errors="replace").decode().replace(
-            "\0", ""
-        )  # as a database can take it
+        reason = job.reason and _storable(job.reason)
         self._writer.changes.events.append((time, job.name, job.state, attempt, cause, reason))
 
     async def events(self, after: int, limit: int) -> list[Event]:
@@ -266,6 +258,10 @@ class Store:
 
 def health_key(handler: str | None, backend: str) -> str:
     return f"{handler}/{backend}" if handler else backend
+
+
+def _storable(text: str) -> str:
+    return text.encode(errors="replace").decode().replace("\0", "")
 
 
 def _filters(states: Collection[str] | None, tool: str | None) -> Iterator[sa.ColumnElement[bool]]:

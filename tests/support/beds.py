@@ -70,6 +70,14 @@ class Bed:
     def stop(self):
         self.testbed("down")
 
+    @contextmanager
+    def outage(self):
+        try:
+            self.testbed("stop")
+            yield
+        finally:
+            self.testbed("up")
+
     def begin_test(self):
         self.folder = Path(self.workdir, uuid4().hex[:8])
         self.folder.mkdir()
@@ -334,14 +342,6 @@ class Kubernetes(Bed):
     def cancel(self, external_id):
         self.kubectl("delete", "job", external_id)
 
-    @contextmanager
-    def outage(self):
-        try:
-            self.testbed("stop")
-            yield
-        finally:
-            self.testbed("up")
-
 
 class Postgres(Bed):
     """Each test gets a database of its own."""
@@ -363,11 +363,3 @@ class Postgres(Bed):
     def rows(self, query):
         with psycopg.connect(self.url) as connection:
             return connection.execute(query).fetchall()
-
-    @contextmanager
-    def outage(self):
-        try:
-            self.testbed("stop")
-            yield
-        finally:
-            self.testbed("up")
