@@ -9,10 +9,15 @@ from asyncrunner.model.records import AttemptRecord, JobRecord
 from asyncrunner.model.resources import format_amount
 from asyncrunner.model.spec import Destination, Job, Rule
 
-# Galaxy's script keeps the tool's exit code in a file, and exits with that of whatever it did last.
-_RUN_SCRIPT = """rm -f "$1"
+# Galaxy's script keeps the tool's exit code in a file, and exits with that of whatever it did last. It asks Slurm
+# for its memory by SLURM_JOB_ID, which for an array's last task stands for the whole array.
+_RUN_SCRIPT = r"""rm -f "$1"
 export GALAXY_SLOTS=$ASYNCRUNNER_CORES
 [ -n "$SLURM_JOB_ID" ] || export GALAXY_MEMORY_MB=$ASYNCRUNNER_MEMORY_MB
+if [ -n "$SLURM_ARRAY_TASK_ID" ]; then
+    task=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
+    export GALAXY_MEMORY_MB="$(scontrol -do show job "$task" | sed -n 's/.* Mem=\([0-9]*\).*/\1/p')"
+fi
 "$0"
 status=$?
 [ $status = 0 ] && [ -s "$1" ] && read -r status <"$1"
