@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from asyncrunner import Config, Destination, NotReady, Refused, Resources, Rule, Runner
+from asyncrunner import Config, Destination, Job, NotReady, Refused, Resources, Rule, Runner
 from tests.support.helpers import column, job, run_all, run_one, until, write
 from tests.support.simulated_slurm import OUT_OF_MEMORY, SUCCESS, Fate
 from tests.support.virtual_time import HUNG
@@ -244,3 +244,14 @@ async def test_hung_calls_do_not_keep_others_waiting_for_their_timeout(slurm):
         assert (await runner.wait("j")).state == "succeeded"
         assert (await runner.counts())["waiting"] == 8
     release.set()
+
+
+async def test_a_resolver_that_changes_its_job_changes_no_job_of_ours(slurm):
+    def route(job):
+        job.env["ADDED"] = "1"
+        job.command.append("more")
+        return Destination(memory="1G")
+
+    async with Runner(slurm.config(d={"resolver": route})) as runner:
+        await runner.submit_many(Job(name=name, command=["true"]) for name in "ab")
+        assert [(await runner.wait(name)).job for name in "ab"] == [Job(name=name, command=["true"]) for name in "ab"]

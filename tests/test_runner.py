@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import asyncrunner
-from asyncrunner import Runner, StateError, StateFolder
+from asyncrunner import Job, Runner, StateError, StateFolder
 from asyncrunner.store.database import Database
 from tests.support.helpers import job, run_one, until_state, write
 from tests.support.simulated_slurm import FOREVER
@@ -144,3 +144,13 @@ async def test_a_submission_that_overlaps_closing_leaves_no_worker_behind(slurm)
     assert asyncio.all_tasks() == {asyncio.current_task()}
     async with Runner(slurm.config()) as runner:
         assert (await runner.wait("j")).state == "succeeded"
+
+
+async def test_a_record_is_the_user_s_to_change(slurm):
+    async with Runner(slurm.config()) as runner:
+        record = await runner.submit(given := Job(name="a", command=["true"]))
+        record.job.env["ADDED"] = record.job.labels["added"] = "1"
+        record.job.command.append("more")
+        record.job.scan.append("log")
+        assert (await runner.wait("a")).job == given
+        assert (await runner.submit(other := Job(name="b", command="true"))).job == other

@@ -14,14 +14,14 @@ from asyncrunner.model.errors import InputError
 from asyncrunner.model.handler import Handler
 from asyncrunner.model.placement import digest
 from asyncrunner.model.resources import Resources, parse_resources
-from asyncrunner.model.spec import Destination, Job, is_same_job
+from asyncrunner.model.spec import EMPTY, Destination, Job, is_same_job
 
-_EMPTY: dict[str, object] = {"env": {}, "scan": [], "labels": {}}
 MAX_COMMAND = 2 * 2**20  # bytes: what Linux usually allows for all arguments together
+_read_words = fields.list_of(fields.argument)
 
 
 def _command(value: Any) -> str | list[str]:
-    words = fields.list_of(fields.argument)(value)
+    words = _read_words(value)
     if not words or not words[0].strip():
         raise InputError("it is empty; give a line of shell, or a list of a program and its arguments")
     if isinstance(value, list | tuple):
@@ -49,11 +49,16 @@ READERS: dict[str, fields.Reader[Any]] = {
 }
 
 
-def read_job(value: Any, defaults: Mapping[str, Any] | None = None) -> Job:
+def _read(value: Any) -> dict[str, Any]:
     if type(value) is Job:
-        value = {key: item for key, item in asdict(value).items() if item is not None and item != _EMPTY.get(key)}
+        value = {key: item for key, item in asdict(value).items() if item is not None and item != EMPTY.get(key)}
     given = fields.read_fields(value, READERS, "command: bwa mem ref.fa s1.fq")
     fields.require(given, "command", "bwa mem ref.fa s1.fq")
+    return given
+
+
+def read_job(value: Any, defaults: Mapping[str, Any] | None = None) -> Job:
+    given = _read(value)
     if defaults:
         merged: dict[str, Any] = {
             key: defaults[key] | given[key] for key in ("env", "labels") if key in defaults and key in given
@@ -76,7 +81,7 @@ def check_jobs(
     writers: dict[tuple[str | None, str], str] = {}
     for position, value in enumerate(jobs):
         try:
-            job = read_job(value)
+            job = Job(**EMPTY | _read(value))
             if others is not None:
                 check_fits_an_index(job)
             try:

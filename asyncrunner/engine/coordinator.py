@@ -21,7 +21,7 @@ from asyncrunner.model.errors import InputError, NotReady, Refused
 from asyncrunner.model.galaxy import JobDestination
 from asyncrunner.model.placement import Placement
 from asyncrunner.model.resources import excess
-from asyncrunner.model.spec import Destination
+from asyncrunner.model.spec import Destination, copy_of
 from asyncrunner.model.state import JobState
 from asyncrunner.policy import lifecycle
 
@@ -172,7 +172,7 @@ class Coordinator(Worker):
 def _arguments(job: JobState, dynamic: Dynamic) -> dict[str, Any]:
     basis = job.basis if job.basis and job.basis.diagnosis and job.basis.diagnosis.cause else None
     offered = dynamic.spec.params | {
-        **({} if dynamic.is_galaxys else {"job": job.spec}),
+        **({"job": copy_of(job.spec)} if "job" in dynamic.arguments and not dynamic.is_galaxys else {}),
         "attempt": len(job.attempts) + 1,
         "cause": basis.diagnosis.cause if basis and basis.diagnosis else None,
         "previous": basis.request if basis else None,

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from asyncrunner.model.outcome import Cause, Certainty, Decision, Diagnosis, Evidence, Outcome
-from asyncrunner.model.spec import Job
+from asyncrunner.model.spec import Job, copy_of
 from asyncrunner.model.state import AttemptState, JobState, State
 
 Stream = Literal["stdout", "stderr"]
@@ -167,7 +167,7 @@ def record_of(job: JobState) -> JobRecord:
         handler=job.handler,
         submitted_at=job.submitted_at,
         adopted=job.adopted,
-        job=job.spec,
+        job=copy_of(job.spec),
         attempts=[_attempt_record(job, attempt) for attempt in job.attempts],
     )
 

@@ -4,9 +4,11 @@ These hold what was typed. The config package checks them when they are loaded o
 in a later version cannot make a stored job unreadable.
 """
 
+from copy import deepcopy
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from asyncrunner.model.resources import Resources, parse_resources
 
@@ -76,6 +78,21 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     stderr: str | None = None
     scan: list[str] = []
     labels: dict[str, str] = {}
+
+
+# Shared by the engine's jobs, where they would be a tenth of the memory. So users get only copies of those jobs.
+EMPTY: dict[str, Any] = {"env": {}, "scan": [], "labels": {}}
+
+
+def copy_of(job: Job) -> Job:
+    return replace(
+        job,
+        command=job.command[:],
+        destination=deepcopy(job.destination) if isinstance(job.destination, Destination) else job.destination,
+        env=job.env.copy(),
+        scan=job.scan[:],
+        labels=job.labels.copy(),
+    )
 
 
 def own_request(spec: Job | Destination) -> Resources:

@@ -94,7 +94,7 @@ class JobState(Struct, kw_only=True, omit_defaults=True, gc=False):
     step: Step
     plan: Plan
     reason: str | None = None
-    attempts: list[AttemptState] = []
+    attempts: tuple[AttemptState, ...] = ()  # the garbage collector would visit a list
     budget_from: int = 0  # attempts up to this one came before the last `retry`, and count against no budget
     cancelling: bool = False
     pausing: str | None = None  # why, if it is being cancelled only so as to pause

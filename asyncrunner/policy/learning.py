@@ -193,7 +193,7 @@ def _as_far_as_rules_go(job: JobState, request: Resources, level: Level) -> int 
         ended_at=level.seconds_running,
         diagnosis=Diagnosis("memory", level.certainty),
     )
-    supposed, lifted = replace(job, attempts=[*job.attempts, attempt]), None
+    supposed, lifted = replace(job, attempts=(*job.attempts, attempt)), None
     for _ in range(_MOST_STEPS):
         attempt.request = replace(request, memory_mb=lifted or memory)
         attempt.outcome = replace(outcome, peak_memory_mb=lifted or memory)

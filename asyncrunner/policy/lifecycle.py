@@ -59,7 +59,7 @@ def adopted(name: str, spec: Job, attempt: AttemptState, now: float) -> JobState
         state="queued",
         step=Step.WATCH,
         plan=Plan(placement=attempt.placement),
-        attempts=[attempt],
+        attempts=(attempt,),
         adopted=True,
     )
 
@@ -134,7 +134,7 @@ def placed(
         job.reason = None
     own = job.asked
     if too_much := excess(own, terms.limits):
-        job.attempts.append(AttemptState(number=len(job.attempts) + 1, placement=placement, request=own, asked=own))
+        job.attempts += (AttemptState(number=len(job.attempts) + 1, placement=placement, request=own, asked=own),)
         _rejected(job, now, refusal("limits", f"the job's {too_much} on destination {terms.name!r}"))
     elif basis and plan.rule is not None:
         assert basis.diagnosis and basis.diagnosis.cause and job.attempt.decision
@@ -190,14 +190,14 @@ def batched(job: JobState, now: float, size: Sizing, batch: str | None, index: i
         index=index,
         files=files,
     )
-    job.attempts.append(attempt)
+    job.attempts += (attempt,)
     job.step = Step.SUBMIT
 
 
 @_during(Step.SUBMIT)
 def turned_away(job: JobState, now: float, why: str | None) -> None:
     """The scheduler will take it later. No attempt is spent."""
-    job.attempts.pop()
+    job.attempts = job.attempts[:-1]
     if job.cancelling:
         _rest(job, "paused" if job.pausing else "cancelled", job.pausing)
     else:

@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from msgspec.structs import force_setattr
 
 from asyncrunner.model.placement import Placement, Terms
+from asyncrunner.model.spec import EMPTY
 from asyncrunner.model.state import JobState
 from asyncrunner.store import schema
 
@@ -58,6 +59,8 @@ def sharing(jobs: Iterable[JobState]) -> Iterator[JobState]:
         spec = job.spec
         job.origin = sys.intern(job.origin)
         force_setattr(spec, "tool", seen.setdefault(spec.tool, spec.tool))
+        for key, empty in EMPTY.items():
+            force_setattr(spec, key, getattr(spec, key) or empty)
         if isinstance(spec.command, list):
             spec.command[:] = map(seen.setdefault, spec.command, spec.command)
         if spec.name == job.name:

@@ -5,7 +5,7 @@ import sqlite3
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 import msgspec
@@ -124,7 +124,7 @@ def insert_many(
     Many rows to a statement. With one for each, this thread would queue for Python's lock after every row.
     """
     quoted = [f'"{name}"' for name in columns]
-    mark = "%s" if connection.dialect.name == "postgresql" else "?"
+    mark = _mark(connection)
     is_old = mark == "?" and sqlite3.sqlite_version_info < (3, 32)
     values, step = f"({','.join(mark for _ in columns)})", 999 // len(columns) if is_old else _ROWS_PER_STATEMENT
     others = ", ".join(f"{name} = excluded.{name}" for name in quoted if name != f'"{key}"')
@@ -140,8 +140,24 @@ def upsert(connection: sa.Connection, table: sa.Table, key: str, rows: Sequence[
     insert_many(connection, table, list(rows[0]), [tuple(row.values()) for row in rows], key)
 
 
+def bodies(connection: sa.Connection, column: sa.Column[Any], keys: Iterable[str]) -> Iterator[bytes]:
+    """Of the rows that have these keys. Spelt out, since building such a query takes longer than running it."""
+    for some in _portions(keys):
+        marks = ",".join([_mark(connection)] * len(some))
+        query = f'SELECT body FROM {column.table.name} WHERE "{column.name}" IN ({marks})'
+        yield from connection.exec_driver_sql(query, some).scalars().all()
+
+
 def among(column: sa.ColumnElement[Any], keys: Iterable[Any]) -> Iterator[sa.ColumnElement[bool]]:
     """A condition for each query that it takes."""
-    listed = list(keys)
-    for start in range(0, len(listed), _KEYS_PER_QUERY):
-        yield column.in_(listed[start : start + _KEYS_PER_QUERY])
+    return map(column.in_, _portions(keys))
+
+
+def _portions(keys: Iterable[T]) -> Iterator[tuple[T, ...]]:
+    left = iter(keys)
+    while some := tuple(islice(left, _KEYS_PER_QUERY)):
+        yield some
+
+
+def _mark(connection: sa.Connection) -> str:
+    return "%s" if connection.dialect.name == "postgresql" else "?"

@@ -18,7 +18,7 @@ from asyncrunner.model.spec import Job
 from asyncrunner.model.state import STATES, Batch, JobState, State
 from asyncrunner.store import schema
 from asyncrunner.store.codec import Codec, sharing
-from asyncrunner.store.database import Database, among
+from asyncrunner.store.database import Database, bodies
 from asyncrunner.store.folder import Folder
 from asyncrunner.store.postgres import Postgres
 from asyncrunner.store.pruning import Pruning
@@ -123,11 +123,9 @@ class Store:
         return await self._database.read(fetch)
 
     async def fold_jobs(self, tool: str | None, fold: Callable[[Iterator[JobState]], T]) -> T:
-        """Off the event loop, and a few at a time, since there may be millions."""
+        """Off the event loop, since there may be millions."""
         query = sa.select(schema.jobs.c.body).where(*_filters(None, tool)).order_by(schema.jobs.c.id)
-        return await self._database.scan(
-            lambda connection: fold(self._decoded(JobState, connection, query.execution_options(yield_per=1000)))
-        )
+        return await self._database.scan(lambda connection: fold(self._decoded(JobState, connection, query)))
 
     async def counts(self, tool: str | None) -> dict[State, int]:
         if tool is not None:
@@ -243,17 +241,15 @@ class Store:
             lambda connection: {key: msgspec.json.decode(body, type=kind) for key, body in connection.execute(query)}
         )
 
-    async def _by_keys(self, kind: type[T], column: sa.ColumnElement[Any], keys: list[str]) -> list[T]:
+    async def _by_keys(self, kind: type[T], column: sa.Column[Any], keys: list[str]) -> list[T]:
         return await self._database.read(lambda connection: self._among(kind, connection, column, keys))
 
-    def _among(
-        self, kind: type[T], connection: sa.Connection, column: sa.ColumnElement[Any], keys: Iterable[str]
-    ) -> list[T]:
-        queries = (sa.select(column.table.c.body).where(some) for some in among(column, keys))
-        return [each for query in queries for each in self._decoded(kind, connection, query)]
+    def _among(self, kind: type[T], connection: sa.Connection, column: sa.Column[Any], keys: Iterable[str]) -> list[T]:
+        return list(map(self._codec.decoder(kind, connection), bodies(connection, column, keys)))
 
     def _decoded(self, kind: type[T], connection: sa.Connection, query: sa.Select[Any]) -> Iterator[T]:
-        return map(self._codec.decoder(kind, connection), connection.scalars(query))
+        """A few at a time. What all the bodies took together would not be given back to the system."""
+        return map(self._codec.decoder(kind, connection), connection.scalars(query.execution_options(yield_per=1000)))
 
 
 def health_key(handler: str | None, backend: str) -> str:

@@ -6,6 +6,7 @@ from copy import deepcopy
 from typing import Any
 
 from asyncrunner.model import galaxy
+from asyncrunner.model.spec import copy_of
 from asyncrunner.model.state import JobState
 
 _GALAXYS_OWN = ("app", "rule_helper", "job_wrapper")
@@ -54,7 +55,7 @@ class _Job:
 
     def __init__(self, job: JobState) -> None:
         before = job.basis.placement.terms if job.basis else None
-        self._spec = job.spec
+        self._spec = copy_of(job.spec)
         self.id = job.name
         self.tool_id = job.spec.tool
         self.user = job.spec.user and _User(job.spec.user)
