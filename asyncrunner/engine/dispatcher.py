@@ -5,7 +5,7 @@ import logging
 import random
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from asyncrunner.backends.base import Backend, Busy, Misconfigured, Site, Unreachable
@@ -25,7 +25,7 @@ from asyncrunner.store.store import Store
 
 log = logging.getLogger("asyncrunner")
 
-LARGEST_BATCH = 2500  # it is formed in one piece, which blocks the event loop
+LARGEST_BATCH = 2500  # its script is written in one piece, and its tasks are read so, which blocks the event loop
 MAX_BUSY_WAIT = 60
 SLOT_LOOK = 0.5  # seconds between looks for a slot that another handler has freed
 OUTAGE_LOOK = 5  # seconds between looks at the backend's health, while jobs wait that could go elsewhere
@@ -170,43 +170,56 @@ class Dispatcher(Worker):
         if self._store.handler and not self._backend.holds:
             raise Misconfigured("with a `database`, Jobs must be created suspended; grant the right to patch jobs")
         pool, at_once = pool_of(self._name, site.host), self._backend.batches_at_once
-        most = at_once * min(site.batch_limit, LARGEST_BATCH)
+        most = at_once * _batch_limit(site)
         wanted = min(self._free_slots, lane.allowance or most, most)
         room = await self._store.reserve(pool, self._backend.max_active, wanted)
         try:
-            for start in range(0, room, LARGEST_BATCH):
-                some = min(room - start, LARGEST_BATCH)
-                await self._board.pace.take(min(some, len(lane.retries) + len(lane.fresh)))
-                self._form(lane, site, retries_only, some)
+            await self._form(lane, site, retries_only, room)
         finally:
             self._store.end_reservation(pool)
         self._is_crowded_out = room < wanted
         return room > 0
 
-    def _form(self, lane: _Lane, site: Site, retries_only: bool, room: int) -> None:
+    async def _form(self, lane: _Lane, site: Site, retries_only: bool, room: int) -> None:
+        """Batches grow a slice at a time. Each is whole in between, so a crash leaves only a smaller one."""
+        queues, limit = (lane.retries,) if retries_only else (lane.retries, lane.fresh), _batch_limit(site)
+        growing: dict[Resources, OpenBatch] = {}
+        while room and (waiting := sum(map(len, queues))):
+            some = await self._board.pace.take_some(min(room, waiting))
+            for request, sized in self._admit(queues, some).items():
+                room -= len(sized)
+                while sized:
+                    if request not in growing or growing[request].batch.size == limit:
+                        growing[request] = self._open_batch(sized[0][0], request, site)
+                    space = limit - growing[request].batch.size
+                    self._enlarge(growing[request], sized[:space], site)
+                    del sized[:space]
+
+    def _admit(self, queues: Iterable[deque[Ticket]], tickets: int) -> dict[Resources, list[tuple[JobState, Sizing]]]:
         alike: dict[Resources, list[tuple[JobState, Sizing]]] = defaultdict(list)
-        for queue in (lane.retries,) if retries_only else (lane.retries, lane.fresh):
-            while queue and room:
+        for queue in queues:
+            while queue and tickets:
+                tickets -= 1
                 if (ticket := queue.popleft()).is_valid and (size := self._learner.admit(ticket.job)):
                     alike[size.request].append((ticket.job, size))
-                    room -= 1
-        for request, jobs in alike.items():
-            for start in range(0, len(jobs), site.batch_limit):
-                self._open_batch(jobs[start : start + site.batch_limit], request, site)
+        return alike
 
-    def _open_batch(self, sized: list[tuple[JobState, Sizing]], request: Resources, site: Site) -> None:
-        members = [job for job, _ in sized]
-        key, placement = layout.new_batch_key(), members[0].plan.placement
+    def _open_batch(self, first: JobState, request: Resources, site: Site) -> OpenBatch:
+        key, placement = layout.new_batch_key(), first.plan.placement
         assert placement
         folder = f"{site.workdir}/{key}"
-        batch = Batch(
-            key=key, backend=self._name, size=len(members), folder=folder, placement=placement, request=request
-        )
-        self._store.save_batch(batch)
+        batch = Batch(key=key, backend=self._name, size=0, folder=folder, placement=placement, request=request)
+        self._open.append(opened := OpenBatch(batch, [], tried=False))
         self._gathered_by = asyncio.get_running_loop().time() + self._backend.gathering_s
-        for index, (job, size) in enumerate(sized):
-            self._board.apply(job, lifecycle.batched, size, key, index, layout.files_for(job, site, folder))
-        self._open.append(OpenBatch(batch, members, tried=False))
+        return opened
+
+    def _enlarge(self, opened: OpenBatch, sized: list[tuple[JobState, Sizing]], site: Site) -> None:
+        batch = opened.batch
+        for index, (job, size) in enumerate(sized, batch.size):
+            self._board.apply(job, lifecycle.batched, size, batch.key, index, layout.files_for(job, site, batch.folder))
+            opened.members.append(job)
+        batch.size = len(opened.members)
+        self._store.save_batch(batch)
 
     async def _see_through(self, opened: OpenBatch) -> None:
         batch = opened.batch
@@ -224,3 +237,7 @@ class Dispatcher(Worker):
             lane.allowance = max(1, batch.size // 2)
             lane.busy_wait = min(2 * lane.busy_wait or 1, MAX_BUSY_WAIT) if batch.size == 1 else 1
             lane.not_before = now + lane.busy_wait
+
+
+def _batch_limit(site: Site) -> int:
+    return min(site.batch_limit, LARGEST_BATCH)

@@ -49,6 +49,12 @@ class Launcher:
             except Busy as busy:
                 self.give_up(opened, f"the scheduler takes no more for now: {busy}")
                 return busy
+
+        def accept(job: JobState) -> None:
+            external_id = self._backend.external_id(batch, job.attempt.index)
+            self._board.apply(job, lifecycle.accepted, external_id, batch.cluster)
+
+        await self._board.pace.each([job for job in members if job.step is Step.SUBMIT], accept)
         await self._store.flush()
         if cancelled := [job.attempt.index for job in members if job.step is Step.REMOVE]:
             await self._backend.remove(batch, cancelled)
@@ -68,11 +74,8 @@ class Launcher:
         await self._board.pace.take(batch.size)
         receipt = receipt or await self._backend.submit(batch, opened.members)
         self._outages.has_answered = True
-        await self._board.pace.take(batch.size)
         batch.external_id, batch.cluster, batch.cursor = receipt.external_id, receipt.cluster, receipt.cursor
         self._store.save_batch(batch)
-        for index, job in enumerate(opened.members):
-            self._board.apply(job, lifecycle.accepted, self._backend.external_id(batch, index), batch.cluster)
         return True
 
     def give_up(self, opened: OpenBatch, why: str | Refusal | None) -> None:

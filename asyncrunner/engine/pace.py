@@ -6,7 +6,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-JOBS_PER_TURN = 1000
+JOBS_PER_TURN = 500
 
 
 class Pace:
@@ -23,6 +23,11 @@ class Pace:
         if jobs and not self._spent:
             asyncio.get_running_loop().call_soon(self._renew)
         self._spent += jobs
+
+    async def take_some(self, jobs: int) -> int:
+        """As many of them as one turn allows."""
+        await self.take(some := min(jobs, JOBS_PER_TURN))
+        return some
 
     async def each(self, items: Sequence[T], work: Callable[[T], object]) -> None:
         """A burst. Dispatchers wait for its end, so that their batches are full."""
