@@ -191,3 +191,11 @@ def test_retry_by_cause_or_exit_code_with_other_resources_and_the_report():
     [row] = csv.DictReader(cli("report", "--csv").stdout.splitlines())
     assert (row["tool"], row["failures_disk"]) == ('\'=cmd|"x"\\x1b', "1")
     assert "1 disk, 1 error" in cli("report").stdout
+
+
+def test_a_scheduler_that_does_not_answer_is_no_failed_job():
+    os.chmod(write("bin/squeue", "#!/bin/sh\necho 'Unable to contact slurm controller' >&2; exit 1\n"), 0o700)
+    for name in ("sacct", "scontrol"):
+        os.symlink("squeue", f"bin/{name}")
+    write("asyncrunner.yaml", f"backends: {{hpc: {{type: slurm, setup: 'PATH={os.getcwd()}/bin:$PATH'}}}}")
+    assert "Unable to contact" in cli("diagnose", "hpc", "1", status=2).stderr

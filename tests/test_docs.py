@@ -80,7 +80,13 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize(
-    ("typed", "offered"), [("ex", "plain,explain"), ("run --me", "plain,--memory"), ("check a", "file,a")]
+    ("typed", "offered"),
+    [
+        ("ex", "plain,explain"),
+        ("status --only su", "plain,succeeded"),
+        ("run --me", "plain,--memory"),
+        ("check a", "file,a"),
+    ],
 )
 def test_the_shell_completes(typed, offered):
     words = {"COMP_WORDS": f"asyncrunner {typed}", "COMP_CWORD": str(len(typed.split()))}

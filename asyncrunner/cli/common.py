@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from asyncrunner.cli.text import printable
-from asyncrunner.model.errors import AsyncrunnerError, InputError, StateError, Unavailable, UnknownJob
+from asyncrunner.model.errors import AsyncrunnerError
 
 DEFAULT_STATE = ".asyncrunner"
 DEFAULT_CONFIGS = ("asyncrunner.yaml", "asyncrunner.yml")
@@ -88,9 +88,7 @@ def asynchronous(function: Callable[..., Coroutine[Any, Any, int]]) -> Callable[
             sys.exit(uvloop.run(until_terminated(**arguments)))
         except AsyncrunnerError as error:
             complain(error)
-            sys.exit(
-                BAD_INPUT if isinstance(error, InputError | StateError | Unavailable | UnknownJob) else SOME_FAILED
-            )
+            sys.exit(BAD_INPUT)
         except KeyboardInterrupt:
             sys.exit(INTERRUPTED)
 

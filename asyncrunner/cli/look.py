@@ -12,9 +12,21 @@ from asyncrunner.cli.text import plural, print_json, printable, tally
 LISTED = 50
 
 
+def _states(_context: click.Context, _option: click.Parameter, typed: str) -> list[str]:
+    from asyncrunner.model.state import STATES
+
+    return [state for state in STATES if state.startswith(typed)]
+
+
 @click.command()
 @click.option("--tool", metavar="TOOL", help="Only this tool's jobs.")
-@click.option("--only", metavar="STATE", multiple=True, help="List only jobs in this state. May be repeated.")
+@click.option(
+    "--only",
+    metavar="STATE",
+    shell_complete=_states,
+    multiple=True,
+    help="List only jobs in this state. May be repeated.",
+)
 @click.option("--all", "everything", is_flag=True, help=f"List every job, not just {LISTED}.")
 @shared_options(uses=("state", "as_json"))
 @place_options
