@@ -46,6 +46,28 @@ def test_a_json_list_under_the_wrong_name_is_told_the_right_one(indent):
         load_jobs(write("j.jsonl", json.dumps([{"command": "a"}], indent=indent)))
 
 
+@pytest.mark.parametrize("ensure_ascii", [True, False])
+def test_json_is_read_as_json_and_not_as_yaml(ensure_ascii):
+    command = "echo 😀 b  \x85 c"
+    [job] = load_jobs(write("j.json", json.dumps([{"command": command}], ensure_ascii=ensure_ascii)))
+    assert job.command == command
+
+
+@pytest.mark.parametrize(
+    ("typed", "command"),
+    [
+        ("echo a # a comment", "echo a"),
+        ("echo a#b", "echo a#b"),
+        ("'echo #3' #a comment", "echo #3"),
+        ("echo\n  memory: 4G #was 2G", "echo"),
+        ("[echo,a,b]", ["echo", "a", "b"]),
+        ("[cut, '-f1,3',data]", ["cut", "-f1,3", "data"]),
+    ],
+)
+def test_comments_and_commas_that_are_plainly_meant(typed, command):
+    assert load_jobs(write("j.yaml", f"- command: {typed}"))[0].command == command
+
+
 CHAIN = "- &a0 {command: a}\n" + "".join(f"- &a{n + 1} {{<<: *a{n}}}\n" for n in range(600))
 PAST_A_LIMIT = {
     "lines.txt": (lambda: "true\n" * 1_000_001, "over 1,000,000 lines"),

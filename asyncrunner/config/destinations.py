@@ -28,6 +28,10 @@ _INHERITABLE: dict[str, fields.Reader[Any]] = {
     "resubmit": fields.list_of(read_rule),
     "max_attempts": fields.whole(),
 }
+_IF_BARE = {
+    "limits": "indent the limits under it, or remove it",
+    "resubmit": "write `resubmit: []` for no rules, or remove it for the default ones",
+}
 _SHARED = (
     _INHERITABLE
     | lore.READERS
@@ -123,12 +127,14 @@ class Static:
 def read_static(value: Any) -> Destination:
     if isinstance(value, Mapping) and "resolver" in value:
         raise InputError("a dynamic destination belongs in the config; give its name here", "resolver")
+    fields.refuse_bare(value, **_IF_BARE)
     return Destination(**fields.read_fields(value, _STATIC, "{backend: hpc, memory: 4G}"))
 
 
 def read_dynamic(value: Mapping[str, Any], name: str, loader: ResolverLoader) -> Dynamic:
     for key in sorted(value.keys() & _STATIC.keys() - _SHARED.keys()):
         raise InputError("it has no effect beside `resolver`; set it in the Destination that the resolver returns", key)
+    fields.refuse_bare(value, **_IF_BARE)
     readers = _SHARED | {"resolver": loader.load, "debounce": fields.seconds, "timeout": fields.interval}
     given = fields.read_fields(value, readers, "{resolver: site_rules.py:route}")
     fields.require(given, "resolver", "site_rules.py:route")

@@ -52,6 +52,13 @@ def require(fields: Mapping[str, Any], key: str, example: str) -> None:
         raise InputError(f"`{key}` is missing; add it, as in `{key}: {example}`")
 
 
+def refuse_bare(value: Any, **cures: str) -> None:
+    """For keys whose absence has a meaning, which one typed with nothing under it is unlikely to have."""
+    for key, cure in cures.items():
+        if isinstance(value, Mapping) and type(value.get(key)) is Unquoted and not value[key]:
+            raise InputError(f"it is empty; {cure}", key)
+
+
 def text(value: Any) -> str:
     if type(value) is str and value.isascii() and "\0" not in value:
         return value

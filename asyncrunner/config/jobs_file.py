@@ -1,4 +1,4 @@
-"""Files of jobs: JSON lines, a YAML list, or one command a line."""
+"""Files of jobs: JSON lines, a JSON or YAML list, or one command a line."""
 
 import json
 import os
@@ -20,6 +20,7 @@ _DATA_NOT_COMMANDS = {
     ".jsonl": re.compile(r'\[?\s*\{\s*"\w+"\s*:|\[$'),
     ".yaml": re.compile(r"---$|- +\{?\s*\w+:( |$)|(backends|destinations|jobs):"),
 }
+_BEFORE_ITEM = re.compile(r"\s*[\[,]\s*")
 _SCRIPT = re.compile(r"\A#! ?/|^#(SBATCH|PBS|BSUB) +-", re.M)
 
 
@@ -49,7 +50,7 @@ def load_jobs(path: str | os.PathLike[str], **defaults: Any) -> list[Job]:
 
 def _values(file: TextFile, suffix: str) -> Iterator[Any]:
     if suffix in (".yaml", ".yml", ".json"):
-        yield from _from_yaml(file)
+        yield from _from_json_list(file) if suffix == ".json" else _from_yaml(file)
         return
     parse = _from_json if suffix in (".jsonl", ".ndjson") else _from_command
     text = file.read()
@@ -74,11 +75,37 @@ def _is_blank(line: str) -> bool:
 def _from_yaml(file: TextFile) -> list[Any]:
     from asyncrunner.config.yaml_file import read_yaml
 
-    if fields.is_absent(value := read_yaml(file)):
+    if fields.is_absent(value := read_yaml(file, free_text=READERS.keys() - fields.RESOURCES.keys())):
         return []
     if not isinstance(value, list):
         raise InputError("expected a list of jobs, each starting with a dash, as in `- command: echo hello`")
     return value
+
+
+def _from_json_list(file: TextFile) -> Iterator[Any]:
+    text = file.read_document()
+    if not text.strip():
+        return
+    if not text.lstrip().startswith("["):
+        raise InputError("expected a list of jobs, in [ and ]; for one job a line, end the file's name in .jsonl")
+    try:
+        count = len(json.loads(text, parse_int=str))
+    except json.JSONDecodeError as error:
+        raise file.error(
+            f"this is not JSON ({error.msg}, column {error.colno}); mend it, or for YAML end the file's name in .yaml",
+            error.lineno,
+        ) from None
+    except RecursionError:
+        raise InputError("it is nested too deeply; give a list of jobs") from None
+    line, start, end = 1, 0, 0
+    for position in range(count):  # again, one by one, to learn their lines
+        gap = _BEFORE_ITEM.match(text, end)
+        assert gap
+        line, start = line + text.count("\n", start, gap.end()), gap.end()
+        file.lines[(position,)] = line
+        with under(position):
+            value, end = _JSON.raw_decode(text, start)
+        yield value
 
 
 def _from_json(line: str) -> Any:
@@ -87,10 +114,7 @@ def _from_json(line: str) -> Any:
     if re.match(r"\s*\[\s*(\{|$)", line):
         raise InputError("this is a list, not one job a line; end the file's name in .json")
     try:
-        # A byte order mark in mid-file comes of joining files.
-        return json.loads(
-            line.lstrip("\ufeff"), parse_int=fields.Unquoted, parse_float=fields.Unquoted, object_pairs_hook=_unique
-        )
+        return _JSON.decode(line.lstrip("\ufeff"))  # a byte order mark in mid-file comes of joining files
     except (json.JSONDecodeError, RecursionError) as error:
         problem = (
             f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else "nested too deeply"
@@ -107,6 +131,9 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             raise InputError(f"{key!r} is set twice; remove one")
         unique[key] = value
     return unique
+
+
+_JSON = json.JSONDecoder(parse_int=fields.Unquoted, parse_float=fields.Unquoted, object_pairs_hook=_unique)
 
 
 def _from_command(line: str) -> dict[str, str]:

@@ -1,7 +1,9 @@
 """YAML as dicts, lists and text. No type is guessed, so `007`, `1.10` and `no` stay as they were typed."""
 
+import re
 import warnings
-from itertools import chain
+from collections.abc import Collection
+from itertools import chain, pairwise
 from typing import Any
 
 from ruamel.yaml import YAML
@@ -19,9 +21,11 @@ _CHARACTERS_PER_VALUE = 100  # a long text counts for several
 _SYNTAX_CURE = (
     "check the indentation (spaces, not tabs), and put text that has `: ` or ` #` or starts with a sign in quotes"
 )
+_HASH_IN_TEXT = re.compile(r":?[ \t]+#[^\s#]")  # a comment usually has a space after its sign
 
 
-def read_yaml(file: TextFile) -> Any:
+def read_yaml(file: TextFile, free_text: Collection[str] = ()) -> Any:
+    """Under the keys in `free_text`, what YAML would cut short or in two, probably unasked, is refused."""
     text = file.read_document()
     yaml = YAML(typ="base", pure=True)
     yaml.Scanner = _ShallowScanner
@@ -41,7 +45,7 @@ def read_yaml(file: TextFile) -> Any:
         raise file.error(f"it is nested more than {MAX_DEPTH} deep", 1) from None
     if len(documents) > 1:
         raise file.error("a second document starts here; remove the `---` before it", documents[1].start_mark.line + 1)
-    return _Converter(file, text).convert(documents[0], ()) if documents else None
+    return _Converter(file, text, free_text).convert(documents[0], ()) if documents else None
 
 
 class _ShallowScanner(Scanner):
@@ -54,9 +58,10 @@ class _ShallowScanner(Scanner):
 
 
 class _Converter:
-    def __init__(self, file: TextFile, text: str) -> None:
+    def __init__(self, file: TextFile, text: str, free_text: Collection[str]) -> None:
         self._file = file
         self._text = text
+        self._free_text = free_text
         self._sizes: dict[tuple[int, int], int] = {}  # by node and depth, since an alias may lie deeper than its anchor
 
     def convert(self, node: Node, keys: Keys) -> Any:
@@ -66,6 +71,8 @@ class _Converter:
         self._file.lines.setdefault(keys, line)
         if self._text.startswith("!", node.start_mark.index) and node.start_mark.index < node.end_mark.index:
             raise self._file.error("YAML would drop the ! as a tag; put text that starts with it in quotes", line)
+        if self._is_free_text(keys):
+            self._refuse_cuts(node, line)
         if isinstance(node, ScalarNode):
             return Unquoted(node.value) if node.style is None else node.value
         if not isinstance(node, MappingNode):
@@ -83,8 +90,27 @@ class _Converter:
                 merged = self._merged(value_node, keys) | merged
             else:
                 self._file.lines[(*keys, key)] = line
+                if value_node.value == "" and self._is_free_text((*keys, key)):
+                    self._refuse_cuts(key_node, line)  # a value that is dropped whole has no place in the text
                 own[key] = self.convert(value_node, (*keys, key))
         return merged | own
+
+    def _is_free_text(self, keys: Keys) -> bool:
+        return any(key in self._free_text for key in keys)
+
+    def _refuse_cuts(self, node: Node, line: int) -> None:
+        if _is_plain(node) and _HASH_IN_TEXT.match(self._text, node.end_mark.index):
+            raise self._file.error(
+                "YAML would drop all from the # on; put the text in quotes, or start a comment with `# `", line
+            )
+        if isinstance(node, SequenceNode):
+            tight = [(a, b) for a, b in pairwise(node.value) if a.end_mark.index + 1 == b.start_mark.index]
+            for a, b in tight if len(tight) < len(node.value) - 1 else ():  # no space at all is a style
+                if _is_plain(a) and _is_plain(b):
+                    word = f"{a.value},{b.value}"
+                    raise self._file.error(
+                        f"YAML would split {word!r} at the comma; put it in quotes, or a space after the comma", line
+                    )
 
     def _merged(self, node: Node, keys: Keys) -> dict[str, Any]:
         merged: dict[str, Any] = {}
@@ -103,3 +129,7 @@ class _Converter:
             children = chain.from_iterable(node.value) if isinstance(node, MappingNode) else node.value
             self._sizes[place] = 1 + sum(self._size(child, depth + 1) for child in children)
         return self._sizes[place]
+
+
+def _is_plain(node: Node) -> bool:
+    return isinstance(node, ScalarNode) and node.style is None

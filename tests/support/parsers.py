@@ -107,7 +107,7 @@ def config(data):
 
 
 def jobs(data):
-    for name in ("jobs.txt", "jobs.jsonl", "jobs.yaml"):
+    for name in ("jobs.txt", "jobs.jsonl", "jobs.json", "jobs.yaml"):
         try:
             loaded = load_jobs(write(name, data))
         except InputError as error:

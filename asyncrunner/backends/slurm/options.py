@@ -60,6 +60,16 @@ RESERVED = {
         ("hold", "wait", "parsable", "test-only", "open-mode", "quiet", "help", "usage", "version"), "remove it"
     ),
 }
+_SWITCHES = (
+    "contiguous",
+    "exclusive",
+    "no-kill",
+    "overcommit",
+    "oversubscribe",
+    "reboot",
+    "spread-job",
+    "use-min-nodes",
+)
 _RESOURCE_OPTIONS = ("mem", "mem-per-cpu", "time", "cpus-per-task", "gpus", "tmp")
 
 
@@ -113,6 +123,8 @@ def _option_value(name: str, value: Any) -> str | bool:
     if not parts or any(isinstance(part, dict | list | bool | None) for part in parts):
         raise InputError("an option's value is text, a number or a list; for an option without one, write `true`")
     text = ",".join(map(str, parts))
+    if name in _SWITCHES and text.lower() in ("yes", "no"):
+        raise InputError(f"sbatch takes no {text!r} for it; write true or false")
     if name == "clusters" and (text.lower() == "all" or not re.fullmatch(r"[\w.-]+(,[\w.-]+)*", text)):
         raise InputError("name each cluster, as in `clusters: [north, south]`")
     if name == "signal" and TO_THE_SCRIPT.match(text):
