@@ -58,7 +58,11 @@ def _watching(bed, backend, size, rounds):
     apart(clusters.submit, backend, GATED, size, state := clusters.new_state())
     while len(_items(bed, "pods")) < size:
         time.sleep(1)
-    contenders = {US: partial(apart, _our_watch, backend, state), "Watch": partial(apart, _library_watch, backend)}
+    contenders = {
+        US: partial(apart, _our_watch, backend, state),
+        "Watch": partial(apart, _library_watch, backend, None),
+        "Watch, giving dicts": partial(apart, _library_watch, backend, "object"),
+    }
     return {"title": f"A watch event, among {size:,} Jobs", **compare(take_turns(contenders, rounds), "µs of CPU", 1e6)}
 
 
@@ -151,12 +155,12 @@ async def _until_quiet():
             return
 
 
-async def _library_watch(backend):
+async def _library_watch(backend, return_type):
     from kubernetes_asyncio import client, config, watch
 
     loader = await config.load_kube_config(backend["kubeconfig"])
     namespace, heard = loader.current_context["context"]["namespace"], 0
-    async with client.ApiClient() as api, watch.Watch() as watcher:
+    async with client.ApiClient() as api, watch.Watch(return_type) as watcher:
         list_jobs = client.BatchV1Api(api).list_namespaced_job
         version = (await list_jobs(namespace, limit=1)).metadata.resource_version
         start = time.process_time()

@@ -48,6 +48,7 @@ def _round(jobs):
         with on_disk() as folder:
             yield f"{jobs // 10:,} jobs out of memory at once, as {who}", apart(trials.burst, folder, jobs // 10, state)
     with on_disk() as folder:
+        apart(trials.start_up, folder)  # creates the store
         yield "a store with no jobs", apart(trials.start_up, folder)
         yield f"{jobs:,} whole lives", apart(trials.lives, folder, jobs)
         trials.fill(folder, 10 * jobs)

@@ -61,7 +61,7 @@ def _longest_block(figures):
 
 
 async def live(folder, count):
-    """From the first `submit_many` until all are seen running, and then five quiet polls."""
+    """From the first `submit_many` until all are seen running, and then some quiet polls."""
     figures, config = {}, _config(simulated_slurm.install(folder, "run"))
     async with Runner(config, f"{folder}/state") as runner:
         await runner.submit(Job(command="true"))
@@ -73,9 +73,10 @@ async def live(folder, count):
                 await runner.submit_many(_jobs(min(JOBS_PER_CALL, count - first), first))
             await _until(runner, "running", count + 1)
             figures["until all run, s"] = time.perf_counter() - start
-            start = time.process_time()
-            await asyncio.sleep(5)
-            figures["quiet poll, CPU-s"] = (time.process_time() - start) / 5
+            await asyncio.sleep(3)
+        start = time.process_time()  # without the probe, which costs as much as a poll of 10,000
+        await asyncio.sleep(5)
+        figures["quiet poll, CPU-s"] = (time.process_time() - start) / 5
         return figures | {"memory, kB a job": (_memory() - before) / count / 1000}
 
 
