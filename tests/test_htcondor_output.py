@@ -89,6 +89,11 @@ def test_a_missing_output_does_not_hide_the_exit_code(version):
     assert gist(task.seen) == (Over, None, 3)
 
 
+def write_script(**params):
+    batch = SimpleNamespace(folder=os.getcwd(), placement=SimpleNamespace(terms=SimpleNamespace(params=params)))
+    write("run.sh", submission.files(batch, [], shared=True)["run.sh"])
+
+
 @pytest.mark.parametrize(
     ("command", "status", "cause"),
     [
@@ -101,13 +106,35 @@ def test_a_missing_output_does_not_hide_the_exit_code(version):
 )
 def test_a_job_that_ended_by_itself_while_the_schedd_was_down_keeps_its_exit_code(version, command, status, cause):
     write("tasks", f"exec sh -c {shlex.quote(command)}\n")
-    write("run.sh", submission.files(SimpleNamespace(folder=os.getcwd()), [], shared=True)["run.sh"])
+    write_script()
     ran = subprocess.run(["env", "--default-signal=INT", "bash", "run.sh", "0"], capture_output=True)
     assert (ran.returncode, ran.stderr) == (status, b"")
     task = after(version / "node-failure.log", until=4)
     task.compare(ads.Ad({"JobStatus": 1, "NumJobStarts": 1}), REQUEST)
     outcome = verdict.with_record(task.seen.outcome, parse_record(Path("0.exit").read_text(), ""))
     assert (outcome.cause, outcome.exit_code) == (cause, None if cause else status)
+
+
+@pytest.mark.parametrize(
+    ("end", "cause", "exit_code"),
+    [("exit 0", None, 0), ("exit 7", None, 7), ("kill -KILL $PPID", "node_failure", None)],
+)
+def test_a_repeated_start_runs_nothing_and_the_first_one_s_end_counts(end, cause, exit_code):
+    write("tasks", f"exec sh -c 'echo $$; {end}'\n")
+    write_script()
+    subprocess.run(["bash", "run.sh", "0"])
+    output = Path("0.out").read_text()
+    told = verdict.of_exit(verdict.Run(), None, subprocess.run(["bash", "run.sh", "0"]).returncode)
+    outcome = verdict.with_record(told, parse_record(Path("0.exit").read_text(), ""))
+    assert (outcome.cause, outcome.exit_code, Path("0.out").read_text()) == (cause, exit_code, output)
+    assert told.exit_code, "only a failure has its record read"
+
+
+def test_a_job_that_checkpoints_may_start_again():
+    write("tasks", "exec echo ran\n")
+    write_script(checkpoint_exit_code="85")
+    assert [subprocess.run(["bash", "run.sh", "0"]).returncode for _ in range(2)] == [0, 0]
+    assert Path("0.out").read_text() == "ran\nran\n"
 
 
 def test_a_person_s_hold_is_no_end(version):

@@ -10,8 +10,9 @@ from functools import lru_cache
 from posixpath import dirname
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from asyncrunner.model.outcome import Evidence
+from asyncrunner.model.outcome import Evidence, Outcome
 from asyncrunner.model.records import has_started, kept_log
 from asyncrunner.model.resources import Resources
 from asyncrunner.model.state import JobState
@@ -23,6 +24,11 @@ HELPERS = """_ar_newline='
 _ar_keep() { if [ -f "$1" ] && [ ! -L "$1" ]; then mv -f "$1" "$2"; fi; }
 _ar_check() { [ "$1" = 0 ] || { printf 'asyncrunner: setup failed: %s\\n' "$2" >&2; exit "$1"; }; }"""
 
+# A scheduler that crashes can forget a start, and make another. This one fails, so that the record is read.
+ONLY_ONCE = """if ! (set -C; : >"$_ar_files.exit") 2>/dev/null && [ -e "$_ar_files.exit" ]; then
+    echo repeated >>"$_ar_files.exit"; exit 75
+fi"""
+
 # POSIX shell, but bash is preferred: `module` and `conda` are bash functions.
 _SCRIPT = r"""#!/bin/bash
 _ar_index=${1:-${SLURM_ARRAY_TASK_ID:-0}}
@@ -31,6 +37,7 @@ _ar_files=$_ar_folder/$_ar_index
 _ar_note() { echo "$@" >>"$_ar_files.exit"; }
 @HELPERS@
 
+[ "${SLURM_RESTART_COUNT:-0}" != 0 ] || @ONLY_ONCE@
 _ar_note started "$(date +%s)" "$(uname -n)"
 # Outlive SIGTERM: the command keeps its grace period, and an exit 0 after the signal is not taken for success.
 trap '_ar_note signalled' TERM
@@ -57,7 +64,9 @@ def batch_files(folder: str, members: Sequence[JobState]) -> dict[str, str]:
 
 
 def script(folder: str) -> str:
-    return _SCRIPT.replace("@HELPERS@", HELPERS).replace("@FOLDER@", shlex.quote(folder))
+    return (
+        _SCRIPT.replace("@HELPERS@", HELPERS).replace("@ONLY_ONCE@", ONLY_ONCE).replace("@FOLDER@", shlex.quote(folder))
+    )
 
 
 def tasks(members: Sequence[JobState]) -> str:
@@ -163,6 +172,7 @@ class ExitRecord(Struct, gc=False):
     status: int | None = None
     signalled: bool = False
     unprepared: bool = False
+    repeated: bool = False
     codes: tuple[int, ...] = ()
 
     @property
@@ -170,6 +180,23 @@ class ExitRecord(Struct, gc=False):
         if self.unprepared and not self.signalled:
             return (Evidence("exit record", "the command was not started: its folder, log files or `setup` failed"),)
         return ()
+
+    def correct(self, outcome: Outcome) -> Outcome:
+        """If the scheduler reports the exit of a repeated start, which ran nothing, this gives the first one's."""
+        if not self.repeated or outcome.cause not in (None, "error"):
+            return outcome
+        told = Evidence("exit record", "the scheduler lost track of it and started it again, which ran nothing")
+        lost = replace(outcome, cause="node_failure", evidence=(told,), exit_code=None, peak_memory_mb=None)
+        return self.despite(replace(lost, started_at=self.started_at, node=self.node or outcome.node))
+
+    def despite(self, loss: Outcome) -> Outcome:
+        """The command's own end, if it reached one unseen by the scheduler."""
+        if self.status is None or self.status > 128 or self.signalled:
+            return loss
+        told = Evidence("exit record", f"exit code {self.status}, while the scheduler was out of touch with the job")
+        return replace(
+            loss, cause=None, evidence=(told,), exit_code=self.status, ended_at=self.ended_at, witnessed=False
+        )
 
 
 MAX_RECORD = 4096  # bytes read of each of the two files
@@ -185,6 +212,8 @@ def parse_record(notes: str, codes: str) -> ExitRecord:
                 record.ended_at, record.status = int(time), int(status)
             case ["signalled"]:
                 record.signalled = True
+            case ["repeated"]:
+                record.repeated = True
             case ["unprepared"]:
                 record.unprepared = True
     record.codes = parse_codes(codes)

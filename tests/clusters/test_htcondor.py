@@ -159,3 +159,22 @@ async def test_a_schedd_that_is_killed_comes_back_to_its_running_job(pool):
 async def test_a_missing_folder_is_the_job_s_error(pool):
     record = await run_one(pool.config(), cwd="/no/such/folder")
     assert (column(record, "cause"), "/no/such/folder" in evidence(record.attempts[0])) == (["error"], True)
+
+
+async def test_a_schedd_that_has_forgotten_a_start_does_not_run_the_command_again(pool):
+    """As when it crashes before the shadow has told it."""
+    go, tally = pool.folder / "go", pool.folder / "tally"
+    async with Runner(pool.config()) as runner:
+        await runner.submit(job(command=f"echo ran | tee -a {tally}; until [ -e {go} ]; do sleep 0.1; done"))
+        job_id = await running_id(runner)
+    await until(lambda: pool.admin("condor_q", job_id, "-af", "NumJobStarts").strip() == "1")
+    pool.admin("condor_qedit", job_id, "NumJobStarts", "0")
+    [starter] = [each for each in pool.schedd().parent().children(recursive=True) if each.name() == "condor_starter"]
+    with pool.crashed():
+        go.touch()
+        await until(lambda: not starter.is_running())
+    await until(lambda: not pool.jobs())
+    async with Runner(pool.config()) as runner:
+        [attempt] = (await runner.wait("j")).attempts
+    assert (attempt.cause, attempt.exit_code, lines_of(tally), lines_of(attempt.stdout)) == (None, 0, ["ran"], ["ran"])
+    assert lines_of(attempt.stdout.replace(".out", ".exit"))[-1] == "repeated"

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from asyncrunner import Client, StateError
-from tests.support.helpers import background, job, lines_of, sidecar, until, wait_for, write
+from tests.support.helpers import background, job, lines_of, sidecar, until, write
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(1500)]
 
@@ -81,16 +81,6 @@ def slurm_daemon(bed, name):
     return [daemon, *(each for each in daemon.children(recursive=True) if each.name() == name)]
 
 
-@contextmanager
-def schedd_stopped(bed):
-    """Its master would start it again at once."""
-    schedd = bed.schedd()
-    with frozen(schedd.parent()):
-        schedd.kill()
-        yield
-    wait_for(lambda: not subprocess.run([f"{bed.bin}/condor_q"], capture_output=True, cwd="/").returncode, pause=1)
-
-
 def api_server(bed):
     node = psutil.Process(int((bed.home / "pid").read_text()))
     return next(each for each in node.children(recursive=True) if each.name() == "kube-apiserver")
@@ -105,7 +95,7 @@ OUTAGES = {
         f"{name} frozen": ("cluster", lambda bed, name=name: frozen(*slurm_daemon(bed, name)))
         for name in ("sshd", "slurmctld", "slurmdbd")
     },
-    "schedd stopped": ("pool", schedd_stopped),
+    "schedd stopped": ("pool", lambda bed: bed.crashed()),
     "schedd frozen": ("pool", lambda bed: frozen(bed.schedd())),
     "API server stopped": ("kube", lambda bed: bed.outage()),
     "API server frozen": ("kube", lambda bed: frozen(api_server(bed))),

@@ -8,6 +8,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import time
 from contextlib import contextmanager
 from pathlib import Path
 from uuid import uuid4
@@ -260,6 +261,18 @@ class Htcondor(Bed):
             yield
         finally:
             schedd.resume()
+
+    @contextmanager
+    def crashed(self):
+        """The schedd is killed. Its master is frozen meanwhile, or it would start it again at once."""
+        (master := (schedd := self.schedd()).parent()).suspend()
+        try:
+            schedd.kill()
+            yield
+        finally:
+            master.resume()
+        while subprocess.run([f"{self.bin}/condor_q"], capture_output=True, cwd="/").returncode:
+            time.sleep(1)
 
     @contextmanager
     def reconfigured(self, settings):

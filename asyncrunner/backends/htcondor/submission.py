@@ -16,6 +16,7 @@ from asyncrunner.model.state import Batch, JobState
 KEY_ATTRIBUTE = "AsyncrunnerKey"
 UNFIT_IN_PATHS = "\n\r\\$\"',;="
 _CODES = "_asyncrunner.codes"
+_SEVERAL_STARTS = {"checkpoint_exit_code", "+successcheckpointexitcode", "machine_count"}  # params that ask for them
 _FIT = "true fit"  # in a task, until its paths turn out to be unusable
 
 _SCRIPT = """#!/bin/bash
@@ -31,7 +32,9 @@ exec </dev/null
 """
 _RUN = 'eval "$_ar_task"; exit 126'
 # The record outlasts a crash of the schedd. HTCondor signals the first process alone, so this one passes signals on.
-_RUN_AND_RECORD = f"""for _ar_signal in TERM INT HUP QUIT USR1 USR2; do
+_RUN_AND_RECORD = f"""exec >>"$_ar_files.out"
+echo started "$(date +%s)" "$HOSTNAME" >>"$_ar_files.exit"
+for _ar_signal in TERM INT HUP QUIT USR1 USR2; do
     trap '_ar_woken=1; echo signalled >>"$_ar_files.exit"; kill '"-$_ar_signal"' $!' $_ar_signal
 done
 (trap - INT QUIT; {_RUN}) &
@@ -45,6 +48,8 @@ exit $_ar_status"""
 def files(batch: Batch, members: Sequence[JobState], shared: bool) -> dict[str, str]:
     if shared:
         places = {"files": f'{quote(batch.folder)}/"$1"', "codes": '"$_ar_files.codes"', "run": _RUN_AND_RECORD}
+        if _SEVERAL_STARTS.isdisjoint(map(str.lower, batch.placement.terms.params)):
+            places["run"] = f"{script.ONLY_ONCE}\n{_RUN_AND_RECORD}"
         places["tasks"] = quote(f"{batch.folder}/{script.TASKS_FILE}")
         tasks = script.tasks(members)
     else:
@@ -119,7 +124,7 @@ def description(batch: Batch, log: str, shared: bool) -> str:
     commands |= {
         # HTCondor would start an evicted job again by itself, over its own logs.
         "requirements": joined("requirements", "NumJobStarts =?= 0", " && ", "({})"),
-        "output": f"{each}.out",
+        "output": "/dev/null" if shared else f"{each}.out",  # a repeated start would empty it, so the script opens it
         "error": f"{each}.err",
         "log": log,
         "hold": "true",

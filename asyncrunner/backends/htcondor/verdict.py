@@ -81,12 +81,7 @@ def of_exit(run: Run, when: float | None, exit_code: int | None) -> Outcome:
 def with_record(outcome: Outcome, record: ExitRecord) -> Outcome:
     """A job that ends while its schedd is down is not found again, which HTCondor takes for the loss of its node."""
     outcome = replace(outcome, reported_codes=record.codes)
-    if outcome.cause != "node_failure" or record.status is None or record.status > 128 or record.signalled:
-        return outcome
-    told = Evidence("exit record", f"exit code {record.status}, while HTCondor was out of touch with the job")
-    return replace(
-        outcome, cause=None, evidence=(told,), exit_code=record.status, ended_at=record.ended_at, witnessed=False
-    )
+    return record.despite(outcome) if outcome.cause == "node_failure" else record.correct(outcome)
 
 
 def of_hold(

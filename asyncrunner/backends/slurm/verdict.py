@@ -73,7 +73,7 @@ def from_scheduler(label: str, row: QueueRow | None, account: Account | None, re
     if cause is None and witness.state == "FAILED" and not exit_code:
         cause = "error"
     started = witness.node is not None and cause != "rejected"
-    return Outcome(
+    outcome = Outcome(
         cause=cause,
         evidence=(*evidence, *record.evidence) if cause or exit_code else (),
         exit_code=exit_code if started else None,
@@ -85,6 +85,7 @@ def from_scheduler(label: str, row: QueueRow | None, account: Account | None, re
         peak_memory_mb=account.peak_mb if account else None,
         granted=witness.granted,
     )
+    return record.correct(outcome)
 
 
 def from_record(record: ExitRecord, last_seen: QueueRow | None) -> Outcome:
