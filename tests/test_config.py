@@ -167,6 +167,7 @@ def test_numbers_in_jobs_stay_as_typed():
         ("j.yaml", "- command: a\n- command: echo 'run #3' > out", 2, "drop all from the # on"),
         ("j.yaml", "- command: a\n  name: run #3", 2, "drop all from the # on"),
         ("j.yaml", "- command: a\n  env:\n    COLOUR: #fff", 3, "drop all from the # on"),
+        ("j.yaml", "- command: a\n  'name' : #3", 2, "drop all from the # on"),
         ("j.yaml", "- command: [cut, -f1,3, data.tsv]", 1, "split '-f1,3' at the comma"),
         ("j.json", '{"command": "a"}\n{"command": "b"}', 1, "end the file's name in .jsonl"),
         ("j.json", '[{"command": "a"},\n{"command": "b",}]', 2, "not JSON"),

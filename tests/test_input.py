@@ -60,7 +60,7 @@ def test_json_is_read_as_json_and_not_as_yaml(ensure_ascii):
         ("echo a#b", "echo a#b"),
         ("'echo #3' #a comment", "echo #3"),
         ("echo\n  memory: 4G #was 2G", "echo"),
-        ("[echo,a,b]", ["echo", "a", "b"]),
+        ("[echo,a,\n    b]", ["echo", "a", "b"]),
         ("[cut, '-f1,3',data]", ["cut", "-f1,3", "data"]),
     ],
 )

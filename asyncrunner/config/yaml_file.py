@@ -21,7 +21,7 @@ _CHARACTERS_PER_VALUE = 100  # a long text counts for several
 _SYNTAX_CURE = (
     "check the indentation (spaces, not tabs), and put text that has `: ` or ` #` or starts with a sign in quotes"
 )
-_HASH_IN_TEXT = re.compile(r":?[ \t]+#[^\s#]")  # a comment usually has a space after its sign
+_HASH_IN_TEXT = re.compile(r"(?: *:)?[ \t]+#[^\s#]")  # a comment usually has a space after its sign
 
 
 def read_yaml(file: TextFile, free_text: Collection[str] = ()) -> Any:
@@ -91,7 +91,7 @@ class _Converter:
             else:
                 self._file.lines[(*keys, key)] = line
                 if value_node.value == "" and self._is_free_text((*keys, key)):
-                    self._refuse_cuts(key_node, line)  # a value that is dropped whole has no place in the text
+                    self._refuse_hash_after(key_node, line)  # a value that is dropped whole has no place in the text
                 own[key] = self.convert(value_node, (*keys, key))
         return merged | own
 
@@ -99,18 +99,23 @@ class _Converter:
         return any(key in self._free_text for key in keys)
 
     def _refuse_cuts(self, node: Node, line: int) -> None:
-        if _is_plain(node) and _HASH_IN_TEXT.match(self._text, node.end_mark.index):
-            raise self._file.error(
-                "YAML would drop all from the # on; put the text in quotes, or start a comment with `# `", line
-            )
+        if _is_plain(node):
+            self._refuse_hash_after(node, line)
         if isinstance(node, SequenceNode):
-            tight = [(a, b) for a, b in pairwise(node.value) if a.end_mark.index + 1 == b.start_mark.index]
-            for a, b in tight if len(tight) < len(node.value) - 1 else ():  # no space at all is a style
+            in_line = [(a, b) for a, b in pairwise(node.value) if a.end_mark.line == b.start_mark.line]
+            tight = [(a, b) for a, b in in_line if a.end_mark.index + 1 == b.start_mark.index]
+            for a, b in tight if len(tight) < len(in_line) else ():  # no space at all is a style
                 if _is_plain(a) and _is_plain(b):
                     word = f"{a.value},{b.value}"
                     raise self._file.error(
                         f"YAML would split {word!r} at the comma; put it in quotes, or a space after the comma", line
                     )
+
+    def _refuse_hash_after(self, node: Node, line: int) -> None:
+        if _HASH_IN_TEXT.match(self._text, node.end_mark.index):
+            raise self._file.error(
+                "YAML would drop all from the # on; put the text in quotes, or start a comment with `# `", line
+            )
 
     def _merged(self, node: Node, keys: Keys) -> dict[str, Any]:
         merged: dict[str, Any] = {}
