@@ -117,7 +117,7 @@ def test_a_job_that_ended_by_itself_while_the_schedd_was_down_keeps_its_exit_cod
 
 @pytest.mark.parametrize(
     ("end", "cause", "exit_code"),
-    [("exit 0", None, 0), ("exit 7", None, 7), ("kill -KILL $PPID", "node_failure", None)],
+    [("exit 0", None, 0), ("exit 255", None, 255), ("kill -KILL $PPID", "node_failure", None)],
 )
 def test_a_repeated_start_runs_nothing_and_the_first_one_s_end_counts(end, cause, exit_code):
     write("tasks", f"exec sh -c 'echo $$; {end}'\n")

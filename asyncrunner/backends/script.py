@@ -25,7 +25,9 @@ _ar_keep() { if [ -f "$1" ] && [ ! -L "$1" ]; then mv -f "$1" "$2"; fi; }
 _ar_check() { [ "$1" = 0 ] || { printf 'asyncrunner: setup failed: %s\\n' "$2" >&2; exit "$1"; }; }"""
 
 # A scheduler that crashes can forget a start, and make another. This one fails, so that the record is read.
-ONLY_ONCE = """if ! (set -C; : >"$_ar_files.exit") 2>/dev/null && [ -e "$_ar_files.exit" ]; then
+# A requeue is no such start: Slurm counts it.
+ONLY_ONCE = """_ar_claim=$_ar_files.exit${SLURM_RESTART_COUNT:+.$SLURM_RESTART_COUNT}
+if ! (set -C; : >"$_ar_claim") 2>/dev/null && [ -e "$_ar_claim" ]; then
     echo repeated >>"$_ar_files.exit"; exit 75
 fi"""
 
@@ -37,7 +39,7 @@ _ar_files=$_ar_folder/$_ar_index
 _ar_note() { echo "$@" >>"$_ar_files.exit"; }
 @HELPERS@
 
-[ "${SLURM_RESTART_COUNT:-0}" != 0 ] || @ONLY_ONCE@
+@ONLY_ONCE@
 _ar_note started "$(date +%s)" "$(uname -n)"
 # Outlive SIGTERM: the command keeps its grace period, and an exit 0 after the signal is not taken for success.
 trap '_ar_note signalled' TERM
@@ -55,6 +57,8 @@ _ar_status=$?
 _ar_note exited "$(date +%s)" "$_ar_status"
 exit "$_ar_status"
 """
+
+_STOPPED_FROM_OUTSIDE = (129, 130, 137, 143)  # by SIGHUP, SIGINT, SIGKILL or SIGTERM
 
 OUR_VARIABLE = re.compile(r"\$(\{)?(ASYNCRUNNER_(?:JOB|ATTEMPT|CORES|MEMORY_MB|WALLTIME_S))(?(1)\}|\b)")
 
@@ -191,11 +195,16 @@ class ExitRecord(Struct, gc=False):
 
     def despite(self, loss: Outcome) -> Outcome:
         """The command's own end, if it reached one unseen by the scheduler."""
-        if self.status is None or self.status > 128 or self.signalled:
+        if self.status is None or self.status in _STOPPED_FROM_OUTSIDE or self.signalled:
             return loss
         told = Evidence("exit record", f"exit code {self.status}, while the scheduler was out of touch with the job")
         return replace(
-            loss, cause=None, evidence=(told,), exit_code=self.status, ended_at=self.ended_at, witnessed=False
+            loss,
+            cause=None,
+            evidence=(told, *self.evidence),
+            exit_code=self.status,
+            ended_at=self.ended_at,
+            witnessed=False,
         )
 
 

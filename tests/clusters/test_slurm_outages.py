@@ -1,5 +1,6 @@
 """The real Slurm, with parts of it stopped or frozen."""
 
+import asyncio
 import os
 import re
 import signal
@@ -8,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from asyncrunner import Runner
-from tests.support.helpers import column, job, lines_of, until, until_problem, until_state
+from tests.support.helpers import column, job, lines_of, until, until_problem, until_reason, until_state
 
 
 @pytest.mark.parametrize(("daemon", "words"), [("sshd", "127.0.0.1"), ("slurmdbd", "database")])
@@ -90,3 +91,21 @@ async def test_a_controller_that_has_forgotten_a_start_does_not_run_the_command_
     async with Runner(config) as runner:
         [attempt] = (await runner.wait("j")).attempts
     assert (attempt.cause, attempt.exit_code, lines_of(attempt.stdout)) == ("error", 7, ["ran"])
+
+
+async def test_a_hold_is_a_person_s_unless_the_controller_has_restarted_since_the_release(cluster, monkeypatch):
+    monkeypatch.setattr("asyncrunner.backends.slurm.releases.SAVED_WITHIN", 3600)
+    monkeypatch.setattr("asyncrunner.backends.slurm.releases.SETTLES_WITHIN", 0)
+    await asyncio.sleep(2)  # its uptime is in whole seconds, and another test may just have restarted it
+    async with Runner(cluster.config(params={"begin": "now+1hour"}, resubmit=[])) as runner:
+        await runner.submit_many([job("j"), job("other")])
+        await until_reason(runner, "j", "BeginTime")
+        cluster.admin("scontrol", "uhold", (await runner.get("j")).attempts[0].external_id.partition("_")[0])
+        await until_reason(runner, "j", "JobHeldUser")
+        await runner.cancel("other")
+        await until_state(runner, "other", "cancelled")
+        assert cluster.admin("squeue", "-h", "-o%r").split() == ["JobHeldUser"]
+        with cluster.stopped("slurmctld"):
+            pass
+        record = await runner.wait("j")
+    assert (column(record, "cause"), cluster.jobs()) == (["node_failure"], [])

@@ -24,7 +24,8 @@ class Campaign:
 
     def __init__(self, bed, state=".asyncrunner"):
         self.bed, self.state, self.tally, self.names = bed, state, bed.folder / "tally", []
-        destination = bed.destination(resubmit=[{"condition": "exit_code == 7"}], memory="64M")
+        again = "exit_code == 7 or cause == 'node_failure' or cause == 'lost'"
+        destination = bed.destination(resubmit=[{"condition": again}], memory="64M")
         backend = bed.backend(max_active=24, timeout="15s")
         write("asyncrunner.yaml", json.dumps({"backends": {"hpc": backend}, "destinations": {"d": destination}}))
 
@@ -140,3 +141,20 @@ async def test_a_full_disk_under_the_state(request, scheduler, small_disk):
             await asyncio.sleep(10)
             (small_disk / "filler").unlink()
             await campaign.check(client)
+
+
+async def test_a_controller_that_is_killed_runs_no_attempt_twice(cluster):
+    """It forgets its last seconds, so it may end a job that it does not know to run. That job gets another attempt."""
+    campaign = Campaign(cluster)
+    with sidecar():
+        async with Client() as client:
+            await campaign.submit(client, 90)
+            for _ in range(3):
+                await campaign.until_more_have_run(8)
+                slurm_daemon(cluster, "slurmctld")[0].kill()
+                with cluster.stopped("slurmd"):  # which would be drained by the job ids that are given out again
+                    await asyncio.sleep(5)
+            records = [await client.wait(name) for name in campaign.names]
+    assert set(Counter(lines_of(campaign.tally)).values()) == {1}
+    assert {record.state for record in records} == {"succeeded"}
+    await until(lambda: not cluster.jobs())

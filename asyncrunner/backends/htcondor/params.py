@@ -19,7 +19,7 @@ _RESERVED = {
     **dict.fromkeys(("input", "stdin"), "redirect it in the job's `command`"),
     "should_transfer_files": "set `shared_filesystem` on the backend",
     **dict.fromkeys(("max_retries", "retry_until", "success_exit_code", "on_exit_remove", "periodic_release"), _RULES),
-    **dict.fromkeys(("retry_request_memory", "retry_request_disk"), _RULES),
+    **dict.fromkeys(("retry_request_memory", "retry_request_disk", "+onexitremove"), _RULES),
     **dict.fromkeys(("log", "log_xml", "hold", "queue", "leave_in_queue", "submit_event_notes"), "remove it"),
     **dict.fromkeys(("max_idle", "max_materialize"), "set `max_active` on the backend"),
     **dict.fromkeys(("include", "if", "elif", "else", "endif", "use", "warning"), "remove it"),

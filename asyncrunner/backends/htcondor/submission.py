@@ -16,7 +16,8 @@ from asyncrunner.model.state import Batch, JobState
 KEY_ATTRIBUTE = "AsyncrunnerKey"
 UNFIT_IN_PATHS = "\n\r\\$\"',;="
 _CODES = "_asyncrunner.codes"
-_SEVERAL_STARTS = {"checkpoint_exit_code", "+successcheckpointexitcode", "machine_count"}  # params that ask for them
+# Params that ask for them.
+_SEVERAL_STARTS = {"checkpoint_exit_code", "+successcheckpointexitcode", "machine_count", "node_count"}
 _FIT = "true fit"  # in a task, until its paths turn out to be unusable
 
 _SCRIPT = """#!/bin/bash

@@ -77,6 +77,7 @@ class SlurmBackend(Backend):
             rows = await self._rows(batch, batch.cluster)
             if any(r.job_id == batch.external_id and r.reason == "JobHeldUser" and not r.is_final for r in rows):
                 raise Unreachable(f"could not release job {batch.external_id}: {result.complaint}")
+        self._watcher(batch.cluster).releases.note(batch)
 
     async def remove(self, batch: Batch, indices: Collection[int]) -> None:
         watcher = self._watcher(batch.cluster)

@@ -41,6 +41,13 @@ class Commands:
         self.sampling_s = output.sampling_interval(result.text)
         return output.batch_limit(result.text)
 
+    async def uptime(self, cluster: str | None) -> float:
+        """The controller's, in seconds."""
+        result = await self.run(f"{PLAIN} scontrol {_on(cluster)} show config")
+        if result.status:
+            raise Unreachable(f"scontrol: {result.complaint}")
+        return output.uptime(result.text)
+
     async def submit(self, batch: Batch, files: Mapping[str, str]) -> Receipt:
         # On a full queue sbatch retries for minutes; ending it first lets us hear why.
         sbatch = shlex.join(

@@ -1,5 +1,6 @@
 """Reading what Slurm's tools print."""
 
+import math
 import re
 from collections.abc import Collection, Sequence
 from functools import lru_cache
@@ -164,6 +165,11 @@ def batch_limit(config: str) -> int:
     """The most tasks in one array, from `scontrol show config`."""
     limits = re.findall(r"^MaxArraySize\s*=\s*(\d+)", config, re.M) + re.findall(r"\bmax_array_tasks=(\d+)", config)
     return max(1, min(map(int, limits), default=1000))
+
+
+def uptime(config: str) -> float:
+    times = re.search(r"^Configuration data as of (\d{1,18})$.*^BOOT_TIME += (\d{1,18})$", config, re.M | re.S)
+    return int(times[1]) - int(times[2]) if times else math.inf
 
 
 def sampling_interval(config: str) -> int:

@@ -112,6 +112,19 @@ def from_record(record: ExitRecord, last_seen: QueueRow | None) -> Outcome:
     )
 
 
+def after_a_crash(record: ExitRecord) -> Outcome:
+    """For an attempt whose release the controller has forgotten, and so its start if it had one."""
+    loss = Outcome(
+        cause="node_failure",
+        evidence=(Evidence("slurm", "the controller has restarted, and forgotten that the job was released"),),
+        reported_codes=record.codes,
+        started=record.started_at is not None,
+        started_at=record.started_at,
+        node=record.node,
+    )
+    return record.despite(loss)
+
+
 def _steps_out_of_memory(row: QueueRow | None, account: Account | None) -> list[Evidence]:
     if account and account.steps_out_of_memory:
         return [Evidence("sacct", f"step {step} OUT_OF_MEMORY") for step in account.steps_out_of_memory[:3]]

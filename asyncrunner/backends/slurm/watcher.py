@@ -13,6 +13,7 @@ from asyncrunner.backends.slurm import queue, verdict
 from asyncrunner.backends.slurm.commands import Commands, NoAccounting
 from asyncrunner.backends.slurm.output import Account, QueueRow, task_indices
 from asyncrunner.backends.slurm.queue import Rows
+from asyncrunner.backends.slurm.releases import RecentReleases
 from asyncrunner.model.outcome import Evidence, Outcome, refusal
 from asyncrunner.model.state import Batch
 
@@ -67,6 +68,7 @@ class Watcher:
         self._last_answer: int | None = None  # its hash
         self._held: list[tuple[str, str]] = []
         self.twins = TwinWatch()
+        self.releases = RecentReleases(commands, cluster)
 
     @property
     def is_idle(self) -> bool:
@@ -84,6 +86,7 @@ class Watcher:
                 watched.tasks[index].removed = True
 
     async def poll(self, report: Report) -> None:
+        asked_at = time.time()
         batches = list(self._watched.values())  # one that is added meanwhile may not be in this answer
         try:
             answer = await self._commands.whole_queue(self._cluster)
@@ -104,6 +107,7 @@ class Watcher:
             if not (key in self._watched and self._watched[key].job_id == job_id)
         ]
         await self._find_hopeless(batches, report)
+        await self._find_held_again(asked_at, report)
         if left := await _have_left(batches):
             await self._settle(left, report)
         elif self._accounting_problem and batches:
@@ -146,6 +150,14 @@ class Watcher:
                     if verdicts[row]:
                         why = verdict.why_hopeless(row)
                         report.changes.append((watched.batch.key, index, Over(refusal("squeue", why))))
+
+    async def _find_held_again(self, asked_at: float, report: Report) -> None:
+        """They are not released again: a node that is sent a job which it remembers starting is drained."""
+        for key in await self.releases.forgotten(self._held, asked_at):
+            if watched := self._watched.get(key):
+                waiting = [index for index, task in watched.tasks.items() if not (task.removed or task.has_left)]
+                for index, record in (await self._commands.records(watched.batch, waiting)).items():
+                    report.changes.append((key, index, Over(verdict.after_a_crash(record))))
 
     async def _has_too_few_nodes(self, row: QueueRow) -> bool:
         """Slurm gives the same reason while the nodes are merely down."""
