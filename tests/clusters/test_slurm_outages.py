@@ -1,6 +1,5 @@
 """The real Slurm, with parts of it stopped or frozen."""
 
-import asyncio
 import os
 import re
 import signal
@@ -93,19 +92,15 @@ async def test_a_controller_that_has_forgotten_a_start_does_not_run_the_command_
     assert (attempt.cause, attempt.exit_code, lines_of(attempt.stdout)) == ("error", 7, ["ran"])
 
 
-async def test_a_hold_is_a_person_s_unless_the_controller_has_restarted_since_the_release(cluster, monkeypatch):
+async def test_a_job_that_is_held_again_after_a_restart_of_the_controller_is_removed(cluster, monkeypatch):
     monkeypatch.setattr("asyncrunner.backends.slurm.releases.SAVED_WITHIN", 3600)
     monkeypatch.setattr("asyncrunner.backends.slurm.releases.SETTLES_WITHIN", 0)
-    await asyncio.sleep(2)  # its uptime is in whole seconds, and another test may just have restarted it
     async with Runner(cluster.config(params={"begin": "now+1hour"}, resubmit=[])) as runner:
         await runner.submit_many([job("j"), job("other")])
         await until_reason(runner, "j", "BeginTime")
-        cluster.admin("scontrol", "uhold", (await runner.get("j")).attempts[0].external_id.partition("_")[0])
-        await until_reason(runner, "j", "JobHeldUser")
-        await runner.cancel("other")
-        await until_state(runner, "other", "cancelled")
-        assert cluster.admin("squeue", "-h", "-o%r").split() == ["JobHeldUser"]
+        job_id = (await runner.get("j")).attempts[0].external_id.partition("_")[0]
         with cluster.stopped("slurmctld"):
             pass
-        record = await runner.wait("j")
-    assert (column(record, "cause"), cluster.jobs()) == (["node_failure"], [])
+        cluster.admin("scontrol", "uhold", job_id)  # which is all that shows of a forgotten release
+        records = [await runner.wait(name) for name in ("j", "other")]
+    assert ([column(record, "cause") for record in records], cluster.jobs()) == ([["node_failure"]] * 2, [])

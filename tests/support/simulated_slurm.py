@@ -72,6 +72,7 @@ class SimulatedSlurm:
     once: dict = field(default_factory=lambda: defaultdict(list))  # tool -> functions that stand in for its next calls
     most_active: int = 0
     last_id: int = 100
+    booted_at: float = 0
 
     def config(self, backend=None, **destinations):
         settings = {"type": "slurm", "ssh": "login", "workdir": "/jobs", "poll": "10s", **(backend or {})}
@@ -115,7 +116,11 @@ class SimulatedSlurm:
         return "/jobs\0/home/me"
 
     def _config(self, script):
-        return f"MaxArraySize            = {self.max_array_size}\n"
+        return (
+            f"Configuration data as of {int(time.time())}\n"
+            f"BOOT_TIME               = {int(self.booted_at)}\n"
+            f"MaxArraySize            = {self.max_array_size}\n"
+        )
 
     def _partition(self, script):
         return "PartitionName=main MaxNodes=UNLIMITED MinNodes=0 TotalNodes=4\n"

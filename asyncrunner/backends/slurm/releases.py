@@ -2,9 +2,10 @@
 
 import math
 import time
-from collections.abc import Collection
+from collections.abc import Mapping
 
 from asyncrunner.backends.slurm.commands import Commands
+from asyncrunner.backends.slurm.queue import Rows
 from asyncrunner.model.state import Batch
 
 SAVED_WITHIN = 15  # seconds. The controller saves its state at most every 5
@@ -20,10 +21,20 @@ class RecentReleases:
     def note(self, batch: Batch) -> None:
         self._when[batch.key, str(batch.external_id)] = time.time()
 
-    async def forgotten(self, held: Collection[tuple[str, str]], asked_at: float) -> list[str]:
+    async def forgotten(self, held: Mapping[tuple[str, str], Rows], asked_at: float) -> list[str]:
         """The keys of those among `held`, each of which is given again for as long as it is held."""
-        suspects = [each for each in held if self._when.get(each, asked_at) < asked_at]
+        suspects = {each for each in held if self._when.get(each, asked_at) < asked_at and _as_submitted(held[each])}
         uptime = await self._commands.uptime(self._cluster) if suspects else math.inf
-        found = [each for each in suspects if uptime <= time.time() - self._when[each] + 1]  # it counts whole seconds
-        self._when = {each: t for each, t in self._when.items() if each in found or asked_at - t < SAVED_WITHIN}
+        found = {each for each in suspects if uptime <= time.time() - self._when[each] + 1}  # it counts whole seconds
+        # A hold under the controller that did the release is a person's, whatever becomes of that controller.
+        self._when = {
+            each: released_at
+            for each, released_at in self._when.items()
+            if each in found or (each not in suspects and asked_at - released_at < SAVED_WITHIN)
+        }
         return [key for key, _ in found] if uptime >= SETTLES_WITHIN else []
+
+
+def _as_submitted(rows: Rows) -> bool:
+    """A release is of the whole array, so none of it has started, and all that is not cancelled is held."""
+    return all(row and (row.node is None if row.is_final else row.reason == "JobHeldUser") for row in rows.values())

@@ -153,7 +153,8 @@ class Watcher:
 
     async def _find_held_again(self, asked_at: float, report: Report) -> None:
         """They are not released again: a node that is sent a job which it remembers starting is drained."""
-        for key in await self.releases.forgotten(self._held, asked_at):
+        rows = {(key, job_id): w.rows for key, job_id in self._held if (w := self._watched.get(key)) and w.rows}
+        for key in await self.releases.forgotten(rows, asked_at):
             if watched := self._watched.get(key):
                 waiting = [index for index, task in watched.tasks.items() if not (task.removed or task.has_left)]
                 for index, record in (await self._commands.records(watched.batch, waiting)).items():
