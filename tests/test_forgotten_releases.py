@@ -25,10 +25,10 @@ def hold(*tasks, reason="JobHeldUser"):
         task.reason = reason
 
 
-async def restart(slurm, meanwhile=lambda: None):
+async def restart(slurm, meanwhile=lambda: None, takes=30):
     slurm.down["squeue"] = "squeue: error: Unable to contact slurm controller (connect failure)\n"
     meanwhile()
-    await asyncio.sleep(30)
+    await asyncio.sleep(takes)
     slurm.booted_at = time.time()
     slurm.down.clear()
 
@@ -63,6 +63,24 @@ async def test_a_hold_of_part_of_an_array_is_a_person_s(slurm, sibling):
             slurm.finish(slurm.tasks[1], Fate())
         await restart(slurm, lambda: hold(slurm.tasks[0]))
         assert await states_much_later(runner) == ["queued", sibling]
+
+
+async def test_a_task_that_runs_proves_the_release_even_if_it_is_held(slurm):
+    async with just_released(slurm) as runner:
+        slurm.start(slurm.tasks[1])
+        await restart(slurm, lambda: hold(*slurm.tasks))
+        assert await states_much_later(runner) == ["queued", "running"]
+
+
+async def test_a_hold_of_part_of_an_array_stays_a_person_s_when_the_rest_has_left_the_queue(slurm):
+    async with just_released(slurm) as runner:
+        await asyncio.sleep(1)
+        slurm.start(slurm.tasks[1])
+        slurm.finish(slurm.tasks[1], Fate())
+        hold(slurm.tasks[0])
+        await until_reason(runner, "a", "JobHeldUser")
+        await restart(slurm, takes=400)  # longer than MinJobAge
+        assert await states_much_later(runner) == ["queued", "succeeded"]
 
 
 async def test_an_administrator_s_hold_is_left(slurm):

@@ -23,9 +23,10 @@ class RecentReleases:
 
     async def forgotten(self, held: Mapping[tuple[str, str], Rows], asked_at: float) -> list[str]:
         """The keys of those among `held`, each of which is given again for as long as it is held."""
-        suspects = {each for each in held if self._when.get(each, asked_at) < asked_at and _as_submitted(held[each])}
+        suspects = {each for each in held if self._when.get(each, asked_at) < asked_at}
         uptime = await self._commands.uptime(self._cluster) if suspects else math.inf
-        found = {each for each in suspects if uptime <= time.time() - self._when[each] + 1}  # it counts whole seconds
+        booted_by = time.time() - uptime + 1  # it counts whole seconds
+        found = {each for each in suspects if self._when[each] <= booted_by and _as_submitted(held[each])}
         # A hold under the controller that did the release is a person's, whatever becomes of that controller.
         self._when = {
             each: released_at
@@ -37,4 +38,4 @@ class RecentReleases:
 
 def _as_submitted(rows: Rows) -> bool:
     """A release is of the whole array, so none of it has started, and all that is not cancelled is held."""
-    return all(row and (row.node is None if row.is_final else row.reason == "JobHeldUser") for row in rows.values())
+    return all(row and row.node is None and (row.is_final or row.reason == "JobHeldUser") for row in rows.values())
