@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import re
 import subprocess
 from collections import Counter
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,8 +12,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from asyncrunner import Client, StateError
-from tests.support.helpers import background, job, lines_of, sidecar, until, write
+from asyncrunner import Client, Runner, StateError
+from asyncrunner.backends.slurm.commands import Commands
+from tests.support.helpers import FIRST_ATTEMPT_SLEEPS, background, column, job, lines_of, sidecar, until, write
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(1500)]
 
@@ -158,3 +160,25 @@ async def test_a_controller_that_is_killed_runs_no_attempt_twice(cluster):
     assert set(Counter(lines_of(campaign.tally)).values()) == {1}
     assert {record.state for record in records} == {"succeeded"}
     await until(lambda: not cluster.jobs())
+
+
+async def test_a_controller_that_has_forgotten_a_release_loses_no_job(cluster, monkeypatch):
+    saved = Path(re.search("StateSaveLocation=(.*)", cluster.conf.read_text())[1], "job_state")
+    log, release, while_held = cluster.folder / "log", Commands.release, []
+
+    async def save_and_release(*arguments):
+        if not while_held:
+            with cluster.stopped("slurmctld"):
+                while_held.append(saved.read_bytes())
+            await asyncio.sleep(3)  # so that this restart is not taken for the later one
+        return await release(*arguments)
+
+    monkeypatch.setattr(Commands, "release", save_and_release)
+    line = f"echo $ASYNCRUNNER_JOB $ASYNCRUNNER_ATTEMPT >> {log}; {FIRST_ATTEMPT_SLEEPS}"
+    async with Runner(cluster.config()) as runner:
+        await runner.submit_many(job(name, command=line) for name in "ab")
+        await until(lambda: len(lines_of(log)) == 2)
+        with cluster.stopped("slurmctld"):
+            saved.write_bytes(while_held[0])
+        assert [column(await runner.wait(name), "cause") for name in "ab"] == [["node_failure", None]] * 2
+    assert sorted(lines_of(log)) == ["a 1", "a 2", "b 1", "b 2"]
