@@ -1,9 +1,7 @@
 """The real Slurm, with parts of it stopped or frozen."""
 
 import os
-import re
 import signal
-from pathlib import Path
 
 import pytest
 
@@ -69,7 +67,6 @@ async def test_a_job_that_slurm_restarts_is_followed(cluster):
 
 async def test_a_controller_that_has_forgotten_a_start_does_not_run_the_command_again(cluster):
     """It saves its state seconds late, so a crash takes it back to when the job waited."""
-    saved = Path(re.search("StateSaveLocation=(.*)", cluster.conf.read_text())[1], "job_state")
     config = cluster.config(params={"begin": "now+1hour"})
     async with Runner(config) as runner:
         await runner.submit(job(command="echo ran; exit 7"))
@@ -77,7 +74,7 @@ async def test_a_controller_that_has_forgotten_a_start_does_not_run_the_command_
         await until(lambda: "BeginTime" in cluster.admin("squeue", "-h", "-o%r"))
         job_id = (await runner.get("j")).attempts[0].external_id
     with cluster.stopped("slurmctld"):
-        while_it_waited = saved.read_bytes()
+        while_it_waited = cluster.saved_jobs.read_bytes()
 
     async def start():
         cluster.admin("scontrol", "update", f"job={job_id}", "starttime=now")
@@ -85,7 +82,7 @@ async def test_a_controller_that_has_forgotten_a_start_does_not_run_the_command_
 
     await start()
     with cluster.stopped("slurmctld"):
-        saved.write_bytes(while_it_waited)
+        cluster.saved_jobs.write_bytes(while_it_waited)
     await start()
     async with Runner(config) as runner:
         [attempt] = (await runner.wait("j")).attempts

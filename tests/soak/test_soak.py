@@ -3,7 +3,6 @@
 import asyncio
 import json
 import random
-import re
 import subprocess
 from collections import Counter
 from contextlib import ExitStack, contextmanager, suppress
@@ -163,13 +162,12 @@ async def test_a_controller_that_is_killed_runs_no_attempt_twice(cluster):
 
 
 async def test_a_controller_that_has_forgotten_a_release_loses_no_job(cluster, monkeypatch):
-    saved = Path(re.search("StateSaveLocation=(.*)", cluster.conf.read_text())[1], "job_state")
     log, release, while_held = cluster.folder / "log", Commands.release, []
 
     async def save_and_release(*arguments):
         if not while_held:
             with cluster.stopped("slurmctld"):
-                while_held.append(saved.read_bytes())
+                while_held.append(cluster.saved_jobs.read_bytes())
             await asyncio.sleep(3)  # so that this restart is not taken for the later one
         return await release(*arguments)
 
@@ -179,6 +177,6 @@ async def test_a_controller_that_has_forgotten_a_release_loses_no_job(cluster, m
         await runner.submit_many(job(name, command=line) for name in "ab")
         await until(lambda: len(lines_of(log)) == 2)
         with cluster.stopped("slurmctld"):
-            saved.write_bytes(while_held[0])
+            cluster.saved_jobs.write_bytes(while_held[0])
         assert [column(await runner.wait(name), "cause") for name in "ab"] == [["node_failure", None]] * 2
     assert sorted(lines_of(log)) == ["a 1", "a 2", "b 1", "b 2"]

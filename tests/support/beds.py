@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -138,6 +139,11 @@ class Slurm(Bed):
         self.conf, self.workdir = Path(self.env["SLURM_CONF"]), self.env["TESTBED_SLURM_WORKDIR"]
         names = ("host", "port", "user", "key", "known_hosts")
         self.ssh = {name: self.env[f"TESTBED_SLURM_{name.upper()}"] for name in names}
+
+    @property
+    def saved_jobs(self):
+        """The file from which a controller that starts learns of its jobs."""
+        return Path(re.search("StateSaveLocation=(.*)", self.conf.read_text())[1], "job_state")
 
     def end_test(self):
         for user in (self.ssh["user"], "root"):
