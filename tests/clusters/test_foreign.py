@@ -62,7 +62,8 @@ async def test_adopt_watches_and_diagnoses_but_never_resubmits(request, fixture,
 
 
 def test_diagnose_on_a_login_node_with_no_config_also_once_slurm_has_purged_the_jobs(cluster, monkeypatch):
-    monkeypatch.setenv("SLURM_CONF", str(cluster.conf))
+    for name, value in cluster.client_env.items():
+        monkeypatch.setenv(name, value)
     folder = cluster.folder / "my | jobs"
     (folder / "logs").mkdir(parents=True)
     script = '#!/bin/sh\n#SBATCH -J "a|b"\n#SBATCH --error=logs/%x-%A_%3a.err # mine\n'

@@ -218,7 +218,7 @@ async def test_attempts_share_a_work_folder_under_the_default_workdir(cluster):
 
 async def test_directly_and_undisturbed_by_slurm_s_variables(cluster, monkeypatch):
     for name, value in {
-        "SLURM_CONF": str(cluster.conf),
+        **cluster.client_env,
         "SBATCH_PARTITION": "nowhere",
         "SBATCH_WAIT": "1",
         "SQUEUE_PARTITION": "small",

@@ -21,15 +21,21 @@ from asyncrunner import Config
 from tests.support.helpers import hold_memory, wait_for, write
 
 ROOT = Path(__file__).parents[2]
+# Both can be given to make. Runs with different numbers have their own folders and ports, so they can overlap.
+SLURM_VERSION = os.environ.get("SLURM") or "24.11"
+NUMBER = int(os.environ.get("TESTBED_NUMBER") or 0)
+
+DEBIAN_WITH_SLURM = {"22.05": "bookworm", "24.11": "trixie", "26.05": "forky"}
 # Apart from test beds that someone has started by hand.
 SETTINGS = {
-    "TESTBED_DIR": "/var/tmp/asyncrunner-tests",
-    "TESTBED_SLURM_BASE_PORT": "16840",
-    "TESTBED_HTCONDOR_PORT": "19638",
-    "TESTBED_KUBERNETES_PORT": "16463",
-    "TESTBED_POSTGRES_PORT": "15442",
+    "TESTBED_DIR": f"/var/tmp/asyncrunner-tests{NUMBER or ''}",
+    "TESTBED_SLURM_SUITE": DEBIAN_WITH_SLURM[SLURM_VERSION],
+    "TESTBED_SLURM_BASE_PORT": str(16840 + 100 * NUMBER),
+    "TESTBED_HTCONDOR_PORT": str(19638 + 100 * NUMBER),
+    "TESTBED_KUBERNETES_PORT": str(16463 + 100 * NUMBER),
+    "TESTBED_POSTGRES_PORT": str(15442 + 100 * NUMBER),
 }
-HTCONDOR_SSH_PORT = 19639
+HTCONDOR_SSH_PORT = 19639 + 100 * NUMBER
 
 
 def can_run():
@@ -137,8 +143,14 @@ class Slurm(Bed):
     def start(self):
         super().start()
         self.conf, self.workdir = Path(self.env["SLURM_CONF"]), self.env["TESTBED_SLURM_WORKDIR"]
+        self.env["PATH"] = f"{self.env['TESTBED_SLURM_BIN']}:{os.environ['PATH']}"
         names = ("host", "port", "user", "key", "known_hosts")
         self.ssh = {name: self.env[f"TESTBED_SLURM_{name.upper()}"] for name in names}
+
+    @property
+    def client_env(self):
+        """With which Slurm's commands work on this machine, and not only over SSH."""
+        return {name: self.env[name] for name in ("SLURM_CONF", "PATH")}
 
     @property
     def saved_jobs(self):
@@ -186,7 +198,10 @@ class Slurm(Bed):
 class SecondSlurm(Slurm):
     """So that a long test need not wait for the first."""
 
-    settings = SETTINGS | {"TESTBED_DIR": "/var/tmp/asyncrunner-tests-2", "TESTBED_SLURM_BASE_PORT": "16850"}
+    settings = SETTINGS | {
+        "TESTBED_DIR": f"{SETTINGS['TESTBED_DIR']}-2",
+        "TESTBED_SLURM_BASE_PORT": str(16850 + 100 * NUMBER),
+    }
 
 
 class Htcondor(Bed):
