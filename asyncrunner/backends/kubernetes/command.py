@@ -1,0 +1,47 @@
+"""What a job's container runs."""
+
+from collections.abc import Iterator
+
+from asyncrunner.backends import script
+from asyncrunner.backends.script import word
+from asyncrunner.model.records import has_started
+from asyncrunner.model.state import STDOUT, JobState
+
+_TAIL_OF_FILES = 65536
+# SIGTERM goes to the first process alone, and the container ends with it.
+_RUN_AND_WAIT = """set +e
+"$@" 3>&- &
+_ar_child=$!
+trap 'kill -TERM $_ar_child' TERM
+while wait $_ar_child; _ar_status=$?; kill -0 $_ar_child 2>/dev/null; do :; done
+exit $_ar_status"""
+
+
+def container_command(job: JobState) -> list[str]:
+    command = script.arguments(job)
+    if lines := list(_wrapper(job)):
+        return ["/bin/sh", "-c", "\n".join((script.HELPERS, *lines)), "sh", *command]
+    return command
+
+
+def _wrapper(job: JobState) -> Iterator[str]:
+    """Nothing for most jobs, so that an image needs no shell."""
+    spec = job.spec
+    further = (spec.stdout if path == STDOUT else path for path in job.further_logs)
+    evidence = [path for path in (*further, spec.stderr) if path]
+    is_relative = spec.cwd and not spec.cwd.startswith("/")
+    if not (is_relative or spec.stdout or evidence or job.attempt.placement.terms.setup):
+        return
+    yield "set -e"
+    if spec.cwd and is_relative:
+        yield f'cd "$HOME"{word(spec.cwd[1:])}' if spec.cwd.partition("/")[0] == "~" else f"cd -- {word(spec.cwd)}"
+    earlier = [attempt.number for attempt in job.attempts[:-1] if has_started(attempt)]
+    yield from script.keeping(spec.stdout, spec.stderr, earlier[-1]) if earlier else ()
+    if not evidence:
+        yield from (*script.redirections(spec.stdout, None), *script.setup(job), 'exec "$@"')
+        return
+    # The Pod's log is all that we can read, so after a failure the ends of these files go there.
+    show = f'for path in {" ".join(map(word, evidence))}; do tail -c {_TAIL_OF_FILES} -- "$path" 2>/dev/null || :; done'
+    yield f'_ar_show() {{ [ "$1" = 0 ] || {{ {show}; }} >&3; }}'
+    yield "exec 3>&2; trap '_ar_show $?' EXIT"
+    yield from (*script.redirections(spec.stdout, spec.stderr), *script.setup(job), _RUN_AND_WAIT)
