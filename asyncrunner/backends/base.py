@@ -37,11 +37,12 @@ class Busy(Exception):
 
 
 class Refusal(Exception):
-    """The batch was not taken, and never will be."""
+    """The batch was not taken, and never will be. `site_limits` is the most that would be, if the scheduler tells."""
 
-    def __init__(self, source: str, text: str) -> None:
+    def __init__(self, source: str, text: str, site_limits: Resources = NOTHING) -> None:
         super().__init__(text)
         self.source = source
+        self.site_limits = site_limits
 
 
 @lru_cache(maxsize=100)
@@ -183,6 +184,9 @@ class Backend(ABC):
     @abstractmethod
     async def submit(self, batch: Batch, members: Sequence[JobState]) -> Receipt:
         """Submit the members' latest attempts, held. Raises Busy or Refusal."""
+
+    async def test_submit(self, batch: Batch, job: JobState) -> None:  # noqa: B027
+        """Ask whether the scheduler would take this batch of one, and leave nothing behind. Raises Busy or Refusal."""
 
     @abstractmethod
     async def find(self, batch: Batch) -> Receipt | None:

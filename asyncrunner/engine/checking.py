@@ -4,6 +4,7 @@ import asyncio
 import os
 import re
 from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal
@@ -11,24 +12,25 @@ from typing import Literal
 from msgspec.structs import force_setattr
 
 from asyncrunner import backends
-from asyncrunner.backends.base import Unreachable
+from asyncrunner.backends.base import Backend, Busy, Refusal, Unreachable
 from asyncrunner.backends.script import OUR_VARIABLE
-from asyncrunner.config.destinations import Dynamic
+from asyncrunner.config.destinations import Dynamic, Static
 from asyncrunner.config.galaxy.reading import is_job_conf
 from asyncrunner.config.galaxy.traps import examine
 from asyncrunner.config.routing import Routing
 from asyncrunner.config.rules import compile_rules
 from asyncrunner.config.salvage import salvage
 from asyncrunner.config.text_file import Keys, TextFile
+from asyncrunner.engine import layout
 from asyncrunner.engine.rehearsal import outcome_of, rehearse
 from asyncrunner.model.errors import InputError
 from asyncrunner.model.outcome import CAUSES
+from asyncrunner.model.placement import Placement
 from asyncrunner.model.records import ConfigReport, Problem
 from asyncrunner.model.resources import Resources
-from asyncrunner.model.settings import BackendSettings
 from asyncrunner.model.spec import Destination, Job, Rule
-from asyncrunner.model.state import JobState
-from asyncrunner.policy import reachability
+from asyncrunner.model.state import Batch, JobState
+from asyncrunner.policy import learning, lifecycle, reachability
 from asyncrunner.policy.rules import DEFAULT_MAX_ATTEMPTS
 
 LONGEST_REHEARSAL = 200  # attempts. A job that is still going after those is taken to be in a loop
@@ -36,7 +38,7 @@ _A_DEFAULT = Resources(memory_mb=1024, walltime_s=3600, disk_mb=1024)  # that a 
 
 
 async def check_config(path: str | os.PathLike[str], *, connect: bool = False) -> ConfigReport:
-    """Resolvers are imported, but not called. With `connect`, each backend is asked whether it answers.
+    """Resolvers are imported, but not called. With `connect`, each scheduler is asked if it would take a job.
 
     The file may also be Galaxy's job_conf, of which nothing is imported.
     """
@@ -53,8 +55,8 @@ async def check_config(path: str | os.PathLike[str], *, connect: bool = False) -
     # The first for each place.
     problems += [_problem("warning", file, doubt) for doubt in {doubt.keys: doubt for doubt in doubts[::-1]}.values()]
     if connect:
-        failures = await asyncio.gather(*(_try(name, settings) for name, settings in routing.backends.items()))
-        problems += [_problem("error", file, failure) for failure in failures if failure]
+        for failures in await asyncio.gather(*(_try_backend(name, routing) for name in routing.backends)):
+            problems += [_problem("error", file, failure) for failure in failures]
     return ConfigReport(
         destinations=len(routing.destinations),
         rules=sum(len(rules) for _, rules, _ in _rule_lists(routing)),
@@ -152,14 +154,37 @@ def _looping_rule(routing: Routing, job: JobState) -> Keys | None:
     return None
 
 
-async def _try(name: str, settings: BackendSettings) -> InputError | None:
+async def _try_backend(name: str, routing: Routing) -> list[InputError]:
+    placements = {key: each.placement() for key, each in routing.destinations.items() if isinstance(each, Static)}
+    failures = []
     with TemporaryDirectory() as state:
-        backend = backends.create(settings, Path(state))
+        backend = backends.create(routing.backends[name], Path(state))
         try:
             await backend.prepare({})
             await backend.check()
+            for destination, placement in placements.items():
+                if placement.terms.backend == name and (answer := await _refusal_of_a_job(backend, placement)):
+                    problem = f"{answer.source} refuses its jobs ({answer}); change its params or resources"
+                    failures.append(InputError(problem, "destinations", destination))
         except Unreachable as error:
-            return InputError(str(error), "backends", name)
+            failures.append(InputError(str(error), "backends", name))
         finally:
             await backend.close()
+    return failures
+
+
+async def _refusal_of_a_job(backend: Backend, placement: Placement) -> Refusal | None:
+    """Of one that asks for nothing of its own. None is submitted."""
+    site, key = await backend.prepare(placement.terms.params), layout.new_batch_key()
+    job, folder = lifecycle.admitted("check", Job(command=["true"]), site.workdir, 0), f"{site.workdir}/{key}"
+    lifecycle.placed(job, 0, placement, False, ())
+    lifecycle.batched(job, 0, size := learning.size(job, None), key, 0, layout.files_for(job, site, folder))
+    batch = Batch(
+        key=key, backend=placement.terms.backend, size=1, folder=folder, placement=placement, request=size.request
+    )
+    try:
+        with suppress(Busy):
+            await backend.test_submit(batch, job)
+    except Refusal as refusal:
+        return refusal
     return None

@@ -83,6 +83,6 @@ class Launcher:
         self._store.save_batch(opened.batch)
         for job in opened.members:
             if isinstance(why, Refusal):
-                self._board.apply(job, lifecycle.refused, refusal(why.source, str(why)))
+                self._board.apply(job, lifecycle.refused, refusal(why.source, str(why), why.site_limits))
             else:
                 self._board.apply(job, lifecycle.turned_away, why)

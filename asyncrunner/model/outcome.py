@@ -49,6 +49,7 @@ class Outcome(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     peak_memory_mb: int | None = None
     unsampled_share: float = 0  # of its running time, the most that can have followed the last sample of its memory
     granted: Resources = NOTHING
+    site_limits: Resources = NOTHING  # with a refusal: the most that the site takes of what was too much
 
     @property
     def measured_peak_mb(self) -> int | None:
@@ -60,8 +61,8 @@ class Outcome(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
         return list(dict.fromkeys(self.reported_codes + status))
 
 
-def refusal(source: str, text: str) -> Outcome:
-    return Outcome(cause="rejected", evidence=(Evidence(source, text),), started=False)
+def refusal(source: str, text: str, site_limits: Resources = NOTHING) -> Outcome:
+    return Outcome(cause="rejected", evidence=(Evidence(source, text),), started=False, site_limits=site_limits)
 
 
 class Diagnosis(Struct, frozen=True, gc=False):
