@@ -9,7 +9,7 @@ import click
 import asyncrunner
 from asyncrunner.cli.common import asynchronous, shared_options
 from asyncrunner.cli.remote import Place, place_options
-from asyncrunner.cli.text import print_json, printable, table
+from asyncrunner.cli.text import plural, print_json, printable, table
 from asyncrunner.model.outcome import CAUSES
 from asyncrunner.model.units import format_size
 
@@ -67,7 +67,13 @@ def _table(tools: list["ToolReport"]) -> str:
                 failures or "-",
             ]
         )
-    return table(rows)
+    notes = [
+        f"{printable(each.tool or '(none)')}: {plural(each.peaks_at_limit, 'job')} peaked at the memory limit. "
+        "That may be page cache, so it shows only that the limit sufficed."
+        for each in tools
+        if each.peaks_at_limit
+    ]
+    return "\n".join([table(rows), *([""] if notes else []), *notes])
 
 
 def _hours(amount: float) -> str:
@@ -75,11 +81,14 @@ def _hours(amount: float) -> str:
 
 
 def _print_csv(tools: list["ToolReport"]) -> None:
-    fields = [field for field in asyncrunner.ToolReport.__struct_fields__ if field != "failures"]
+    fields = [
+        field for field in asyncrunner.ToolReport.__struct_fields__ if field not in ("failures", "peaks_at_limit")
+    ]
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow([*fields, *(f"failures_{cause}" for cause in CAUSES)])
+    writer.writerow([*fields, *(f"failures_{cause}" for cause in CAUSES), "peaks_at_limit"])
     for each in tools:
-        writer.writerow([*(_inert(getattr(each, f)) for f in fields), *(each.failures.get(c, 0) for c in CAUSES)])
+        failures = (each.failures.get(cause, 0) for cause in CAUSES)
+        writer.writerow([*(_inert(getattr(each, field)) for field in fields), *failures, each.peaks_at_limit])
 
 
 def _inert(value: Any) -> Any:

@@ -22,7 +22,8 @@ class Level(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 class History(Struct, kw_only=True, omit_defaults=True):
     successes: int = 0
-    peaks: list[int] = []  # MiB, of the latest jobs that succeeded and were really measured
+    peaks: list[int] = []  # MiB, of the latest jobs that succeeded and peaked below their limit
+    sufficed: list[int] = []  # for each of the latest measured successes: its limit if it peaked at that, else 0
     level: Level | None = None
     is_level_new: bool = False  # no job has succeeded since it rose
     since_level: list[int] = []  # the most that the latest peaks since it changed may really have been

@@ -111,6 +111,7 @@ class ToolReport(Struct, frozen=True, kw_only=True):
     reserved_gb_hours: float
     wasted_gb_hours: float
     recommended_memory_mb: int | None
+    peaks_at_limit: int = 0  # successes whose peak, which may be page cache, shows only that their limit sufficed
 
 
 class Problem(Struct, frozen=True, kw_only=True):

@@ -22,6 +22,7 @@ STRIKES_LAST = 100  # successes. A rare outlier is no reason to lift every job
 PEAKS_TO_LOWER = 10
 PEAKS_KEPT = 100
 HEADROOM = 1.2
+AT_THE_LIMIT = 0.95  # of which a peak is taken to be the limit itself
 _MOST_STEPS = 100
 
 
@@ -33,6 +34,22 @@ def recommend(peaks: Sequence[int]) -> int:
     size = math.ceil(round(max(peaks) * HEADROOM, 6))
     step = 1 << max(0, size.bit_length() - 5)
     return -(-size // step) * step
+
+
+def limit_reached(success: AttemptState) -> int | None:
+    """Its memory limit, if it peaked at that. Such a peak shows only that the limit sufficed.
+
+    Schedulers count the page cache, and any job that reads or writes much fills that up to whatever limit it has.
+    """
+    assert success.outcome
+    peak, limit = success.outcome.peak_memory_mb, success.request.memory_mb or success.outcome.granted.memory_mb
+    # Well above it, the limit is not enforced, and the peak is real.
+    return limit if peak and limit and AT_THE_LIMIT * limit <= peak <= limit / AT_THE_LIMIT else None
+
+
+def enough(peaks: Sequence[int], sufficed: Sequence[int]) -> int | None:
+    """For jobs like those that had these peaks, and those for which these limits sufficed."""
+    return max(recommend(peaks) if peaks else 0, *sufficed, 0) or None
 
 
 def need_of(job: JobState, success: AttemptState) -> int | None:
@@ -54,7 +71,7 @@ def note_attempt(history: History, job: JobState) -> None:
     attempt = job.attempt
     assert attempt.outcome and attempt.diagnosis
     if attempt.diagnosis.cause is None:
-        _note_success(history, need_of(job, attempt), attempt.outcome.unsampled_share)
+        _note_success(history, need_of(job, attempt), limit_reached(attempt), attempt.outcome.unsampled_share)
     elif attempt.diagnosis.cause == "memory" and job.plan.after == attempt.number:
         _note_strike(history, job, attempt)
 
@@ -67,23 +84,26 @@ def note_end(history: History, job: JobState) -> None:
         del history.failed[: -brake.of]
 
 
-def _note_success(history: History, peak: int | None, unsampled_share: float) -> None:
+def _note_success(history: History, peak: int | None, limit: int | None, unsampled_share: float) -> None:
     history.successes, history.is_level_new = history.successes + 1, False
     if history.successes % STRIKES_LAST == 0:
         history.strikes.clear()
     if peak is None:
         return
-    history.peaks.append(peak)
-    del history.peaks[:-PEAKS_KEPT]
+    if not limit:
+        history.peaks.append(peak)
+    if limit or any(history.sufficed):
+        history.sufficed.append(limit or 0)
+    del history.peaks[:-PEAKS_KEPT], history.sufficed[:-PEAKS_KEPT]
     # A job may have gone on growing after its last sample, which for a short one is a large part of its peak.
     history.since_level.append(round(peak / (1 - unsampled_share)))
     del history.since_level[:-PEAKS_TO_LOWER]
     if (level := history.level) and len(history.since_level) == PEAKS_TO_LOWER:
         highest = max(history.since_level)
         # Only well below, or it would fall to where the next few jobs fail, and rise again.
-        if (enough := math.ceil(1.25 * highest)) <= 0.75 * level.memory_mb:
+        if (lower := math.ceil(1.25 * highest)) <= 0.75 * level.memory_mb:
             why = f"lowered, since {PEAKS_TO_LOWER} jobs in a row peaked at {format_size(highest)} or less"
-            history.level, history.since_level = replace(level, memory_mb=enough, why=why), []
+            history.level, history.since_level = replace(level, memory_mb=lower, why=why), []
 
 
 def _note_strike(history: History, job: JobState, attempt: AttemptState) -> None:
@@ -124,7 +144,7 @@ def size(job: JobState, history: History | None) -> Sizing:
     result = Sizing(request, sizing.source_of(job, terms, request))
     if history is None or job.is_unlearned:
         return result
-    is_auto = terms.auto is not None and job.asked.memory_mb is None and bool(history.peaks)
+    is_auto = terms.auto is not None and job.asked.memory_mb is None and bool(history.peaks or history.sufficed)
     if terms.auto and is_auto:
         result = _from_peaks(job, terms, terms.auto, history, result)
     # Peaks say more than a level, unless all that is known since is failures.
@@ -158,9 +178,12 @@ def _may_lift(terms: Terms) -> bool:
 
 
 def _from_peaks(job: JobState, terms: Terms, auto: Auto, history: History, plain: Sizing) -> Sizing:
-    estimate = recommend(history.peaks)
-    highest = format_size(max(history.peaks))
-    source = f"auto: a fifth over {highest}, the highest peak in {len(history.peaks)} of the tool's jobs"
+    estimate = enough(history.peaks, history.sufficed) or 0
+    if estimate in history.sufficed:
+        source = f"auto: {format_size(estimate)} sufficed for a job of the tool that peaked at that limit"
+    else:
+        highest = format_size(max(history.peaks))
+        source = f"auto: a fifth over {highest}, the highest peak in {len(history.peaks)} of the tool's jobs"
     for bound, word in ((auto.ceiling_mb, "ceiling"), (terms.limits.memory_mb, "limit")):
         if bound and max(estimate, auto.floor_mb) > bound:
             estimate, source = bound, f"auto: its {word}"

@@ -7,7 +7,7 @@ from statistics import median_high
 from asyncrunner.model.outcome import CAUSES, Cause
 from asyncrunner.model.records import ToolReport
 from asyncrunner.model.state import AttemptState, JobState, State
-from asyncrunner.policy.learning import PEAKS_KEPT, need_of, recommend
+from asyncrunner.policy.learning import PEAKS_KEPT, enough, limit_reached, need_of
 
 _GB_HOUR = 1024 * 3600  # in MiB seconds
 
@@ -21,6 +21,7 @@ class _Tally:
         self.other_requests: list[int] = []
         self.peaks: list[int] = []
         self.needs: list[int] = []
+        self.sufficed: list[int] = []  # the limits of those that peaked at theirs
         self.reserved = self.wasted = 0.0
 
     def add(self, job: JobState, attempt: AttemptState) -> None:
@@ -33,7 +34,10 @@ class _Tally:
             self.failures[cause] += 1
         if peak:
             self.peaks.append(peak)
-            self.needs.append(need_of(job, attempt) or peak)
+            if limit := limit_reached(attempt):
+                self.sufficed.append(limit)
+            else:
+                self.needs.append(need_of(job, attempt) or peak)
         if request and attempt.started_at and attempt.ended_at:
             seconds = max(0, attempt.ended_at - attempt.started_at)
             (self.other_requests if cause else self.requests).append(request)
@@ -55,7 +59,8 @@ class _Tally:
             max_peak_memory_mb=max(self.peaks, default=None),
             reserved_gb_hours=round(self.reserved / _GB_HOUR, 6),
             wasted_gb_hours=round(self.wasted / _GB_HOUR, 6),
-            recommended_memory_mb=recommend(self.needs[-PEAKS_KEPT:]) if self.needs else None,
+            recommended_memory_mb=enough(self.needs[-PEAKS_KEPT:], self.sufficed[-PEAKS_KEPT:]),
+            peaks_at_limit=len(self.sufficed),
         )
 
 

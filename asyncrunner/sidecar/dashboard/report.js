@@ -22,7 +22,8 @@ const COLUMNS = {
 const feed = new Feed({
   fetch: (signal) => get("report", {}, signal),
   draw({ tools }) {
-    patch(byId("tools"), tools.length ? table(COLUMNS, tools.map(row)) : empty("There are no jobs to report on yet."));
+    const content = tools.length ? table(COLUMNS, tools.map(row)) : empty("There are no jobs to report on yet.");
+    patch(byId("tools"), content, tools.filter((each) => each.peaks_at_limit).map(noteOnPeaks));
     patch(byId("report-time"), `As of ${clock(now())}`);
   },
   drawError(error) {
@@ -61,6 +62,11 @@ function row(each) {
     html("td", { class: "waste" }, html("div", { class: "track" }, share), `${hours(wasted)} of ${hours(reserved)}`),
     html("td", {}, failures.length ? html("ul", { class: "legend" }, failures) : "–"),
   );
+}
+
+function noteOnPeaks({ tool, peaks_at_limit: jobs }) {
+  const what = `${tool ?? "(none)"}: ${count(jobs)} of its jobs peaked at the memory limit.`;
+  return html("p", {}, `${what} That may be page cache, so it shows only that the limit sufficed.`);
 }
 
 const jobsOf = (tool) => filterLink({ tool, state: "", search: "" });
