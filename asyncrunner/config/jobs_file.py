@@ -22,6 +22,12 @@ _DATA_NOT_COMMANDS = {
 }
 _BEFORE_ITEM = re.compile(r"\s*[\[,]\s*")
 _SCRIPT = re.compile(r"\A#! ?/|^#(SBATCH|PBS|BSUB) +-", re.M)
+# Of schedulers and of tools that run lists of commands. By name, since `#STAR --runMode` is only a comment.
+_DIRECTIVE = re.compile(
+    r"^[ \t]*(#(?:(?i:DISBATCH)|SBATCH|SLURM|PBS|BSUB|MSUB|QSUB|SWARM|COBALT|OAR|PJM|HQ|CONDOR|FLUX:|flux:|DW|BB)"
+    r"(?=\s|$)|#\$(?= +-)|# ?@(?= *\w+ *=| *queue\b)).*",
+    re.M,
+)
 
 
 class JobsFile(list[Job]):
@@ -59,6 +65,12 @@ def _values(file: TextFile, suffix: str) -> Iterator[Any]:
             "this is a script, and its lines would run as separate jobs at once; "
             f"to run it as one job, write: asyncrunner run -- bash {shlex.quote(file.name)}",
             text.count("\n", 0, script.start()) + 1,
+        )
+    if directive := _DIRECTIVE.search(text):
+        raise file.error(
+            f"`{directive[0].strip()[:60]}` is another tool's directive, which would not be obeyed; remove it, or "
+            "if it is only a comment, begin it with ##",
+            text.count("\n", 0, directive.start()) + 1,
         )
     lines = ((number, line) for number, line in enumerate(text.split("\n"), 1) if not _is_blank(line))
     for position, (number, line) in enumerate(lines):
