@@ -15,7 +15,7 @@ from asyncrunner.engine.metrics import Metrics
 from asyncrunner.engine.station import Station
 from asyncrunner.engine.worker import Health, Worker
 from asyncrunner.model.errors import InputError
-from asyncrunner.model.settings import BackendSettings
+from asyncrunner.model.settings import BackendSettings, address_of
 from asyncrunner.model.state import IN_FLIGHT, JobState, Step
 from asyncrunner.policy import lifecycle
 from asyncrunner.store.store import Store
@@ -155,12 +155,16 @@ class Crew:
             await asyncio.sleep(0.01)
 
 
-def check_same_types(
+def check_same_schedulers(
     jobs: Iterable[JobState], old: dict[str, BackendSettings], new: dict[str, BackendSettings]
 ) -> None:
+    """Another scheduler would not know the jobs in flight, so they would seem lost while they run."""
     for name in {job.attempt.placement.terms.backend for job in jobs if job.step in IN_FLIGHT} & new.keys():
         if type(old[name]) is not type(new[name]):
-            raise InputError(
-                f"the backend {name!r} has jobs in flight as type {old[name].__struct_config__.tag}; "
-                "give the new backend another name, or cancel those jobs first"
-            )
+            place = f"as type {old[name].__struct_config__.tag}"
+        elif (place := address_of(old[name])) == address_of(new[name]):
+            continue
+        raise InputError(
+            f"the backend {name!r} has jobs in flight {place}; "
+            "give the new backend another name, or cancel those jobs first"
+        )

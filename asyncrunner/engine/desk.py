@@ -3,14 +3,16 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from asyncrunner.engine.crew import Crew
 from asyncrunner.model.errors import InputError, StateError
 from asyncrunner.model.records import JobRecord, record_of
 from asyncrunner.model.resources import NOTHING, Resources
+from asyncrunner.model.settings import BackendSettings, is_here
 from asyncrunner.model.spec import Job, is_same_job
 from asyncrunner.model.state import JobState, Step
 from asyncrunner.policy import lifecycle
@@ -54,7 +56,9 @@ class Desk:
 
         def check(position: int) -> None:
             if job := known.get(specs[position][0]):
-                _check_is_same(job, specs[position][1], folder, position)
+                _check_is_same(job, specs[position][1], position)
+                if job.origin != folder:
+                    self._check_may_move(job, folder, position)
 
         async with self._holding([name for name, _ in specs]) as (known, elsewhere):
             await self.crew.board.pace.each(range(len(specs) if known else 0), check)
@@ -137,6 +141,17 @@ class Desk:
         self._unused = sought.difference(found)
         return {name: job for name, job in found.items() if name in names}
 
+    def _check_may_move(self, job: JobState, origin: str, position: int) -> None:
+        """The same command in another folder is another job, though it has the same name."""
+        if _runs_in_its_origin(job, self.crew.settings) and not _was_renamed(
+            Path(job.origin), Path(origin), self._store.folder.path
+        ):
+            raise InputError(
+                f"the job {job.name!r} was submitted from {job.origin}, and runs there; "
+                "submit it from there, or give this one a `cwd`, another name or another state folder",
+                position,
+            )
+
     def _add(self, job: JobState) -> None:
         if self.team:
             self.team.welcome(job)
@@ -158,7 +173,7 @@ class Desk:
         self.crew.board.apply(job, lifecycle.retried, resources)
 
 
-def _check_is_same(job: JobState, spec: Job, origin: str, position: int) -> None:
+def _check_is_same(job: JobState, spec: Job, position: int) -> None:
     if not is_same_job(job.spec, spec):
         raise InputError(
             f"a job with another command, cwd or env is already named {job.name!r}; "
@@ -166,20 +181,24 @@ def _check_is_same(job: JobState, spec: Job, origin: str, position: int) -> None
             position,
             "name",
         )
-    if _ran_elsewhere(job, origin):
-        raise InputError(
-            f"the job {job.name!r} was submitted from {job.origin}, and runs there; "
-            "submit it from there, or give this one a `cwd`, another name or another state folder",
-            position,
-        )
 
 
-def _ran_elsewhere(job: JobState, origin: str) -> bool:
-    """Such a job is another one, though it looks the same. Unless its folder is gone, and so has been renamed."""
-    if job.origin == origin or (job.spec.cwd or "").startswith(("/", "~")):
+def _runs_in_its_origin(job: JobState, backends: Mapping[str, BackendSettings]) -> bool:
+    if (job.spec.cwd or "").startswith(("/", "~")):
         return False
-    folders = (attempt.files.cwd for attempt in job.attempts if attempt.files and not attempt.files.make_cwd)
-    return any(f"{folder}/".startswith(f"{job.origin}/") for folder in folders) and os.path.isdir(job.origin)
+    if files := [attempt.files for attempt in job.attempts if attempt.files]:
+        return any(not each.make_cwd and f"{each.cwd}/".startswith(f"{job.origin.rstrip('/')}/") for each in files)
+    placement = job.plan.placement
+    return any(is_here(each) for name, each in backends.items() if not placement or name == placement.terms.backend)
+
+
+def _was_renamed(old: Path, new: Path, state: Path) -> bool:
+    """A folder that is gone may as well have been deleted. A renamed one has taken the state folder along."""
+    if old.is_dir():
+        return False
+    while old.name == new.name and old.name:
+        old, new = old.parent, new.parent
+    return state.resolve().is_relative_to(new) and not (new.name and old.is_relative_to(new))
 
 
 def _working_folder() -> str:

@@ -9,7 +9,7 @@ from asyncrunner import backends
 from asyncrunner.backends.base import Backend
 from asyncrunner.config.routing import Routing
 from asyncrunner.engine import adoption
-from asyncrunner.engine.crew import Crew, check_same_types
+from asyncrunner.engine.crew import Crew, check_same_schedulers
 from asyncrunner.engine.desk import Desk
 from asyncrunner.engine.mailbox import Mailbox
 from asyncrunner.engine.metrics import Metrics
@@ -53,7 +53,7 @@ class Engine:
         if self._shared:
             await self._shared.roster.check(describe(self._shared.handler, self._store.folder.path, routing))
         await self._until_restarted()
-        check_same_types(self._crew.board.jobs.values(), self._crew.settings, routing.backends)
+        check_same_schedulers(self._crew.board.jobs.values(), self._crew.settings, routing.backends)
         self._restart = asyncio.create_task(self._start_anew(routing, drain=True), name="asyncrunner restart")
         await asyncio.shield(self._restart)
 
@@ -123,7 +123,7 @@ class Engine:
         stored = await store.backends()
         jobs = await self._shared.own_jobs() if self._shared else await store.jobs(LIVE_STATES)
         crew.settings = stored | (routing.backends if routing else {})
-        check_same_types(jobs, stored, crew.settings)
+        check_same_schedulers(jobs, stored, crew.settings)
         if routing:
             await self._reset_health(routing)
         await crew.learner.load()
@@ -151,7 +151,7 @@ class Engine:
             crew = self._crew
             await crew.halt(drain)
             try:
-                check_same_types(crew.board.jobs.values(), crew.settings, routing.backends)
+                check_same_schedulers(crew.board.jobs.values(), crew.settings, routing.backends)
                 self._routing = routing
             finally:  # with the old routing, if a job has taken off since the new one was checked
                 while not await self._has_taken_up(lambda name: name not in crew.dormant):

@@ -24,6 +24,7 @@ class SlurmSettings(Struct, frozen=True, kw_only=True, tag="slurm"):
     poll: float = 10
     timeout: float = 90  # a stalled slurmdbd takes 45 s to say so
     max_active: int = 5000  # half of Slurm's default MaxJobCount, which all users share
+    reject_after: float | None = 3600
 
 
 class HtcondorSettings(Struct, frozen=True, kw_only=True, tag="htcondor"):
@@ -50,3 +51,17 @@ class KubernetesSettings(Struct, frozen=True, kw_only=True, tag="kubernetes"):
 
 
 BackendSettings = LocalSettings | SlurmSettings | HtcondorSettings | KubernetesSettings
+
+
+def is_here(settings: BackendSettings) -> bool:
+    """Whether its jobs can run in the folders of this machine."""
+    return not isinstance(settings, KubernetesSettings) and getattr(settings, "ssh", None) is None
+
+
+def address_of(settings: BackendSettings) -> str:
+    """In words, where its jobs are to be found."""
+    if isinstance(settings, KubernetesSettings):
+        return f"in namespace {settings.namespace or '(the default)'} of context {settings.context or '(the default)'}"
+    if isinstance(settings, LocalSettings) or (ssh := settings.ssh) is None:
+        return "on this machine"
+    return f"on {f'{ssh.user}@' if ssh.user else ''}{ssh.host}{f':{ssh.port}' if ssh.port not in (None, 22) else ''}"

@@ -1,5 +1,6 @@
 """The routes under /v1. Each is a call or two of the Runner."""
 
+import os
 from collections.abc import AsyncGenerator
 from typing import Any
 
@@ -24,12 +25,20 @@ async def submit(request: web.Request, query: protocol.Submitting, body: Any) ->
 
     A job that is already known under its name is not added again, so the request can be repeated.
     """
-    runner = request.app[RUNNER]
+    runner, origin = request.app[RUNNER], _own_folder() if query.origin is None else query.origin
     if isinstance(body, list):
         check_batch(body)
-        return _listed(await runner.submit_many(body, **asdict(query)))
+        return _listed(await runner.submit_many(body, again=query.again, origin=origin))
     with of_one_job():
-        return _listed(await runner.submit_many([body], **asdict(query)))
+        return _listed(await runner.submit_many([body], again=query.again, origin=origin))
+
+
+def _own_folder() -> str:
+    """A sidecar may well outlive the folder in which it was started."""
+    try:
+        return os.getcwd()
+    except OSError:
+        return os.path.expanduser("~")
 
 
 async def list_jobs(request: web.Request, query: protocol.Listing) -> JobPage:
