@@ -46,7 +46,7 @@ def slurm(monkeypatch):
 def pytest_addoption(parser):
     parser.addoption(
         "--group",
-        choices=("slurm", "others", "postgres", "together", "galaxy"),
+        choices=("slurm", "others", "postgres", "together", "galaxy", "site"),
         help="the cluster tests that need just these",
     )
 
@@ -62,6 +62,8 @@ def pytest_collection_modifyitems(config, items):
 def _group_of(item):
     if "galaxy" in item.fixturenames:
         return "galaxy"
+    if "site_bed" in item.fixturenames:
+        return "site"
     parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
     needs = {
         name for name in ("cluster", "pool", "kube", "postgres") if name in item.fixturenames or name in parameters
@@ -93,6 +95,17 @@ def slurm_bed():
 def second_cluster():
     for bed in _started(beds.SecondSlurm()):
         yield from _used(bed)
+
+
+@pytest.fixture(scope="module")
+def site_bed(request):
+    """A test can name its version of Slurm by indirect parametrisation."""
+    yield from _started(beds.SlurmSite(getattr(request, "param", beds.SLURM_VERSION)))
+
+
+@pytest.fixture
+def slurm_site(site_bed):
+    yield from _used(site_bed)
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,9 @@ import socket
 import subprocess
 import time
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from textwrap import dedent
 from uuid import uuid4
 
 import psutil
@@ -93,6 +95,9 @@ class Bed:
 
     def admin(self, *command, **options):
         return _run(*command, env=self.env, **options)
+
+    def provide_bash(self):
+        """To the jobs of this test."""
 
     def destination(self, **given):
         return given
@@ -202,6 +207,62 @@ class SecondSlurm(Slurm):
         "TESTBED_DIR": f"{SETTINGS['TESTBED_DIR']}-2",
         "TESTBED_SLURM_BASE_PORT": str(16850 + 100 * NUMBER),
     }
+
+
+class SlurmSite(Slurm):
+    """With what real sites have: two nodes, preemption, QOS limits, a filter, a prolog, and Slurm's own defaults."""
+
+    FILTER = """
+        function slurm_job_submit(job)
+            if job.comment ~= "no hours" then return slurm.SUCCESS end
+            slurm.log_user("your project has no hours left")
+            return 2050  -- ESLURM_ACCOUNTING_POLICY
+        end
+        function slurm_job_modify(change, job, partitions, uid)
+            if job.comment ~= "frozen" or uid == 0 then return slurm.SUCCESS end
+            slurm.log_user("jobs cannot be changed here")
+            return 2002  -- ESLURM_ACCESS_DENIED
+        end
+    """
+    POLICIES = """
+        AccountingStorageEnforce=associations,limits,qos
+        JobSubmitPlugins=lua
+        Prolog=/etc/slurm/prolog
+        PreemptType=preempt/partition_prio
+        PreemptMode=REQUEUE
+        PartitionName=grace Nodes=node2 PriorityTier=1 PreemptMode=CANCEL GraceTime=100 DefaultTime=60
+        PartitionName=urgent Nodes=node2 PriorityTier=9 PreemptMode=OFF DefaultTime=60
+        PartitionName=picky Nodes=node1 AllowQos=special
+        PartitionName=private Nodes=node1 AllowAccounts=other
+    """
+    QOSES = {
+        "special": (),
+        "per_user": ("MaxTRESPerUser=mem=200",),
+        "denying": ("MaxTRES=mem=200", "Flags=DenyOnLimit"),
+        "closed": ("MaxSubmitJobsPerUser=0",),
+    }
+
+    def __init__(self, version=SLURM_VERSION):
+        self.settings = SETTINGS | {
+            "TESTBED_DIR": f"{SETTINGS['TESTBED_DIR']}-site",
+            "TESTBED_SLURM_BASE_PORT": str(16860 + 100 * NUMBER),
+            "TESTBED_SLURM_SUITE": DEBIAN_WITH_SLURM[version],
+            "TESTBED_SLURM_NODES": "2",
+        }
+
+    def start(self):
+        super().start()
+        user, manage = self.ssh["user"], partial(self.admin, "sacctmgr", "--immediate")
+        manage("add", "account", "lab,other,spare")
+        for name, limits in self.QOSES.items():
+            manage("add", "qos", name, *limits)
+        manage("add", "user", user, "account=lab,spare", "defaultaccount=lab", f"qos=normal,{','.join(self.QOSES)}")
+        write(self.conf.with_name("job_submit.lua"), self.FILTER)
+        prolog = write(self.conf.with_name("prolog"), '#!/bin/sh\n[ ! -e "/etc/slurm/broken-$SLURMD_NODENAME" ]\n')
+        os.chmod(prolog, 0o755)
+        with self.stopped("slurmd", "slurmctld"):
+            defaults = re.sub(r"(?m)^(MaxArraySize|MaxJobCount|EnforcePartLimits)=.*\n", "", self.conf.read_text())
+            self.conf.write_text(defaults + dedent(self.POLICIES))
 
 
 class Htcondor(Bed):
