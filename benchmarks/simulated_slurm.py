@@ -41,7 +41,8 @@ def show(folder, batch, state_of):
             f"{job_id}_{index}" if batch["size"] > 1 else job_id,
         )
         queue.append(
-            f"{job_id}|{task}|{state}|{status}|0|0|0|{times}|1:00:00|{tres}|1|main|node{index % 500}|None|{where}\n"
+            f"{job_id}|{task}|{state}|{status}|0|0|0|{times}|1:00:00|{tres}|1|main|node{index % 500}|"
+            f"N/A|lab|normal|None|{where}\n"
         )
         accounts.append(
             f"{label}|{state}|{code}|{times}|60|{tres}||node{index % 500}|{where}\n"

@@ -1,6 +1,7 @@
 """What every backend must do. The three schedulers are the real ones."""
 
 import pytest
+from msgspec.structs import replace
 
 from asyncrunner import Job, Runner, backends
 from asyncrunner.backends.base import Unreachable
@@ -18,6 +19,7 @@ from tests.support.helpers import (
     until,
     until_problem,
     until_state,
+    write,
 )
 
 REAL = {"slurm": "cluster", "htcondor": "pool", "kubernetes": "kube"}
@@ -66,6 +68,57 @@ async def test_success_and_exit_codes(bed):
     assert "last words" in evidence(records[1].attempts[0])
     assert all(a.node and a.queued_at - 5 < a.started_at <= a.ended_at for r in records for a in r.attempts)
     await until(lambda: not bed.jobs())
+
+
+OUT_OF_HEAP = "(echo 'java.lang.OutOfMemoryError: Java heap space' >&2; exit 1)"
+
+
+async def test_a_failure_that_a_pipeline_hides(bed):
+    bed.provide_bash()
+    jobs = [
+        job("certain", command=f"{OUT_OF_HEAP} | gzip > /dev/null"),
+        job("chain", command=f"{OUT_OF_HEAP} | gzip > /dev/null && echo indexed"),
+        job("unexplained", command="(exit 4) | cat"),
+        job("strict", command="(exit 4) | cat", pipefail=True),
+        job("sigpipe", command="yes | head -n 1", pipefail=True),
+    ]
+    records = await run_all(bed.config(resubmit=[]), jobs)
+    assert [(r.state, *column(r, "cause"), *column(r, "exit_code")) for r in records] == [
+        ("failed", "memory", 1),
+        ("failed", "memory", 1),
+        ("succeeded", None, 0),
+        ("failed", "error", 4),
+        ("succeeded", None, 0),
+    ]
+    assert ("exit codes 4 | 0" in records[2].reason, records[4].reason) == (True, None)
+
+
+async def test_a_string_runs_in_bash_with_the_variables_that_it_was_given(bed):
+    bed.provide_bash()
+    write(bed.folder / "x", "SOURCED=yes")
+    special = {"RANDOM": "42", "UID": "7", "SECONDS": "9", "IFS": ":"}
+    jobs = [
+        job("redirected", command="( sleep 1; exit 13 ) &> log"),
+        job("bashisms", command='source ./x && cat <(echo "$SOURCED") > bashisms'),
+        job("string", command='sleep 1; echo "$RANDOM $UID $SECONDS $IFS" > string', env=special),
+        job("list", command=["env"], env=special, stdout="list"),
+        job("id", command='echo "$ASYNCRUNNER_SCHEDULER_ID" > id'),
+    ]
+    records = await run_all(bed.config(resubmit=[]), [replace(each, cwd=str(bed.folder)) for each in jobs])
+    assert [column(record, "exit_code") for record in records] == [[13], [0], [0], [0], [0]]
+    assert [lines_of(bed.folder / name) for name in ("bashisms", "string")] == [["yes"], ["42 7 9 :"]]
+    assert {f"{name}={value}" for name, value in special.items()} <= set(lines_of(bed.folder / "list"))
+    assert lines_of(bed.folder / "id") == column(records[-1], "external_id")
+
+
+async def test_a_command_s_own_handler_hears_sigterm_once(bed):
+    heard, ready = bed.folder / "heard", bed.folder / "ready"
+    program = f"trap 'echo TERM >> {heard}; sleep 0.5; exit 1' TERM; touch {ready}; while :; do sleep 0.1; done"
+    async with Runner(bed.config()) as runner:
+        await runner.submit(job(command=["sh", "-c", program]))
+        await until(ready.exists)
+        await runner.cancel("j")
+    assert lines_of(heard) == ["TERM"]
 
 
 async def test_out_of_memory(bed):

@@ -140,7 +140,7 @@ async def test_a_submit_limit_spends_no_attempt_and_smaller_batches_get_through(
         "sbatch: error: Slurm temporarily unable to accept job, sleeping and retrying\n",
         "sbatch: error: Batch job submission failed: Required partition not available (inactive or drain)\n",
         "sbatch: error: Batch job submission failed: Unable to contact slurm controller (connect failure)\n",
-        POLICY,
+        f"sbatch: error: AssocGrpSubmitJobsLimit\n{POLICY}",
         "",
     ],
 )
@@ -159,7 +159,7 @@ async def test_a_refusal_that_will_not_pass_rejects_the_job(slurm):
 
 
 async def test_a_busy_lane_holds_up_no_other(slurm):
-    slurm.refuse = lambda options, size: "qos" in options and POLICY
+    slurm.refuse = lambda options, size: "qos" in options and f"sbatch: error: QOSGrpSubmitJobsLimit\n{POLICY}"
     async with Runner(slurm.config(full={"params": {"qos": "full"}}, free={})) as runner:
         await runner.submit_many([job("blocked"), job("free", destination="free")])
         assert (await runner.wait("free")).state == "succeeded"

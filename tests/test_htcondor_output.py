@@ -11,9 +11,9 @@ import pytest
 
 from asyncrunner import Config, InputError, Resources
 from asyncrunner.backends.base import Ended, Over, Queued, Running
+from asyncrunner.backends.exit_record import parse_record
 from asyncrunner.backends.htcondor import ads, events, params, submission, verdict
 from asyncrunner.backends.htcondor.task import Task
-from asyncrunner.backends.script import parse_record
 from tests.support import virtual_time
 from tests.support.helpers import write
 

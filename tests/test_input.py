@@ -1,6 +1,7 @@
 """Files as people save and type them, and files past the limits."""
 
 import json
+import re
 
 import pytest
 
@@ -76,7 +77,12 @@ PAST_A_LIMIT = {
     "brackets.yaml": (lambda: "[" * 100_000, "more than 50 deep"),
     "merges.yaml": (lambda: CHAIN, "over 50 deep"),
     "texts.yaml": (lambda: f"- command: [&a {'x' * 100_000}{', *a' * 2000}]", "fewer aliases"),
-    "arguments.jsonl": (lambda: json.dumps({"command": ["a" * 100_000] * 21}), "command: it is longer than 2 MiB"),
+    "arguments.jsonl": (lambda: json.dumps({"command": ["a" * 100_000] * 21}), "command: its 21 arguments take"),
+    "many.jsonl": (lambda: json.dumps({"command": ["abc"] * 200_000}), "command: its 200,000 arguments take"),
+    "variables.jsonl": (
+        lambda: json.dumps({"command": "a", "env": {f"V{n}": "v" * 100_000 for n in range(30)}}),
+        "env: its 30 variables take",
+    ),
     "variable.jsonl": (lambda: json.dumps({"command": "a", "env": {"A": "é" * 65_535}}), "env.A: .*131,071 bytes"),
 }
 
@@ -89,7 +95,7 @@ def test_past_a_limit(name):
 
 
 def test_at_a_limit():
-    job = {"command": ["a" * 131_071] * 16, "env": {"A": "b" * 131_069}}
+    job = {"command": ["a" * 131_071] * 14, "env": {"A": "b" * 131_069}}
     [loaded] = load_jobs(write("j.jsonl", "\n" * 999_999 + json.dumps(job) + "\n"))
     assert (loaded.command, loaded.env) == (job["command"], job["env"])
 
@@ -99,3 +105,31 @@ def test_an_endless_file_is_not_read_to_its_end(load, monkeypatch):
     monkeypatch.setattr(text_file, "MAX_BYTES", 2**20)
     with pytest.raises(InputError, match="larger than 1 MiB"):
         load("/dev/zero")
+
+
+@pytest.mark.parametrize(
+    "directive",
+    [
+        "#DISBATCH BARRIER",
+        "#disBatch PREFIX cd /data ; ",
+        "#SWARM -t 4",
+        "#$ -cwd",
+        "  #SBATCH --mem=4G",
+        "#FLUX: -n 2",
+        "# @ job_type = serial",
+    ],
+)
+def test_another_tool_s_directive_is_refused_by_name(directive):
+    with pytest.raises(InputError, match=f"jobs.txt:2: `{re.escape(directive.strip())}` is another tool's directive"):
+        load_jobs(write("jobs.txt", f"echo a\n{directive}\necho b\n"))
+
+
+def test_a_comment_is_no_directive():
+    comments = "#STAR --runMode x\n#TODO more\n##SBATCH --mem=4G\n# SWARM of bees\n#$HOME/tool\n#BBMAP=1\n"
+    assert [job.command for job in load_jobs(write("jobs.txt", f"{comments}echo a"))] == ["echo a"]
+
+
+@pytest.mark.parametrize("name", ["PPID", "SHELLOPTS", "BASHPID", "BASH_VERSINFO", "_ar_files"])
+def test_a_variable_that_bash_keeps_for_itself_is_refused(name):
+    with pytest.raises(InputError, match=f"env.{name}: the shell that starts the job sets this variable itself"):
+        Config(destinations={"d": {"env": {name: "1"}}})

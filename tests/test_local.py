@@ -203,6 +203,25 @@ async def test_a_job_whose_supervisor_alone_is_killed_is_followed_to_its_end():
         assert column(await runner.wait("j"), "cause") == [None]
 
 
+@pytest.mark.parametrize("how", ["", "setsid", "env -i"])
+@pytest.mark.parametrize("end", ["by itself", "cancel"])
+async def test_a_command_that_outlives_supervisor_and_script_is_running_until_it_is_gone(how, end):
+    command = await start_and_leave(f"exec {how} sh -c '{WAIT_FOR_GO}'")
+    script = command.parent()
+    for process in (script.parent(), script):
+        process.kill()
+    async with Runner() as runner:
+        await runner.submit(job("meanwhile"))
+        await runner.wait("meanwhile")
+        assert (await runner.get("j")).state == "running"
+        if end == "cancel":
+            await runner.cancel("j")
+        else:
+            write("go", "")
+        assert column(await runner.wait("j"), "cause") == ["cancelled" if end == "cancel" else "lost"]
+        assert not is_alive(command.pid)
+
+
 async def test_the_same_command_from_another_folder_is_another_job(monkeypatch):
     state = os.path.abspath("state")
     async with Runner(state=state) as runner:

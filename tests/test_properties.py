@@ -92,7 +92,9 @@ def test_slurm_s_ranges_of_tasks(spans):
 @given(st.sampled_from(sorted(output.FINAL_STATES)), CODES, AMOUNTS, st.integers(1, 59), FREE_TEXT)
 def test_slurm_s_queue_and_accounting_agree_whatever_the_folder_and_name(state, code, mib, minutes, text):
     tres, rest = f"cpu=2,mem={2 * mib}M,node=2", f"/{text}/key|{text}"
-    row = output.parse_queue_row(f"5|7|{state}|{code << 8}|0|0|0|10|20|{minutes}:00|{tres}|2|main|n1|None|{rest}")
+    row = output.parse_queue_row(
+        f"5|7|{state}|{code << 8}|0|0|0|10|20|{minutes}:00|{tres}|2|main|n1|N/A|a|q|None|{rest}"
+    )
     lines = f"5_7|{state}|{code}:0|10|20|{minutes}|{tres}||n1|{rest}\n5_7.0|{state}|0:0|10|20|||{mib}M|n1||{text}\n"
     account = output.parse_accounts(lines, {"5": "key"})["5", 7]
     for each in (row, account):

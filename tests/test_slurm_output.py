@@ -2,7 +2,7 @@
 
 import pytest
 
-from asyncrunner.backends.slurm import output, verdict
+from asyncrunner.backends.slurm import complaints, output, verdict
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,11 @@ FAILED = "sbatch: error: Batch job submission failed: "
             f"sbatch: error: QOSMaxMemoryPerJob\n{FAILED}Job violates accounting/QOS policy (job submit limit...)",
             "final",
         ),
-        (f"sbatch: error: QOSMaxSubmitJobPerUserLimit\n{FAILED}Job violates accounting/QOS policy", "passing"),
+        (f"sbatch: error: QOSMaxSubmitJobPerUserLimit\n{FAILED}Job violates accounting/QOS policy", "limit"),
+        (f"sbatch: error: AssocGrpSubmitJobsLimit\n{FAILED}Job violates accounting/QOS policy", "passing"),
+        (f"sbatch: error: no hours left\n{FAILED}Job violates accounting/QOS policy", "policy"),
+        ("sbatch: error: QOSMaxMemoryPerJob\nallocation failure: Job violates accounting/QOS policy", "final"),
+        ("ERROR: the project database timed out", "unknown"),
         (f"{FAILED}Rate limit exceeded, please try again", "passing"),
         (f"{FAILED}Socket timed out on send/recv operation", "silence"),
         (f"{FAILED}Unable to contact slurm controller (connect failure)", "silence"),
@@ -60,11 +64,11 @@ FAILED = "sbatch: error: Batch job submission failed: "
     ],
 )
 def test_refusals(stderr, kind):
-    assert output.classify_failure(stderr) == kind
+    assert complaints.classify(stderr) == kind
 
 
 def test_an_unknown_state_is_logged_and_tolerated(caplog):
-    row = output.parse_queue_row("5|N/A|HIBERNATING|0|0|0|0|N/A|N/A|1:00|mem=1G|1|main||None|/w|name")
+    row = output.parse_queue_row("5|N/A|HIBERNATING|0|0|0|0|N/A|N/A|1:00|mem=1G|1|main||N/A|lab|normal|None|/w|name")
     assert (row.is_final, verdict.progress(row).reason) == (False, "HIBERNATING")
     assert "unknown state 'HIBERNATING'" in caplog.text
 

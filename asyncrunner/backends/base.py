@@ -32,6 +32,10 @@ class Misconfigured(Unreachable):
     """No answer, for a reason that someone has to mend."""
 
 
+class Forbidden(Misconfigured):
+    """The scheduler answers, but denies us something without which no job can run."""
+
+
 class Busy(Exception):
     """The batch was not taken, but a smaller or later one may be."""
 
@@ -107,6 +111,7 @@ class Ended(Struct, frozen=True, gc=False):
     """Gone for good: it cannot start or go on. Reported once, after which the backend forgets the attempt."""
 
     outcome: Outcome
+    is_false_start: bool = False  # no command ran, for a reason that may pass
 
 
 Observation = Queued | Running | Over | Ended

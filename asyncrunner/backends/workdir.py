@@ -5,8 +5,8 @@ import secrets
 from collections.abc import Collection, Mapping
 from shlex import quote
 
-from asyncrunner.backends import script
 from asyncrunner.backends.base import Misconfigured, Unreachable
+from asyncrunner.backends.exit_record import MAX_RECORD, ExitRecord, parse_record
 from asyncrunner.backends.transport import Transport
 
 VARIABLE = re.compile(r"\$([A-Za-z_]\w*|\{[A-Za-z_]\w*\})", re.ASCII)
@@ -57,7 +57,7 @@ def tidying(folder: str) -> str:
     return f"rm -f {quote(folder)}/* && rmdir {quote(folder)}"
 
 
-async def exit_records(transport: Transport, folder: str, indices: Collection[int]) -> dict[int, script.ExitRecord]:
+async def exit_records(transport: Transport, folder: str, indices: Collection[int]) -> dict[int, ExitRecord]:
     names = " ".join(f"{index}.exit {index}.codes" for index in indices)
     result = await transport.run(f"LC_ALL=C; cd {quote(folder)} && echo {names} | xargs grep -asH -m 200 ''")
     if "cd: " in result.stderr and "No such file" not in result.stderr:  # a file server's outage is no missing record
@@ -65,5 +65,5 @@ async def exit_records(transport: Transport, folder: str, indices: Collection[in
     texts: dict[str, str] = {}
     for line in result.text.split("\n"):
         name, _, text = line.partition(":")
-        texts[name] = f"{texts.get(name, '')}{text[: script.MAX_RECORD]}\n"
-    return {i: script.parse_record(texts.get(f"{i}.exit", ""), texts.get(f"{i}.codes", "")) for i in indices}
+        texts[name] = f"{texts.get(name, '')}{text[:MAX_RECORD]}\n"
+    return {i: parse_record(texts.get(f"{i}.exit", ""), texts.get(f"{i}.codes", "")) for i in indices}

@@ -117,8 +117,10 @@ def _decision(decision: "Decision") -> Iterator[tuple[str, str]]:
     if decision.rule is None:
         if decision.action == "fail":
             yield "rule", f"no {'other rule' if decision.notes else 'rule'} matched, so the job ends here"
-        return
-    yield "rule", decision.rule
+        if not decision.changes:
+            return
+    else:
+        yield "rule", decision.rule
     changes = []
     for key, change in decision.changes.items():
         if key == "delay_s":

@@ -38,6 +38,7 @@ def job_options(function: Callable[..., Any]) -> Callable[..., Any]:
         resource_options,
         click.option("--cwd", metavar="DIR", help="Where it runs, on the backend's file system."),
         click.option("--env", metavar="NAME=VALUE", multiple=True, help="May be repeated."),
+        click.option("--pipefail", is_flag=True, default=None, help="Fail if any member of a pipeline fails."),
         click.option("--again", is_flag=True, help="Also rerun the jobs that have ended or paused."),
     )
     for option in reversed(options):

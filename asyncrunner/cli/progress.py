@@ -74,7 +74,7 @@ class Progress:
             raise Unavailable("no runner is watching these jobs; start `asyncrunner serve`, or repeat their `run` line")
 
     def _announce(self, event: Event) -> None:
-        is_routine = event.state in LIVE_STATES or (self._is_live and event.state == "succeeded")
+        is_routine = event.state in LIVE_STATES or (self._is_live and event.state == "succeeded" and not event.reason)
         is_wanted = len(self.states) <= FEW and event.state != "waiting" and not (self._is_live and is_routine)
         if event.cause or is_wanted or not is_routine:
             note = printable(event.reason) if event.reason else f"attempt {event.attempt}" if event.attempt else ""

@@ -92,13 +92,15 @@ def _summarise(jobs: list[JobRecord], place: Place, as_json: bool) -> None:
     if as_json:
         print_json({"counts": counts, "jobs": [accounts.summary(job) for job in jobs]})
         return
-    troubled = [job for job in jobs if job.state in ("failed", "paused", "cancelled")]
+    warned = [job for job in jobs if job.state == "succeeded" and job.reason]
+    troubled = [job for job in jobs if job.state in ("failed", "paused", "cancelled")] + warned
     if troubled:
         click.echo(f"\n{accounts.listing(troubled[:LISTED])}")
         if len(troubled) > LISTED:
             click.echo(f"... and {len(troubled) - LISTED:,} more: {place.command_line('status', '--all')}")
     attempts = sum(len(job.attempts) for job in jobs)
-    click.echo(f"\n{plural(len(jobs), 'job')}, {plural(attempts, 'attempt')}: {tally(counts) or 'none'}.")
+    warnings = f" There {'is' if len(warned) == 1 else 'are'} {plural(len(warned), 'warning')}." if warned else ""
+    click.echo(f"\n{plural(len(jobs), 'job')}, {plural(attempts, 'attempt')}: {tally(counts) or 'none'}.{warnings}")
     if example := next(iter(troubled or [job for job in jobs if len(job.attempts) > 1]), None):
         click.echo(f"What happened: {place.command_line('explain', example.name)}")
     if len(jobs) == 1 and any(attempt.started_at for attempt in jobs[0].attempts):

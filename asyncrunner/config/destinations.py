@@ -49,6 +49,7 @@ _STATIC = {
     "env": fields.environment,
     "setup": fields.list_of(fields.text),
     "tolerate_oom": fields.flag,
+    "pipefail": fields.flag,
 }
 
 
@@ -93,6 +94,7 @@ class Static:
             env=spec.env,
             setup=tuple(spec.setup),
             tolerate_oom=spec.tolerate_oom,
+            pipefail=spec.pipefail,
             rules=DEFAULT_RULES,
             max_attempts=top.get("max_attempts", DEFAULT_MAX_ATTEMPTS),
             auto=auto,

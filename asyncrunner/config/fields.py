@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -17,8 +17,13 @@ Reader = Callable[[Any], T]
 
 MAX_NAME = 1000
 MAX_WORD = 131_071  # bytes: Linux starts no program with a longer argument or variable
+# Linux usually allows 2 MiB for all arguments and variables together. Some is left for those that a job inherits.
+MAX_WORDS = 2 * 2**20 - 32 * 1024
 _NULLS = ("", "~", "null", "Null", "NULL")
 _VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_BASH_S_OWN = re.compile(
+    r"PPID|SHELLOPTS|BASHOPTS|BASHPID|PIPESTATUS|BASH|BASH_(?!ENV$|XTRACEFD$|COMPAT$)[A-Z0-9_]+|_ar_\w*"
+)
 _DECIMAL = re.compile(r"-?(?:[0-9]{1,18}\.[0-9]*|\.[0-9]+|[0-9]{1,18})(?:[eE][-+]?[0-9]{1,2})?")
 
 
@@ -202,6 +207,8 @@ def typed(value: Any, depth: int = 0) -> Any:
 def _variable_name(value: Any) -> str:
     if not _VARIABLE_NAME.fullmatch(result := text(value)):
         raise InputError("a variable's name has only letters, digits and _, and does not start with a digit")
+    if _BASH_S_OWN.fullmatch(result):
+        raise InputError("the shell that starts the job sets this variable itself; use another name")
     return result
 
 
@@ -209,7 +216,19 @@ def environment(value: Any) -> dict[str, str]:
     variables = map_of(text, _variable_name)(value)
     for key, item in variables.items():
         _under(key, argument, f"{key}={item}")
+    check_room(variables)
     return variables
+
+
+def check_room(variables: Mapping[str, str], words: Sequence[str] = ()) -> None:
+    """Beside its own bytes, each takes a NUL and a pointer."""
+    texts = [*words, *map("=".join, variables.items())]
+    if (size := len("".join(texts).encode()) + 9 * len(texts)) > MAX_WORDS:
+        what = " and ".join(["arguments"] * bool(words) + ["variables"] * bool(variables))
+        raise InputError(
+            f"its {len(texts):,} {what} take {size:,} bytes, and Linux starts no program with over {MAX_WORDS:,}; "
+            "put them in a file"
+        )
 
 
 RESOURCES: dict[str, Reader[Any]] = {

@@ -8,7 +8,7 @@ from msgspec.structs import asdict, replace
 
 from asyncrunner.config import fields
 from asyncrunner.config.database import check_fits_an_index
-from asyncrunner.config.destinations import read_static
+from asyncrunner.config.destinations import Dynamic, Static, read_static
 from asyncrunner.config.routing import Routing
 from asyncrunner.model.errors import InputError
 from asyncrunner.model.handler import Handler
@@ -16,7 +16,6 @@ from asyncrunner.model.placement import digest
 from asyncrunner.model.resources import Resources, parse_resources
 from asyncrunner.model.spec import EMPTY, Destination, Job, is_same_job
 
-MAX_COMMAND = 2 * 2**20  # bytes: what Linux usually allows for all arguments together
 _read_words = fields.list_of(fields.argument)
 
 
@@ -25,8 +24,7 @@ def _command(value: Any) -> str | list[str]:
     if not words or not words[0].strip():
         raise InputError("it is empty; give a line of shell, or a list of a program and its arguments")
     if isinstance(value, list | tuple):
-        if len(" ".join(words).encode()) > MAX_COMMAND:
-            raise InputError(f"it is longer than {MAX_COMMAND >> 20} MiB; put its arguments in a file")
+        fields.check_room({}, words)
         return words
     if "\xa0" in words[0] and " " not in words[0]:
         raise InputError("its spaces are no-break spaces, as in text copied from a web page; type them again")
@@ -46,6 +44,7 @@ READERS: dict[str, fields.Reader[Any]] = {
     **dict.fromkeys(("cwd", "stdout", "stderr"), fields.filled),
     "scan": fields.list_of(fields.filled),
     "labels": fields.map_of(fields.text),
+    "pipefail": fields.flag,
 }
 
 
@@ -85,10 +84,12 @@ def check_jobs(
             if others is not None:
                 check_fits_an_index(job)
             try:
-                routing.route(job)
+                destinations = routing.route(job)
             except InputError:
                 if not any(_is_only_for(other, job, routing) for other in others or ()):
                     raise
+            else:
+                _check_room_for_both(job, destinations)
             if (name := job.name) is None:
                 identity = digest((job.command, job.cwd, job.env))[:12]
                 occurrences[identity] += 1
@@ -102,6 +103,13 @@ def check_jobs(
             raise
         checked.append((name, job))
     return checked
+
+
+def _check_room_for_both(job: Job, destinations: list[Static | Dynamic]) -> None:
+    """Its arguments and its variables have each been found to fit."""
+    for destination in destinations:
+        if variables := destination.spec.env | job.env:
+            fields.check_room(variables, [job.command] if isinstance(job.command, str) else job.command)
 
 
 def _is_only_for(other: Handler, job: Job, routing: Routing) -> bool:

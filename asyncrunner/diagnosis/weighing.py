@@ -1,9 +1,12 @@
 """From the scheduler's word, the site's knowledge and the logs' clues to one diagnosis.
 
-The scheduler's verdict outranks the log, and a program's own words never fail an attempt that exited 0.
+The scheduler's verdict outranks the log, and a program's own words never fail an attempt that exited 0, unless a
+pipeline hid a failure.
 """
 
 from collections.abc import Mapping
+
+from msgspec.structs import replace
 
 from asyncrunner.diagnosis.catalogue import Voice
 from asyncrunner.diagnosis.scanner import Clues, Weight, weightiest
@@ -22,6 +25,7 @@ def voice_needed(outcome: Outcome, terms: Terms) -> Voice | None:
     """Whose lines in the logs could change the diagnosis. None if the logs need not be read."""
     if not outcome.started:
         return None
+    outcome = _as_with_pipefail(outcome)
     match outcome.cause:
         case None if outcome.exit_code == 0:
             return None if outcome.witnessed else Voice.SCHEDULER
@@ -32,12 +36,24 @@ def voice_needed(outcome: Outcome, terms: Terms) -> Voice | None:
     return None
 
 
-def diagnose(outcome: Outcome, logs: Mapping[str, Clues], terms: Terms) -> Diagnosis:
-    """`logs` are named as evidence should call them, with standard error first."""
-    diagnosis = _weigh(outcome, logs, terms)
-    if terms.tolerate_oom and diagnosis.cause == "memory" and outcome.exit_code == 0:
+def diagnose(outcome: Outcome, logs: Mapping[str, Clues], terms: Terms, pipefail: bool | None = None) -> Diagnosis:
+    """`logs` are named as evidence should call them, with standard error first. `pipefail` is the job's own."""
+    strict = _as_with_pipefail(outcome)
+    diagnosis = _weigh(strict, logs, terms)
+    if outcome.hidden_exit_code and not outcome.cause:
+        has_certain_cause = diagnosis.cause != "error" and diagnosis.certainty == "certain"
+        if not (has_certain_cause or (terms.pipefail if pipefail is None else pipefail)):
+            return Diagnosis(evidence=diagnosis.evidence)
+    if terms.tolerate_oom and diagnosis.cause == "memory" and strict.exit_code == 0:
         return Diagnosis(evidence=diagnosis.evidence)
     return diagnosis
+
+
+def _as_with_pipefail(outcome: Outcome) -> Outcome:
+    if not outcome.hidden_exit_code:
+        return outcome
+    told = Evidence("pipeline", f"its members exited with {outcome.pipeline_in_words}")
+    return replace(outcome, exit_code=outcome.hidden_exit_code, evidence=(*outcome.evidence, told))
 
 
 def _weigh(outcome: Outcome, logs: Mapping[str, Clues], terms: Terms) -> Diagnosis:

@@ -1,6 +1,7 @@
 """Jobs that were submitted by other means: diagnosed once, or adopted and watched. They are never resubmitted."""
 
 import os
+import re
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -24,6 +25,7 @@ Ids = str | int | Iterable[str | int]
 LOST = 60  # seconds for which the scheduler must answer without knowing a job
 MAY_COME_BACK = 30  # seconds: such jobs usually have the scheduler's own restarts on
 REMOVAL_POLL = 1
+_COMMA = re.compile(r",(?![^\[]*\])")  # but not within `12_[1,3]`
 
 
 async def diagnose(backend: str, ids: Ids, config: Config | str | os.PathLike[str] | None = None) -> list[JobRecord]:
@@ -58,7 +60,9 @@ async def find(name: str, backend: Backend, ids: Ids) -> list[tuple[JobState, Si
     """Each as a job that has just been adopted, with what was seen of it."""
     if backend.foreign is None:
         raise InputError(f"the backend {name!r} has no jobs but asyncrunner's own; name a scheduler")
-    listed = [str(each).strip() for each in ([ids] if isinstance(ids, str | int) else ids)]
+    listed = [
+        part.strip() for each in ([ids] if isinstance(ids, str | int) else ids) for part in _COMMA.split(str(each))
+    ]
     found = await backend.foreign.look_up(listed) if listed else {}
     for each in listed:
         if not found.get(each):

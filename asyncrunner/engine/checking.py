@@ -13,7 +13,7 @@ from msgspec.structs import force_setattr
 
 from asyncrunner import backends
 from asyncrunner.backends.base import Backend, Busy, Refusal, Unreachable
-from asyncrunner.backends.script import OUR_VARIABLE
+from asyncrunner.backends.launch import OUR_VARIABLE
 from asyncrunner.config.destinations import Dynamic, Static
 from asyncrunner.config.galaxy.reading import is_job_conf
 from asyncrunner.config.galaxy.traps import examine

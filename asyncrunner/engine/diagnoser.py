@@ -63,7 +63,7 @@ async def read_logs(backend: Backend, jobs: Sequence[JobState]) -> list[dict[str
 
 def diagnosis_of(job: JobState, clues: dict[str, Clues]) -> Diagnosis:
     assert job.attempt.outcome
-    return weighing.diagnose(job.attempt.outcome, clues, job.attempt.placement.terms)
+    return weighing.diagnose(job.attempt.outcome, clues, job.attempt.placement.terms, job.spec.pipefail)
 
 
 def _may_be_late(job: JobState, clues: dict[str, Clues]) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from asyncrunner.backends.base import Backend, Busy, Misconfigured, Site, Unreachable
+from asyncrunner.backends.launch import has_pipeline
 from asyncrunner.engine import layout
 from asyncrunner.engine.board import Board, Ticket
 from asyncrunner.engine.launcher import Launcher, OpenBatch
@@ -218,6 +219,7 @@ class Dispatcher(Worker):
         for index, (job, size) in enumerate(sized, batch.size):
             self._board.apply(job, lifecycle.batched, size, batch.key, index, layout.files_for(job, site, batch.folder))
             opened.members.append(job)
+            batch.has_pipelines |= has_pipeline(job.spec.command)
         batch.size = len(opened.members)
         self._store.save_batch(batch)
 

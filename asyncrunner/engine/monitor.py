@@ -6,6 +6,7 @@ import time
 from asyncrunner.backends.base import (
     Backend,
     Ended,
+    Forbidden,
     Misconfigured,
     Observation,
     Over,
@@ -73,7 +74,7 @@ class Monitor(Worker):
         await self._board.pace.each(report.changes, self._apply)
         self._outages.has_answered |= report.problem is None
         self._outages.report(self._backend, problem := report.problem or problem)
-        if isinstance(problem, Misconfigured):
+        if isinstance(problem, Misconfigured) and not isinstance(problem, Forbidden):
             raise problem
         await self._discard_twins(report.strays)
         if report.unsettled or self._removing:
@@ -114,7 +115,7 @@ class Monitor(Worker):
                 self._board.apply(job, lifecycle.running, since, node, restarts)
             case Over(outcome) if job.step is Step.WATCH:
                 self._board.apply(job, lifecycle.over, outcome)
-            case Ended(outcome):
+            case Ended(outcome, is_false_start):
                 del followed.jobs[index]
                 if removing := self._removing.get(key):
                     removing.discard(index)
@@ -124,7 +125,12 @@ class Monitor(Worker):
                     del self._followed[followed.batch.key]
                     followed.batch.ended = True
                     self._store.save_batch(followed.batch)
-                self._board.apply(job, lifecycle.ended, outcome, self._backend.sampling_s)
+                if is_false_start and lifecycle.may_be_put_back(job):
+                    followed.batch.put_back += 1
+                    self._store.save_batch(followed.batch)
+                    self._board.apply(job, lifecycle.put_back, outcome.evidence[0].text)
+                else:
+                    self._board.apply(job, lifecycle.ended, outcome, self._backend.sampling_s)
 
     async def _discard_twins(self, strays: list[tuple[str, Receipt]]) -> None:
         """A stray whose key is not in our store belongs to another runner."""

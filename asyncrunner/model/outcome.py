@@ -12,6 +12,7 @@ Cause = Literal[
 ]
 Certainty = Literal["certain", "probable"]
 CAUSES: tuple[Cause, ...] = get_args(Cause)
+_BY_SIGPIPE = 128 + 13
 
 IN_WORDS: dict[Cause, str] = {
     "memory": "ran out of memory",
@@ -40,6 +41,7 @@ class Outcome(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     evidence: tuple[Evidence, ...] = ()
     exit_code: int | None = None
     reported_codes: tuple[int, ...] = ()
+    pipeline_codes: tuple[int, ...] = ()  # of each member of a pipeline whose last one hid another's failure
     # False when only the job's own exit record is left, which cannot tell of a step that was killed.
     witnessed: bool = True
     started: bool = True
@@ -54,6 +56,16 @@ class Outcome(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     @property
     def measured_peak_mb(self) -> int | None:
         return None if self.unsampled_share > 0.5 else self.peak_memory_mb or None
+
+    @property
+    def hidden_exit_code(self) -> int | None:
+        """That of the last member of a pipeline to fail, if the command exited 0 all the same."""
+        failures = (code for code in reversed(self.pipeline_codes) if code not in (0, _BY_SIGPIPE))
+        return next(failures, None) if self.exit_code == 0 else None
+
+    @property
+    def pipeline_in_words(self) -> str:
+        return " | ".join(map(str, self.pipeline_codes))
 
     @property
     def exit_codes(self) -> list[int]:

@@ -84,6 +84,7 @@ class Terms(Struct, frozen=True, kw_only=True, omit_defaults=True):
     env: dict[str, str] = {}
     setup: tuple[str, ...] = ()
     tolerate_oom: bool = False
+    pipefail: bool = False
     lore: Lore = NO_LORE
     is_answer: bool = False  # a resolver's
     learn: bool = True

@@ -50,6 +50,7 @@ class Destination(Struct, frozen=True, kw_only=True, omit_defaults=True):
     resubmit: list[Rule] | None = None
     max_attempts: int | None = None
     tolerate_oom: bool = False
+    pipefail: bool = False
     markers: dict[str, list[str]] = {}
     exit_codes: dict[str, list[int]] = {}
     scan: list[str] = []
@@ -60,7 +61,7 @@ class Destination(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
-    """What the user wants done. A list as `command` runs as it is, a string through `sh -c`."""
+    """What the user wants done. A list as `command` runs as it is, and a string in bash."""
 
     command: str | list[str]
     name: str | None = None
@@ -78,6 +79,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     stderr: str | None = None
     scan: list[str] = []
     labels: dict[str, str] = {}
+    pipefail: bool | None = None  # by default the destination's
 
 
 # Shared by the engine's jobs, where they would be a tenth of the memory. So users get only copies of those jobs.

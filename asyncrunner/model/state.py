@@ -44,6 +44,7 @@ class Plan(Struct, kw_only=True, omit_defaults=True, gc=False):
     placement: Placement | None = None
     answered: bool = False  # a resolver gave the placement, and must not be asked again
     deferrals: int = 0
+    false_starts: int = 0  # how often the scheduler could not start its script, for a reason that may pass
     alternatives: tuple[Placement, ...] = ()  # its tag's members on other backends, in case of an outage
 
 
@@ -147,6 +148,8 @@ class Batch(Struct, kw_only=True, omit_defaults=True):
     external_id: str | None = None
     cluster: str | None = None
     cursor: str | None = None  # the backend's note of where its events begin
+    has_pipelines: bool = False  # so an exit 0 is no success until the exit record has been read
+    put_back: int = 0  # members that had a false start, and have gone to other batches
     released: bool = False
     abandoned: bool = False  # refused, or given up in an outage; its members have gone their ways
     ended: bool = False  # every member has

@@ -27,6 +27,7 @@ P = ParamSpec("P")
 Transition = Callable[Concatenate[JobState, float, P], None]
 
 MAX_DEFERRAL = 60  # seconds between calls to a resolver that keeps saying NotReady
+AFTER_FALSE_STARTS = (5, 20, 50)  # seconds to each further try
 
 
 def _during(*steps: Step) -> Callable[[Transition[P]], Transition[P]]:
@@ -239,6 +240,18 @@ def over(job: JobState, now: float, outcome: Outcome) -> None:
     job.attempt.outcome, job.step = outcome, Step.REMOVE
 
 
+def may_be_put_back(job: JobState) -> bool:
+    return job.step is Step.WATCH and job.plan.false_starts < len(AFTER_FALSE_STARTS)
+
+
+@_during(Step.WATCH)
+def put_back(job: JobState, now: float, why: str) -> None:
+    """After a false start. No command has run, so no attempt is spent."""
+    delay, job.attempts = AFTER_FALSE_STARTS[job.plan.false_starts], job.attempts[:-1]
+    plan = replace(job.plan, not_before=now + delay, false_starts=job.plan.false_starts + 1)
+    _wait(job, plan, f"{why} Trying again after {format_duration(delay)}")
+
+
 @_during(Step.WATCH, Step.REMOVE)
 def ended(job: JobState, now: float, outcome: Outcome, sampling_s: float = 0) -> None:
     """`sampling_s` is the time between the scheduler's looks at a job's memory."""
@@ -259,8 +272,10 @@ def diagnosed(job: JobState, now: float, diagnosis: Diagnosis) -> None:
     attempt = job.attempt
     assert attempt.outcome
     attempt.diagnosis, attempt.outcome = diagnosis, replace(attempt.outcome, evidence=())
+    if diagnosis.cause and (hidden := attempt.outcome.hidden_exit_code):
+        attempt.outcome = replace(attempt.outcome, exit_code=hidden)
     if diagnosis.cause is None:
-        _rest(job, "succeeded", None)
+        _rest(job, "succeeded", _warning(attempt.outcome))
     elif job.cancelling:
         if attempt.outcome.cause in ("cancelled", "lost"):  # else it had ended before we came to it
             why = Evidence("asyncrunner", job.pausing or "cancelled on request")
@@ -268,6 +283,13 @@ def diagnosed(job: JobState, now: float, diagnosis: Diagnosis) -> None:
         _rest(job, "paused" if job.pausing else "cancelled", job.pausing)
     elif job.adopted:
         _follow(job, Decision(action="fail"), None)
+    elif diagnosis.cause == "rejected" and (plan := _within_site_limits(job)):
+        job.is_unlearned = True
+        request = sizing.request_for(replace(job, plan=plan), attempt.placement.terms)
+        note = f"the site takes at most {format_resources(_lowered(attempt.request, request))}"
+        changes = rules.changes_between(attempt, None, request, 0)
+        attempt.decision = Decision(action="retry", changes=changes, notes=(note,))
+        _wait(job, plan, f"{_account(job, attempt)}; {_next_in_words(attempt.decision)}, the most that the site takes")
     elif diagnosis.cause == "rejected" and attempt.is_learned:
         # Other jobs' size was our idea, so this one still gets its try without it.
         job.is_unlearned = True
@@ -289,6 +311,36 @@ def diagnosed(job: JobState, now: float, diagnosis: Diagnosis) -> None:
 def _rejected(job: JobState, now: float, outcome: Outcome) -> None:
     job.attempt.outcome, job.attempt.ended_at, job.step = outcome, now, Step.DIAGNOSE
     diagnosed(job, now, Diagnosis("rejected", "certain", outcome.evidence))
+
+
+def _warning(outcome: Outcome) -> str | None:
+    if not outcome.hidden_exit_code:
+        return None
+    return (
+        f"warning: a command in a pipeline failed (exit codes {outcome.pipeline_in_words}); `pipefail` fails such jobs"
+    )
+
+
+def _within_site_limits(job: JobState) -> Plan | None:
+    """After our own increase was refused: one for the most that the site takes, if that is still an increase."""
+    attempt, basis = job.attempt, job.basis
+    assert attempt.outcome
+    most = _lowered(attempt.request, sizing.capped(attempt.request, attempt.outcome.site_limits))
+    if most == NOTHING or len(job.attempts) - job.budget_from >= attempt.placement.terms.max_attempts:
+        return None
+    plan = replace(job.plan, grown=overlaid(job.plan.grown, most), not_before=0)
+    request = sizing.request_for(replace(job, plan=plan), attempt.placement.terms)
+    if excess(request, attempt.outcome.site_limits):  # it is the job or its destination that asks for too much
+        return None
+    if basis and plan.rule is not None:
+        assert basis.diagnosis and basis.diagnosis.cause
+        growth = basis.placement.terms.rules[plan.rule].growth
+        return None if sizing.why_no_growth(basis, basis.diagnosis.cause, growth, request) else plan
+    return plan
+
+
+def _lowered(old: Resources, new: Resources) -> Resources:
+    return Resources(**{field: getattr(new, field) for field in KEY_OF if getattr(new, field) != getattr(old, field)})
 
 
 def _was_grown(job: JobState) -> bool:

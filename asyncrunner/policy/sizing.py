@@ -52,6 +52,8 @@ def source_of(job: JobState, terms: Terms, request: Resources) -> str | None:
     memory, basis = request.memory_mb, job.basis
     if memory is None:
         return None
+    if job.attempts and job.attempt.outcome and memory == job.attempt.outcome.site_limits.memory_mb:
+        return "the most that the site takes"
     if basis and memory == job.plan.grown.memory_mb:
         return f"the rule's growth after attempt {basis.number}"
     if memory == job.asked.memory_mb:
@@ -90,6 +92,10 @@ def _request(
     return Resources(**{field: amount(field) for field in KEY_OF})
 
 
+def capped(request: Resources, limits: Resources) -> Resources:
+    return Resources(**{field: _capped(getattr(request, field), getattr(limits, field)) for field in KEY_OF})
+
+
 def _capped(amount: int | None, limit: int | None) -> int | None:
     return amount if amount is None or limit is None else min(amount, limit)
 
@@ -110,8 +116,8 @@ def grow(attempt: AttemptState, rule: ResubmitRule) -> Resources:
         if (had := _had(attempt, field)) is not None:
             cores = (attempt.request.cores or 1) if growth.per_core else 1
             wanted = math.ceil(round(min(had * growth.multiply + growth.add * cores, _LARGEST), 6))
-            capped = _capped(_capped(wanted, growth.max and growth.max * cores), getattr(limits, field))
-            grown[field] = max(capped or 0, getattr(attempt.request, field) or 0)
+            allowed = _capped(_capped(wanted, growth.max and growth.max * cores), getattr(limits, field))
+            grown[field] = max(allowed or 0, getattr(attempt.request, field) or 0)
     return Resources(**grown)
 
 

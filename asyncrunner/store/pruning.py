@@ -50,7 +50,7 @@ class Pruning:
                 row = connection.execute(sa.select(batches).where(batches.c.key == key)).first()
                 if row is None:
                     continue
-                if row.pruned + len(indices) >= (batch := decode(row.body)).size:
+                if row.pruned + len(indices) >= (batch := decode(row.body)).size - batch.put_back:
                     _forget_batch(connection, batch)
                 else:
                     connection.execute(
@@ -94,7 +94,7 @@ class Pruning:
     def _forget_abandoned(self, connection: sa.Connection, cutoff: float) -> None:
         bodies = connection.scalars(sa.select(batches.c.body).where(batches.c.saved_at < cutoff)).all()
         for batch in map(self._codec.decoder(Batch, connection), bodies):
-            if batch.abandoned:
+            if batch.abandoned or batch.put_back == batch.size:
                 _forget_batch(connection, batch)
 
     async def _execute(self, statement: sa.Executable) -> None:

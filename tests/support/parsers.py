@@ -4,16 +4,17 @@ import json
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import get_args
 
 import msgspec
 
 from asyncrunner import Config, InputError, Resources, import_job_conf, load_jobs
+from asyncrunner.backends.exit_record import ExitRecord
 from asyncrunner.backends.htcondor import ads, events
 from asyncrunner.backends.htcondor.task import Task
 from asyncrunner.backends.kubernetes import objects
 from asyncrunner.backends.kubernetes import verdict as kubernetes_verdict
-from asyncrunner.backends.script import ExitRecord
-from asyncrunner.backends.slurm import output
+from asyncrunner.backends.slurm import complaints, configuration, limits, output
 from asyncrunner.backends.slurm import verdict as slurm_verdict
 from asyncrunner.config.jobs import read_job
 from asyncrunner.config.text_file import Text
@@ -57,8 +58,10 @@ def slurm(data):
         storable(slurm_verdict.from_scheduler("5", row, None, ExitRecord()))
     for account in output.parse_accounts(text, {"5": "key"}).values():
         storable(slurm_verdict.from_scheduler("5", None, account, ExitRecord()))
-    assert output.classify_failure(text) in ("passing", "silence", "final")
-    assert min(output.batch_limit(text), output.sampling_interval(text)) > 0
+    assert complaints.classify(text) in get_args(complaints.Kind)
+    config = configuration.parse(text)
+    assert min(config.batch_limit, config.sampling_s) > 0
+    storable(limits.Limits([text] * 6, None).most(limits.Request()))
 
 
 def htcondor_ads(data):

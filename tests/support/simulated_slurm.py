@@ -62,6 +62,8 @@ class SimulatedSlurm:
     refuse: object = lambda options, size: None  # returns sbatch's complaint
     pending_reason: object = lambda task: None
     max_array_size: int = 1001
+    partition: str = "MaxNodes=UNLIMITED MinNodes=0 TotalNodes=4"
+    cluster_name: str = "one"
     min_job_age: float = 300
     has_accounting: bool = True
     tasks: list = field(default_factory=list)
@@ -119,24 +121,29 @@ class SimulatedSlurm:
         return (
             f"Configuration data as of {int(time.time())}\n"
             f"BOOT_TIME               = {int(self.booted_at)}\n"
+            f"ClusterName             = {self.cluster_name}\n"
             f"MaxArraySize            = {self.max_array_size}\n"
         )
 
     def _partition(self, script):
-        return "PartitionName=main MaxNodes=UNLIMITED MinNodes=0 TotalNodes=4\n"
+        """The questions about limits, of which only that on partitions has an answer."""
+        ends = re.findall(r"; printf (\w+)", script)
+        return f"{ends[0]}PartitionName=main Default=YES {self.partition}\n" + "".join(ends[1:])
 
     def _tidy(self, script):
         pass
 
-    _nothing = _tidy
+    _nothing = _sinfo = _tidy
 
     def _sweep(self, script):
         folders = tuple(re.findall(r"^rm -rf -- (\S+)", script, re.M))
         self.files = {path: text for path, text in self.files.items() if not path.startswith(folders)}
 
     def _sbatch(self, script):
-        words = shlex.split(re.search(r"^timeout \S+ sbatch (.*)", script, re.M)[1])[:-1]
-        options = dict(word[2:].partition("=")[::2] for word in words)
+        words = shlex.split(re.search(r"^timeout \S+ sbatch (.*)", script, re.M)[1])
+        options = dict(word[2:].partition("=")[::2] for word in words if word.startswith("--"))
+        if "test-only" in options:
+            return (1, "", complaint) if (complaint := self.refuse(options, 1)) else None
         lines = re.search(r"<<'(\w+)'[^\n]*\n(.*?)\1", script, re.S)[2].split("\n")[:-1]
         assert "hold" in options
         assert len(lines) <= self.max_array_size
@@ -191,7 +198,8 @@ class SimulatedSlurm:
                     f"{task.job_id}|{'N/A' if task.index is None else task.index}|{task.state}|{status}|{derived}|"
                     f"{task.restarts}|0|{_time(task.start)}|{_time(task.end)}|{task.options.get('time', 60)}:00|"
                     f"cpu=1,mem={task.memory_mb}M,node=1|{task.options.get('nodes', 1)}|"
-                    f"{task.options.get('partition', 'main')}|{'node1' if task.start else ''}|{task.reason}|"
+                    f"{task.options.get('partition', 'main')}|{'node1' if task.start else ''}|N/A|lab|normal|"
+                    f"{task.reason}|"
                     f"{task.options['chdir']}|{task.options['job-name']}\n"
                 )
         return "".join(rows)
@@ -243,6 +251,7 @@ _SIGNS = {
     "release": " release ",
     "config": "show config",
     "partition": "show partition",
+    "sinfo": "\nsinfo ",
     "records": "xargs grep",
     "tail": "tail -c",
     "tidy": "rmdir",

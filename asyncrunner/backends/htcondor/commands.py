@@ -8,9 +8,9 @@ from shlex import quote
 
 from asyncrunner.backends import workdir
 from asyncrunner.backends.base import Busy, Refusal, Unreachable
+from asyncrunner.backends.exit_record import ExitRecord
 from asyncrunner.backends.htcondor import ads
 from asyncrunner.backends.htcondor.ads import Ad
-from asyncrunner.backends.script import ExitRecord
 from asyncrunner.backends.transport import Result, Transport
 from asyncrunner.model.resources import Resources
 from asyncrunner.model.state import Batch

@@ -6,57 +6,44 @@ batch's list of tasks. Where HTCondor itself needs a job's path, it gets a link 
 
 from collections.abc import Iterator, Sequence
 from posixpath import dirname
-from shlex import quote
 
-from asyncrunner.backends import script
-from asyncrunner.backends.script import word
+from asyncrunner.backends import launch, script
+from asyncrunner.backends.shell import word
 from asyncrunner.model.records import batch_file
 from asyncrunner.model.state import Batch, JobState
 
 KEY_ATTRIBUTE = "AsyncrunnerKey"
 UNFIT_IN_PATHS = "\n\r\\$\"',;="
+_ARGUMENTS = "$(Process) $(Cluster).$(Process)"
 _CODES = "_asyncrunner.codes"
 # Params that ask for them.
 _SEVERAL_STARTS = {"checkpoint_exit_code", "+successcheckpointexitcode", "machine_count", "node_count"}
 _FIT = "true fit"  # in a task, until its paths turn out to be unusable
 
-_SCRIPT = """#!/bin/bash
-{helpers}
-_ar_files={files}
-PATH=${{PATH%:.}}
+_AS_ON_A_LOGIN = """PATH=${PATH%:.}
 [ -n "$HOME" ] || HOME=~
-export PATH HOME ASYNCRUNNER_EXIT_CODES_FILE={codes}
+export PATH HOME ASYNCRUNNER_SCHEDULER_ID=$2"""
+_SIGNALS = "TERM INT HUP QUIT USR1 USR2"  # any may be the job's kill_sig, which goes to its first process alone
+
+# Without a shared file system there is no exit record, and the list of tasks comes on standard input.
+_SCRIPT_IN_SCRATCH = f"""#!/bin/bash
+{script.HELPERS}
+{_AS_ON_A_LOGIN}
+export ASYNCRUNNER_EXIT_CODES_FILE="$PWD/{_CODES}"
 set -e
-_ar_task=$(sed -n "$(($1 + 1)){{p;q;}}" {tasks})
+_ar_task=$(sed -n "$(($1 + 1)){{p;q;}}")
 exec </dev/null
-{run}
+eval "$_ar_task"; exit 126
 """
-_RUN = 'eval "$_ar_task"; exit 126'
-# The record outlasts a crash of the schedd. HTCondor signals the first process alone, so this one passes signals on.
-_RUN_AND_RECORD = f"""exec >>"$_ar_files.out"
-echo started "$(date +%s)" "$HOSTNAME" >>"$_ar_files.exit"
-for _ar_signal in TERM INT HUP QUIT USR1 USR2; do
-    trap '_ar_woken=1; echo signalled >>"$_ar_files.exit"; kill '"-$_ar_signal"' $!' $_ar_signal
-done
-(trap - INT QUIT; {_RUN}) &
-set +e
-exec 2>/dev/null
-while _ar_woken=; wait $!; _ar_status=$?; [ -n "$_ar_woken" ]; do :; done
-echo exited "$(date +%s)" $_ar_status >>"$_ar_files.exit"
-exit $_ar_status"""
 
 
 def files(batch: Batch, members: Sequence[JobState], shared: bool) -> dict[str, str]:
-    if shared:
-        places = {"files": f'{quote(batch.folder)}/"$1"', "codes": '"$_ar_files.codes"', "run": _RUN_AND_RECORD}
-        if _SEVERAL_STARTS.isdisjoint(map(str.lower, batch.placement.terms.params)):
-            places["run"] = f"{script.ONLY_ONCE}\n{_RUN_AND_RECORD}"
-        places["tasks"] = quote(f"{batch.folder}/{script.TASKS_FILE}")
-        tasks = script.tasks(members)
-    else:
-        places = {"files": "", "codes": f'"$PWD/{_CODES}"', "tasks": "", "run": _RUN}
+    if not shared:
         tasks = "".join("; ".join(_task_in_scratch(job)) + "\n" for job in members)
-    return {script.TASKS_FILE: tasks, script.SCRIPT_FILE: _SCRIPT.format(helpers=script.HELPERS, **places)}
+        return {script.TASKS_FILE: tasks, script.SCRIPT_FILE: _SCRIPT_IN_SCRATCH}
+    may_repeat = not _SEVERAL_STARTS.isdisjoint(map(str.lower, batch.placement.terms.params))
+    before = (_AS_ON_A_LOGIN, "" if may_repeat else script.ONLY_ONCE, 'exec </dev/null >>"$_ar_files.out"')
+    return script.batch_files(batch.folder, members, "\n".join(before), pass_on=_SIGNALS)
 
 
 def _task_in_scratch(job: JobState) -> Iterator[str]:
@@ -68,7 +55,7 @@ def _task_in_scratch(job: JobState) -> Iterator[str]:
     yield f"if {_FIT}; then :; else printf '%s\\n' {complaint} >&2; exit 1; fi"
     if job.spec.stdout and job.spec.stdout == job.spec.stderr:
         yield "exec 1>&2"
-    yield from script.launch(job)
+    yield from launch.steps(job)
 
 
 def links(batch: Batch, members: Sequence[JobState]) -> str:
@@ -104,11 +91,11 @@ def description(batch: Batch, log: str, shared: bool) -> str:
     if shared:
         commands["skip_filechecks"] = "true"  # it would make and remove two files a job, in a folder we just wrote in
         # Through bash, because a shared disk may forbid running what is on it.
-        ours = {"executable": "/bin/bash", "arguments": f"\"'{program}' $(Process)\"", "transfer_executable": "false"}
+        ours = {"executable": "/bin/bash", "arguments": f"\"'{program}' {_ARGUMENTS}\"", "transfer_executable": "false"}
         ours |= {"should_transfer_files": "NO", "initialdir": batch.folder}
     else:
         commands["stream_error"] = "true"  # or it is lost with a job that is held or removed
-        ours = {"executable": program, "arguments": "$(Process)", "input": f"{batch.folder}/{script.TASKS_FILE}"}
+        ours = {"executable": program, "arguments": _ARGUMENTS, "input": f"{batch.folder}/{script.TASKS_FILE}"}
         ours |= {"should_transfer_files": "YES", "initialdir": f"{each}.cwd"}
         remaps = filter(None, (params.get("transfer_output_remaps", "").strip('"; '), f"{_CODES} = {each}.codes"))
         ours["transfer_output_remaps"] = f'"{"; ".join(remaps)}"'

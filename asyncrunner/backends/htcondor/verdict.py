@@ -6,8 +6,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from asyncrunner.backends.base import Ended, Over, Queued, Running, note_unknown
+from asyncrunner.backends.exit_record import ExitRecord
 from asyncrunner.backends.htcondor.ads import Ad, Status
-from asyncrunner.backends.script import ExitRecord
 from asyncrunner.model.outcome import Cause, Certainty, Evidence, Outcome
 from asyncrunner.model.resources import NOTHING, Resources
 

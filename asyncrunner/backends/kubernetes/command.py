@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
-from asyncrunner.backends import script
-from asyncrunner.backends.script import word
+from asyncrunner.backends import launch, script, shell
+from asyncrunner.backends.shell import word
 from asyncrunner.model.records import has_started
 from asyncrunner.model.state import STDOUT, JobState
 
+_IN_BASH_IF_THERE_IS_ONE = 'exec "$(command -v bash || echo /bin/sh)" -c "$0" sh "$@"'
 _TAIL_OF_FILES = 65536
 # SIGTERM goes to the first process alone, and the container ends with it.
 _RUN_AND_WAIT = """set +e
@@ -18,19 +19,23 @@ exit $_ar_status"""
 
 
 def container_command(job: JobState) -> list[str]:
-    command = script.arguments(job)
-    if lines := list(_wrapper(job)):
-        return ["/bin/sh", "-c", "\n".join((script.HELPERS, *lines)), "sh", *command]
-    return command
+    """Most lists run as they are, so that an image needs no shell."""
+    lines = list(_wrapper(job))
+    if isinstance(job.spec.command, list) and not lines:
+        return job.spec.command
+    program, arguments = launch.command_line(job)
+    helpers = script.HELPERS if lines else shell.NEWLINE
+    text = "\n".join((helpers, f'set -- {program}"$@"', *(lines or ['exec "$@"'])))
+    return ["/bin/sh", "-c", _IN_BASH_IF_THERE_IS_ONE, text, *arguments]
 
 
 def _wrapper(job: JobState) -> Iterator[str]:
-    """Nothing for most jobs, so that an image needs no shell."""
     spec = job.spec
     further = (spec.stdout if path == STDOUT else path for path in job.further_logs)
     evidence = [path for path in (*further, spec.stderr) if path]
     is_relative = spec.cwd and not spec.cwd.startswith("/")
-    if not (is_relative or spec.stdout or evidence or job.attempt.placement.terms.setup):
+    setup = list(launch.setup(job))
+    if not (is_relative or spec.stdout or evidence or setup):
         return
     yield "set -e"
     if spec.cwd and is_relative:
@@ -38,10 +43,10 @@ def _wrapper(job: JobState) -> Iterator[str]:
     earlier = [attempt.number for attempt in job.attempts[:-1] if has_started(attempt)]
     yield from script.keeping(spec.stdout, spec.stderr, earlier[-1]) if earlier else ()
     if not evidence:
-        yield from (*script.redirections(spec.stdout, None), *script.setup(job), 'exec "$@"')
+        yield from (*script.redirections(spec.stdout, None), *setup, 'exec "$@"')
         return
     # The Pod's log is all that we can read, so after a failure the ends of these files go there.
     show = f'for path in {" ".join(map(word, evidence))}; do tail -c {_TAIL_OF_FILES} -- "$path" 2>/dev/null || :; done'
     yield f'_ar_show() {{ [ "$1" = 0 ] || {{ {show}; }} >&3; }}'
     yield "exec 3>&2; trap '_ar_show $?' EXIT"
-    yield from (*script.redirections(spec.stdout, spec.stderr), *script.setup(job), _RUN_AND_WAIT)
+    yield from (*script.redirections(spec.stdout, spec.stderr), *setup, _RUN_AND_WAIT)

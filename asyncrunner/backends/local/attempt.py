@@ -3,7 +3,6 @@
 import fcntl
 import os
 import shutil
-import signal
 import socket
 import subprocess
 import sys
@@ -16,6 +15,7 @@ import psutil
 
 from asyncrunner.backends import script
 from asyncrunner.backends.base import Ended, Running
+from asyncrunner.backends.exit_record import MAX_RECORD, ExitRecord, parse_record
 from asyncrunner.model.outcome import Evidence, Outcome
 from asyncrunner.model.state import Batch
 from asyncrunner.model.units import format_duration, format_size
@@ -38,6 +38,7 @@ class LocalAttempt:
         self._batch = batch
         self._index = index
         self._files = f"{batch.folder}/{index}"
+        self._last_orphans: list[psutil.Process] = []
 
     def start(self) -> None:
         """Does nothing if it was started before. The supervisor is born holding the lock, so there is no gap."""
@@ -65,16 +66,17 @@ class LocalAttempt:
     def cancel(self) -> None:
         with suppress(FileNotFoundError):
             Path(f"{self._files}.cancel").touch()
-        if not self._is_supervised() and (orphan := self._orphan()):
-            with suppress(ProcessLookupError):
-                os.killpg(orphan, signal.SIGKILL)
+        if not self._is_supervised() and not self._read("result"):
+            self._kill_orphans()
 
     def observe(self) -> Running | Ended:
         if not self._is_supervised():
             with suppress(msgspec.DecodeError):
                 return Ended(self._outcome(msgspec.json.decode(self._read("result"), type=_Result)))
-            if not self._orphan():
+            if not self._orphans():
                 return Ended(self._unsupervised_outcome())
+            if self._record().status is not None:
+                self._kill_orphans()  # as the supervisor would, what the command leaves behind
         return Running(node=socket.gethostname())
 
     def _is_supervised(self) -> bool:
@@ -84,14 +86,35 @@ class LocalAttempt:
         except FileNotFoundError:
             return False
 
-    def _orphan(self) -> int | None:
-        """The process that runs on if the supervisor alone was killed."""
-        with suppress(ValueError, psutil.Error):
-            _, pid = self._read("lock").split()
-            # By its arguments, since the id may have gone to another process.
-            if f"{self._batch.folder}/{script.SCRIPT_FILE}" in psutil.Process(int(pid)).cmdline():
-                return int(pid)
-        return None
+    def _orphans(self) -> list[psutil.Process]:
+        """The processes that run on if the supervisor was killed."""
+        if not any(map(_is_alive, self._last_orphans)):  # a search reads every process on the machine
+            self._last_orphans = self._find_orphans()
+        return self._last_orphans
+
+    def _find_orphans(self) -> list[psutil.Process]:
+        """By what they inherit, and not by the script's id alone, which may have gone to another process."""
+        started = self._read("lock").split()
+        script_file, codes_file = f"/{self._batch.key}/{script.SCRIPT_FILE}", f"/{self._batch.key}/{self._index}.codes"
+
+        def is_ours(process: psutil.Process) -> bool:
+            group, session = str(os.getpgid(process.pid)), str(os.getsid(process.pid))
+            if started[1:] == [group, session]:
+                return True
+            if started[1:2] == [group] and any(word.endswith(script_file) for word in process.cmdline()):
+                return True
+            return process.environ().get("ASYNCRUNNER_EXIT_CODES_FILE", "").endswith(codes_file)  # one that detached
+
+        found = []
+        for process in psutil.process_iter() if started else ():
+            with suppress(OSError, psutil.Error):
+                found += [process] if is_ours(process) and _is_alive(process) else []
+        return found
+
+    def _kill_orphans(self) -> None:
+        for process in self._find_orphans():
+            with suppress(psutil.Error):
+                process.kill()
 
     def _outcome(self, result: _Result) -> Outcome:
         request, record = self._batch.request, self._record()
@@ -106,6 +129,7 @@ class LocalAttempt:
             evidence=(Evidence("supervisor", texts[cause]),) if cause else record.evidence,
             exit_code=result.status,
             reported_codes=record.codes,
+            pipeline_codes=record.pipeline_codes,
             started=result.started_at is not None,
             started_at=result.started_at,
             ended_at=result.ended_at,
@@ -120,15 +144,22 @@ class LocalAttempt:
         why = "its processes are gone and recorded no exit, as after a restart of the machine"
         return Outcome(cause="lost", evidence=(Evidence("supervisor", why),), started=record.started_at is not None)
 
-    def _record(self) -> script.ExitRecord:
-        return script.parse_record(self._read("exit"), self._read("codes"))
+    def _record(self) -> ExitRecord:
+        return parse_record(self._read("exit"), self._read("codes"))
 
     def _read(self, suffix: str) -> str:
         path = f"{self._files}.{suffix}"
         if not os.path.isfile(path):
             return ""
         with open(path, errors="replace") as file:
-            return file.read(script.MAX_RECORD)
+            return file.read(MAX_RECORD)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
 
 
 def _try_lock(fd: int) -> bool:

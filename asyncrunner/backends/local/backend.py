@@ -20,6 +20,8 @@ from asyncrunner.model.state import Batch, JobState, Litter
 
 T = TypeVar("T")
 
+_BEFORE = f"{script.ONLY_ONCE}\nASYNCRUNNER_SCHEDULER_ID=${{_ar_folder##*/}}.$_ar_index"
+
 
 class LocalBackend(Backend):
     def __init__(self, settings: LocalSettings, state: Path) -> None:
@@ -47,7 +49,7 @@ class LocalBackend(Backend):
         )
 
     async def submit(self, batch: Batch, members: Sequence[JobState]) -> Receipt:
-        files = script.batch_files(batch.folder, members)
+        files = script.batch_files(batch.folder, members, _BEFORE)
 
         def write() -> None:
             Path(batch.folder).mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -96,7 +96,7 @@ class Supervisor:
         os.fsync(lock)  # so that it is not started again even after a power cut
         started_at = time.time()
         child = self._spawn(command)
-        os.write(lock, b"%d\n" % child)
+        os.write(lock, b"%d %d\n" % (child, os.getsid(0)))  # its process group and session, in case we are killed
         self._follow(child)
         return {
             "cause": self.cause,

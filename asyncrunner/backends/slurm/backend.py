@@ -4,13 +4,17 @@ import asyncio
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from asyncrunner.backends import script, sweeping, transport, workdir
-from asyncrunner.backends.base import Backend, Busy, Receipt, Report, Site, Unreachable
+from msgspec.structs import replace
+
+from asyncrunner.backends import sweeping, transport, workdir
+from asyncrunner.backends.base import Backend, Busy, Forbidden, Receipt, Refusal, Report, Site, Unreachable
 from asyncrunner.backends.logs import LocalLogs, RemoteLogs
+from asyncrunner.backends.slurm import complaints, configuration, script
 from asyncrunner.backends.slurm.commands import Commands
+from asyncrunner.backends.slurm.configuration import Configuration
 from asyncrunner.backends.slurm.foreign import SlurmForeign
-from asyncrunner.backends.slurm.options import clusters_of, job_name
-from asyncrunner.backends.slurm.output import QueueRow, parse_queue_row
+from asyncrunner.backends.slurm.options import job_name
+from asyncrunner.backends.slurm.submission import Submitter
 from asyncrunner.backends.slurm.watcher import Watcher, task_id
 from asyncrunner.model.settings import SlurmSettings
 from asyncrunner.model.state import Batch, JobState, Litter
@@ -18,65 +22,63 @@ from asyncrunner.model.state import Batch, JobState, Litter
 
 class SlurmBackend(Backend):
     gathering_s = 0.25
+    sampling_s = configuration.parse("").sampling_s
 
     def __init__(self, settings: SlurmSettings) -> None:
         self.max_active = settings.max_active
         self.poll_interval = settings.poll
-        self._workdir = settings.workdir
+        self._settings = settings
         self._transport = transport.connect(settings.ssh, settings.setup, settings.timeout)
         self.logs = LocalLogs() if self._transport.is_here else RemoteLogs(self._transport)
-        self._commands = Commands(self._transport)
+        self._commands = Commands(self._transport, has_setup=bool(settings.setup))
+        self._submitter = Submitter(self._commands, settings.reject_after, self._has_jobs_like)
         self.foreign = SlurmForeign(self._transport, self._commands, settings.poll)
-        self.sampling_s = self._commands.sampling_s
         self._folders: tuple[str, str] | None = None
-        self._batch_limits: dict[str | None, int] = {}
+        self._configurations: dict[str | None, Configuration] = {}
         self._watchers: dict[str | None, Watcher] = {}
 
     async def check(self) -> None:
-        await self._commands.queue(None, job_name("none"))
+        await self._commands.queue((await self._commands.default_clusters())[0], job_name("none"))
 
     async def prepare(self, params: dict[str, Any]) -> Site:
         self._folders = self._folders or await workdir.make(
-            self._transport, self._workdir, "Slurm", "sbatch squeue scancel scontrol", unfit="\\\n"
+            self._transport, self._settings.workdir, "Slurm", "sbatch squeue scancel scontrol", unfit="\\\n"
         )
-        clusters = clusters_of(params)
-        if not any(cluster in self._batch_limits for cluster in clusters):
-            limits = await asyncio.gather(*map(self._commands.batch_limit, clusters), return_exceptions=True)
-            self._batch_limits |= {c: n for c, n in zip(clusters, limits, strict=True) if isinstance(n, int)}
-            if isinstance(limits[0], BaseException) and not any(isinstance(n, int) for n in limits):
-                raise limits[0]
-        self.sampling_s = self._commands.sampling_s
-        limit = min(self._batch_limits[cluster] for cluster in clusters if cluster in self._batch_limits)
+        limit = min(each.batch_limit for each in (await self._configured(params)).values())
         return Site(*self._folders, self._transport.is_here, limit)
 
     async def submit(self, batch: Batch, members: Sequence[JobState]) -> Receipt:
-        files = script.batch_files(batch.folder, members)
+        params = batch.placement.terms.params
+        clusters, configured = await self._clusters(params), await self._configured(params)
+        files = script.files(batch, members, any(each.hides_preemption for each in configured.values()))
         try:
-            return await self._commands.submit(batch, files)
+            return self._with_name(await self._submitter.submit(batch, files, clusters))
         except Busy as busy:
             if "array" in str(busy):
-                self._batch_limits.clear()  # the site has lowered its MaxArraySize
+                self._configurations.clear()  # the site has lowered its MaxArraySize
             raise
-        except Unreachable:
-            self._expect_twins(batch)
+        except (Unreachable, Refusal):  # a wrapper may refuse in its own words what Slurm takes later
+            self._expect_twins(clusters)
             raise
 
+    async def test_submit(self, batch: Batch, job: JobState) -> None:
+        await self._submitter.test(batch, await self._clusters(batch.placement.terms.params))
+
     async def find(self, batch: Batch) -> Receipt | None:
-        """A held job leaves the queue only by being cancelled, so accounting need not be asked."""
-        self._expect_twins(batch)
-        for cluster in clusters_of(batch.placement.terms.params):
-            for row in await self._rows(batch, cluster):
-                if not row.is_final:
-                    return Receipt(row.job_id, cluster)
-        return None
+        self._expect_twins(clusters := await self._clusters(batch.placement.terms.params))
+        receipt = await self._submitter.find(batch, clusters)
+        return receipt and self._with_name(receipt)
 
     async def release(self, batch: Batch) -> None:
         assert batch.external_id
         result = await self._commands.release(batch.cluster, batch.external_id)
         if result.status:  # also for a task that has ended since, or that an administrator holds
-            rows = await self._rows(batch, batch.cluster)
+            rows = await self._submitter.rows_of(batch, batch.cluster)
             if any(r.job_id == batch.external_id and r.reason == "JobHeldUser" and not r.is_final for r in rows):
-                raise Unreachable(f"could not release job {batch.external_id}: {result.complaint}")
+                problem = f"could not release job {batch.external_id}: {result.all_words}"
+                if complaints.classify(result.stderr) in ("silence", "passing"):
+                    raise Unreachable(problem)
+                raise Forbidden(f"{problem}; jobs are submitted held, so ask the site to allow `scontrol release`")
         self._watcher(batch.cluster).releases.note(batch)
 
     async def remove(self, batch: Batch, indices: Collection[int]) -> None:
@@ -120,16 +122,36 @@ class SlurmBackend(Backend):
 
     def _watcher(self, cluster: str | None) -> Watcher:
         if cluster not in self._watchers:
-            self._watchers[cluster] = Watcher(self._commands, cluster)
+            self._watchers[cluster] = Watcher(self._commands, cluster, self._settings.reject_after)
         return self._watchers[cluster]
 
-    def _expect_twins(self, batch: Batch) -> None:
-        for cluster in clusters_of(batch.placement.terms.params):
+    def _expect_twins(self, clusters: Sequence[str | None]) -> None:
+        for cluster in clusters:
             self._watcher(cluster).twins.start()
 
-    async def _rows(self, batch: Batch, cluster: str | None) -> list[QueueRow]:
-        lines = await self._commands.queue(cluster, job_name(batch.key))
-        return [row for line in lines if batch.key in line and (row := parse_queue_row(line))]
+    def _has_jobs_like(self, batch: Batch) -> bool:
+        return any(watcher.has_lane(batch.placement.lane) for watcher in self._watchers.values())
+
+    def _with_name(self, receipt: Receipt) -> Receipt:
+        """The cursor is the name of the cluster, by which it is known again."""
+        known = self._configurations.get(receipt.cluster)
+        return replace(receipt, cursor=known.name if known else None)
+
+    async def _clusters(self, params: dict[str, Any]) -> list[str | None]:
+        default = await self._commands.default_clusters()
+        return list(params["clusters"].split(",")) if "clusters" in params else default
+
+    async def _configured(self, params: dict[str, Any]) -> dict[str | None, Configuration]:
+        """Those of its clusters that have answered."""
+        clusters, known = await self._clusters(params), self._configurations
+        if known.keys().isdisjoint(clusters):
+            answers = await asyncio.gather(*map(self._commands.configuration, clusters), return_exceptions=True)
+            known |= {c: each for c, each in zip(clusters, answers, strict=True) if isinstance(each, Configuration)}
+            if isinstance(answers[0], BaseException) and known.keys().isdisjoint(clusters):
+                raise answers[0]
+        configured = {cluster: known[cluster] for cluster in clusters if cluster in known}
+        self.sampling_s = max(each.sampling_s for each in configured.values())
+        return configured
 
 
 def _task_ranges(batch: Batch, indices: Collection[int]) -> list[str]:

@@ -3,23 +3,32 @@
 import asyncio
 import re
 import shlex
-from collections.abc import Collection, Iterable, Mapping
+import time
+from collections.abc import Collection, Iterable
 from shlex import quote
 
-from asyncrunner.backends import script, workdir
-from asyncrunner.backends.base import Busy, Receipt, Refusal, Unreachable
-from asyncrunner.backends.script import ExitRecord
-from asyncrunner.backends.slurm import options, output
+from asyncrunner.backends import workdir
+from asyncrunner.backends.base import Misconfigured, Unreachable
+from asyncrunner.backends.exit_record import ExitRecord
+from asyncrunner.backends.slurm import complaints, configuration, limits, output
+from asyncrunner.backends.slurm.configuration import Configuration
+from asyncrunner.backends.slurm.limits import Limits
 from asyncrunner.backends.slurm.output import Account
 from asyncrunner.backends.transport import Result, Transport
 from asyncrunner.model.state import Batch
 
-# These variables silently override options and hide jobs, and SLURM_* leak in when we run inside a job ourselves.
-PRELUDE = """
-for name in ${!SBATCH_@} ${!SQUEUE_@} ${!SACCT_@} ${!SCANCEL_@} ${!SCONTROL_@} ${!SLURM_@}; do
-    case $name in SLURM_CONF* | SLURM_JWT | SLURM_SACK*) ;; *) unset "$name" ;; esac
-done
+# Inherited variables would silently override options. When we run inside a job ourselves, they describe that job.
+_BEFORE_SETUP = """
+[ -z "$SLURM_JOB_ID" ] || unset TMPDIR {CUDA,ROCR,HIP}_VISIBLE_DEVICES GPU_DEVICE_ORDINAL ZE_AFFINITY_MASK
+for name in ${!SBATCH_@} ${!SRUN_@} ${!SLURM_@} ${!SLURMD_@} ${!PMI_@} ${!PMIX_@}; do
+    case $name in SLURM_CONF* | SLURM_JWT | SLURM_SACK* | PMIX_MCA_*) ;; *) unset "$name" ;; esac
+done"""
+# What `setup` exports is obeyed. But these would hide jobs from us, and each call names its cluster.
+_AFTER_SETUP = """_ar_clusters=${SBATCH_CLUSTERS:-$SLURM_CLUSTERS}
+unset SBATCH_CLUSTERS SLURM_CLUSTERS ${!SQUEUE_@} ${!SACCT_@} ${!SCANCEL_@} ${!SCONTROL_@} ${!SINFO_@}
 """
+_OURS_TO_SET = {"SBATCH_WAIT": "remove it", "SBATCH_ARRAY_INX": "list each task as a job"}
+LIMITS_LAST = 60  # seconds
 PLAIN = "SLURM_TIME_FORMAT=%s SLURM_BITSTR_LEN=0"  # epoch seconds, and ranges of tasks in full
 _IDS_PER_CALL = 2000  # far below the 128 KiB that one argument may have
 
@@ -29,49 +38,50 @@ class NoAccounting(Exception):
 
 
 class Commands:
-    def __init__(self, transport: Transport) -> None:
+    def __init__(self, transport: Transport, has_setup: bool) -> None:
         self._transport = transport
-        self.sampling_s = output.sampling_interval("")
+        self.timeout = transport.timeout
+        self._default_clusters: list[str | None] | None = None if has_setup else [None]
+        self._limits: dict[str | None, tuple[float, Limits]] = {}
 
-    async def batch_limit(self, cluster: str | None) -> int:
-        result = await self.run(f"scontrol {_on(cluster)} show config")
+    async def default_clusters(self) -> list[str | None]:
+        """As `setup` chooses them. None is the cluster to which the host belongs."""
+        if self._default_clusters is None:
+            result = await self.run('echo "clusters=$_ar_clusters"; compgen -e SBATCH_')
+            for name in sorted(_OURS_TO_SET.keys() & result.text.split()):
+                raise Misconfigured(
+                    f"the backend's `setup` exports {name}, which cannot be obeyed; {_OURS_TO_SET[name]}"
+                )
+            names = result.text.partition("\n")[0].removeprefix("clusters=")
+            if names == "all":
+                raise Misconfigured("the backend's `setup` chooses all clusters; name them in the param `clusters`")
+            self._default_clusters = list(names.split(",")) if names else [None]
+        return self._default_clusters
+
+    async def configuration(self, cluster: str | None) -> Configuration:
+        result = await self.run(f"{PLAIN} scontrol {on_cluster(cluster)} show config")
         # Where the cluster is unknown, sbatch is left to refuse the jobs.
-        if result.status and output.classify_failure(result.stderr) != "final":
+        if result.status and complaints.classify(result.stderr) != "final":
             raise Unreachable(f"scontrol: {result.complaint}")
-        self.sampling_s = output.sampling_interval(result.text)
-        return output.batch_limit(result.text)
+        return configuration.parse(result.text)
 
-    async def uptime(self, cluster: str | None) -> float:
-        """The controller's, in seconds."""
-        result = await self.run(f"{PLAIN} scontrol {_on(cluster)} show config")
-        if result.status:
-            raise Unreachable(f"scontrol: {result.complaint}")
-        return output.uptime(result.text)
+    async def limits(self, cluster: str | None) -> Limits:
+        asked_at, known = self._limits.get(cluster, (0, None))
+        if known is None or abs(time.time() - asked_at) > LIMITS_LAST:
+            config = await self.configuration(cluster)
+            questions = limits.questions(on_cluster(cluster), quote(config.name or ""))
+            answers = await self._transport.run_each([_AFTER_SETUP + ":", *questions], _BEFORE_SETUP)
+            known = Limits([answer.decode(errors="replace") for answer in answers[1:]], config.max_memory_mb)
+            self._limits[cluster] = time.time(), known
+        return known
 
-    async def submit(self, batch: Batch, files: Mapping[str, str]) -> Receipt:
-        # On a full queue sbatch retries for minutes; ending it first lets us hear why.
-        sbatch = shlex.join(
-            ["timeout", f"{self._transport.timeout * 0.6:.1f}", "sbatch", *options.sbatch_options(batch)]
-        )
-        path = quote(f"{batch.folder}/{script.SCRIPT_FILE}")
-        result = await self.run(f"{workdir.writing(batch.folder, files)}\n{sbatch} {path}")
-        if result.status == 0 and (ids := re.findall(r"^(\d+)(?:;(\S+))?$", result.text, re.M)):
-            job_id, cluster = ids[-1]
-            return Receipt(job_id, cluster if cluster and "clusters" in batch.placement.terms.params else None)
-        kind = output.classify_failure(result.stderr) if result.status else "silence"
-        if kind == "silence":
-            raise Unreachable(f"could not submit: {result.complaint}")
-        await self.run(workdir.tidying(batch.folder))
-        message = re.sub(r"sbatch: (error: )?(Batch job submission failed: )?", "", result.complaint)
-        raise Busy(message) if kind == "passing" else Refusal("sbatch", message)
-
-    async def queue(self, cluster: str | None, name: str) -> list[str]:
+    async def queue(self, cluster: str | None, name: str | None = None) -> list[str]:
         return (await self.whole_queue(cluster, name)).decode(errors="replace").split("\n")
 
     async def whole_queue(self, cluster: str | None, name: str | None = None) -> bytes:
         """The user's jobs, ended ones included: all that `scontrol show job` would tell, in one query."""
         only = f"--name={name}" if name else ""
-        command = f'squeue {_on(cluster)} {only} --noheader --all --user="$UID" --states=all'
+        command = f'squeue {on_cluster(cluster)} {only} --federation --noheader --all --user="$UID" --states=all'
         result = await self.run(f"{PLAIN} {command} --Format={quote(output.QUEUE_FORMAT)}")
         # With -M, squeue can complain of a cluster and still exit 0.
         if result.status or (not result.stdout and re.search("error: ", result.stderr)):
@@ -82,7 +92,8 @@ class Commands:
         self, cluster: str | None, ids: Collection[str], keys: dict[str, str], arrays: Collection[str]
     ) -> dict[tuple[str, int], Account]:
         """Asked by id, which sets no window of time: without one, sacct starts at midnight. Raises NoAccounting."""
-        command = f"{PLAIN} sacct {_on(cluster)} --noheader --parsable2 --noconvert --format={output.ACCOUNT_FORMAT}"
+        command = f"{PLAIN} sacct {on_cluster(cluster)} --federation --noheader --parsable2 --noconvert"
+        command += f" --format={output.ACCOUNT_FORMAT}"
         result = await self.run(" && ".join(f"{command} --jobs={','.join(some)}" for some in chunks(ids)))
         if result.status == 127 or "accounting storage is disabled" in result.stderr:
             raise NoAccounting
@@ -94,28 +105,25 @@ class Commands:
         return await workdir.exit_records(self._transport, batch.folder, indices)
 
     async def release(self, cluster: str | None, job_id: str) -> Result:
-        return await self.run(f"scontrol {_on(cluster)} release {job_id}")
+        return await self.run(f"scontrol {on_cluster(cluster)} release {job_id}")
 
     async def cancel(self, cluster: str | None, ids: Collection[str], name: str | None) -> None:
         """With `name`, only jobs so named."""
-        command = f"scancel {_on(cluster)} {f'--name={name}' if name else ''}"
+        command = f"scancel {on_cluster(cluster)} {f'--name={name}' if name else ''}"
         result = await self.run(" && ".join(f"{command} {shlex.join(some)}" for some in chunks(ids)))
         if result.status and not re.search("already completing|Invalid job id", result.stderr):
             raise Unreachable(f"scancel: {result.complaint}")
 
-    async def node_range(self, cluster: str | None, partition: str) -> range | None:
-        """How many nodes a job in the partition may have, counting those that are down."""
-        result = await self.run(f"scontrol {_on(cluster)} --oneliner show partition {quote(partition)}")
-        limits = {key: int(n) for key, n in re.findall(r"\b(MinNodes|MaxNodes|TotalNodes)=(\d+)", result.text)}
-        if result.status or "TotalNodes" not in limits:
-            return None
-        return range(limits.get("MinNodes", 0), min(limits["TotalNodes"], limits.get("MaxNodes", 2**31)) + 1)
+    async def prolog_trouble(self, cluster: str | None, nodes: str) -> str | None:
+        """The reason for which one of the nodes is drained, if that is a failed prolog."""
+        result = await self.run(f"sinfo {on_cluster(cluster)} --all --noheader --nodes={quote(nodes)} --format=%E")
+        return next((line.strip() for line in result.text.splitlines() if "prolog" in line.lower()), None)
 
     async def run(self, commands: str) -> Result:
-        return await self._transport.run(PRELUDE + commands)
+        return await self._transport.run(_AFTER_SETUP + commands, _BEFORE_SETUP)
 
 
-def _on(cluster: str | None) -> str:
+def on_cluster(cluster: str | None) -> str:
     return f"--clusters={quote(cluster)}" if cluster else ""
 
 

@@ -13,20 +13,25 @@ from msgspec.structs import replace
 
 from asyncrunner.backends import workdir
 from asyncrunner.backends.base import Ended, Queued, Running, Sighting, Unreachable
-from asyncrunner.backends.script import ExitRecord
-from asyncrunner.backends.slurm import output, verdict
-from asyncrunner.backends.slurm.commands import PLAIN, Commands, NoAccounting, chunks
+from asyncrunner.backends.exit_record import ExitRecord
+from asyncrunner.backends.slurm import output, pending, verdict
+from asyncrunner.backends.slurm.commands import PLAIN, Commands, NoAccounting, chunks, on_cluster
 from asyncrunner.backends.slurm.output import Account, QueueRow
 from asyncrunner.backends.transport import Transport
 from asyncrunner.model.errors import InputError
+from asyncrunner.model.outcome import refusal
 
-_ID = re.compile(r"(\d{1,10})(?:_(\d{1,10}))?")
+# As sacct takes them: a job, its task or its heterogeneous component, and perhaps a step, which stands for the job.
+_ID = re.compile(
+    r"(\d{1,10})(?:_(\d{1,10}|\[\d{1,6}(?:[-,:%]\d{1,6})*\])|\+(\d{1,3}))?(?:\.(?:[\d+]+|batch|extern|interactive))?"
+)
 _QUEUE_DETAILS = ("JobID", "SubmitTime", "UserName", "WorkDir", "Name", "Command", "STDOUT", "STDERR")
 _ACCOUNT_DETAILS = "JobID,JobIDRaw,Submit,User,WorkDir,JobName"
 _BY_AGE = (",SubmitLine,StdOut,StdErr", ",SubmitLine", "")  # fields of Slurm 24.05, and of 21.08
 _PLACEHOLDER = re.compile(r"%(\d*)([%AajJNnstux])")
 
 Key = tuple[str, int]  # the job's or array's id, and the task
+Id = tuple[str, int | None]  # likewise, but with no task for all of them
 
 
 class _Details(Struct):
@@ -52,22 +57,46 @@ class SlurmForeign:
         self._optional_fields = list(_BY_AGE)
 
     async def look_up(self, ids: Collection[str]) -> dict[str, list[Sighting]]:
-        asked = {each: _parse_id(each) for each in ids}
-        arrays = {job_id for job_id, _ in asked.values()}
+        asked = {each: _parse_ids(each) for each in ids}
+        found = await self._look_up({part for parts in asked.values() for part in parts})
+        # Each task of an array also has an id of its own, which is its $SLURM_JOB_ID.
+        if unknown := [job_id for (job_id, task), members in found.items() if task is None and not members]:
+            tasks = await self._tasks_with_own_ids(unknown)
+            of_tasks = await self._look_up(set(tasks.values())) if tasks else {}
+            found |= {(job_id, None): of_tasks[task] for job_id, task in tasks.items()}
+        return {each: [member for part in parts for member in found[part]] for each, parts in asked.items()}
+
+    async def cancel(self, ids: Collection[str]) -> None:
+        await self._commands.cancel(await self._cluster(), ids, None)
+
+    async def _cluster(self) -> str | None:
+        return (await self._commands.default_clusters())[0]
+
+    async def _tasks_with_own_ids(self, ids: list[str]) -> dict[str, Id]:
+        on, lines = on_cluster(await self._cluster()), []
+        for some in chunks(ids):
+            jobs = f"--jobs={','.join([*some, some[0]])}"
+            lines.append(f"squeue {on} --noheader --all --states=all --format='%A|%i' {jobs}")
+            lines.append(f"sacct {on} --noheader --allocations --parsable2 --format=JobIDRaw,JobID {jobs}")
+        pairs = re.findall(r"^(\d+)\|(\d+)_(\d+)$", (await self._commands.run("\n".join(lines))).text, re.M)
+        return {own: (array, int(task)) for own, array, task in pairs if own in ids}
+
+    async def _look_up(self, asked: set[Id]) -> dict[Id, list[Sighting]]:
+        arrays = {job_id for job_id, _ in asked}
         rows, details = await self._queue(arrays)
         in_queue = {job_id for job_id, _ in rows}
         accounts: dict[Key, Account] = {}
         try:
             with_tasks = {job_id for (job_id, _), each in details.items() if each.is_task}
-            accounts = await self._commands.accounts(None, arrays, dict.fromkeys(arrays, ""), with_tasks)
+            accounts = await self._commands.accounts(
+                await self._cluster(), arrays, dict.fromkeys(arrays, ""), with_tasks
+            )
             if forgotten := {job_id for job_id, _ in accounts.keys() - rows.keys()}:
                 details = await self._accounted(forgotten, details.keys()) | details
         except NoAccounting:
             pass
         except Unreachable:
-            if not all(
-                job_id in in_queue if task is None else (job_id, task) in rows for job_id, task in asked.values()
-            ):
+            if not all(job_id in in_queue if task is None else (job_id, task) in rows for job_id, task in asked):
                 raise
         by_array: dict[str, dict[int, Sighting]] = {job_id: {} for job_id in arrays}
         doubtful: dict[Key, tuple[Sighting, Sighting]] = {}
@@ -79,18 +108,16 @@ class SlurmForeign:
         for key, sighting in zip(doubtful, await self._choose_logs(list(doubtful.values())), strict=True):
             by_array[key[0]][key[1]] = sighting
         return {
-            each: list(members.values()) if task is None else [members[task]] if task in members else []
-            for each, (job_id, task) in asked.items()
+            (job_id, task): list(members.values()) if task is None else [members[task]] if task in members else []
+            for job_id, task in asked
             for members in [by_array[job_id]]
         }
-
-    async def cancel(self, ids: Collection[str]) -> None:
-        await self._commands.cancel(None, ids, None)
 
     async def _queue(self, arrays: Collection[str]) -> tuple[dict[Key, QueueRow], dict[Key, _Details]]:
         gap = f"x{secrets.token_hex(8)}"  # names and paths are printed as they are. A digit first would be a width
         fields = output.QUEUE_FORMAT + gap + "".join(f",{field}:{gap}" for field in _QUEUE_DETAILS)
-        command = f"{PLAIN} squeue --noheader --all --states=all --Format={quote(fields)}"
+        command = f"{PLAIN} squeue {on_cluster(await self._cluster())} --federation --noheader --all --states=all"
+        command += f" --Format={quote(fields)}"
         # Given twice, an unknown id is left out. Given once, it is an error.
         result = await self._commands.run(
             " && ".join(f"{command} --jobs={','.join([*s, s[0]])}" for s in chunks(arrays))
@@ -102,17 +129,20 @@ class SlurmForeign:
         rows: dict[Key, QueueRow] = {}
         details: dict[Key, _Details] = {}
         for line, *rest in _records(result.text, gap, 1 + len(_QUEUE_DETAILS)):
-            if row := output.parse_queue_row(line):
+            # With a cluster named, squeue begins with a line that names it.
+            if row := output.parse_queue_row(line.split("\n", 1)[-1] if line.startswith("CLUSTER") else line):
                 described = _details(row.tasks != "N/A", rest)
                 for task in output.task_indices(row.tasks):
-                    rows[row.job_id, task], details[row.job_id, task] = row, described
+                    if row.state != "REVOKED" or (row.job_id, task) not in rows:
+                        rows[row.job_id, task], details[row.job_id, task] = row, described
         return rows, details
 
     async def _accounted(self, arrays: Collection[str], known: Collection[Key]) -> dict[Key, _Details]:
         gap = secrets.token_hex(8)
         while True:
             fields = _ACCOUNT_DETAILS + self._optional_fields[0]
-            command = f"{PLAIN} sacct --noheader --allocations --parsable --delimiter={gap} --format={fields}"
+            command = f"{PLAIN} sacct {on_cluster(await self._cluster())} --federation --noheader --allocations"
+            command += f" --parsable --delimiter={gap} --format={fields}"
             result = await self._commands.run(
                 " && ".join(f"{command} --jobs={','.join(some)}" for some in chunks(arrays))
             )
@@ -122,7 +152,7 @@ class SlurmForeign:
         if result.status:
             raise Unreachable(f"accounting: {result.complaint}")
         details: dict[Key, _Details] = {}
-        for label, *rest in _records(result.text, gap, fields.count(",") + 1):
+        for label, *rest in _records(output.with_own_ids(result.text), gap, fields.count(",") + 1):
             job_id, _, tasks = label.partition("_")
             described = _details(bool(tasks), rest)
             details |= {(job_id, task): described for task in output.task_indices(tasks.strip("[]"))}
@@ -160,10 +190,11 @@ def _details(is_task: bool, fields: list[str]) -> _Details:
     return _Details(is_task, *texts)
 
 
-def _parse_id(text: str) -> tuple[str, int | None]:
+def _parse_ids(text: str) -> list[Id]:
     if not (match := _ID.fullmatch(text)) or not 0 < int(match[1]) < 2**31:
         raise InputError(f"{text!r} is not the id of a Slurm job; write it as in 12345, or 12345_7 for a task")
-    return str(int(match[1])), None if match[2] is None else int(match[2])
+    job_id = str(int(match[1]) + int(match[3] or 0))
+    return [(job_id, task) for task in output.task_indices(match[2])] if match[2] else [(job_id, None)]
 
 
 def _records(text: str, gap: str, width: int) -> list[list[str]]:
@@ -206,8 +237,10 @@ def _sighting(key: Key, row: QueueRow | None, account: Account | None, details: 
     seen: Queued | Running | Ended
     if witness.is_final:
         seen = Ended(verdict.from_scheduler(label, row, account, ExitRecord()))
-    elif row and verdict.seems_hopeless(row) and row.reason != "PartitionNodeLimit":
-        seen = Queued(verdict.why_hopeless(row))
+        if seen.outcome.cause == "error" and verdict.could_not_open_logs(row, account):
+            seen = Ended(refusal("slurm", "the node cannot write the job's logs; is their folder on a shared disk?"))
+    elif row and pending.is_hopeless(row):
+        seen = Queued(pending.why_hopeless(row))
     else:
         seen = verdict.progress(row) if row else Running(witness.start, witness.node) if witness.node else Queued()
     values = {"%": "%", "A": key[0], "a": str(key[1]), "j": details.raw_id, "J": details.raw_id, "n": "0", "t": "0"}

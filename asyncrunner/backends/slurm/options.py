@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from asyncrunner.backends.base import Params
@@ -149,11 +150,7 @@ def job_name(key: str) -> str:
     return NAME_PREFIX + key
 
 
-def clusters_of(params: dict[str, Any]) -> list[str | None]:
-    return list(params["clusters"].split(",")) if "clusters" in params else [None]
-
-
-def sbatch_options(batch: Batch) -> list[str]:
+def sbatch_options(batch: Batch, clusters: Sequence[str | None]) -> list[str]:
     terms, request = batch.placement.terms, batch.request
     options = dict(terms.params)
     if request.memory_mb:
@@ -170,6 +167,7 @@ def sbatch_options(batch: Batch) -> list[str]:
         "tmp": request.disk_mb and f"{request.disk_mb}M",
         "gpus": request.gpus,
         "array": batch.size > 1 and f"0-{batch.size - 1}",
+        "clusters": ",".join(filter(None, clusters)),
         "job-name": job_name(batch.key),
         "chdir": batch.folder,
         "output": f"{logs}.out",

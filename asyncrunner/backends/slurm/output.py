@@ -5,7 +5,6 @@ import re
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 from sys import intern
-from typing import Literal
 
 from msgspec import Struct
 
@@ -16,13 +15,15 @@ from asyncrunner.model.units import parse_size
 FINAL_STATES = frozenset(
     {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "NODE_FAIL", "PREEMPTED", "BOOT_FAIL", "DEADLINE"}
 )
-_OOM_STATUS = 253  # shown as 0:125
+_OOM_STATUS, CANNOT_OPEN_LOGS = 253, 4021
+_OWN_STATUS = {"0:125": _OOM_STATUS, "0:53": CANNOT_OPEN_LOGS}
 
 # Nothing here changes while a job merely runs, so an unchanged line needs no reading. Free text comes last.
 QUEUE_FORMAT = ":|,".join(
     (
         *("ArrayJobID", "ArrayTaskID", "State", "exit_code", "DerivedEC", "RestartCnt", "Requeue", "StartTime"),
-        *("EndTime", "TimeLimit", "tres-alloc", "NumNodes", "Partition", "NodeList", "Reason", "WorkDir", "Name:"),
+        *("EndTime", "TimeLimit", "tres-alloc", "NumNodes", "Partition", "NodeList", "PreemptTime", "Account", "QOS"),
+        *("Reason", "WorkDir", "Name:"),
     )
 )
 ACCOUNT_FORMAT = "JobID,State,ExitCode,Start,End,TimelimitRaw,AllocTRES,MaxRSS,NodeList,WorkDir,JobName"
@@ -43,6 +44,9 @@ class QueueRow(Struct, frozen=True, gc=False):
     nodes: int
     partition: str
     node: str | None
+    preempted_at: float | None
+    account: str
+    qos: str
     reason: str
 
     @property
@@ -51,22 +55,21 @@ class QueueRow(Struct, frozen=True, gc=False):
 
     @property
     def granted(self) -> Resources:
-        return _granted(self.tres, _clock_seconds(self.time_limit))
+        return _granted(self.tres, clock_seconds(self.time_limit))
 
 
 def parse_queue_row(line: str) -> QueueRow | None:
-    fields = line.split("|", 15)
-    if len(fields) < 16 or not fields[0].isdecimal():
+    fields = line.split("|", 18)
+    if len(fields) < 19 or not fields[0].isdecimal():
         return None
-    job_id, tasks, state, status, derived, restarts, requeue, start, end, limit, tres, nodes, partition, node = fields[
-        :14
-    ]
+    job_id, tasks, state, status, derived, restarts, requeue, start, end, limit, tres, nodes = fields[:12]
+    partition, node, preempted_at, account, qos, reason = fields[12:18]
     return QueueRow(
         job_id=intern(job_id),  # since thousands of rows have the same
         tasks=intern(tasks),
         state=intern(state),
-        wait_status=_number(status) or 0,
-        step_ran_out_of_memory=derived in (str(_OOM_STATUS), "0:125"),
+        wait_status=_wait_status(status),
+        step_ran_out_of_memory=_wait_status(derived) == _OOM_STATUS,
         restarts=_number(restarts) or 0,
         may_requeue=requeue != "0",
         start=_number(start),
@@ -76,8 +79,20 @@ def parse_queue_row(line: str) -> QueueRow | None:
         nodes=_number(nodes.partition("-")[0]) or 1,
         partition=intern(partition),
         node=_node(node),
-        reason=intern(fields[14]),
+        preempted_at=_number(preempted_at),
+        account=intern(account),
+        qos=intern(qos),
+        reason=intern(reason),
     )
+
+
+@lru_cache(maxsize=256)
+def _wait_status(text: str) -> int:
+    """Slurm 22.05 prints it raw, and later versions as `CODE:SIGNAL`."""
+    if ":" not in text:
+        return _number(text) or 0
+    code, _, signal = map(_number, text.partition(":"))
+    return _OWN_STATUS.get(text) or signal or (code or 0) << 8
 
 
 def task_indices(text: str) -> Sequence[int]:
@@ -107,19 +122,29 @@ class Account(Struct, gc=False):
     granted: Resources
     peak_mb: int | None = None
     steps_out_of_memory: tuple[str, ...] = ()
+    batch_exit_code: str | None = (
+        None  # of the script. Empty if that was never launched, and None if steps go unrecorded
+    )
+    last_step_end: float = 0  # of those that srun started
 
     @property
     def is_final(self) -> bool:
         return self.state in FINAL_STATES
 
 
-_ACCOUNT_ID = re.compile(r"(\d+)(?:_\[?([\d,:%-]+)\]?)?(?:\.(\w+))?")
+_ACCOUNT_ID = re.compile(r"(\d+)(?:_\[?([\d,:%-]+)\]?)?(?:\.([\w+]+))?")
+_COMPONENT = re.compile(r"^(\d{1,10})\+(\d{1,3})", re.M)
+
+
+def with_own_ids(text: str) -> str:
+    """The second component of the heterogeneous job 100 is `100+1` in accounting, and has the id 101."""
+    return _COMPONENT.sub(lambda match: str(int(match[1]) + int(match[2])), text) if "+" in text else text
 
 
 def parse_accounts(text: str, keys: dict[str, str], arrays: Collection[str] = ()) -> dict[tuple[str, int], Account]:
     """By job id and task. `keys` gives each id's batch, since ids start again when a cluster is rebuilt."""
     accounts: dict[tuple[str, int], Account] = {}
-    lines = text.split("\n")
+    lines = with_own_ids(text).split("\n")
     arrays = {*arrays, *(line.partition("_")[0] for line in lines if "_" in line.partition("|")[0])}
     for line in lines:
         fields = line.split("|", 9)
@@ -139,9 +164,13 @@ def parse_accounts(text: str, keys: dict[str, str], arrays: Collection[str] = ()
                 for index in task_indices(tasks):
                     accounts[job_id, index] = account
         elif owner := accounts.get((job_id, (task_indices(tasks) or (0,))[0])):
-            owner.peak_mb = max(owner.peak_mb or 0, _mebibytes(rss)) or None  # 0 means never sampled
+            owner.peak_mb = max(owner.peak_mb or 0, mebibytes(rss)) or None  # 0 means never sampled
             if _state(state) == "OUT_OF_MEMORY" and step != "extern":
                 owner.steps_out_of_memory += (label,)
+            if step == "batch":
+                owner.batch_exit_code = exit_code
+            elif step != "extern":
+                owner.last_step_end = max(owner.last_step_end, _number(end) or math.inf)
     return accounts
 
 
@@ -161,55 +190,6 @@ def accounted_exit_code(account: Account) -> int | None:
     return code or {"COMPLETED": 0, "FAILED": 128}.get(account.state)
 
 
-def batch_limit(config: str) -> int:
-    """The most tasks in one array, from `scontrol show config`."""
-    limits = re.findall(r"^MaxArraySize\s*=\s*(\d+)", config, re.M) + re.findall(r"\bmax_array_tasks=(\d+)", config)
-    return max(1, min(map(int, limits), default=1000))
-
-
-def uptime(config: str) -> float:
-    times = re.search(r"^Configuration data as of (\d{1,18})$.*^BOOT_TIME += (\d{1,18})$", config, re.M | re.S)
-    return int(times[1]) - int(times[2]) if times else math.inf
-
-
-def sampling_interval(config: str) -> int:
-    """Seconds, from `scontrol show config`. At 0, Slurm looks only when a task ends."""
-    match = re.search(r"^JobAcctGatherFrequency\s*=\s*(?:\S*task=)?(\d+)", config, re.M)
-    return (int(match[1]) if match else 0) or 30
-
-
-_PASSING = re.compile(
-    r"Submit\w*Limit|MaxSubmit|rate limit|temporarily unable|sleeping and retrying|job record, try again|MaxJobCount|"
-    r"Job creation temporarily disabled|submissions disabled|inactive or drain|nodes are busy|not available now|"
-    r"Partition in DOWN state|down, drained or reserved|maintenance reservation|Invalid job array specification",
-    re.I,
-)
-_SILENCE = re.compile(
-    r"timed out|unable to contact|connection (refused|failure|reset|rejected|forced)|zero bytes|munge|standby mode|"
-    r"authentication error|message (send|receive) failure|unexpected message|transport endpoint|shutting down|"
-    r"talking to the database|configuration (source|file)|temporarily unavailable|I/O error|socket error|"
-    r"missing socket|Incompatible versions|unable to (resolve|establish)|Slurm internal error",
-    re.I,
-)
-_OWN_WORDS = "Batch job submission failed: "
-# Slurm words every policy refusal alike, but names the limit on a line before.
-_POLICY = "violates accounting/QOS policy"
-_NAMED_LIMIT = re.compile(r"error: (QOS|Assoc|Max)\w+")
-
-
-def classify_failure(stderr: str) -> Literal["passing", "silence", "final"]:
-    # With -M, a controller that is down and a misspelt cluster get the same words, but the latter more.
-    if "can't be reached now" in stderr and "known by database" not in stderr:
-        return "silence"
-    if _OWN_WORDS in stderr:  # the rest may be a site's free text
-        stderr = "\n".join(line for line in stderr.split("\n") if _OWN_WORDS in line or _NAMED_LIMIT.search(line))
-    if _PASSING.search(stderr) or (_POLICY in stderr and not _NAMED_LIMIT.search(stderr)):
-        return "passing"
-    if _SILENCE.search(stderr) or not re.search(r"^s[a-z]+: (error|fatal|unrecognized|option)", stderr, re.M):
-        return "silence"
-    return "final"
-
-
 @lru_cache(maxsize=256)
 def _state(text: str) -> str:
     word = text.partition(" ")[0]
@@ -227,7 +207,7 @@ def _node(text: str) -> str | None:
     return None if text in ("", "None assigned", "(null)", "n/a") else intern(text)
 
 
-def _mebibytes(text: str) -> int:
+def mebibytes(text: str) -> int:
     try:
         return -(-int(text) // 2**20) if text.isdecimal() else parse_size(text)
     except InputError:
@@ -235,15 +215,20 @@ def _mebibytes(text: str) -> int:
 
 
 @lru_cache(maxsize=256)
-def _clock_seconds(text: str) -> int:
+def clock_seconds(text: str) -> int:
     match = re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)", text)
     days, hours, minutes, seconds = map(int, match.groups("0")) if match else (0, 0, 0, 0)
     return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
 
 
+def tres_amounts(tres: str) -> dict[str, int]:
+    """From `cpu=2,mem=4G,gres/gpu=1`, with memory in MiB."""
+    texts = dict(part.split("=", 1) for part in tres.split(",") if "=" in part)
+    amounts = {name: int(text) for name, text in texts.items() if text.isdecimal()}
+    return amounts if "mem" in amounts or "mem" not in texts else amounts | {"mem": mebibytes(texts["mem"])}
+
+
 @lru_cache(maxsize=256)
 def _granted(tres: str, seconds: int) -> Resources:
-    amounts = dict(part.split("=", 1) for part in tres.split(",") if "=" in part)
-    memory = amounts.get("mem", "")
-    per_node = _mebibytes(f"{memory}M" if memory.isdecimal() else memory) // (_number(amounts.get("node", "")) or 1)
-    return Resources(memory_mb=per_node or None, walltime_s=seconds or None)
+    amounts = tres_amounts(tres)
+    return Resources(memory_mb=amounts.get("mem", 0) // (amounts.get("node") or 1) or None, walltime_s=seconds or None)

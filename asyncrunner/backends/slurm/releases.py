@@ -24,7 +24,7 @@ class RecentReleases:
     async def forgotten(self, held: Mapping[tuple[str, str], Rows], asked_at: float) -> list[str]:
         """The keys of those among `held`, each of which is given again for as long as it is held."""
         suspects = {each for each in held if self._when.get(each, asked_at) < asked_at}
-        uptime = await self._commands.uptime(self._cluster) if suspects else math.inf
+        uptime = (await self._commands.configuration(self._cluster)).uptime_s if suspects else math.inf
         booted_by = time.time() - uptime + 1  # it counts whole seconds
         found = {each for each in suspects if self._when[each] <= booted_by and _as_submitted(held[each])}
         # A hold under the controller that did the release is a person's, whatever becomes of that controller.

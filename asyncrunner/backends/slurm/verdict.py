@@ -1,11 +1,10 @@
 """How an attempt ended, from up to three witnesses: the queue, accounting, and the attempt's own exit record."""
 
-import re
-
 from asyncrunner.backends.base import Queued, Running, note_unknown
-from asyncrunner.backends.script import ExitRecord
-from asyncrunner.backends.slurm.output import Account, QueueRow, accounted_exit_code, exit_code_of
-from asyncrunner.model.outcome import Cause, Evidence, Outcome
+from asyncrunner.backends.exit_record import ExitRecord
+from asyncrunner.backends.slurm.output import CANNOT_OPEN_LOGS, Account, QueueRow, accounted_exit_code, exit_code_of
+from asyncrunner.backends.slurm.script import FOLDER_NOT_SHARED
+from asyncrunner.model.outcome import Cause, Certainty, Evidence, Outcome
 from asyncrunner.model.resources import NOTHING
 
 _CAUSE_OF_STATE: dict[str, Cause] = {
@@ -17,13 +16,10 @@ _CAUSE_OF_STATE: dict[str, Cause] = {
     "CANCELLED": "cancelled",
     "DEADLINE": "rejected",  # it can no longer end by its --deadline, and more time would make that worse
 }
-_CANNOT_OPEN_LOGS = 4021  # shown as 0:53
-_HOPELESS = re.compile(
-    r"PartitionTimeLimit|MaxMemPerLimit|PartitionConfig|PartitionNodeLimit|DependencyNeverSatisfied|BadConstraints|"
-    r"(QOS|Assoc)Max\w+Per(Job|Node)(Limit)?|QOSMin\w+"
-)
+_CERTAIN: Certainty = "certain"
 _WAITING_STATES = frozenset(
     {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SPECIAL_EXIT", "RESV_DEL_HOLD", "EXPEDITING"}
+    | {"REVOKED"}  # while the cluster of the federation that has taken the job does not answer
 )
 _STARTED_STATES = frozenset({"RUNNING", "COMPLETING", "SUSPENDED", "STOPPED", "SIGNALING", "STAGE_OUT", "RESIZING"})
 
@@ -38,46 +34,73 @@ def progress(row: QueueRow) -> Queued | Running:
     return Queued(reason if row.state == "PENDING" else row.state, row.restarts)
 
 
-def seems_hopeless(row: QueueRow) -> bool:
-    return row.state == "PENDING" and bool(_HOPELESS.fullmatch(row.reason))
-
-
-def why_hopeless(row: QueueRow) -> str:
-    # sbatch itself refuses such a job, unless it is held.
-    gloss = " (no node has what it asks for)" if row.reason == "BadConstraints" else ""
-    return f"it can never start in partition {row.partition}: {row.reason}{gloss}"
-
-
-def is_plain_success(row: QueueRow | None, account: Account | None) -> bool:
+def needs_its_record(row: QueueRow | None, account: Account | None) -> bool:
     witness = row or account
-    return witness is not None and witness.state == "COMPLETED" and not _steps_out_of_memory(row, account)
+    if witness is None or witness.state != "COMPLETED" or _steps_out_of_memory(row, account):
+        return True
+    return row is None and account is not None and bool(account.last_step_end)  # it may have been preempted
 
 
-def from_scheduler(label: str, row: QueueRow | None, account: Account | None, record: ExitRecord) -> Outcome:
-    """At least one of `row` and `account` is given, in a final state. The queue is the fresher of the two."""
+def could_not_open_logs(row: QueueRow | None, account: Account | None) -> bool:
+    return row.wait_status == CANNOT_OPEN_LOGS if row else account is not None and account.exit_code == "0:53"
+
+
+def is_false_start(row: QueueRow | None, account: Account | None, record: ExitRecord) -> bool:
+    """The node could not use the batch's folder, so no command ran."""
+    witness = row or account
+    if witness is None or witness.state != "FAILED" or record.started_at is not None:
+        return False
+    return could_not_open_logs(row, account) or _exit_code("FAILED", row, account, record) == FOLDER_NOT_SHARED
+
+
+def was_cancelled_at_launch(row: QueueRow | None, account: Account | None, record: ExitRecord) -> bool:
+    """As Slurm does when a prolog fails and the job may not be requeued."""
+    witness = row or account
+    if witness is None or witness.state != "CANCELLED" or witness.node is None or record.started_at is not None:
+        return False
+    if account and (account.state_in_full not in ("CANCELLED", "CANCELLED by 0") or account.batch_exit_code):
+        return False
+    return not row.wait_status if row else account is not None and account.batch_exit_code == ""
+
+
+def from_scheduler(
+    label: str, row: QueueRow | None, account: Account | None, record: ExitRecord, node_trouble: str | None = None
+) -> Outcome:
+    """At least one of `row` and `account` is given, in a final state. The queue is the fresher of the two.
+
+    `node_trouble` is why its node is drained, if it was cancelled at launch.
+    """
     witness = row or account
     assert witness
     if account and account.state != witness.state:
         account = None
     state = account.state_in_full if account else witness.state
     evidence = [Evidence("sacct" if account else "squeue", f"job {label} {state}")]
-    cause = _CAUSE_OF_STATE.get(witness.state)
+    cause, certainty = _CAUSE_OF_STATE.get(witness.state), _CERTAIN
     if cause in (None, "memory") and (steps := _steps_out_of_memory(row, account)):
         evidence = [*evidence, *steps] if cause is None else evidence
         cause = "memory"
-    launch_failed = row.wait_status == _CANNOT_OPEN_LOGS if row else account is not None and account.exit_code == "0:53"
-    if cause is None and launch_failed and record.started_at is None:
-        cause = "rejected"
-        evidence.insert(0, Evidence("slurm", "the node cannot write the job's logs; is their folder on a shared disk?"))
+    if cause is None and _was_preempted(row, account, record):
+        cause = "preempted"
+        evidence.insert(0, Evidence("squeue", "it has a PreemptTime, and ended within its grace time"))
+    elif cause is None and record.signalled and record.status == 0:
+        cause, certainty = "cancelled", "probable"
+        evidence.insert(0, Evidence("exit record", "it was sent SIGTERM, and only then exited 0"))
+    elif was_cancelled_at_launch(row, account, record) and (node_trouble or state.endswith(" by 0")):
+        cause, certainty = "node_failure", _CERTAIN if node_trouble else "probable"
+        told = f"node {witness.node} is out of service: {node_trouble}"
+        evidence.insert(
+            0, Evidence("slurm", told if node_trouble else "its script never started, as after a bad prolog")
+        )
     exit_code = _exit_code(witness.state, row, account, record)
     if cause is None and witness.state == "FAILED" and not exit_code:
         cause = "error"
     started = witness.node is not None and cause != "rejected"
     outcome = Outcome(
         cause=cause,
+        certainty=certainty,
         evidence=(*evidence, *record.evidence) if cause or exit_code else (),
         exit_code=exit_code if started else None,
-        reported_codes=record.codes,
         started=started,
         started_at=witness.start if started else None,
         ended_at=witness.end,
@@ -85,7 +108,12 @@ def from_scheduler(label: str, row: QueueRow | None, account: Account | None, re
         peak_memory_mb=account.peak_mb if account else None,
         granted=witness.granted,
     )
-    return record.correct(outcome)
+    return record.correct(record.add_codes_to(outcome))
+
+
+def false_start(outcome: Outcome) -> Outcome:
+    why = f"node {outcome.node} cannot use the job's folder in `workdir`; is that writable, and on a shared disk?"
+    return Outcome(cause="rejected", evidence=(Evidence("slurm", why), *outcome.evidence), started=False)
 
 
 def from_record(record: ExitRecord, last_seen: QueueRow | None) -> Outcome:
@@ -93,6 +121,8 @@ def from_record(record: ExitRecord, last_seen: QueueRow | None) -> Outcome:
     cause: Cause | None = None
     if record.status is None:
         cause, text = "lost", "it is in neither the queue nor accounting, and it recorded no exit"
+    elif record.preempted_at:
+        cause, text = "preempted", "it had a PreemptTime, and ended within its grace time"
     elif record.signalled:
         cause, text = "cancelled", "it was sent SIGTERM"
     else:
@@ -103,6 +133,7 @@ def from_record(record: ExitRecord, last_seen: QueueRow | None) -> Outcome:
         evidence=(Evidence("slurm" if cause == "lost" else "exit record", text), *record.evidence),
         exit_code=record.status,
         reported_codes=record.codes,
+        pipeline_codes=record.pipeline_codes,
         witnessed=False,
         started=record.started_at is not None or (last_seen is not None and last_seen.node is not None),
         started_at=record.started_at,
@@ -117,12 +148,19 @@ def after_a_crash(record: ExitRecord) -> Outcome:
     loss = Outcome(
         cause="node_failure",
         evidence=(Evidence("slurm", "the controller has restarted, and forgotten that the job was released"),),
-        reported_codes=record.codes,
         started=record.started_at is not None,
         started_at=record.started_at,
         node=record.node,
     )
-    return record.despite(loss)
+    return record.despite(record.add_codes_to(loss))
+
+
+def _was_preempted(row: QueueRow | None, account: Account | None, record: ExitRecord) -> bool:
+    """As the grace time begins, Slurm signals the job's steps. One that had none running was left to finish."""
+    if not (since := (row and row.preempted_at) or record.preempted_at):
+        return False
+    knows_steps = account is not None and account.batch_exit_code is not None
+    return record.signalled or not knows_steps or (account is not None and account.last_step_end >= since - 1)
 
 
 def _steps_out_of_memory(row: QueueRow | None, account: Account | None) -> list[Evidence]:

@@ -6,22 +6,21 @@ from collections.abc import Collection
 from operator import itemgetter
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from asyncrunner.backends.base import Ended, Over, Receipt, Report, TwinWatch, Unreachable
-from asyncrunner.backends.script import ExitRecord
-from asyncrunner.backends.slurm import queue, verdict
+from asyncrunner.backends.base import Ended, Forbidden, Over, Receipt, Report, TwinWatch, Unreachable
+from asyncrunner.backends.exit_record import ExitRecord
+from asyncrunner.backends.slurm import pending, queue, verdict
 from asyncrunner.backends.slurm.commands import Commands, NoAccounting
 from asyncrunner.backends.slurm.output import Account, QueueRow, task_indices
 from asyncrunner.backends.slurm.queue import Rows
 from asyncrunner.backends.slurm.releases import RecentReleases
-from asyncrunner.model.outcome import Evidence, Outcome, refusal
+from asyncrunner.model.outcome import Evidence, Outcome
 from asyncrunner.model.state import Batch
 
 # How many seconds a thing must stay so before it is believed.
 ACCOUNTING_LAG = 10  # after that, the queue's word serves, without the peak
 REQUEUE_OFF, REQUEUE_ON = 2, 60  # a preempted job may come back under the same id
-NEVER_STARTS = 10
-NEVER_STARTS_ANYWHERE = 600  # with several partitions, the reason is that of whichever was tried last
 FORGOTTEN = 15  # gone from queue and accounting, but explained
 LOST = 60  # unexplained: an exit record can take this long to show on NFS
 STALE_ACCOUNT = 300  # gone from the queue while accounting says that it runs
@@ -33,7 +32,7 @@ _MAY_COME_BACK = frozenset({"PREEMPTED", "NODE_FAIL", "BOOT_FAIL"})
 class _Task(Struct, gc=False):
     row: QueueRow | None = None  # as last seen
     in_queue: bool = False
-    since: float | None = None  # when it was first seen ended, missing or hopeless
+    since: float | None = None  # when it was first seen ended, missing, or pending for a doubtful reason
     removed: bool = False
 
     @property
@@ -60,9 +59,11 @@ def task_id(batch: Batch, index: int) -> str:
 
 
 class Watcher:
-    def __init__(self, commands: Commands, cluster: str | None) -> None:
+    def __init__(self, commands: Commands, cluster: str | None, reject_after: float | None) -> None:
         self._commands = commands
         self._cluster = cluster
+        self._reject_after = reject_after
+        self._last_ran = 0.0  # when any job of the user was last seen running
         self._watched: dict[str, _Watched] = {}
         self._accounting_problem: Unreachable | None = None
         self._last_answer: int | None = None  # its hash
@@ -80,6 +81,9 @@ class Watcher:
     def has_seen(self, key: str) -> bool:
         return key in self._watched and bool(self._watched[key].rows)
 
+    def has_lane(self, lane: str) -> bool:
+        return any(watched.batch.placement.lane == lane for watched in self._watched.values())
+
     def note_removal(self, key: str, indices: Collection[int]) -> None:
         if watched := self._watched.get(key):
             for index in watched.tasks.keys() & indices:
@@ -93,6 +97,8 @@ class Watcher:
         except Unreachable:
             _restart_clocks(batches)
             raise
+        if b"|RUNNING|" in answer or b"|SUSPENDED|" in answer:
+            self._last_ran = asked_at
         if hash(answer) != self._last_answer or any(watched.rows is None for watched in batches):
             known = {(watched.job_id, watched.batch.key): watched.rows for watched in batches}
             changed, self._held = await asyncio.to_thread(queue.changes, answer, known)
@@ -116,7 +122,9 @@ class Watcher:
 
     def _read(self, watched: _Watched, by_line: Rows, report: Report) -> None:
         watched.rows = by_line
-        rows = {index: row for row in by_line.values() if row for index in task_indices(row.tasks)}
+        # In a federation, the clusters that did not get the job show it as REVOKED.
+        listed = sorted(filter(None, by_line.values()), key=lambda row: row.state != "REVOKED")
+        rows = {index: row for row in listed for index in task_indices(row.tasks)}
         now = time.time()
         for index, task in watched.tasks.items():
             row, before = rows.get(index), task.row
@@ -128,8 +136,9 @@ class Watcher:
                 shown = verdict.progress(row)
                 if before is None or before.is_final or shown != verdict.progress(before):
                     report.changes.append((watched.batch.key, index, shown))
-            if task.has_left or (row and verdict.seems_hopeless(row)):
-                if task.since is None or had_left != task.has_left:
+            if task.has_left or (row and pending.is_doubtful(row)):
+                has_new_reason = not task.has_left and row and before and row.reason != before.reason
+                if task.since is None or had_left != task.has_left or has_new_reason:
                     task.since = now
                 watched.in_doubt.add(index)
             else:
@@ -137,19 +146,18 @@ class Watcher:
                 watched.in_doubt.discard(index)
 
     async def _find_hopeless(self, batches: list[_Watched], report: Report) -> None:
-        verdicts: dict[QueueRow, bool] = {}
+        verdicts: dict[QueueRow, Outcome | None] = {}
         for watched in batches:
             await _make_way(watched.in_doubt)
             for index in watched.in_doubt:
                 task = watched.tasks[index]
-                if task.has_left or not (row := task.row):
+                if task.has_left or task.removed or not (row := task.row) or _waited(task) < pending.patience(row):
                     continue
-                if _waited(task) >= (NEVER_STARTS_ANYWHERE if "," in row.partition else NEVER_STARTS):
-                    if row not in verdicts:
-                        verdicts[row] = row.reason != "PartitionNodeLimit" or await self._has_too_few_nodes(row)
-                    if verdicts[row]:
-                        why = verdict.why_hopeless(row)
-                        report.changes.append((watched.batch.key, index, Over(refusal("squeue", why))))
+                if row not in verdicts:
+                    limits, idle = await self._commands.limits(self._cluster), time.time() - self._last_ran
+                    verdicts[row] = pending.rejection(row, limits, _waited(task), idle, self._reject_after)
+                if outcome := verdicts[row]:
+                    report.changes.append((watched.batch.key, index, Over(outcome)))
 
     async def _find_held_again(self, asked_at: float, report: Report) -> None:
         """They are not released again: a node that is sent a job which it remembers starting is drained."""
@@ -159,11 +167,6 @@ class Watcher:
                 waiting = [index for index, task in watched.tasks.items() if not (task.removed or task.has_left)]
                 for index, record in (await self._commands.records(watched.batch, waiting)).items():
                     report.changes.append((key, index, Over(verdict.after_a_crash(record))))
-
-    async def _has_too_few_nodes(self, row: QueueRow) -> bool:
-        """Slurm gives the same reason while the nodes are merely down."""
-        ranges = [await self._commands.node_range(self._cluster, name) for name in row.partition.split(",")]
-        return all(allowed is not None and row.nodes not in allowed for allowed in ranges)
 
     async def _settle(self, left: dict[_Watched, list[int]], report: Report) -> None:
         ids: list[str] = []
@@ -177,26 +180,57 @@ class Watcher:
         known_arrays = set(map(itemgetter(0), accounts))
         for watched, indices in left.items():
             final = {i: a for i in indices if (a := accounts.get((watched.job_id, i))) and a.is_final}
-            troubled = [i for i in indices if not verdict.is_plain_success(watched.tasks[i].final_row, final.get(i))]
-            records = await self._commands.records(watched.batch, troubled) if troubled else {}
+            troubled = [i for i in indices if verdict.needs_its_record(watched.tasks[i].final_row, final.get(i))]
+            wanted = indices if watched.batch.has_pipelines else troubled
+            records = await self._commands.records(watched.batch, wanted) if wanted else {}
             siblings_known = bool(watched.rows) or watched.job_id in known_arrays
+            wrong_cluster = None if siblings_known else await self._wrong_cluster(watched.batch)
+            report.problem = report.problem or wrong_cluster
             for index in indices:
                 task, account = watched.tasks[index], accounts.get((watched.job_id, index))
-                record = records.get(index) or ExitRecord()
+                record, ended = records.get(index) or ExitRecord(), None
                 if task.final_row or index in final:
-                    outcome = _if_settled(task_id(watched.batch, index), task, final.get(index), record, accounting)
-                    report.unsettled |= outcome is None and _waited(task) < ACCOUNTING_LAG
-                elif self._accounting_problem and not task.removed:
-                    outcome, task.since = None, None  # its silence is no time spent missing
-                else:
-                    outcome = _if_forgotten(task, account, record, accounting, siblings_known)
-                if outcome:
-                    report.changes.append((watched.batch.key, index, Ended(outcome)))
+                    if _is_settled(watched.batch, task, final.get(index), record, accounting):
+                        ended = await self._end_of(watched.batch, index, task, final.get(index), record)
+                    report.unsettled |= ended is None and _waited(task) < ACCOUNTING_LAG
+                elif (self._accounting_problem or wrong_cluster) and not task.removed:
+                    task.since = None  # its silence is no time spent missing
+                elif outcome := _if_forgotten(task, account, record, accounting, siblings_known):
+                    ended = Ended(outcome)
+                if ended:
+                    report.changes.append((watched.batch.key, index, ended))
                     del watched.tasks[index]
                     watched.in_doubt.remove(index)
             if not watched.tasks:
                 del self._watched[watched.batch.key]
             await _make_way(indices)
+
+    async def _end_of(
+        self, batch: Batch, index: int, task: _Task, account: Account | None, record: ExitRecord
+    ) -> Ended:
+        row, node_trouble = task.final_row, None
+        if verdict.was_cancelled_at_launch(row, account, record) and not task.removed:
+            witness = row or account
+            assert witness and witness.node
+            node_trouble = await self._commands.prolog_trouble(self._cluster, witness.node)
+        outcome = verdict.from_scheduler(task_id(batch, index), row, account, record, node_trouble)
+        if task.removed and outcome.cause == "node_failure" and not record.started_at:
+            outcome = replace(outcome, cause="cancelled")  # run as root, our own scancel looks like Slurm's
+        if verdict.is_false_start(row, account, record):
+            return Ended(verdict.false_start(outcome), is_false_start=True)
+        return Ended(outcome)
+
+    async def _wrong_cluster(self, batch: Batch) -> Forbidden | None:
+        """An alias in ~/.ssh/config, or SLURM_CONF, may have come to mean another."""
+        if not batch.cursor or (name := (await self._commands.configuration(self._cluster)).name) in (
+            None,
+            batch.cursor,
+        ):
+            return None
+        return Forbidden(
+            f"job {batch.external_id} is on cluster {batch.cursor}, but the backend now reaches {name}; "
+            "put its `ssh` and `setup` back"
+        )
 
     async def _ask_accounting(
         self, ids: list[str], batches: Collection[_Watched]
@@ -241,16 +275,16 @@ def _restart_clocks(batches: list[_Watched]) -> None:
             watched.tasks[index].since = None
 
 
-def _if_settled(
-    label: str, task: _Task, account: Account | None, record: ExitRecord, accounting: bool
-) -> Outcome | None:
+def _is_settled(batch: Batch, task: _Task, account: Account | None, record: ExitRecord, accounting: bool) -> bool:
     row = task.final_row
     if row and task.in_queue and not task.removed:
         if row.state in _MAY_COME_BACK and _waited(task) < (REQUEUE_ON if row.may_requeue else REQUEUE_OFF):
-            return None
+            return False
         if accounting and row.node and not account and _waited(task) < ACCOUNTING_LAG:
-            return None
-    return verdict.from_scheduler(label, row, account, record)
+            return False
+    witness = row or account
+    lacks_record = batch.has_pipelines and witness and witness.state == "COMPLETED" and record.status is None
+    return not lacks_record or _waited(task) >= LOST
 
 
 def _if_forgotten(

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from asyncrunner.backends import shell
 from asyncrunner.backends.base import Misconfigured, Unreachable
 from asyncrunner.backends.meter import timed_call
 from asyncrunner.model.units import format_duration
@@ -18,6 +19,9 @@ INTERPRETER = ("bash", "--norc", "-c", 'eval "$(cat)"')
 MAX_AT_ONCE = 5
 
 _BEGIN = "asyncrunner-output-begins"
+_FAILED = "asyncrunner-setup-failed"
+# Not for a command within a sourced file, which may well go on.
+_NOTE_FAILURES = f"""trap '[ ${{#BASH_SOURCE[@]}} != 0 ] || echo {_FAILED} >&2' ERR"""
 
 
 class Result(Struct, frozen=True):
@@ -32,8 +36,16 @@ class Result(Struct, frozen=True):
     @property
     def complaint(self) -> str:
         """Standard error on one line, without repeats."""
-        lines = dict.fromkeys(filter(None, map(str.strip, self.stderr.splitlines())))
-        return "; ".join(lines)[:1000] or f"exit status {self.status}, and no message"
+        return one_line(self.stderr) or f"exit status {self.status}, and no message"
+
+    @property
+    def all_words(self) -> str:
+        """For a site's wrapper, which may complain on either stream."""
+        return one_line(f"{self.stderr}\n{self.text}") or self.complaint
+
+
+def one_line(text: str) -> str:
+    return "; ".join(dict.fromkeys(filter(None, map(str.strip, text.splitlines()))))[:1000]
 
 
 class Transport(ABC):
@@ -42,13 +54,28 @@ class Transport(ABC):
 
     def __init__(self, setup: Sequence[str], timeout: float) -> None:
         self.timeout = timeout
-        self._setup = "\n".join(setup)
+        needs = [need for line in setup for need in shell.need_module(line)][:1]
+        self._setup = "\n".join([shell.NEED, *needs, *setup] if needs else setup)
+        self._is_setup_proved = not setup
         self._slots = asyncio.Semaphore(MAX_AT_ONCE)
 
-    async def run(self, script: str) -> Result:
+    async def run(self, script: str, before_setup: str = "") -> Result:
         """Raises Unreachable unless the script ran to its end."""
+        if not self._is_setup_proved:
+            await self._prove_setup()
+        return await self._run(f"{before_setup}\n{self._setup}", script)
+
+    async def _prove_setup(self) -> None:
+        """A line that fails without a word is let pass: a file that is sourced often ends in a test."""
+        result = await self._run("", f"{_NOTE_FAILURES}\n{self._setup}\n:")
+        words = one_line(result.stderr.rpartition(_FAILED)[0].replace(_FAILED, ""))
+        if words:
+            raise Misconfigured(f"the backend's `setup` failed on {self.where} ({words}); mend that line")
+        self._is_setup_proved = True
+
+    async def _run(self, setup: str, script: str) -> Result:
         # Within braces, a script that is cut short on the way is a syntax error, and no part of it runs.
-        whole = f"{{\n{self._setup}\necho {_BEGIN}; echo {_BEGIN} >&2\n{script}\n}}\n"
+        whole = f"{{\n{setup}\necho {_BEGIN}; echo {_BEGIN} >&2\n{script}\n}}\n"
         async with self._slots:
             try:
                 with timed_call():
@@ -65,12 +92,12 @@ class Transport(ABC):
             )
         return result
 
-    async def run_each(self, commands: Sequence[str]) -> list[bytes]:
+    async def run_each(self, commands: Sequence[str], before_setup: str = "") -> list[bytes]:
         """The output of each command, in one round trip."""
         if not commands:
             return []
         boundary = secrets.token_hex(16)
-        result = await self.run("\n".join(f"{command}; printf {boundary}" for command in commands))
+        result = await self.run("\n".join(f"{command}; printf {boundary}" for command in commands), before_setup)
         outputs = result.stdout.split(boundary.encode())[:-1]
         if len(outputs) != len(commands):
             raise Unreachable(f"the answer from {self.where} was cut short: {result.complaint}")

@@ -17,7 +17,7 @@ class DirectTransport(Transport):
     async def _execute(self, script: bytes) -> tuple[int, bytes, bytes]:
         try:
             process = await asyncio.create_subprocess_exec(
-                *INTERPRETER, stdin=PIPE, stdout=PIPE, stderr=PIPE, start_new_session=True
+                *INTERPRETER, stdin=PIPE, stdout=PIPE, stderr=PIPE, cwd=_living_folder(), start_new_session=True
             )
         except FileNotFoundError:
             raise Misconfigured("bash is not on PATH; install it, or add its folder to PATH") from None
@@ -35,3 +35,12 @@ class DirectTransport(Transport):
 
     async def close(self) -> None:
         pass
+
+
+def _living_folder() -> str | None:
+    """None for our own, unless that has been removed: sbatch and condor_submit fail in such a one."""
+    try:
+        os.getcwd()
+    except OSError:
+        return "/"
+    return None

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from asyncrunner.backends import shell
 from asyncrunner.backends.base import Misconfigured, Unreachable
 from asyncrunner.backends.transport.base import INTERPRETER, Transport
 from asyncrunner.model.settings import SshSettings
@@ -22,6 +23,7 @@ with warnings.catch_warnings():
 KEEPALIVE_S = 15
 CHANNEL_TRIES = 5
 MAX_JUMPS = 8
+PROFILE_TIMEOUT_S = 20
 _DEFAULT_KNOWN_HOSTS = ("~/.ssh/known_hosts", "/etc/ssh/ssh_known_hosts")
 _JUMP = re.compile(r"(?:ssh://)?(?:(?P<user>.+)@)?(?:\[(?P<address>.+)\]|(?P<host>[^:]+))(?::(?P<port>\d+))?")
 
@@ -35,10 +37,29 @@ class SshTransport(Transport):
         self._settings = settings
         self._chain: list[asyncssh.SSHClientConnection] = []  # the jump hosts, then the host itself
         self._connecting = asyncio.Lock()
+        self._profile: bytes | None = None
+        self._reading_profile = asyncio.Lock()
         # Closing a channel does not end its command, so the far side keeps the time limit too.
         self._command = shlex.join(["exec", "timeout", "-s", "KILL", str(math.ceil(timeout) + 1), *INTERPRETER])
 
     async def _execute(self, script: bytes) -> tuple[int, bytes, bytes]:
+        async with self._reading_profile:
+            if self._profile is None:
+                self._profile = await self._read_profile()
+        return await self._communicate(self._profile + script)
+
+    async def _read_profile(self) -> bytes:
+        """Shell that sets up what a login does, so that commands and jobs find what the user finds by hand.
+
+        sshd reads no profile for a command. It is read once, since at many sites that takes seconds.
+        """
+        limit = min(PROFILE_TIMEOUT_S, self.timeout / 3)
+        script = f"{shell.PRINT_PROFILE}\nprintf '\\0'; _ar_print_profile timeout -s KILL {limit:.1f}"
+        _, stdout, _ = await self._communicate(script.encode())
+        profile = stdout.rpartition(b"\0")[2] if b"\0" in stdout else b""
+        return os.fsencode(f"eval {shlex.quote(os.fsdecode(profile))} 2>/dev/null\n")
+
+    async def _communicate(self, script: bytes) -> tuple[int, bytes, bytes]:
         try:
             process = await self._start()
             try:

@@ -1,0 +1,83 @@
+"""What an attempt's script notes about its start and its end, and the codes that its command reports."""
+
+import re
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from asyncrunner.model.outcome import Evidence, Outcome
+
+_STOPPED_FROM_OUTSIDE = (129, 130, 137, 143)  # by SIGHUP, SIGINT, SIGKILL or SIGTERM
+
+
+class ExitRecord(Struct, gc=False):
+    started_at: float | None = None
+    node: str | None = None
+    ended_at: float | None = None
+    status: int | None = None
+    signalled: bool = False
+    unprepared: bool = False
+    repeated: bool = False
+    preempted_at: float | None = None
+    codes: tuple[int, ...] = ()
+    pipeline_codes: tuple[int, ...] = ()
+
+    @property
+    def evidence(self) -> tuple[Evidence, ...]:
+        if self.unprepared and not self.signalled:
+            return (Evidence("exit record", "the command was not started: its folder, log files or `setup` failed"),)
+        return ()
+
+    def add_codes_to(self, outcome: Outcome) -> Outcome:
+        return replace(outcome, reported_codes=self.codes, pipeline_codes=self.pipeline_codes)
+
+    def correct(self, outcome: Outcome) -> Outcome:
+        """If the scheduler reports the exit of a repeated start, which ran nothing, this gives the first one's."""
+        if not self.repeated or outcome.cause not in (None, "error"):
+            return outcome
+        told = Evidence("exit record", "the scheduler lost track of it and started it again, which ran nothing")
+        lost = replace(outcome, cause="node_failure", evidence=(told,), exit_code=None, peak_memory_mb=None)
+        return self.despite(replace(lost, started_at=self.started_at, node=self.node or outcome.node))
+
+    def despite(self, loss: Outcome) -> Outcome:
+        """The command's own end, if it reached one unseen by the scheduler."""
+        if self.status is None or self.status in _STOPPED_FROM_OUTSIDE or self.signalled:
+            return loss
+        told = Evidence("exit record", f"exit code {self.status}, while the scheduler was out of touch with the job")
+        return replace(
+            loss,
+            cause=None,
+            evidence=(told, *self.evidence),
+            exit_code=self.status,
+            ended_at=self.ended_at,
+            witnessed=False,
+        )
+
+
+MAX_RECORD = 4096  # bytes read of each of the two files
+
+
+def parse_record(notes: str, codes: str) -> ExitRecord:
+    record = ExitRecord()
+    for line in notes.split("\n")[:-1]:  # an unfinished line is still being written
+        match line.split():
+            case ["started", time, node] if time.isdecimal():
+                record = ExitRecord(started_at=int(time), node=node)  # the scheduler may have restarted it
+            case ["exited", time, status] if time.isdecimal() and status.isdecimal():
+                record.ended_at, record.status = int(time), int(status)
+            case ["preempted", time] if time.isdecimal():
+                record.preempted_at = int(time)
+            case ["signalled"]:
+                record.signalled = True
+            case ["repeated"]:
+                record.repeated = True
+            case ["unprepared"]:
+                record.unprepared = True
+    record.codes = parse_codes(codes)
+    if pipeline := re.search(r"\bpipeline=([0-9:]+)", codes):
+        record.pipeline_codes = parse_codes(pipeline[1].replace(":", " "))
+    return record
+
+
+def parse_codes(text: str) -> tuple[int, ...]:
+    return tuple(int(code) for code in re.split(r"[\s,]+", text) if re.fullmatch(r"-?[0-9]{1,9}", code))

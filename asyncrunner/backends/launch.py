@@ -1,0 +1,130 @@
+"""How a job's command is started: its variables, its destination's `setup`, and the shell for a string."""
+
+import re
+import shlex
+from collections.abc import Iterator
+from functools import lru_cache
+
+from asyncrunner.backends import shell
+from asyncrunner.backends.shell import word
+from asyncrunner.model.resources import Resources
+from asyncrunner.model.state import JobState
+
+OUR_VARIABLE = re.compile(r"\$(\{)?(ASYNCRUNNER_(?:JOB|ATTEMPT|CORES|MEMORY_MB|WALLTIME_S))(?(1)\}|\b)")
+
+HELPERS = f"""{shell.NEWLINE}
+{shell.NEED}
+_ar_check() {{ [ "$1" = 0 ] || {{ printf 'asyncrunner: setup failed: %s\\n' "$2" >&2; exit "$1"; }}; }}"""
+
+# Bash computes or resets these, until they are unset. It takes UID and EUID from its environment, but lets nothing
+# assign them. So none of them is exported by our script: `env` gives them to the command.
+_RESET_BY_BASH = frozenset(
+    {"RANDOM", "SRANDOM", "SECONDS", "LINENO", "EPOCHSECONDS", "EPOCHREALTIME", "HISTCMD", "GROUPS", "DIRSTACK"}
+    | {"FUNCNAME", "IFS", "OPTIND", "OPTERR", "PS1", "PS2", "PS4", "COMP_WORDBREAKS"}
+)
+_SPECIAL_TO_BASH = _RESET_BY_BASH | {"UID", "EUID"}
+
+# A pipeline's status is its last member's. This notes the first one that hid a failure so; 141 is SIGPIPE.
+_NOTE_PIPELINE = """_ar_pipeline() {
+    _ar_codes= _ar_failed= _ar_last=
+    while [ $# -gt 1 ]; do
+        case $1 in 0 | 141) ;; *) _ar_failed=1 ;; esac
+        _ar_codes=$_ar_codes:$1 _ar_last=$1; shift
+    done
+    [ "$_ar_failed$_ar_last${_ar_noted-}" = 10 ] || return 0
+    _ar_noted=1; echo " pipeline=${_ar_codes#:}" >>"$ASYNCRUNNER_EXIT_CODES_FILE" || :
+}
+[ -z "$BASH" ] || trap '{ _ar_pipeline "${PIPESTATUS[@]}" "$_"; } 2>/dev/null' """  # the last argument becomes $_ again
+_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.S)
+_PIPE = re.compile(r"(?<![|>])\|(?!\|)")
+_GOES_ON_AFTER_A_FAILURE = re.compile(r"\|\||[;\n]\s*\S")
+
+
+def environment(job: JobState) -> dict[str, str]:
+    attempt = job.attempt
+    ours = {"ASYNCRUNNER_JOB": job.name, **_of_attempt(attempt.number, attempt.request)}
+    theirs = attempt.placement.terms.env | job.spec.env
+    return {name: OUR_VARIABLE.sub(lambda match: ours[match[2]], value) for name, value in theirs.items()} | ours
+
+
+def steps(job: JobState) -> Iterator[str]:
+    """Shell that ends by becoming the command. It needs HELPERS."""
+    yield f"export {_exports(job)}"
+    yield from setup(job)
+    program, arguments = command_line(job)
+    yield f"trap - EXIT; exec {program}{' '.join(map(word, arguments))}"
+
+
+def setup(job: JobState) -> Iterator[str]:
+    """Not under `set -e`, which a site's scripts are not written for, and which misses `a && b`."""
+    for line in job.attempt.placement.terms.setup:
+        yield from (*shell.need_first_word(line), *shell.need_module(line))
+        yield f"set +e; eval {word(line)}; _ar_check $? {word(line)}"
+    if isinstance(job.spec.command, str):
+        yield from shell.need_module(job.spec.command)
+
+
+def command_line(job: JobState) -> tuple[str, list[str]]:
+    """What to run: some shell words, and then arguments. A string gets a new shell: bash, if that runs our script."""
+    command, special = job.spec.command, _special_variables(job)
+    if isinstance(command, str) and (preamble := _preamble(command, special)):
+        # On the command's first line, so that its line numbers stay. Short, since a syntax error quotes the line.
+        special["_ar_preamble"], command = preamble, f'eval "$_ar_preamble"; {command}'
+    env = f"/usr/bin/env {_assignments(special)} " if special else ""
+    if isinstance(command, list):
+        return env, command
+    return env + '"${BASH:-/bin/sh}" ${BASH:+--norc} -c ', [command]
+
+
+def has_pipeline(command: str | list[str]) -> bool:
+    return isinstance(command, str) and "|" in command and _PIPE.search(_unquoted(command)) is not None
+
+
+def _preamble(command: str, special: dict[str, str]) -> str:
+    lines = [f"unset {name}; export {name}={shlex.quote(special[name])}" for name in special if name in _RESET_BY_BASH]
+    if has_pipeline(command):
+        lines.append(_NOTE_PIPELINE + ("EXIT DEBUG" if _counts_every_pipeline(command) else "EXIT"))
+    return "\n".join(["unset _ar_preamble", *lines]) if lines else ""
+
+
+def _counts_every_pipeline(command: str) -> bool:
+    """Not just the last: `a | b && c` is meant to stop at a failure, and a command's own trap would replace ours."""
+    text = _unquoted(command)
+    rest = _PIPE.split(text, maxsplit=1)[-1]
+    return ("&&" in rest and not _GOES_ON_AFTER_A_FAILURE.search(rest)) or bool(re.search(r"\btrap\s", text))
+
+
+def _unquoted(command: str) -> str:
+    """Of one line only: in a comment or a here-document, a quote may have no partner."""
+    return command if "\n" in command.strip() else _QUOTED.sub("x", command)
+
+
+def _special_variables(job: JobState) -> dict[str, str]:
+    if _SPECIAL_TO_BASH.isdisjoint(job.spec.env) and _SPECIAL_TO_BASH.isdisjoint(job.attempt.placement.terms.env):
+        return {}
+    return {name: value for name, value in environment(job).items() if name in _SPECIAL_TO_BASH}
+
+
+def _exports(job: JobState) -> str:
+    attempt = job.attempt
+    if attempt.placement.terms.env or job.spec.env:
+        return _assignments({name: value for name, value in environment(job).items() if name not in _SPECIAL_TO_BASH})
+    return f"ASYNCRUNNER_JOB={word(job.name)} {_shared_assignments(attempt.number, attempt.request)}"
+
+
+def _of_attempt(number: int, request: Resources) -> dict[str, str]:
+    return {
+        "ASYNCRUNNER_ATTEMPT": str(number),
+        "ASYNCRUNNER_CORES": str(request.cores or 1),
+        "ASYNCRUNNER_MEMORY_MB": str(request.memory_mb or ""),
+        "ASYNCRUNNER_WALLTIME_S": str(request.walltime_s or ""),
+    }
+
+
+@lru_cache(maxsize=16)  # most members of a batch can share them
+def _shared_assignments(number: int, request: Resources) -> str:
+    return _assignments(_of_attempt(number, request))
+
+
+def _assignments(variables: dict[str, str]) -> str:
+    return " ".join(f"{name}={word(value)}" for name, value in variables.items())

@@ -1,0 +1,48 @@
+"""Shell that the scripts on nodes and on submit hosts share."""
+
+import re
+from collections.abc import Iterator
+
+NEWLINE = "_ar_newline='\n'"
+
+# Prints what a login would set up, as shell. It has a shell of its own, since a profile may exit, exec another shell,
+# read its input or leave processes behind. Functions that would stand in for the commands that we run are left out.
+PRINT_PROFILE = """_ar_print_profile() {
+    _ar_file=$(mktemp) || return 0
+    "$@" bash --login -c '
+        unset -f cd cat grep head mkdir mv rm sed tail sacct sacctmgr scancel scontrol sinfo squeue
+        unset -f condor_history condor_q condor_release condor_rm condor_status
+        unset PWD OLDPWD SHLVL KRB5CCNAME ${!SSH_@} ${!XDG_@} ${!DBUS_@}
+        export -f module
+        { (set -o posix; export -p); declare -f; } >"$0"' "$_ar_file" </dev/null >/dev/null 2>&1
+    echo '_ar_path=$PATH'; cat "$_ar_file"; echo 'PATH=$PATH:$_ar_path'; rm -f "$_ar_file"
+}"""
+
+# `module` and its like are functions that only a login defines. Variables that are set already keep their values.
+NEED = f"""{PRINT_PROFILE}
+_ar_need() {{
+    if [ -n "$BASH" ] && ! type "$1" >/dev/null 2>&1; then
+        eval "$(_ar_print_profile || :; set -o posix; export -n PATH; export -p)" 2>/dev/null || :
+    fi
+}}"""
+
+_MODULE = re.compile(r"(?:^|[;&|(\s])module\s")
+_FIRST_WORD = re.compile(r"\s*([A-Za-z_][\w-]*)(?:\s|$)", re.A)
+
+
+def word(text: str) -> str:
+    """One shell word, on one line. It needs NEWLINE."""
+    escaped = text.replace("'", "'\\''").replace("\n", "'\"$_ar_newline\"'")
+    return f"'{escaped}'"
+
+
+def need_module(text: str) -> Iterator[str]:
+    """Shell that reads the login profile if `text` calls `module` and that is not defined. It needs NEED."""
+    if "module" in text and _MODULE.search(text):
+        yield "_ar_need module"
+
+
+def need_first_word(line: str) -> Iterator[str]:
+    """Likewise for whatever command the line begins with."""
+    if first := _FIRST_WORD.match(line):
+        yield f"_ar_need {first[1]}"

@@ -1,0 +1,131 @@
+"""Calling sbatch, and finding out what became of the batch when it gives no id."""
+
+import re
+import shlex
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from asyncrunner.backends import workdir
+from asyncrunner.backends.base import Busy, Receipt, Refusal, Unreachable
+from asyncrunner.backends.script import SCRIPT_FILE
+from asyncrunner.backends.slurm import complaints
+from asyncrunner.backends.slurm.commands import Commands
+from asyncrunner.backends.slurm.limits import Request
+from asyncrunner.backends.slurm.options import job_name, sbatch_options
+from asyncrunner.backends.slurm.output import QueueRow, parse_queue_row
+from asyncrunner.backends.transport import Result
+from asyncrunner.model.resources import NOTHING, Resources, excess
+from asyncrunner.model.state import Batch
+
+Clusters = Sequence[str | None]
+
+_BY_LOAD = ("limit", "policy")  # refusals that may depend on the user's other jobs
+_CANNOT_WRITE, _TIMED_OUT = 123, 124  # exit statuses; from the latter on, they are the shell's or a signal's
+
+
+class Submitter:
+    def __init__(self, commands: Commands, reject_after: float | None, has_jobs_like: Callable[[Batch], bool]) -> None:
+        self._commands = commands
+        self._reject_after = reject_after
+        self._has_jobs_like = has_jobs_like
+        self._limited_since: dict[str, float] = {}  # by lane
+
+    async def submit(self, batch: Batch, files: Mapping[str, str], clusters: Clusters) -> Receipt:
+        """Raises Busy, Refusal or Unreachable."""
+        # Twice, since a wrapper may put an outage in its own words too, and that may have ended by the time we ask.
+        for _ in range(2):
+            path = f"{batch.folder}/{SCRIPT_FILE}"
+            writing = f"(\n{workdir.writing(batch.folder, files)}\n) || exit {_CANNOT_WRITE}"
+            result = await self._commands.run(f"{writing}\n{self._sbatch(batch, clusters, path)}")
+            kind, receipt = _kind_of(result), _receipt(result, clusters)
+            if receipt is None and kind == "unknown":
+                receipt = await self.find(batch, clusters)
+            if receipt:
+                self._limited_since.pop(batch.placement.lane, None)
+                return receipt
+            if kind != "unknown":
+                break
+        words = complaints.without_prefixes(result.all_words)
+        if kind == "silence":
+            raise Unreachable(f"could not submit: {result.all_words}")
+        await self._commands.run(workdir.tidying(batch.folder))
+        if kind == "passing" or (kind in _BY_LOAD and await self._may_be_for_other_jobs(batch, clusters, kind)):
+            raise Busy(words)
+        raise Refusal("sbatch", words, await self._most(batch, clusters))
+
+    async def test(self, batch: Batch, clusters: Clusters) -> None:
+        """Raises Refusal. Limits are checked too, since `--test-only` passes a job that is left pending for ever."""
+        result = await self._try_one(batch, clusters)
+        kind = _kind_of(result) if result.status else None
+        if kind == "silence":
+            raise Unreachable(f"sbatch: {result.all_words}")
+        if kind in ("final", "unknown") or (kind in _BY_LOAD and not await self._live_rows(clusters)):
+            raise Refusal("sbatch", complaints.without_prefixes(result.all_words))
+        # Where no partition is named, a site's filter may choose one.
+        if len(clusters) == 1 and (request := _request_of(batch)).partition:
+            limits = await self._commands.limits(clusters[0])
+            if why := excess(batch.request, limits.most(request)) or limits.why_forbidden(request):
+                raise Refusal("Slurm", f"in partition {request.partition}: {why}")
+
+    async def find(self, batch: Batch, clusters: Clusters) -> Receipt | None:
+        """A held job leaves the queue only by being cancelled, so accounting need not be asked."""
+        for cluster in clusters:
+            for row in await self.rows_of(batch, cluster):
+                if not row.is_final:
+                    return Receipt(row.job_id, cluster)
+        return None
+
+    async def rows_of(self, batch: Batch, cluster: str | None) -> list[QueueRow]:
+        lines = await self._commands.queue(cluster, job_name(batch.key))
+        return [row for line in lines if batch.key in line and (row := parse_queue_row(line))]
+
+    def _sbatch(self, batch: Batch, clusters: Clusters, *more: str) -> str:
+        # On a full queue sbatch retries for minutes; ending it first lets us hear why.
+        limit = f"{self._commands.timeout * 0.6:.1f}"
+        return shlex.join(["timeout", limit, "sbatch", *sbatch_options(batch, clusters), *more]) + " </dev/null"
+
+    async def _try_one(self, batch: Batch, clusters: Clusters) -> Result:
+        return await self._commands.run(self._sbatch(replace(batch, size=1), clusters, "--test-only", "--wrap=true"))
+
+    async def _may_be_for_other_jobs(self, batch: Batch, clusters: Clusters, kind: complaints.Kind) -> bool:
+        """Not if one job is refused while the user has no other. Nor if a filter has refused for `reject_after`."""
+        waited = time.time() - self._limited_since.setdefault(batch.placement.lane, time.time())
+        if self._has_jobs_like(batch):
+            return True
+        is_overdue = kind == "policy" and self._reject_after is not None and waited >= self._reject_after
+        if not is_overdue and await self._live_rows(clusters):
+            return True
+        # The batch may be too large, or other jobs may have ended since it was refused. Or others may have come.
+        result = await self._try_one(batch, clusters)
+        if not result.status or _kind_of(result) != kind or self._has_jobs_like(batch):
+            return True
+        return not is_overdue and bool(await self._live_rows(clusters))
+
+    async def _live_rows(self, clusters: Clusters) -> list[QueueRow]:
+        lines = [line for cluster in clusters for line in await self._commands.queue(cluster)]
+        return [row for line in lines if (row := parse_queue_row(line)) and not row.is_final]
+
+    async def _most(self, batch: Batch, clusters: Clusters) -> Resources:
+        if batch.request == NOTHING or len(clusters) > 1:
+            return NOTHING
+        return (await self._commands.limits(clusters[0])).most(_request_of(batch))
+
+
+def _kind_of(result: Result) -> complaints.Kind:
+    kind = complaints.classify(f"{result.stderr}\n{result.text}")
+    if result.status == _CANNOT_WRITE or (kind == "unknown" and _TIMED_OUT <= result.status < 255):
+        return "silence"
+    return kind if result.status else "unknown"
+
+
+def _receipt(result: Result, clusters: Clusters) -> Receipt | None:
+    if result.status or not (ids := re.findall(r"^(\d+)(?:;(\S+))?$", result.text, re.M)):
+        return None
+    job_id, cluster = ids[-1]
+    return Receipt(job_id, (cluster or clusters[0]) if any(clusters) else None)
+
+
+def _request_of(batch: Batch) -> Request:
+    return Request(*(str(batch.placement.terms.params.get(name, "")) for name in Request.__struct_fields__))

@@ -1,0 +1,135 @@
+"""Commands as people type them, on the local backend."""
+
+import json
+import os
+import sys
+
+import pytest
+
+from asyncrunner import Config, InputError, Runner
+from tests.support.helpers import cli, column, evidence, job, lines_of, read_log, run_all, run_one, write
+
+OUT_OF_HEAP = "(echo 'java.lang.OutOfMemoryError: Java heap space' >&2; exit 1)"
+NO_RULES = Config(destinations={"d": {"resubmit": []}})
+STRICT = Config(destinations={"d": {"resubmit": [], "pipefail": True}})
+
+HIDES_A_FAILURE = {
+    "false | true": True,
+    "true | false | true": True,
+    "false |& true": True,
+    "cd . && false | true > out": True,
+    "{ false | true; } 2> log": True,
+    "false | true; exit": True,
+    "false | true && true | true && echo done": True,
+    "trap 'rm -f scratch' EXIT; false | true": True,
+    "set -eux; false | true": True,
+    "# it's a comment\nfalse | true\n": True,
+    "false | true; echo goes on": False,
+    "yes | head -n 1": False,
+    "yes | head -n 1 && echo done": False,
+    "{ false || true; } | true": False,
+    "true | false || true": False,
+    "echo 'false | true'": False,
+}
+
+
+async def test_which_pipelines_count():
+    records = await run_all(STRICT, [job(command, command=command) for command in HIDES_A_FAILURE])
+    assert {record.name: record.state == "failed" for record in records} == HIDES_A_FAILURE
+
+
+async def test_watching_pipelines_changes_nothing_that_a_command_sees():
+    command = 'true | true && mkdir new && cd $_ && echo "$# $LINENO ${PWD##*/}" && ! env | grep _ar_ && nosuch'
+    async with Runner(NO_RULES) as runner:
+        await runner.submit(job(command=command))
+        assert column(await runner.wait("j"), "exit_code") == [127]
+        assert await read_log(runner, "j", stream="stdout") == "0 1 new\n"
+        assert (await read_log(runner, "j")).endswith("line 1: nosuch: command not found\n")
+
+
+@pytest.mark.parametrize("command", ["true | true &&", "true |"])
+async def test_an_unfinished_pipeline_is_an_error(command):
+    assert column(await run_one(NO_RULES, command=command), "exit_code") == [2]
+
+
+async def test_a_pipeline_that_ran_out_of_memory_is_retried_with_more():
+    command = f'{{ [ "$ASYNCRUNNER_MEMORY_MB" = 200 ] || {OUT_OF_HEAP}; }} | gzip > out'
+    record = await run_one(None, command=command, memory="100M")
+    assert (record.state, record.reason, column(record, "cause")) == ("succeeded", None, ["memory", None])
+    assert "pipeline: its members exited with 1 | 0" in evidence(record.attempts[0])
+
+
+async def test_a_job_s_pipefail_comes_before_its_destination_s():
+    assert (await run_one(STRICT, command="false | true", pipefail=False)).state == "succeeded"
+
+
+async def test_tolerating_an_oom_does_not_excuse_a_broken_pipeline():
+    config = Config(destinations={"d": {"resubmit": [], "tolerate_oom": True}})
+    assert column(await run_one(config, command=f"{OUT_OF_HEAP} | cat"), "cause") == ["memory"]
+
+
+def test_the_warning_is_shown_among_many_jobs_and_the_flag_makes_it_a_failure():
+    write("jobs.txt", "".join(f"echo {n}\n" for n in range(11)) + "false | true\n")
+    summary = cli("run", "jobs.txt").stdout.partition("NAME")[2]
+    assert "warning: a command in a pipeline failed (exit codes 1 | 0)" in summary
+    assert "12 succeeded. There is 1 warning." in summary
+    cli("run", "--pipefail", "--", "false | cat", status=1)
+
+
+async def test_a_command_ignores_no_signal():
+    program = "import signal; assert signal.getsignal(signal.SIGQUIT) is signal.SIG_DFL"
+    assert (await run_one(NO_RULES, command=[sys.executable, "-c", program])).state == "succeeded"
+
+
+async def test_an_outer_array_s_task_is_not_seen(monkeypatch):
+    monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "3")
+    await run_one(None, command='echo "${SLURM_ARRAY_TASK_ID:-7}" > seen')
+    assert lines_of("seen") == ["7"]
+
+
+@pytest.mark.parametrize("where", ["setup", "command"])
+async def test_module_is_taken_from_the_login_profile(where):
+    write("home/.bash_profile", 'echo Welcome; read -r answer; export KEPT=no; module() { export LOADED="$2"; }')
+    show = 'echo "$LOADED $KEPT"'
+    config = Config(destinations={"d": {"setup": ["module load bwa"] * (where == "setup")}})
+    async with Runner(config) as runner:
+        await runner.submit(job(command=show if where == "setup" else f"module load bwa; {show}", env={"KEPT": "yes"}))
+        await runner.wait("j")
+        assert await read_log(runner, "j", stream="stdout") == "bwa yes\n"
+
+
+async def test_a_profile_that_ends_its_shell_is_no_success():
+    write("home/.bash_profile", "exec true")
+    record = await run_one(Config(destinations={"d": {"setup": ["module load bwa"]}}))
+    assert (record.state, column(record, "exit_code")) == ("failed", [127])
+
+
+async def test_the_largest_command_that_loads_also_starts():
+    words = ["true", *["abc"] * 172_000]
+    assert (await run_one(NO_RULES, command=words)).state == "succeeded"
+
+
+async def test_arguments_and_variables_that_are_too_large_only_together():
+    config = Config(destinations={"d": {"env": {f"V{n}": "v" * 100_000 for n in range(12)}}})
+    with pytest.raises(InputError, match="arguments and variables take"):
+        await run_one(config, command=["true", *["a" * 100_000] * 12])
+
+
+@pytest.mark.parametrize("fate", ["waits", "is deleted after its run"])
+async def test_the_same_line_in_another_folder_is_not_taken_for_done(fate, tmp_path):
+    config = write("asyncrunner.yaml", json.dumps({"backends": {"here": {"type": "local", "max_active": 1}}}))
+    first, second = tmp_path / "A", tmp_path / "B"
+    first.mkdir()
+    second.mkdir()
+    async with Runner(config) as runner:
+        if fate == "waits":
+            await runner.submit(job("blocker", command="until [ -e go ]; do sleep 0.05; done"))
+        [record] = await runner.submit_many([{"command": "pwd"}], origin=str(first))
+        if fate != "waits":
+            await runner.wait(record.name)
+            os.rmdir(first)
+        with pytest.raises(InputError, match=f"was submitted from {first}, and runs there"):
+            await runner.submit_many([{"command": "pwd"}], origin=str(second))
+        write("go", "")
+        await runner.wait(record.name)
+        assert await read_log(runner, record.name, stream="stdout") == f"{first}\n"
