@@ -60,6 +60,8 @@ class _Session:
         if not getproxies().keys() & {"http", "https"}:
             # Or aiohttp looks for a proxy and a .netrc at each request, each time on a thread.
             configuration.trust_env = False
+        # Python 3.13 demands key identifiers, which older clusters lack. The chain and the name are still checked.
+        configuration.disable_strict_ssl_verification = True
         self.client = RESTClientObject(configuration)
         self.opened_at = time.time()
         self.users = 0
