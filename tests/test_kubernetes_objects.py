@@ -2,6 +2,10 @@
 
 import asyncio
 import json
+import ssl
+import subprocess
+import sys
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import msgspec
@@ -9,11 +13,12 @@ import pytest
 from aiohttp import web
 
 from asyncrunner import Config, InputError, Resources
-from asyncrunner.backends.base import Queued, Running
-from asyncrunner.backends.kubernetes import params, verdict
+from asyncrunner.backends.base import Misconfigured, Queued, Running, Shrunk
+from asyncrunner.backends.kubernetes import limits, params, suspension, verdict
 from asyncrunner.backends.kubernetes.api import Api
+from asyncrunner.backends.kubernetes.logs import PodLogs
 from asyncrunner.backends.kubernetes.mirror import Mirror
-from asyncrunner.backends.kubernetes.objects import Job, Pod, mebibytes
+from asyncrunner.backends.kubernetes.objects import Amounts, Container, Job, Pod, mebibytes
 from asyncrunner.model.settings import KubernetesSettings
 from tests.support.helpers import until, write
 
@@ -128,6 +133,45 @@ def test_an_unknown_phase_is_logged_and_tolerated(caplog):
     assert "unknown phase 'Hibernating'" in caplog.text
 
 
+def test_what_was_granted_is_our_container_s_and_not_a_proxy_s():
+    pod, memory = captured("oom-pid1"), {"proxy": "9Gi", "main": "64Mi"}
+    pod.spec.containers = [Container(name=n, resources=Amounts(limits={"memory": m})) for n, m in memory.items()]
+    assert verdict.of_pod(pod).granted == Resources(memory_mb=64)
+
+
+@pytest.mark.parametrize(
+    ("queue", "generation", "is_held"),
+    [(None, 1, True), (None, 3, False), ("asyncrunner-held", 1, True), ("default", 1, False)],
+    ids=["as created", "suspended by someone else", "in our holding queue", "put in a default queue by Kueue"],
+)
+def test_only_a_job_that_we_hold_is_released(queue, generation, is_held):
+    metadata = {"generation": generation, "labels": {"kueue.x-k8s.io/queue-name": queue} if queue else {}}
+    assert suspension.is_held(msgspec.convert({"metadata": metadata, "spec": {"suspend": True}}, Job)) == is_held
+
+
+@pytest.mark.parametrize(
+    ("message", "most"),
+    [
+        ("maximum memory usage per Container is 1G, but limit is 2Gi", {"memory_mb": 953}),
+        ("maximum memory usage per Pod is 2Gi, but limit is 2281701376", {"memory_mb": 1920}),  # beside 128Mi
+        ("maximum memory usage per Container is 4Gi, but limit is 8Gi", {}),  # of another container
+        ("maximum cpu usage per Container is 500m, but limit is 4", {}),
+        (
+            "[maximum cpu usage per Container is 2, but limit is 4, "
+            "maximum ephemeral-storage usage per Container is 50Mi, but limit is 100Mi]",
+            {"cores": 2, "disk_mb": 50},
+        ),
+        (
+            "exceeded quota: q, requested: limits.memory=2Gi,requests.cpu=4, "
+            "used: limits.memory=0,requests.cpu=7, limited: limits.memory=1Gi,requests.cpu=8",
+            {"memory_mb": 1024},
+        ),
+    ],
+)
+def test_the_most_that_a_namespace_takes(message, most):
+    assert limits.named_in(message, Resources(cores=4, memory_mb=2048, disk_mb=100)) == Resources(**most)
+
+
 def test_quantities():
     amounts = ["2Gi", "4G", "107374182400m", "1048576", "1e9", "0.5Gi", "1k", "4GB"]
     assert list(map(mebibytes, amounts)) == [2048, 3815, 103, 1, 954, 512, 1, None]
@@ -162,6 +206,70 @@ def test_bad_params(given, complaint):
         Config(backends={"b": {"type": "kubernetes"}}, destinations={"d": {"params": given}})
 
 
+@asynccontextmanager
+async def scripted_api(serve, tls=None, **cluster):
+    await (server := web.ServerRunner(web.Server(serve))).setup()
+    await web.TCPSite(server, "127.0.0.1", 0, ssl_context=tls).start()
+    cluster["server"] = f"{'https' if tls else 'http'}://127.0.0.1:{server.addresses[0][1]}"
+    kubeconfig = {
+        "current-context": "x",
+        "contexts": [{"name": "x", "context": {"cluster": "c"}}],
+        "clusters": [{"name": "c", "cluster": cluster}],
+    }
+    api = Api(KubernetesSettings(kubeconfig=write("kubeconfig", json.dumps(kubeconfig))))
+    try:
+        yield api
+    finally:
+        await api.close()
+        await server.cleanup()
+
+
+async def say_hello(_):
+    return web.Response(text="hello")
+
+
+async def test_a_log_that_was_rotated_is_read_from_its_start_again():
+    async with scripted_api(say_hello) as api:
+        logs = PodLogs(api, Path.cwd())
+        assert await anext(logs.read("pods/p/main", 5)) == b""
+        with pytest.raises(Shrunk):
+            await anext(logs.read("pods/p/main", 6))
+
+
+def certify(name, *options):
+    """As older clusters did, with no key identifiers."""
+    bare = ["-addext", "subjectKeyIdentifier=none", "-addext", "authorityKeyIdentifier=none"]
+    key = ["-nodes", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-keyout", f"{name}.key"]
+    line = ["openssl", "req", "-x509", "-config", "/dev/null", "-subj", f"/CN={name}", "-out", f"{name}.crt"]
+    subprocess.run([*line, *key, *bare, *options], check=True, capture_output=True)
+
+
+async def test_certificates_without_key_identifiers_are_taken_but_chain_and_name_are_checked(monkeypatch):
+    usual = ssl.create_default_context
+
+    def as_since_python_3_13(*arguments, **options):
+        context = usual(*arguments, **options)
+        context.verify_flags |= ssl.VERIFY_X509_STRICT
+        return context
+
+    if sys.version_info < (3, 13):
+        monkeypatch.setattr(ssl, "create_default_context", as_since_python_3_13)
+    for authority in ("ca", "other-ca"):
+        certify(authority, "-addext", "basicConstraints=critical,CA:TRUE", "-addext", "keyUsage=keyCertSign")
+    certify("server", "-CA", "ca.crt", "-CAkey", "ca.key", "-addext", "subjectAltName=IP:127.0.0.1")
+    (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain("server.crt", "server.key")
+
+    async def call(cluster):
+        async with scripted_api(say_hello, tls, **{"certificate-authority": "ca.crt"} | cluster) as api:
+            return await api.call("GET", "pods")
+
+    assert await call({}) == b"hello"
+    with pytest.raises(Misconfigured, match="unable to get local issuer"):
+        await call({"certificate-authority": "other-ca.crt"})
+    with pytest.raises(Misconfigured, match="Hostname mismatch"):
+        await call({"tls-server-name": "other.example.org"})
+
+
 def pod(name, version, **more):
     return {"metadata": {"name": name, "uid": name, "resourceVersion": str(version), **more}}
 
@@ -190,20 +298,11 @@ async def test_a_watch_that_expires_or_stays_empty_is_listed_again_and_misses_no
             return web.json_response(answer)
         return web.Response(text="".join(json.dumps({"type": kind, "object": item}) + "\n" for kind, item in answer))
 
-    await (server := web.ServerRunner(web.Server(serve))).setup()
-    await web.TCPSite(server, "127.0.0.1", 0).start()
-    kubeconfig = {
-        "current-context": "x",
-        "contexts": [{"name": "x", "context": {"cluster": "c"}}],
-        "clusters": [{"name": "c", "cluster": {"server": f"http://127.0.0.1:{server.addresses[0][1]}"}}],
-    }
-    api = Api(KubernetesSettings(kubeconfig=write("kubeconfig", json.dumps(kubeconfig))))
-    mirror = Mirror(api, Pod, "pods", lambda item, is_gone: heard.append(f"{'-' * is_gone}{item.metadata.name}"))
-    watching = asyncio.create_task(mirror.run())
-    await until(lambda: mirror.problem)
-    watching.cancel()
-    await asyncio.wait([watching])
-    await api.close()
-    await server.cleanup()
+    async with scripted_api(serve) as api:
+        mirror = Mirror(api, Pod, "pods", lambda item, is_gone: heard.append(f"{'-' * is_gone}{item.metadata.name}"))
+        watching = asyncio.create_task(mirror.run())
+        await until(lambda: mirror.problem)
+        watching.cancel()
+        await asyncio.wait([watching])
     assert (asked, heard) == (expected, ["a", "b", "b", "-a", "c", "-b", "-c"])
     assert "unknown event 'NEW'" in caplog.text

@@ -5,7 +5,8 @@ metadata: {name: asyncrunner}
 rules:
   # patch resumes a Job, which is created suspended.
   - {apiGroups: [batch], resources: [jobs], verbs: [create, get, list, watch, patch, delete]}
-  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  # create is used only for dry runs, which show whether a LimitRange or a quota would refuse a Job's Pod.
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch, create]}
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
   # Only Events say why a Job has no Pod, or why a volume cannot be mounted.
   - {apiGroups: [""], resources: [events], verbs: [list]}

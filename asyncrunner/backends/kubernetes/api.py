@@ -17,7 +17,7 @@ from kubernetes_asyncio.client import Configuration
 from kubernetes_asyncio.client.rest import RESTClientObject
 from kubernetes_asyncio.config import incluster_config
 
-from asyncrunner.backends.base import Misconfigured, Unreachable
+from asyncrunner.backends.base import Busy, Misconfigured, Refusal, Unreachable
 from asyncrunner.backends.kubernetes.manifest import KEY_LABEL
 from asyncrunner.backends.kubernetes.objects import Page, Pod
 from asyncrunner.backends.meter import timed_call
@@ -51,6 +51,16 @@ class Denied(Exception):
         if self.status == 401:
             return Misconfigured("Kubernetes does not accept the credentials; log in again, or check `kubeconfig`")
         return Unreachable(f"Kubernetes answered {self.status}: {self}")
+
+    def of_job_creation(self) -> Exception:
+        """What it means when a Job is not created. A quota, a lack of rights and a site's policy all come as 403."""
+        if self.status == 404:
+            return Misconfigured(f"{self}; check the backend's `namespace`")
+        if self.status == 429 or self.reason == "Conflict" or "exceeded quota" in str(self):
+            return Busy(str(self))
+        if self.status in (400, 403, 413, 422) and not self.is_for_lack_of_rights:
+            return Refusal("kubernetes", str(self)[:1000])
+        return self.as_outage()
 
 
 class _Session:

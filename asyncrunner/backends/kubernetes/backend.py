@@ -9,7 +9,6 @@ from typing import Any
 from asyncrunner.backends import sweeping
 from asyncrunner.backends.base import (
     Backend,
-    Busy,
     Misconfigured,
     Receipt,
     Refusal,
@@ -17,7 +16,9 @@ from asyncrunner.backends.base import (
     Site,
     Unreachable,
 )
-from asyncrunner.backends.kubernetes.api import Api, Denied, pods_of
+from asyncrunner.backends.kubernetes import suspension
+from asyncrunner.backends.kubernetes.admission import Admission
+from asyncrunner.backends.kubernetes.api import Api, Denied, decode, pods_of
 from asyncrunner.backends.kubernetes.foreign import KubernetesForeign
 from asyncrunner.backends.kubernetes.logs import PodLogs
 from asyncrunner.backends.kubernetes.manifest import job_name, manifest
@@ -29,7 +30,6 @@ from asyncrunner.model.state import Batch, JobState, Litter
 
 REMOVALS_AT_ONCE = 8
 REMOVE_AGAIN = 10  # seconds
-_RESUME = {"spec": {"suspend": False}}
 
 
 class KubernetesBackend(Backend):
@@ -44,7 +44,9 @@ class KubernetesBackend(Backend):
         self._api = Api(settings)
         self.logs = self._logs = PodLogs(self._api, self._workdir)
         self.foreign = KubernetesForeign(self._api, 20 * settings.poll)
+        self._admission = Admission(self._api)
         self._watcher = Watcher(self._api, settings)
+        self._created: dict[str, Job] = {}  # by key, so that a release need not read the Job
         self._knows_rights = False
         self._removals: dict[str, asyncio.Task[None]] = {}
         self._removal_slots = asyncio.Semaphore(REMOVALS_AT_ONCE)
@@ -55,7 +57,7 @@ class KubernetesBackend(Backend):
         try:
             await self._api.call("POST", "jobs", {"metadata": {"name": job_name("none")}}, dryRun="All")
         except Denied as denied:
-            if isinstance(meaning := _meaning(denied), Unreachable):
+            if isinstance(meaning := denied.of_job_creation(), Unreachable):
                 raise meaning from None
 
     async def prepare(self, params: dict[str, Any]) -> Site:
@@ -64,22 +66,26 @@ class KubernetesBackend(Backend):
         return Site(str(self._workdir), "~", is_here=False, batch_limit=1, in_containers=True)
 
     async def submit(self, batch: Batch, members: Sequence[JobState]) -> Receipt:
-        await self._learn_rights()
-        body = manifest(batch, members[0], self._settings.image, suspend=self.holds)
-        if not body["spec"]["template"]["spec"]["containers"][0]["image"]:
-            raise Refusal(
-                "asyncrunner", "it has no image; set `image` on the backend, or in the destination's `params`"
-            )
+        body = await self._manifest(batch, members[0])
+        await self._admission.fit(batch, body["spec"]["template"])
         try:
-            await self._api.call("POST", "jobs", body, fieldValidation="Strict")  # or a misspelt field is dropped
+            self._created[batch.key] = await self._create(body)
         except Unreachable:
             self._watcher.twins.start()
             raise
         except Denied as denied:
             # The name has a random key in it, so a Job that has it is from an earlier try of ours.
             if denied.reason != "AlreadyExists" or "being deleted" in str(denied):
-                raise _meaning(denied) from None
+                raise denied.of_job_creation() from None
         return Receipt(job_name(batch.key))
+
+    async def test_submit(self, batch: Batch, job: JobState) -> None:
+        body = await self._manifest(batch, job)
+        try:
+            await self._create(body, dryRun="All")
+        except Denied as denied:
+            raise denied.of_job_creation() from None
+        await self._admission.test(batch, body["spec"]["template"])
 
     async def find(self, batch: Batch) -> Receipt | None:
         self._watcher.twins.start()
@@ -87,8 +93,11 @@ class KubernetesBackend(Backend):
 
     async def release(self, batch: Batch) -> None:
         await self._learn_rights()
+        name, created = job_name(batch.key), self._created.pop(batch.key, None)
         if self.holds:
-            await self._resume(job_name(batch.key))
+            job = created or await self._api.get(Job, f"jobs/{name}")
+            if job and suspension.is_held(job):
+                await self._patch(name, suspension.release(job, batch))
 
     async def remove(self, batch: Batch, indices: Collection[int]) -> None:
         if not batch.released:
@@ -129,15 +138,30 @@ class KubernetesBackend(Backend):
         """Without the right to patch, Jobs start at once, and only their unique names keep them from running twice."""
         if not self._knows_rights:
             try:
-                await self._resume(job_name("none"))
+                await self._patch(job_name("none"), {})
                 self.holds = True
             except Misconfigured:
                 await self.check()  # fails too, unless it is just that right that is missing
             self._knows_rights = True
 
-    async def _resume(self, name: str) -> None:
+    async def _manifest(self, batch: Batch, job: JobState) -> dict[str, Any]:
+        await self._learn_rights()
+        body = manifest(batch, job, self._settings.image)
+        if not body["spec"]["template"]["spec"]["containers"][0]["image"]:
+            raise Refusal(
+                "asyncrunner", "it has no image; set `image` on the backend, or in the destination's `params`"
+            )
+        if self.holds:
+            suspension.hold(body)
+        return body
+
+    async def _create(self, body: dict[str, Any], **query: str) -> Job:
+        """Unless the validation is strict, a misspelt field is dropped."""
+        return decode(Job, await self._api.call("POST", "jobs", body, fieldValidation="Strict", **query))
+
+    async def _patch(self, name: str, patch: dict[str, Any]) -> None:
         try:
-            await self._api.call("PATCH", f"jobs/{name}", _RESUME)
+            await self._api.call("PATCH", f"jobs/{name}", patch)
         except Denied as denied:
             if denied.status != 404:
                 raise denied.as_outage() from None
@@ -164,14 +188,3 @@ class KubernetesBackend(Backend):
         if (trace := self._watcher.traces.get(key)) and trace.pods:
             return list(trace.pods.values())
         return await pods_of(self._api, key)
-
-
-def _meaning(denied: Denied) -> Exception:
-    """Of a refusal to create a Job. A quota, a lack of rights and a site's policy all come as 403."""
-    if denied.status == 404:
-        return Misconfigured(f"{denied}; check the backend's `namespace`")
-    if denied.status == 429 or denied.reason == "Conflict" or "exceeded quota" in str(denied):
-        return Busy(str(denied))
-    if denied.status in (400, 403, 413, 422) and not denied.is_for_lack_of_rights:
-        return Refusal("kubernetes", str(denied)[:1000])
-    return denied.as_outage()

@@ -10,11 +10,11 @@ from msgspec import field
 from msgspec.structs import replace
 
 from asyncrunner.backends.base import Ended, Queued, Running, Sighting
-from asyncrunner.backends.kubernetes import logs, objects, obstacles, verdict
+from asyncrunner.backends.kubernetes import logs, objects, obstacles, suspension, verdict
 from asyncrunner.backends.kubernetes.api import Api
 from asyncrunner.backends.kubernetes.objects import Pod
 from asyncrunner.model.errors import InputError
-from asyncrunner.model.outcome import Outcome
+from asyncrunner.model.outcome import Evidence, Outcome
 
 ONE_BY_ONE = 10  # Jobs; for more, the whole namespace is listed
 
@@ -27,7 +27,8 @@ class _Container(objects.Container):
 
 class _PodSpec(objects.Object):
     active_deadline_seconds: int | None = None
-    containers: tuple[_Container, ...] = ()
+    restart_policy: str = ""
+    containers: tuple[_Container, ...] = (_Container(),)
 
 
 class _Template(objects.Object):
@@ -36,11 +37,19 @@ class _Template(objects.Object):
 
 class _Spec(objects.JobSpec):
     active_deadline_seconds: int | None = None
+    backoff_limit: int = 0
+    completions: int | None = None
+    parallelism: int = 1
     template: _Template = field(default_factory=_Template)
 
 
 class _Job(objects.Job):
     spec: _Spec = field(default_factory=_Spec)
+
+    @property
+    def containers(self) -> list[str]:
+        """Its Pods may have more, which the cluster has added."""
+        return [each.name for each in self.spec.template.spec.containers]
 
 
 class KubernetesForeign:
@@ -61,8 +70,8 @@ class KubernetesForeign:
         pods: dict[str, list[Pod]] = defaultdict(list)
         for pod in (await self._api.list(Pod, "pods", labelSelector=selector))[0]:
             for owner in pod.metadata.owner_references:
-                pods[owner.uid].append(_with_culprit_first(pod))
-        failures = ((job.metadata.uid, _last_failure(pods[job.metadata.uid])) for job in jobs)
+                pods[owner.uid].append(pod)
+        failures = ((job.metadata.uid, _last_failure(job, pods[job.metadata.uid])) for job in jobs)
         self._last_failure = {
             uid: known for uid, failure in failures if (known := failure or self._last_failure.get(uid))
         }
@@ -91,49 +100,91 @@ def _parse_name(text: str) -> str:
     return match[1]
 
 
-def _with_culprit_first(pod: Pod) -> Pod:
-    ends = {each.name: each.state.terminated or each.last_state.terminated for each in pod.status.container_statuses}
+def _culprit(job: _Job, pod: Pod | None) -> str:
+    """The container that speaks for the Pod: the first to fail, and the Job's own before one that was added."""
+    if pod is None:
+        return job.containers[0]
 
-    def innocence(container: objects.Container) -> tuple[bool, bool]:
-        end = ends.get(container.name) or objects.Stage()
-        return end.reason != "OOMKilled", not end.exit_code
+    def innocence(name: str) -> tuple[bool, bool, float]:
+        return name not in job.containers, ends[name].cause != "memory", ends[name].ended_at or 0
 
-    return replace(pod, spec=replace(pod.spec, containers=sorted(pod.spec.containers or (), key=innocence)))
+    # An added container matters only if it has failed the whole Pod.
+    names = [each.name for each in pod.status.container_statuses] if pod.status.phase == "Failed" else job.containers
+    ends = {name: verdict.of_pod(pod, container=name) for name in names if _has_exited(pod, name)}
+    return min((name for name in ends if _is_failure(ends[name])), key=innocence, default=job.containers[0])
 
 
-def _last_failure(pods: list[Pod]) -> Outcome | None:
-    ended = [verdict.of_pod(pod) for pod in pods if pod.main.state.terminated or pod.main.last_state.terminated]
-    return max(
-        (each for each in ended if each.cause or each.exit_code), key=lambda each: each.ended_at or 0, default=None
-    )
+def _has_exited(pod: Pod, container: str) -> bool:
+    status = pod.status_of(container)
+    return bool(status.state.terminated or status.last_state.terminated)
+
+
+def _outcome(job: _Job, pod: Pod) -> Outcome:
+    return verdict.of_pod(pod, container=_culprit(job, pod))
+
+
+def _is_failure(outcome: Outcome) -> bool:
+    return bool(outcome.cause or outcome.exit_code)
+
+
+def _last_failure(job: _Job, pods: list[Pod]) -> Outcome | None:
+    ended = [_outcome(job, pod) for pod in pods if _has_exited(pod, _culprit(job, pod))]
+    return max(filter(_is_failure, ended), key=lambda each: each.ended_at or 0, default=None)
+
+
+def _end_beside_sidecars(job: _Job, pod: Pod) -> Outcome | None:
+    """A proxy that stays keeps its Pod running, and so its Job, long after the work has ended."""
+    running = [each.name for each in pod.status.container_statuses if not each.state.terminated]
+    culprit = _culprit(job, pod)
+    if not (running and job.spec.template.spec.restart_policy == "Never" and verdict.has_ended_by_itself(pod, culprit)):
+        return None
+    outcome = _outcome(job, pod)
+    # Nothing tells a proxy in the Job's own template from work that has yet to finish.
+    is_all_done = all(verdict.has_ended_by_itself(pod, name) for name in job.containers)
+    if not (_is_failure(outcome) or (is_all_done and (job.spec.completions or job.spec.parallelism) == 1)):
+        return None
+    note = Evidence("pod", f"{culprit} ended with exit code {outcome.exit_code}; still running: {', '.join(running)}")
+    return replace(outcome, evidence=(*outcome.evidence, note))
 
 
 def _sighting(job: _Job, pods: list[Pod], warnings: dict[str, str], last_failure: Outcome | None) -> Sighting:
     """Such a Job may have had several Pods. The last tells, and a failed one if the Job failed."""
-    spec, whole = job.spec.template.spec, verdict.of_job(job)
+    whole = verdict.of_job(job)
     pods.sort(key=lambda pod: pod.metadata.creation_timestamp.timestamp() if pod.metadata.creation_timestamp else 0)
-    fitting = ("Pending", "Running") if whole is None else ("Failed",) if whole.cause else ("Succeeded",)
-    pod = next((pod for pod in reversed(pods) if pod.status.phase in fitting), pods[-1] if pods else None)
+    phases = ("Pending", "Running") if whole is None else ("Failed",) if whole.cause else ("Succeeded",)
+    fitting = [pod for pod in pods if pod.status.phase in phases]
+    at_work = [pod for pod in fitting if not _end_beside_sidecars(job, pod)]
+    pod = next(reversed(at_work or fitting or pods), None)
+    container, may_go_on = _culprit(job, pod), False
     seen: Queued | Running | Ended
     if whole:
-        outcome = verdict.of_pod(pod) if pod and pod.status.phase in fitting and whole.cause != "walltime" else whole
-        if whole.cause and outcome.cause is None and not outcome.exit_code:  # a Job that failed is never a success
+        outcome = _outcome(job, pod) if pod and fitting and whole.cause != "walltime" else whole
+        if whole.cause and not _is_failure(outcome):  # a Job that failed is never a success
             outcome = replace(outcome, cause="error")
         seen = Ended(last_failure or outcome if outcome.cause == "lost" else outcome)
+    elif job.spec.suspend:
+        seen = Queued(suspension.reason(job))
+    elif pod and (end := _end_beside_sidecars(job, pod)):
+        seen = Ended(end)
+        # Another of the Job's own containers may yet end. The Pod then fails, and the Job tries again.
+        has_retries = job.spec.backoff_limit >= len(pods)
+        may_go_on = has_retries and not all(pod.status_of(name).state.terminated for name in job.containers)
     elif pod:
-        seen = replace(verdict.progress(pod), restarts=pod.main.restart_count + len(pods) - 1)
+        restarts = pod.status_of(container).restart_count + len(pods) - 1
+        seen = replace(verdict.progress(pod, container), restarts=restarts)
         seen = Queued(obstacles.warning_for(pod, warnings)) if seen == Queued() else seen
     else:
-        seen = Queued("suspended" if job.spec.suspend else warnings.get(job.metadata.uid))
-    first = spec.containers[0] if spec.containers else _Container()
-    deadline = spec.active_deadline_seconds or job.spec.active_deadline_seconds
-    created = job.metadata.creation_timestamp
+        seen = Queued(warnings.get(job.metadata.uid))
+    template, created = job.spec.template.spec, job.metadata.creation_timestamp
+    declared = next((each for each in template.containers if each.name == container), template.containers[0])
+    deadline = template.active_deadline_seconds or job.spec.active_deadline_seconds
     return Sighting(
         id=job.metadata.name,
-        command=shlex.join([*first.command, *first.args]) or first.image,
-        request=objects.resources_of(objects.PodSpec(active_deadline_seconds=deadline, containers=[first])),
+        command=shlex.join([*declared.command, *declared.args]) or declared.image,
+        request=objects.resources_of(pod.spec.container(container) if pod else declared, deadline),
         submitted_at=created.timestamp() if created else None,
-        stdout=logs.address(pod) if pod else None,
-        stderr=logs.address(pod) if pod else None,
+        stdout=logs.address(pod, container) if pod else None,
+        stderr=logs.address(pod, container) if pod else None,
         seen=seen,
+        may_go_on=may_go_on,
     )

@@ -5,10 +5,9 @@ import os
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
-from asyncrunner.backends.base import LogFile, Unreachable
+from asyncrunner.backends.base import LogFile, Shrunk, Unreachable
 from asyncrunner.backends.kubernetes.api import Api, Denied, pods_of
-from asyncrunner.backends.kubernetes.manifest import CONTAINER
-from asyncrunner.backends.kubernetes.objects import Pod
+from asyncrunner.backends.kubernetes.objects import CONTAINER, Pod
 from asyncrunner.backends.logs import LocalLogs
 from asyncrunner.diagnosis import scanner
 from asyncrunner.diagnosis.scanner import Clues
@@ -17,9 +16,9 @@ _NO_LOG = b"unable to retrieve container logs for "  # comes with status 200
 TRIES = 3
 
 
-def address(pod: Pod) -> str:
+def address(pod: Pod, container: str) -> str:
     """Stands for a path where we keep no copy."""
-    return f"pods/{pod.metadata.name}/{pod.main.name}"
+    return f"pods/{pod.metadata.name}/{container}"
 
 
 class PodLogs:
@@ -51,6 +50,8 @@ class PodLogs:
             text = await self._fetch(pods[0].metadata.name, CONTAINER) if pods else None
         if text is None:
             raise FileNotFoundError(path)
+        if len(text) < offset:  # the kubelet has rotated it
+            raise Shrunk
         yield text[offset:]
 
     async def keep(self, pod: Pod, path: str) -> None:

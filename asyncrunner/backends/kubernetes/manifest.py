@@ -4,21 +4,24 @@ from typing import Any
 
 from asyncrunner.backends import script
 from asyncrunner.backends.kubernetes.command import container_command
-from asyncrunner.backends.kubernetes.objects import GPU
+from asyncrunner.backends.kubernetes.objects import CONTAINER, GPU
 from asyncrunner.model.state import Batch, JobState
 
 _MANAGED_BY, _US = "app.kubernetes.io/managed-by", "asyncrunner"
 OURS = f"{_MANAGED_BY}={_US}"
 KEY_LABEL = "asyncrunner/key"
-CONTAINER = "main"
+OUR_LABELS = (_MANAGED_BY, KEY_LABEL)
+QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 _CODES_FILE = "/dev/termination-log"  # the kubelet copies it into the Pod's status
+
+Template = dict[str, Any]  # of a Pod, in a Job's manifest
 
 
 def job_name(key: str) -> str:
     return f"asyncrunner-{key}"
 
 
-def manifest(batch: Batch, job: JobState, default_image: str | None, suspend: bool) -> dict[str, Any]:
+def manifest(batch: Batch, job: JobState, default_image: str | None) -> dict[str, Any]:
     params, request = batch.placement.terms.params, batch.request
     theirs = params.get("metadata", {})
     metadata = {
@@ -38,7 +41,7 @@ def manifest(batch: Batch, job: JobState, default_image: str | None, suspend: bo
         "kind": "Job",
         "metadata": metadata | {"name": job_name(batch.key)},
         "spec": {
-            "suspend": suspend,
+            "suspend": QUEUE_LABEL in metadata["labels"],  # until Kueue admits it
             "backoffLimit": 0,
             "podFailurePolicy": {"rules": [evicted]},
             "template": {"metadata": metadata, "spec": pod},

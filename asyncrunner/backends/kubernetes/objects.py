@@ -12,6 +12,7 @@ from asyncrunner.model.resources import Resources
 
 T = TypeVar("T")
 
+CONTAINER = "main"  # runs our command. A service mesh may put its own before or after it
 GPU = "nvidia.com/gpu"
 _QUANTITY = re.compile(r"(\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})(?:([KMGTPE])i|([mkMGTPE]?)|[eE]([-+]?\d\d?))")
 
@@ -29,7 +30,9 @@ class Metadata(Object):
     name: str = ""
     uid: str = ""
     resource_version: str = ""
+    generation: int = 0  # 1, until its spec is changed
     labels: dict[str, str] = {}
+    finalizers: list[str] = []
     owner_references: list[Owner] = []
     creation_timestamp: datetime | None = None
     deletion_timestamp: datetime | None = None
@@ -73,6 +76,7 @@ class Status(Object):
     phase: str = ""
     reason: str = ""
     message: str = ""
+    start_time: datetime | None = None
     conditions: list[Condition] | None = None
     container_statuses: list[ContainerStatus] = []
     init_container_statuses: list[ContainerStatus] = []
@@ -96,16 +100,16 @@ class PodSpec(Object):
     active_deadline_seconds: int | None = None
     containers: list[Container] | None = None
 
+    def container(self, name: str) -> Container:
+        return next((each for each in self.containers or () if each.name == name), Container(name=name))
+
 
 class Pod(Object):
     metadata: Metadata = field(default_factory=Metadata)
     spec: PodSpec = field(default_factory=PodSpec)
     status: Status = field(default_factory=Status)
 
-    @property
-    def main(self) -> ContainerStatus:
-        """Any other container has been added by the cluster, or serves the first."""
-        name = self.spec.containers[0].name if self.spec.containers else "main"
+    def status_of(self, name: str) -> ContainerStatus:
         return next((each for each in self.status.container_statuses if each.name == name), ContainerStatus(name=name))
 
 
@@ -146,14 +150,14 @@ def mebibytes(value: Any) -> int | None:
     return math.ceil(amount / 2**20) if amount else None
 
 
-def resources_of(spec: PodSpec) -> Resources:
-    given = spec.containers[0].resources if spec.containers else Amounts()
+def resources_of(container: Container, walltime_s: int | None) -> Resources:
+    given = container.resources
     amounts = given.requests | given.limits
     cores, gpus = quantity(given.requests.get("cpu")), quantity(amounts.get(GPU))
     return Resources(
         cores=math.ceil(cores) if cores else None,
         memory_mb=mebibytes(amounts.get("memory")),
-        walltime_s=spec.active_deadline_seconds,
+        walltime_s=walltime_s,
         disk_mb=mebibytes(amounts.get("ephemeral-storage")),
         gpus=int(gpus) if gpus else None,
     )

@@ -1,13 +1,10 @@
 """What only Events tell: why a Job has no Pod, why a Pod stays ContainerCreating, and whether one was stopped."""
 
-import re
-
 from asyncrunner.backends.kubernetes.api import Api
-from asyncrunner.backends.kubernetes.objects import Event, Pod, quantity
+from asyncrunner.backends.kubernetes.objects import CONTAINER, Event, Pod
 from asyncrunner.backends.kubernetes.verdict import told
 
 _OF_INTEREST = "type=Warning,reason!=FailedScheduling,reason!=BackoffLimitExceeded,reason!=Failed,reason!=BackOff"
-_QUOTA = re.compile(r"exceeded quota: .*requested: (\S+), used: \S+, limited: (\S+)")
 
 
 async def latest_warnings(api: Api) -> dict[str, str]:
@@ -24,14 +21,7 @@ def warning_for(pod: Pod, warnings: dict[str, str]) -> str | None:
 
 
 async def stopped_jobs(api: Api) -> set[str]:
-    """The names of those whose Pod was told to stop. Events are kept for an hour."""
-    events, _ = await api.list(Event, "events", fieldSelector="reason=Killing")
+    """The names of those whose command, and not just a sidecar, was told to stop. Events are kept for an hour."""
+    selector = f"reason=Killing,involvedObject.fieldPath=spec.containers{{{CONTAINER}}}"
+    events, _ = await api.list(Event, "events", fieldSelector=selector)
     return {event.involved_object.name.rpartition("-")[0] for event in events}
-
-
-def may_be_crowding(obstacle: str) -> bool:
-    """The scheduler has the same words for "never fits" and "full just now". A quota at least gives its size."""
-    if match := _QUOTA.search(obstacle):
-        requested, limited = (dict(re.findall(r"([^,=]+)=([^,]+)", amounts)) for amounts in match.groups())
-        return all((quantity(requested.get(name)) or 0) <= (quantity(limit) or 0) for name, limit in limited.items())
-    return obstacle.startswith("Unschedulable") or "exceeded quota" in obstacle

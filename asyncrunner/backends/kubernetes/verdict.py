@@ -4,7 +4,7 @@ import re
 from datetime import datetime
 
 from asyncrunner.backends.base import Queued, Running, note_unknown
-from asyncrunner.backends.kubernetes.objects import Job, Pod, Stage, resources_of
+from asyncrunner.backends.kubernetes.objects import CONTAINER, ContainerStatus, Job, Pod, Stage, resources_of
 from asyncrunner.backends.script import parse_codes
 from asyncrunner.model.outcome import Cause, Certainty, Evidence, Outcome
 
@@ -13,34 +13,52 @@ _OVER_ITS_DISK = re.compile(r"ephemeral (local )?storage (usage exceeds|limit)|U
 _PRESSURE = re.compile(r"low on resource: (memory|ephemeral-storage)\b.*(larger consumption|exceeds its request)", re.S)
 _ROUTINE_WAITS = ("", "ContainerCreating", "PodInitializing")
 _PHASES = ("", "Pending", "Running", "Succeeded", "Failed", "Unknown")
+_COUNTED_BY_JOB = "batch.kubernetes.io/job-tracking"  # a finalizer
 
 
 def has_ended(pod: Pod) -> bool:
     """The phase follows the container by a second or two, and may bring the reason. With a sidecar it never does."""
-    has_sidecars = len(pod.status.container_statuses) > 1 and pod.main.state.terminated is not None
-    return pod.status.phase in ("Succeeded", "Failed") or (has_sidecars and not pod.metadata.deletion_timestamp)
+    has_sidecars = len(pod.status.container_statuses) > 1
+    return pod.status.phase in ("Succeeded", "Failed") or (has_sidecars and has_ended_by_itself(pod, CONTAINER))
 
 
-def progress(pod: Pod) -> Queued | Running:
+def has_ended_by_itself(pod: Pod, container: str) -> bool:
+    """For a Pod that lives on. If the Pod is being stopped, only its last status will say why."""
+    end = pod.status_of(container).state.terminated
+    return end is not None and not pod.metadata.deletion_timestamp and not _was_overdue(pod, end)
+
+
+def is_withdrawn(pod: Pod) -> bool:
+    """Whether it was stopped, and its Job will not count it: so the Job was suspended, or else deleted.
+
+    The Job controller takes its finalizer off a Pod before deleting it. A Pod that others delete keeps it to its end.
+    """
+    is_let_go = pod.metadata.deletion_timestamp is not None and _COUNTED_BY_JOB not in pod.metadata.finalizers
+    return is_let_go and of_pod(pod).cause == "cancelled"
+
+
+def progress(pod: Pod, container: str = CONTAINER) -> Queued | Running:
     """For a Pod that has not ended. A reason is something that keeps it from starting."""
-    main = pod.main
+    main = pod.status_of(container)
     if pod.status.phase not in _PHASES:
         note_unknown(f"Kubernetes shows a Pod in the unknown phase {pod.status.phase!r}")
     if stage := main.state.running or main.state.terminated:
         return Running(_seconds(stage.started_at), pod.spec.node_name or None, main.restart_count)
     if unscheduled := pod.status.condition("PodScheduled", "False"):
         return Queued(told(unscheduled.reason, unscheduled.message))
-    for container in (*pod.status.init_container_statuses, main):
-        if (waiting := container.state.waiting) and waiting.reason not in _ROUTINE_WAITS:
+    for each in (*pod.status.init_container_statuses, main):
+        if (waiting := each.state.waiting) and waiting.reason not in _ROUTINE_WAITS:
             return Queued(told(waiting.reason, waiting.message), main.restart_count)
     return Queued()
 
 
-def of_pod(pod: Pod, obstacle: str | None = None) -> Outcome:
+def of_pod(pod: Pod, obstacle: str | None = None, container: str = CONTAINER) -> Outcome:
     """For a Pod as it was first seen ended or gone. `obstacle` is what last kept it from starting."""
-    end = pod.main.state.terminated or pod.main.last_state.terminated or Stage()
-    since = _seconds(end.started_at or (pod.main.state.running or pod.main.last_state.running or end).started_at)
+    main = pod.status_of(container)
+    end = main.state.terminated or main.last_state.terminated or Stage()
+    since = _seconds(end.started_at or (main.state.running or main.last_state.running or end).started_at)
     started = since is not None or bool(end.exit_code is not None and end.reason in ("Completed", "Error", "OOMKilled"))
+    obstacle = obstacle or _last_wait(main)
     cause, certainty, text = _from_outside(pod, end, started, obstacle) or _from_container(pod, end)
     exit_code = None if end.reason == "ContainerStatusUnknown" else end.exit_code
     return Outcome(
@@ -53,7 +71,7 @@ def of_pod(pod: Pod, obstacle: str | None = None) -> Outcome:
         started_at=since,
         ended_at=_seconds(end.finished_at),
         node=pod.spec.node_name or None,
-        granted=resources_of(pod.spec),
+        granted=resources_of(pod.spec.container(container), pod.spec.active_deadline_seconds),
     )
 
 
@@ -85,9 +103,11 @@ def _from_outside(pod: Pod, end: Stage, started: bool, obstacle: str | None) -> 
     if status.reason == "Evicted" and (pressure := _PRESSURE.search(status.message)):
         return "memory" if pressure[1] == "memory" else "disk", "probable", said
     if status.reason == "DeadlineExceeded":
-        if not started and (obstacle := obstacle or _last_wait(pod)):
+        if not started and obstacle:
             return "rejected", "certain", f"its walltime passed before it could start: {obstacle}"
-        return "walltime", "certain", said
+        if not started or _was_overdue(pod, end) or not (end.finished_at and status.start_time):
+            return "walltime", "certain", said
+        return None  # it ended in time, and only a sidecar ran on
     if _NODE_TROUBLES.fullmatch(status.reason):
         return "node_failure", "certain", said
     if disruption := status.condition("DisruptionTarget"):
@@ -117,8 +137,14 @@ def _from_container(pod: Pod, end: Stage) -> Verdict:
     return "lost", "certain", told("it is gone, and recorded no exit", end.message)
 
 
-def _last_wait(pod: Pod) -> str | None:
-    waiting = pod.main.state.waiting or pod.main.last_state.waiting
+def _was_overdue(pod: Pod, end: Stage) -> bool:
+    """Both times are from the node's clock."""
+    start, deadline = pod.status.start_time, pod.spec.active_deadline_seconds
+    return bool(start and deadline and end.finished_at and end.finished_at.timestamp() >= start.timestamp() + deadline)
+
+
+def _last_wait(container: ContainerStatus) -> str | None:
+    waiting = container.state.waiting or container.last_state.waiting
     return told(waiting.reason, waiting.message) if waiting and waiting.reason not in _ROUTINE_WAITS else None
 
 

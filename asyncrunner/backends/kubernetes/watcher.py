@@ -9,8 +9,10 @@ import re
 import time
 from collections import defaultdict
 
+from msgspec.structs import replace
+
 from asyncrunner.backends.base import Ended, Observation, Over, Queued, Receipt, Report, Running, TwinWatch, Unreachable
-from asyncrunner.backends.kubernetes import obstacles, verdict
+from asyncrunner.backends.kubernetes import limits, obstacles, suspension, verdict
 from asyncrunner.backends.kubernetes.api import Api, pods_of
 from asyncrunner.backends.kubernetes.manifest import KEY_LABEL, job_name
 from asyncrunner.backends.kubernetes.mirror import Mirror
@@ -23,6 +25,7 @@ from asyncrunner.model.units import format_duration
 WATCH_LAG = 3  # seconds by which one watch may trail the other, or a request
 POLLS_PER_LOOK = 40  # at the attempts that have not started, and at the Events that say why
 _IMAGE_TROUBLE = re.compile("ErrImage|ImagePull")
+_SUSPENDED = Evidence("job", "it was suspended while it ran")
 
 
 class Trace:
@@ -32,6 +35,7 @@ class Trace:
         self.job: Job | None = None
         self.pods: dict[str, Pod] = {}  # by uid. There is one, unless the Job controller has slipped
         self.outcome: Outcome | None = None
+        self.withdrawal: Outcome | None = None  # of a Pod whose Job was suspended or deleted, until we know which
         self.obstacle: str | None = None
         self.is_swept = False  # all has been deleted that we may delete
 
@@ -116,7 +120,9 @@ class Watcher:
         trace = self.traces[key := pod.metadata.labels.get(KEY_LABEL, "")]
         # Judged at first sight: it may be deleted within the second, and would then look cancelled.
         # One that is merely missing from a new list comes with an old status, and its Job knows better.
-        if trace.outcome is None and (verdict.has_ended(pod) or (is_gone and pod.metadata.deletion_timestamp)):
+        if trace.outcome is None and verdict.is_withdrawn(pod):
+            trace.withdrawal = verdict.of_pod(pod)
+        elif trace.outcome is None and (verdict.has_ended(pod) or (is_gone and pod.metadata.deletion_timestamp)):
             trace.outcome = verdict.of_pod(pod, trace.obstacle)
         if is_gone:
             trace.pods.pop(pod.metadata.uid, None)
@@ -143,7 +149,7 @@ class Watcher:
         if any(isinstance(task.shown, Running) for task in self._tasks.values()):
             self._last_ran = now
         for key, trace in self.traces.items():
-            if key not in self._tasks and trace.job and trace.job.spec.suspend:
+            if key not in self._tasks and trace.job and (trace.job.spec.suspend or suspension.queue_of(trace.job)):
                 report.strays.append((key, Receipt(job_name(key))))
 
     def _is_unexplained(self, key: str) -> bool:
@@ -151,6 +157,8 @@ class Watcher:
 
     async def _observe(self, key: str) -> Observation | None:
         task, trace, now = self._tasks[key], self.traces[key], time.time()
+        if trace.withdrawal:
+            await self._explain_withdrawal(key, trace)
         live = [pod for pod in trace.pods.values() if not verdict.has_ended(pod)]
         if trace.job is None and not live and not any(pod.metadata.owner_references for pod in trace.pods.values()):
             if trace.outcome:
@@ -168,8 +176,25 @@ class Watcher:
                 self._last_ran = now
                 return seen
             return self._stalled(task, trace, seen.reason or obstacles.warning_for(live[0], self._warnings))
-        assert trace.job
-        if outcome := verdict.of_job(trace.job):
+        if trace.job is None:  # its Pod has ended, and is about to go too
+            return None
+        return await self._without_pod(key, trace.job)
+
+    async def _explain_withdrawal(self, key: str, trace: Trace) -> None:
+        """A suspended Job is given up at once. If it were resumed, the same attempt would start again in a new Pod."""
+        # The server is asked, since the watch of Jobs may not have brought a deletion yet.
+        is_suspended = _is_kept(trace.job) and _is_kept(await self._api.get(Job, f"jobs/{job_name(key)}"))
+        assert trace.withdrawal
+        if is_suspended:
+            if trace.withdrawal.started:  # else nothing is lost, and it can wait to be resumed
+                trace.outcome = replace(trace.withdrawal, cause="preempted", evidence=(_SUSPENDED,))
+            trace.withdrawal = None
+        elif all(map(verdict.has_ended, trace.pods.values())):
+            trace.outcome, trace.withdrawal = trace.outcome or trace.withdrawal, None
+
+    async def _without_pod(self, key: str, job: Job) -> Observation | None:
+        task, trace = self._tasks[key], self.traces[key]
+        if outcome := verdict.of_job(job):
             if not self._has_waited(key, task):
                 return None
             # A command that traps SIGTERM and exits 0 completes its Job too.
@@ -177,9 +202,16 @@ class Watcher:
                 stopped = Evidence("event", "its Pod was told to stop, and was gone before it could be seen why")
                 return Over(Outcome(cause="cancelled", certainty="probable", evidence=(stopped,)))
             return Over(outcome)
-        if trace.job.spec.suspend and now - task.waiting_since > WATCH_LAG:
-            return Queued("suspended")
-        return self._stalled(task, trace, self._warnings.get(trace.job.metadata.uid))
+        if job.spec.suspend:
+            if not suspension.is_as_created(job) and job_name(key) in await self._stopped_jobs():
+                return Over(Outcome(cause="preempted", evidence=(_SUSPENDED,)))
+            trace.obstacle = task.stalled_since = None
+            is_our_hold = suspension.is_held(job) and time.time() - task.waiting_since <= WATCH_LAG
+            return Queued(None if is_our_hold else suspension.reason(job))
+        warning = self._warnings.get(job.metadata.uid)
+        if warning and limits.forbid_for_good(warning):
+            return Over(refusal("pod", limits.with_advice(warning), limits.named_in(warning, task.batch.request)))
+        return self._stalled(task, trace, warning)
 
     def _has_waited(self, key: str, task: _Task) -> bool:
         task.in_doubt_since = task.in_doubt_since or time.time()
@@ -206,14 +238,15 @@ class Watcher:
             if not _IMAGE_TROUBLE.match(trace.obstacle or ""):  # which shows no reason between two tries
                 trace.obstacle = task.stalled_since = None
             return Queued(trace.obstacle)
-        is_crowded = obstacles.may_be_crowding(obstacle)
+        is_crowded = limits.may_be_crowding(obstacle)
         # While our own attempts take up room, this one may only have to wait its turn.
         is_our_crowd = is_crowded and now - self._last_ran < 2 * POLLS_PER_LOOK * self._settings.poll
-        if is_our_crowd or is_crowded != obstacles.may_be_crowding(trace.obstacle or ""):
+        if is_our_crowd or is_crowded != limits.may_be_crowding(trace.obstacle or ""):
             task.stalled_since = None
         trace.obstacle, task.stalled_since = obstacle, task.stalled_since or now
         if patience and now - task.stalled_since >= patience and not obstacle.startswith("SchedulingGated"):
-            trace.outcome = refusal("pod", f"it could not start within {format_duration(patience)}: {obstacle}")
+            why = f"it could not start within {format_duration(patience)}: {obstacle}"
+            trace.outcome = refusal("pod", why, limits.named_in(obstacle, task.batch.request))
             return Over(trace.outcome)
         return Queued(obstacle)
 
@@ -228,3 +261,7 @@ class Watcher:
         if isinstance(seen, Ended):
             del self._tasks[key]
             self.traces.pop(key)
+
+
+def _is_kept(job: Job | None) -> bool:
+    return job is not None and job.metadata.deletion_timestamp is None
