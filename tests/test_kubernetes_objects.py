@@ -67,6 +67,16 @@ def test_a_deadline_that_passes_for_want_of_an_image_is_no_lack_of_time():
     assert (outcome.cause, outcome.started) == ("rejected", False)
 
 
+@pytest.mark.parametrize(
+    ("case", "cause"),
+    [("success", None), ("evicted-api-trap-exit-0", "preempted"), ("pod-deleted-trap-exit-0", "cancelled")],
+)
+def test_a_deadline_that_only_a_sidecar_passes_changes_no_verdict(case, cause):
+    pod = captured(case, reason="DeadlineExceeded", startTime="2020-01-01T00:00:00Z")
+    pod.spec.active_deadline_seconds = 10**9
+    assert verdict.of_pod(pod).cause == cause
+
+
 def test_a_container_that_could_not_start_did_not_do_so_in_1970():
     assert verdict.of_pod(captured("bad-command")).started_at is None
 

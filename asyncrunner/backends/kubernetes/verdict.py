@@ -105,9 +105,8 @@ def _from_outside(pod: Pod, end: Stage, started: bool, obstacle: str | None) -> 
     if status.reason == "DeadlineExceeded":
         if not started and obstacle:
             return "rejected", "certain", f"its walltime passed before it could start: {obstacle}"
-        if not started or _was_overdue(pod, end) or not (end.finished_at and status.start_time):
+        if not started or _was_overdue(pod, end):  # else it ended in time, and only a sidecar ran on
             return "walltime", "certain", said
-        return None  # it ended in time, and only a sidecar ran on
     if _NODE_TROUBLES.fullmatch(status.reason):
         return "node_failure", "certain", said
     if disruption := status.condition("DisruptionTarget"):
@@ -138,9 +137,11 @@ def _from_container(pod: Pod, end: Stage) -> Verdict:
 
 
 def _was_overdue(pod: Pod, end: Stage) -> bool:
-    """Both times are from the node's clock."""
+    """By the node's clock alone. Where a time is missing, the Pod's own reason stands."""
     start, deadline = pod.status.start_time, pod.spec.active_deadline_seconds
-    return bool(start and deadline and end.finished_at and end.finished_at.timestamp() >= start.timestamp() + deadline)
+    if not (start and deadline and end.finished_at):
+        return pod.status.reason == "DeadlineExceeded"
+    return end.finished_at.timestamp() >= start.timestamp() + deadline
 
 
 def _last_wait(container: ContainerStatus) -> str | None:
