@@ -17,7 +17,7 @@ from kubernetes_asyncio.client import Configuration
 from kubernetes_asyncio.client.rest import RESTClientObject
 from kubernetes_asyncio.config import incluster_config
 
-from asyncrunner.backends.base import Misconfigured, Unreachable
+from asyncrunner.backends.base import Busy, Misconfigured, Refusal, Unreachable
 from asyncrunner.backends.kubernetes.manifest import KEY_LABEL
 from asyncrunner.backends.kubernetes.objects import Page, Pod
 from asyncrunner.backends.meter import timed_call
@@ -52,6 +52,16 @@ class Denied(Exception):
             return Misconfigured("Kubernetes does not accept the credentials; log in again, or check `kubeconfig`")
         return Unreachable(f"Kubernetes answered {self.status}: {self}")
 
+    def of_job_creation(self) -> Exception:
+        """What it means when a Job is not created. A quota, a lack of rights and a site's policy all come as 403."""
+        if self.status == 404:
+            return Misconfigured(f"{self}; check the backend's `namespace`")
+        if self.status == 429 or self.reason == "Conflict" or "exceeded quota" in str(self):
+            return Busy(str(self))
+        if self.status in (400, 403, 413, 422) and not self.is_for_lack_of_rights:
+            return Refusal("kubernetes", str(self)[:1000])
+        return self.as_outage()
+
 
 class _Session:
     def __init__(self, configuration: Configuration, namespace: str) -> None:
@@ -60,6 +70,8 @@ class _Session:
         if not getproxies().keys() & {"http", "https"}:
             # Or aiohttp looks for a proxy and a .netrc at each request, each time on a thread.
             configuration.trust_env = False
+        # Python 3.13 demands key identifiers, which older clusters lack. The chain and the name are still checked.
+        configuration.disable_strict_ssl_verification = True
         self.client = RESTClientObject(configuration)
         self.opened_at = time.time()
         self.users = 0
