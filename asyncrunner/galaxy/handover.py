@@ -65,6 +65,12 @@ def destination_for(name: str | None, params: dict[str, Any], backend: str | Non
     )
 
 
+def fit_for_arrays(script: str) -> str:
+    """Galaxy's job script, reading only its own task's memory from Slurm. Before 26 it asks even if it was told."""
+    question = 'scontrol -do show job "$SLURM_JOB_ID"'
+    return script.replace(f"`{question} |", f'`{question} | grep "^JobId=$SLURM_JOB_ID " |', 1)
+
+
 def job_for(name: str, tool_id: str, user: str | None, destination: Destination, files: Files) -> Job:
     return Job(
         name=name,

@@ -32,7 +32,8 @@ _GIVEN_UP = ("deleting", "deleted", "stop", "stopped")
 class _Job(AsynchronousJobState):  # type: ignore[misc]
     def __init__(self, wrapper: Any, name: str, settings: Any) -> None:
         folder = os.path.abspath(wrapper.working_directory)
-        super().__init__(wrapper, wrapper.job_destination, files_dir=folder, job_id=name)
+        # By name, since Galaxy 26 has changed their order.
+        super().__init__(job_wrapper=wrapper, job_destination=wrapper.job_destination, files_dir=folder, job_id=name)
         self.files = Files(
             folder, self.job_file, os.path.abspath(self.exit_code_file), self.output_file, self.error_file
         )
@@ -82,7 +83,7 @@ class SidecarRunner(AsynchronousJobRunner):  # type: ignore[misc]
         attempt = 1 + sum(each.state == model.Job.states.RESUBMITTED for each in stored.state_history)
         job = _Job(wrapper, f"{self._prefix}{wrapper.get_id_tag()}-{attempt}", self.runner_params)
         script = self.get_job_file(wrapper, exit_code_path=job.files.exit_code, shell=wrapper.shell)
-        self.write_executable_script(job.job_file, script, job_io=wrapper.job_io)
+        self.write_executable_script(job.job_file, handover.fit_for_arrays(script), job_io=wrapper.job_io)
         # Galaxy forgets the rules of a destination that a function built, such as TPV's, when it restarts.
         stored.destination_params = (stored.destination_params or {}) | {_RULES_PARAM: job.job_destination.resubmit}
         wrapper.set_external_id(job.job_id, stored)  # first, so that after a crash the same name is submitted

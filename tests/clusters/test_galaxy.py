@@ -4,9 +4,10 @@ import json
 from pathlib import Path
 
 import pytest
+from ruamel.yaml import YAML
 
 from tests.support.beds import ROOT
-from tests.support.galaxy_site import Site, installed_python
+from tests.support.galaxy_site import VERSION, Site, installed_python
 from tests.support.helpers import cli_json, hold_memory, lines_of, sidecar, wait_for, write
 
 
@@ -15,12 +16,30 @@ def cluster(second_cluster):
     return second_cluster
 
 
+def without_tpv(job_conf):
+    """The same sizes as static destinations. An older Galaxy resubmits a job only once through a dynamic one."""
+    environments = {
+        f"m{size}": {
+            "runner": "asyncrunner",
+            "nativeSpecification": f"--mem={size} --time=10",
+            "embed_metadata_in_job": False,
+            "resubmit": [{"condition": "memory_limit_reached", "environment": f"m{2 * size}"}] * (size < 800),
+        }
+        for size in (100, 200, 400, 800)
+    }
+    return job_conf | {"execution": {"default": "m100", "environments": environments}}
+
+
 @pytest.fixture
 def galaxy(cluster):
     site = Site(cluster.folder, installed_python())
     for name in ("job_conf.yml", "tpv.yml"):
         example = (ROOT / "examples/galaxy" / name).read_text()
         write(site.folder / name, example.replace("/srv/galaxy", str(site.folder)))
+    if VERSION < "26.1":
+        write(
+            site.folder / "job_conf.yml", json.dumps(without_tpv(YAML(typ="safe").load(site.folder / "job_conf.yml")))
+        )
     write("asyncrunner.yaml", json.dumps({"backends": {"hpc": cluster.backend()}}))
     return site
 

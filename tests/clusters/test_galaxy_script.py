@@ -9,11 +9,17 @@ from asyncrunner import Runner
 from asyncrunner.galaxy import handover
 from tests.support.helpers import write
 
+# As Galaxy's does before version 26, it asks Slurm whether or not it was told.
+SCRIPT = r"""#!/bin/sh
+[ -z "$SLURM_JOB_ID" ] || GALAXY_MEMORY_MB=`scontrol -do show job "$SLURM_JOB_ID" | grep -o ' Mem=[0-9]*' | cut -c6-`
+echo "$GALAXY_MEMORY_MB"
+"""
+
 
 async def told(bed, params):
     """To each of two jobs, which go in one batch."""
     folder, destination = str(bed.folder), handover.destination_for("d", params, None, reruns=0)
-    os.chmod(script := write(f"{folder}/script", '#!/bin/sh\necho "$GALAXY_MEMORY_MB"'), 0o755)
+    os.chmod(script := write(f"{folder}/script", handover.fit_for_arrays(SCRIPT)), 0o755)
     files = [handover.Files(folder, script, *(f"{folder}/{n}.{end}" for end in ("ec", "o", "e"))) for n in range(2)]
     async with Runner(bed.config()) as runner:
         await runner.submit_many(handover.job_for(each.stdout, "t", None, destination, each) for each in files)

@@ -11,7 +11,11 @@ from pathlib import Path
 from tests.support.beds import ROOT, SETTINGS
 from tests.support.helpers import wait_for, write
 
-PACKAGES = ["galaxy-app==26.1.2", "total-perspective-vortex==3.3.0"]
+VERSION = os.environ.get("GALAXY") or "26.1.2"  # can be given to make, as in GALAXY=25.1.3
+# galaxy-app would take the newest of each, whatever its own version.
+PARTS = ("app", "auth", "config", "data", "files", "job-execution", "job-metrics", "navigation", "objectstore")
+PARTS += ("schema", "tool-shed-schema", "tool-util", "tool-util-models", "tours", "util", "web-framework", "web-stack")
+PACKAGES = [*(f"galaxy-{part}=={VERSION}" for part in PARTS), "total-perspective-vortex==3.3.0"]
 HOME = Path(f"{SETTINGS['TESTBED_DIR']}-galaxy")
 
 TOOL = """<tool id="shell" name="shell" version="1" profile="24.0">
