@@ -151,6 +151,78 @@ async def test_a_function_is_carried_over_once_it_no_longer_needs_galaxy():
     assert not Path("ran").exists()
 
 
+CLI = """runners:
+  cli: {load: "galaxy.jobs.runners.cli:ShellJobRunner"}
+execution:
+  default: far
+  environments:
+    far: &far
+      runner: cli
+      shell_plugin: ParamikoShell
+      shell_hostname: login.example.org
+      shell_username: galaxy
+      shell_port: "2222"
+      shell_private_key: /keys/id
+      shell_password: hunter2
+      job_plugin: Slurm
+      job_time: "2:00"
+      job_ncpus: 4
+      job_partition: main
+      job_--mem: 8G
+      job_-A: lab
+      job_--exclusive:
+      job_unknown: 1
+    same_host: {<<: *far, job_partition: long}
+    other_host: {runner: cli, job_plugin: Slurm, shell_plugin: SecureShell, shell_hostname: me@other}
+    here: {runner: cli, job_plugin: Slurm, job_--mem=1G: ""}
+"""
+
+
+async def test_the_cli_runner_for_slurm_becomes_a_backend_for_each_host():
+    text = import_job_conf(write("c.yml", CLI))
+    ours = YAML(typ="safe").load(text)
+    assert ours["backends"] == {
+        "cli": {
+            "type": "slurm",
+            "ssh": {"host": "login.example.org", "user": "galaxy", "port": 2222, "key": "/keys/id"},
+        },
+        "cli-2": {"type": "slurm", "ssh": {"host": "other", "user": "me"}},
+        "cli-3": {"type": "slurm"},
+    }
+    assert [each["backend"] for each in ours["destinations"].values()] == ["cli", "cli", "cli-2", "cli-3"]
+    assert ours["destinations"]["far"]["params"] == {"partition": "main", "account": "lab", "exclusive": True}
+    assert ours["destinations"]["here"]["memory"] == "1G"
+    [attempt] = (await dry_run(job(), [], imported("c.yml"))).attempts
+    assert (attempt.cores, attempt.memory_mb, attempt.walltime_s) == (4, 8192, 120)
+    assert [word in text for word in ("out: shell_password", "out: job_unknown", "hunter2")] == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("runner", "params", "words"),
+    [
+        ({"load": "drmaa"}, {"nativeSpecification": "-l h_vmem=4G -pe smp 4"}, "DRMAA"),
+        ({"load": "drmaa"}, {"nativeSpecification": "-q long -n 4 -M 4000"}, "DRMAA"),
+        ({"load": "drmaa", "drmaa_library_path": "/opt/pbs/lib/libdrmaa.so"}, {}, "DRMAA"),
+        ({"load": "drmaa", "drmaa_library_path": "/usr/lib/slurm-drmaa/lib/libdrmaa.so"}, {}, None),
+        ({"load": "drmaa"}, {"nativeSpecification": "-n 4 --mem=4000"}, None),
+        ({"load": "drmaa"}, {"nativeSpecification": "-p main"}, None),
+        ({"load": "cli"}, {"job_plugin": "LSF", "job_memory": 4000}, "job_plugin is LSF"),
+        ({"load": "cli"}, {"job_plugin": "Slurm", "shell_plugin": "SecureShell", "shell_port": "x"}, "port"),
+        ({"load": "pbs"}, {"Resource_List": "walltime=1:00:00"}, "no backend like"),
+        ({"load": "univa"}, {"nativeSpecification": "-q long"}, "no backend like"),
+        ({"load": "pulsar"}, {"url": "https://pulsar.example.org"}, "no backend like"),
+    ],
+)
+async def test_what_went_to_another_scheduler_runs_neither_here_nor_on_slurm(runner, params, words):
+    runners = {"r": runner | {"load": f"galaxy.jobs.runners.{runner['load']}:Runner"}}
+    write("c.yml", json.dumps({"runners": runners, "execution": {"environments": {"a": {"runner": "r", **params}}}}))
+    record, text = await dry_run(job(), [], imported("c.yml")), Path("asyncrunner.yaml").read_text()
+    if words:
+        assert (record.attempts, words in record.reason, "NOT CARRIED OVER" in text) == ([], True, True)
+    else:
+        assert (record.state, "type: slurm" in text, "NOT CARRIED OVER" in text) == ("succeeded", True, False)
+
+
 def macros(definitions, body=""):
     return f"<job_conf>\n<macros>{definitions}</macros>{body}</job_conf>"
 
@@ -188,13 +260,21 @@ async def test_a_file_that_cannot_be_read(text, line, words):
 
 def test_text_stays_text():
     text = AWKWARD_TEXT + "\u2028\x85😀 # {a: b}"
-    own = {"runner": "r", text: 1, "env": [{"execute": text}], "resubmit": [{"condition": text}]}
+    own = {
+        "runner": "r",
+        text: 1,
+        "limits_memory": "1Gi",
+        "env": [{"execute": text}],
+        "resubmit": [{"condition": text}],
+    }
     conf = {"runners": {"r": {"load": text}}, "execution": {"environments": {text: own}}}
     with open("conf.yml", "w") as file:
         YAML(typ="safe").dump(conf, file)
     printed = import_job_conf("conf.yml")
     assert printed.replace("\n", "").isprintable()
-    assert YAML(typ="safe").load(printed)["destinations"] == {text: {"backend": "r", "setup": [text], "resubmit": []}}
+    assert YAML(typ="safe").load(printed)["destinations"] == {
+        text: {"backend": "r", "memory": "1G", "setup": [text], "resubmit": []}
+    }
 
 
 @pytest.mark.skipif(not OUTSIDE_FILES.is_dir(), reason=f"the public job_conf files are not in {OUTSIDE_FILES}")
@@ -212,7 +292,7 @@ NAMES = st.sampled_from(["a", "b", "007", "no", "é <&> \"'"])
 VALUES = st.sampled_from(["4G", "512", "--mem=1G -t 2:00", "--x='", "true", "a: b", "$HOME", "1 +", "0"])
 PARAMS = ["nativeSpecification", "request_memory", "limits_memory", "k8s_affinity", "enabled", "function", "rank"]
 CONDITIONS = st.sampled_from(["attempt < 3", "any_failure", "walltime_reached", "x", "(", "1 / (attempt - 1)"])
-RUNNERS = ["slurm", "condor", "kubernetes", "local", "pbs"]
+RUNNERS = ["slurm", "condor", "kubernetes", "local", "pbs", "drmaa", "cli"]
 DESTINATIONS = st.fixed_dictionaries(
     {
         "id": NAMES,

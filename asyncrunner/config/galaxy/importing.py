@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,10 @@ from asyncrunner.config.resolvers import ARGUMENTS
 from asyncrunner.config.rules import read_rule
 from asyncrunner.config.text_file import TextFile
 from asyncrunner.model.errors import InputError
-from asyncrunner.model.settings import BackendSettings, KubernetesSettings
+from asyncrunner.model.settings import KubernetesSettings
 from asyncrunner.model.units import format_duration
+
+_Backends = dict[str, tuple[dict[str, Any], list[str]]]  # by name: its keys, and comments
 
 
 def import_job_conf(path: str | os.PathLike[str]) -> str:
@@ -38,27 +41,50 @@ def _lines(conf: JobConf) -> Iterator[str]:
     yield from comments(
         f"Left out: the limit {kind}. See `max_active`, `walltime` and `limits`." for kind in conf.limits
     )
-    used = [each.runner for each in conf.environments.values() if not each.is_dynamic]
-    settings = {}
+    found: _Backends = {}
+    destinations = list(_destinations(conf, found))
+    for name in conf.runners:  # a rule function may name one that no destination does
+        try:
+            found[name] = found.get(name) or backend_for(conf, name, {})
+        except InputError as error:
+            yield from comments([f"NOT CARRIED OVER: the runner {name} ({error})."])
     yield "backends:"
-    for name in dict.fromkeys([*used, *(name for name, runner in conf.runners.items() if runner.backend_type)]):
-        backend, notes = backend_for(conf, name)
-        settings[name] = read_backend(backend, Path())
+    for name, (backend, notes) in found.items():
         yield from entry(name, backend, "  ", notes)
     if conf.default and conf.members(conf.default):
         yield from entry("default", conf.default)
     yield "destinations:"
+    yield from destinations
+    yield from _tools(conf)
+
+
+def _destinations(conf: JobConf, found: _Backends) -> Iterator[str]:
     for each in conf.environments.values():
-        notes = []
-        keys = _dynamic(conf, each, notes) if each.is_dynamic else _static(conf, each, settings[each.runner], notes)
+        notes: list[str] = []
+        keys = _dynamic(conf, each, notes) if each.is_dynamic else _static(conf, each, found, notes)
         keys["tags"] = [tag for tag in each.tags if tag not in conf.environments]
         notes += [f"Left out: the tag {tag}, which is also an id." for tag in each.tags if tag in conf.environments]
         keys = {key: value for key, value in keys.items() if value} | {"resubmit": list(_rules(conf, each, notes))}
         yield from entry(each.id, keys, "  ", notes)
-    yield from _tools(conf)
 
 
-def _static(conf: JobConf, each: Environment, settings: BackendSettings, notes: list[str]) -> dict[str, Any]:
+def _add_backend(conf: JobConf, each: Environment, found: _Backends) -> str:
+    """Its name, which is the runner's. The CLI runner may lead to several hosts, so those are numbered."""
+    backend, notes = backend_for(conf, each.runner, each.params)
+    numbered = (name for n in count(2) if (name := f"{each.runner}-{n}") not in conf.runners)
+    name = each.runner
+    while found.setdefault(name, (backend, []))[0] != backend:
+        name = next(numbered)
+    found[name][1].extend(note for note in notes if note not in found[name][1])
+    return name
+
+
+def _static(conf: JobConf, each: Environment, found: _Backends, notes: list[str]) -> dict[str, Any]:
+    try:
+        backend = _add_backend(conf, each, found)
+    except InputError as error:
+        return _refusing(str(error), notes)
+    settings = read_backend(found[backend][0], Path())
     try:
         translation = translate(settings, inherited_params(conf, each.runner) | each.params)
         params = backends.read_params(settings, translation.params)
@@ -77,7 +103,7 @@ def _static(conf: JobConf, each: Environment, settings: BackendSettings, notes: 
     if params.memory_per_core_mb:
         options["mem-per-cpu"] = _size(params.memory_per_core_mb)
     return {
-        "backend": each.runner,
+        "backend": backend,
         "cores": request.cores,
         "memory": _size(request.memory_mb),
         "walltime": request.walltime_s and format_duration(request.walltime_s),

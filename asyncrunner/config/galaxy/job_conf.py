@@ -22,9 +22,14 @@ class Runner(Struct, frozen=True):
     params: dict[str, Any]
 
     @property
+    def module(self) -> str:
+        """Of a stock runner, as in `slurm` or `cli`."""
+        return re.sub(r"^galaxy\.jobs\.runners\.|:.*", "", self.load)
+
+    @property
     def backend_type(self) -> str | None:
         """If it is a stock runner for a scheduler that we have."""
-        return TYPE_OF_RUNNER.get(re.sub(r"^galaxy\.jobs\.runners\.|:.*", "", self.load))
+        return TYPE_OF_RUNNER.get(self.module)
 
 
 class Environment(Struct, kw_only=True):

@@ -17,7 +17,8 @@ TYPE_OF_RUNNER = {
 
 def translate(settings: BackendSettings, params: Mapping[str, Any]) -> Translation:
     """Raises InputError only for a value that was meant for the scheduler, and that it could not take either."""
-    given = {key: value for key, value in params.items() if value not in (None, "")}
+    # The CLI runner's `job_--exclusive` needs no value.
+    given = {key: value for key, value in params.items() if value not in (None, "") or key.startswith("job_-")}
     match settings:
         case SlurmSettings():
             return slurm.translate(given)

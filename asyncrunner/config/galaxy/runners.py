@@ -1,10 +1,11 @@
 """A job_conf's runner, as one of our backends."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 from asyncrunner.config.backends import read_backend
-from asyncrunner.config.galaxy import kubernetes, slurm
+from asyncrunner.config.galaxy import cli_runner, kubernetes, slurm
 from asyncrunner.config.galaxy.job_conf import JobConf, Runner
 from asyncrunner.model.errors import InputError
 
@@ -12,16 +13,26 @@ _SETTINGS = {
     "local": {"workers": "max_active"},
     "kubernetes": {"k8s_namespace": "namespace", "k8s_config_path": "kubeconfig"},
 }
+# Grid Engine, PBS and LSF have no long options, and none has a -p that takes a name.
+_SBATCH_OPTION = re.compile(r"(^|\s)(--|-p\s*)[a-z]", re.I)
 
 
-def backend_for(conf: JobConf, name: str) -> tuple[dict[str, Any], list[str]]:
-    """Its keys, and comments."""
+def backend_for(conf: JobConf, name: str, params: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Its keys and comments, for a destination with these params. Raises InputError if we have no such backend."""
     runner = conf.runners.get(name, Runner(name, {}))
+    if runner.module == "cli":
+        return cli_runner.backend_for(params)
     kind, notes = runner.backend_type, []
+    if runner.module == "drmaa" and not _leads_to_slurm(conf, name):
+        raise InputError(
+            "nothing shows that its DRMAA runner leads to Slurm; if it does, import a copy of the job_conf that loads "
+            "galaxy.jobs.runners.slurm:SlurmJobRunner"
+        )
     if kind is None:
-        kind = _guess({key for each in conf.environments.values() if each.runner == name for key in each.params})
         is_ours = str(runner.load).startswith("asyncrunner.")
         lack = "the sidecar's own config has its backend" if is_ours else f"there is no backend like {runner.load}"
+        if not (kind := _guess(conf, name)):
+            raise InputError(lack)
         notes.append(f"NOT CARRIED OVER: {lack}. Its jobs go to this one instead.")
     backend: dict[str, Any] = {"type": kind}
     rest = {key: value for key, value in runner.params.items() if key not in inherited_params(conf, name)}
@@ -43,10 +54,21 @@ def inherited_params(conf: JobConf, name: str) -> dict[str, Any]:
     return {key: value for key, value in params.items() if key in kubernetes.OF_THE_RUNNER}
 
 
-def _guess(params: set[str]) -> str:
-    """Behind Pulsar, say, the params show which scheduler it is."""
-    if params.intersection(slurm.KEYS):
+def _all_params(conf: JobConf, name: str) -> list[tuple[str, Any]]:
+    return [param for each in conf.environments.values() if each.runner == name for param in each.params.items()]
+
+
+def _leads_to_slurm(conf: JobConf, name: str) -> bool:
+    library = conf.runners[name].params.get("drmaa_library_path") if name in conf.runners else None
+    specifications = [str(value) for key, value in _all_params(conf, name) if key in slurm.KEYS]
+    return "slurm" in str(library).lower() or any(map(_SBATCH_OPTION.search, specifications))
+
+
+def _guess(conf: JobConf, name: str) -> str | None:
+    """Behind Pulsar, say, the params show which scheduler it is. Never local: that would run a cluster's jobs here."""
+    keys = {key for key, _ in _all_params(conf, name)}
+    if _leads_to_slurm(conf, name):
         return "slurm"
-    if any(key.removeprefix("submit_") in ("request_memory", "request_cpus") for key in params):
+    if any(key.removeprefix("submit_") in ("request_memory", "request_cpus") for key in keys):
         return "htcondor"
-    return "kubernetes" if params & {"requests_memory", "limits_memory"} else "local"
+    return "kubernetes" if keys & {"requests_memory", "limits_memory"} else None

@@ -1,4 +1,4 @@
-"""The native specification of Galaxy's Slurm and DRMAA runners, which is a line of sbatch's options."""
+"""sbatch's options in Galaxy: the Slurm and DRMAA runners' native specification, or the CLI runner's job_* params."""
 
 import re
 import shlex
@@ -12,10 +12,13 @@ from asyncrunner.config.galaxy.translation import NOT_FOR_THE_SCHEDULER, Transla
 from asyncrunner.model.errors import InputError, under
 
 KEYS = ("nativeSpecification", "native_specification", "submit_native_specification")  # the first one wins
+_CLI_OPTIONS = {"time": "--time", "ncpus": "--cpus-per-task", "partition": "--partition"}
 
 
 def translate(params: dict[str, Any]) -> Translation:
     key = next((key for key in KEYS if key in params), None)
+    if key is None and params.get("job_plugin") == "Slurm":
+        return _of_cli_runner(params)
     result = Translation(
         left_out={
             other: f"{key} comes first" if other in KEYS else NOT_FOR_THE_SCHEDULER for other in params if other != key
@@ -25,22 +28,41 @@ def translate(params: dict[str, Any]) -> Translation:
         return result
     with under(key):
         for name, value in _options(fields.text(params[key])):
-            if any(reserved.startswith(name) for reserved in options.RESERVED):
-                result.left_out[f"--{name}"] = "it is asyncrunner's to set"
-            elif name == "signal" and options.TO_THE_SCRIPT.match(str(value)):
-                result.left_out["--signal"] = "`B:` would signal asyncrunner's script and not the command"
-            else:
-                if name == "time" and re.fullmatch("[0-9]+:[0-9]+", str(value)):
-                    doubt = (
-                        f"--time={value} is hours and minutes to slurm-drmaa and us, but minutes and seconds to sbatch"
-                    )
-                    value = f"{value}:00"
-                    result.doubts[key] = f"{doubt}; write all three parts, as in {value}"
-                seconds = seconds_of(str(value), bare_unit=60) if name == "time" else None
-                result.params[name] = value if seconds is None else f"{seconds}s" if seconds else "0"
+            if name == "time" and re.fullmatch("[0-9]+:[0-9]+", str(value)):
+                doubt = f"--time={value} is hours and minutes to slurm-drmaa and us, but minutes and seconds to sbatch"
+                value = f"{value}:00"
+                result.doubts[key] = f"{doubt}; write all three parts, as in {value}"
+            _add_option(result, name, value)
         _count_tasks_as_cores(result.params)
         options.read_params(result.params)
     return result
+
+
+def _of_cli_runner(params: dict[str, Any]) -> Translation:
+    """It writes a line of #SBATCH for each `job_-x` or `job_--xyz`, and for three names of its own."""
+    result = Translation()
+    for key, value in params.items():
+        name = key.removeprefix("job_")
+        if key.startswith("job_") and (name.startswith("-") or name in _CLI_OPTIONS):
+            with under(key):
+                line = f"{_CLI_OPTIONS.get(name, name)} {'' if value in (None, '') else fields.text(value)}"
+                for option in _options(line):
+                    _add_option(result, *option)
+        elif key != "job_plugin" and not key.startswith("shell_"):  # those say where the scheduler is
+            result.left_out[key] = NOT_FOR_THE_SCHEDULER
+    _count_tasks_as_cores(result.params)
+    options.read_params(result.params)
+    return result
+
+
+def _add_option(result: Translation, name: str, value: str | bool) -> None:
+    if any(reserved.startswith(name) for reserved in options.RESERVED):
+        result.left_out[f"--{name}"] = "it is asyncrunner's to set"
+    elif name == "signal" and options.TO_THE_SCRIPT.match(str(value)):
+        result.left_out["--signal"] = "`B:` would signal asyncrunner's script and not the command"
+    else:
+        seconds = seconds_of(str(value), bare_unit=60) if name == "time" else None
+        result.params[name] = value if seconds is None else f"{seconds}s" if seconds else "0"
 
 
 def _options(line: str) -> Iterator[tuple[str, str | bool]]:

@@ -44,9 +44,12 @@ def _check_runner(conf: JobConf, each: Environment) -> None:
     if not (runner := conf.runners.get(each.runner)):
         problem = f"there is no runner {each.runner!r}; {suggest(each.runner, conf.runners)}"
         conf.note("error", (*each.keys, "runner"), f"{each.subject}: {problem}")
-    elif runner.backend_type and "drmaa" not in runner.load:  # which may lead to any scheduler
+        return
+    is_slurm_by_cli = runner.module == "cli" and each.params.get("job_plugin") == "Slurm"
+    kind = "slurm" if is_slurm_by_cli else runner.backend_type
+    if kind and runner.module != "drmaa":  # which may lead to any scheduler
         with conf.noting((*each.keys, "params"), each.subject, "warning"):
-            for key, doubt in translate(TYPES[runner.backend_type](), each.params).doubts.items():
+            for key, doubt in translate(TYPES[kind](), each.params).doubts.items():
                 raise InputError(doubt, key)
 
 
