@@ -131,7 +131,9 @@ class Monitor(Worker):
         batches = await self._store.batches({key for key, _ in strays}) if strays else {}
         for key, stray in strays:
             if batch := batches.get(key):
-                has_other_id = batch.external_id is not None and stray != Receipt(batch.external_id, batch.cluster)
+                # An HTCondor batch from an earlier release has no schedd stored, so only its id can tell.
+                original = Receipt(batch.external_id or "", batch.cluster or stray.cluster)
+                has_other_id = batch.external_id is not None and stray != original
                 # A Kubernetes twin has the name of the original, and can arrive only once that is gone.
                 if batch.abandoned or has_other_id or batch.ended:
                     await self._backend.discard(key, stray)
