@@ -14,6 +14,10 @@ from tests.support.helpers import column, job, run_one
 BACKEND = {"type": "htcondor", "poll": "1s", "reject_after": "5s"}
 
 
+def cluster_in(constraint):
+    return int(re.match(r"ClusterId == (\d+)", constraint)[1])
+
+
 class Schedd:
     """In place of the backend's commands. It holds the first cluster, and every later one succeeds."""
 
@@ -32,28 +36,37 @@ class Schedd:
         self.calls.append("submit")
         cluster = self.calls.count("submit")
         self.ads[cluster] = {"ClusterId": cluster, KEY_ATTRIBUTE: batch.key, "JobStatus": Status.HELD}
-        return str(cluster), len(self.log)
+        return str(cluster)
 
-    async def act(self, tool, constraint):
-        cluster = int(re.match(r"ClusterId == (\d+)", constraint)[1])
-        if tool == "condor_rm":
-            if self.failing_removals:
-                self.failing_removals -= 1
-                self.note_hold()
-                raise Unreachable("condor_rm: no answer")
-            self.calls.append("remove")
-            self.note(9, self.ads.pop(cluster)["ClusterId"], "Job was aborted.\n\tvia condor_rm (by user me)")
-        elif cluster == 1:
-            self.note(1, cluster, "Job executing on host: <node1>")
+    async def remove(self, schedd, constraint):
+        if self.failing_removals:
+            self.failing_removals -= 1
+            self.note_hold()
+            raise Unreachable("condor_rm: no answer")
+        self.calls.append("remove")
+        self.note(
+            9, self.ads.pop(cluster_in(constraint))["ClusterId"], "Job was aborted.\n\tvia condor_rm (by user me)"
+        )
+
+    async def release(self, schedd, constraint):
+        self.note(1, cluster := cluster_in(constraint), "Job executing on host: <node1>")
+        if cluster == 1:
             self.note_hold()
             code, subcode = self.hold
             self.ads[1] |= {"HoldReason": "for a reason", "HoldReasonCode": code, "HoldReasonSubCode": subcode}
         else:
-            self.note(1, self.ads.pop(cluster)["ClusterId"], "Job executing on host: <node1>")
-            self.note(5, cluster, "Job terminated.\n\t(1) Normal termination (return value 0)")
+            self.note(
+                5, self.ads.pop(cluster)["ClusterId"], "Job terminated.\n\t(1) Normal termination (return value 0)"
+            )
 
     async def queue(self, *_):
         return list(map(Ad, self.ads.values()))
+
+    async def records(self, batch, indices):
+        return {}
+
+    async def first_event(self, log, cluster):
+        return len(self.log)
 
     async def read_logs(self, offsets):
         return {path: self.log[offset:] for path, offset in offsets.items()}, 0
@@ -99,3 +112,9 @@ async def test_a_hold_that_is_seen_again_and_again_gives_one_retry_after_its_rem
     record = await run_one(schedd.config())
     assert (column(record, "cause"), column(record, "memory_mb")) == (["memory", None], [1024, 2048])
     assert schedd.calls == ["submit", "remove", "submit"]
+
+
+async def test_a_node_s_hold_is_retried_by_the_default_rules(slurm, schedd):
+    schedd.hold = (14, 2)
+    record = await run_one(schedd.config())
+    assert (column(record, "cause"), schedd.calls) == (["node_failure", None], ["submit", "remove", "submit"])

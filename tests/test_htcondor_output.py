@@ -12,6 +12,8 @@ import pytest
 from asyncrunner import Config, InputError, Resources
 from asyncrunner.backends.base import Ended, Over, Queued, Running
 from asyncrunner.backends.htcondor import ads, events, params, submission, verdict
+from asyncrunner.backends.htcondor.ids import parse_ids
+from asyncrunner.backends.htcondor.machines import shortfall
 from asyncrunner.backends.htcondor.task import Task
 from asyncrunner.backends.script import parse_record
 from tests.support import virtual_time
@@ -195,7 +197,7 @@ POLICY = "The system macro SYSTEM_PERIODIC_HOLD expression 'MemoryUsage > Reques
         (26, 0, "Maximum wallclock time exceeded", "walltime"),
         (26, 0, "Too much memory or disk", "rejected"),
         (26, 0, POLICY, "rejected"),
-        (6, 12, "Failed to execute: Cannot allocate memory", "rejected"),
+        (6, 12, "Failed to execute: Cannot allocate memory", "node_failure"),
         (99, 0, "Something new about memory", "rejected"),
         (16, 0, "Spooling input data files", Queued),
         (1, 0, "it used too much memory (by user admin)", Queued),
@@ -204,6 +206,89 @@ POLICY = "The system macro SYSTEM_PERIODIC_HOLD expression 'MemoryUsage > Reques
 def test_holds(code, subcode, text, cause):
     seen = verdict.of_hold(verdict.Run(starts=1, peak_mb=50), 0, (code, subcode, text), REQUEST)
     assert (Queued if isinstance(seen, Queued) else seen.outcome.cause) == cause
+
+
+TO_NODE = (
+    "Transfer input files failure at execution point slot1@n1 while receiving files from access point ap. Details:"
+)
+FROM_AP = "Transfer input files failure at access point ap while sending files to execution point slot1@n1. Details:"
+BY_URL = "Transfer input files failure at execution point slot1@n1 using protocol https. Details:"
+TO_AP = "Transfer output files failure at access point ap while receiving files from execution point slot1@n1. Details:"
+NO_FOLDER = "Cannot access initial working directory /jobs/k: No such file or directory"
+NO_STDERR = f"{NODE}Failed to open '/jobs/k/0.err' as standard error: No such file or directory (errno 2)"
+
+
+@pytest.mark.parametrize(
+    ("code", "subcode", "text", "ours", "foreign"),
+    [
+        (13, 28, f"{TO_NODE} (errno 28) No space left on device", "disk", "disk"),
+        (13, 122, f"{TO_NODE} (errno 122) Disk quota exceeded", "disk", "disk"),
+        (13, 13, f"{TO_NODE} (errno 13) Permission denied", "node_failure", "node_failure"),
+        (13, 13, f"{FROM_AP} (errno 13) Permission denied", "rejected", "rejected"),
+        (13, 2, f"{FROM_AP} (errno 2) No such file or directory", "rejected", "rejected"),
+        (13, 104, f"{FROM_AP} (errno 104) Connection reset by peer", "node_failure", "node_failure"),
+        (13, 28, f"{BY_URL} Operation timed out", "rejected", "rejected"),
+        (13, 256, f"{BY_URL} write data: no space left on device", "disk", "disk"),
+        (12, 122, f"{TO_AP} (errno 122) Disk quota exceeded", "disk", "disk"),
+        (12, 2, f"{TO_AP} (errno 2) No such file or directory", "error", "error"),
+        (14, 2, f"{NODE}{NO_FOLDER}", "node_failure", "node_failure"),
+        (14, 2, NO_FOLDER, "node_failure", "rejected"),
+        (14, 13, "Cannot access initial working directory /jobs/k: Permission denied", "rejected", "rejected"),
+        (7, 2, NO_STDERR, "node_failure", "rejected"),
+        (7, 116, f"{NODE}Stale file handle", "node_failure", "node_failure"),
+        (6, 2, f"{NODE}Failed to execute '/bin/bash': No such file or directory", "rejected", "rejected"),
+        (23, 0, f"{NODE}Failed to initialize user_priv", "node_failure", "node_failure"),
+        (35, 0, f"{NODE}failed to register layer: no space left on device", "disk", "disk"),
+    ],
+)
+def test_a_machine_s_trouble_is_told_from_the_job_s_fault(code, subcode, text, ours, foreign):
+    runs = verdict.Run(), verdict.Run(is_foreign=True)
+    assert [verdict.of_hold(run, 0, (code, subcode, text), REQUEST).outcome.cause for run in runs] == [ours, foreign]
+
+
+@pytest.mark.parametrize(("exit_code", "cause"), [(0, "node_failure"), (3, None)])
+def test_a_job_whose_output_was_lost_on_the_way_is_no_success(exit_code, cause):
+    outcome = verdict.of_hold(verdict.Run(starts=1), 0, (12, 110, TO_AP), REQUEST, exit_code).outcome
+    outcome = verdict.with_record(outcome, parse_record(f"started 1 n1\nexited 2 {exit_code}\n", ""))
+    assert (outcome.cause, outcome.exit_code) == (cause, exit_code or None)
+
+
+@pytest.mark.parametrize(
+    ("asked", "most"),
+    [
+        ({"cores": 4, "memory_mb": 900}, None),
+        ({"memory_mb": 2000}, {"memory_mb": 1000}),
+        ({"cores": 16, "memory_mb": 900}, {"memory_mb": 500}),
+        ({"gpus": 1, "memory_mb": 2000, "disk_mb": 99}, {"memory_mb": 200, "disk_mb": 10}),
+    ],
+)
+def test_the_most_that_one_machine_offers(asked, most):
+    sizes = [(8, 1000, 0), (64, 500, 0), (8, 200, 2)]
+    machines = [Resources(cores=cores, memory_mb=memory, gpus=gpus, disk_mb=10) for cores, memory, gpus in sizes]
+    assert shortfall(Resources(**asked), machines) == (most and Resources(**most))
+    assert shortfall(Resources(**asked), []) is None
+
+
+@pytest.mark.parametrize(
+    ("text", "meant"),
+    [
+        ("12.", [(None, "12", None)]),
+        ("(012.003.000)", [(None, "12", range(3, 4))]),
+        ("12.0-9", [(None, "12", range(10))]),
+        ("12.0 - 12.9", [(None, "12", range(10))]),
+        ("12.1, 13 14.0", [(None, "12", range(1, 2)), (None, "13", None), (None, "14", range(1))]),
+        ("me@ap-1.example.org#12.3#1700000000", [("me@ap-1.example.org", "12", range(3, 4))]),
+        ("12.3@ap.example.org", [("ap.example.org", "12", range(3, 4))]),
+    ],
+)
+def test_ids_as_they_are_pasted(text, meant):
+    assert parse_ids(text) == meant
+
+
+@pytest.mark.parametrize("text", ["", "0", "12_3", "12.0 - 13.9", "12.3.4", "-all", "12@-pool", "12,x"])
+def test_what_is_no_id(text):
+    with pytest.raises(InputError, match="is not the id of an HTCondor job"):
+        parse_ids(text)
 
 
 def test_a_policy_that_names_no_cause_is_read_by_the_usage():

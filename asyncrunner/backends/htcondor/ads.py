@@ -9,7 +9,7 @@ from asyncrunner.model.resources import Resources
 
 ATTRIBUTES = (
     *("ClusterId", "ProcId", "JobStatus", "LastJobStatus", "EnteredCurrentStatus", KEY_ATTRIBUTE, "NumJobStarts"),
-    *("ExitCode", "ExitBySignal", "ExitSignal", "RemoveReason", "LastRejMatchReason"),
+    *("GlobalJobId", "ExitCode", "ExitBySignal", "ExitSignal", "RemoveReason", "LastRejMatchReason"),
     *(f"{last}HoldReason{part}" for last in ("", "Last") for part in ("", "Code", "SubCode")),
     *("JobCurrentStartDate", "RemoteHost", "LastRemoteHost", "ResidentSetSize", "MemoryProvisioned", "DiskProvisioned"),
 )
@@ -45,6 +45,10 @@ class Ad:
 
     def may_be_true(self, name: str) -> bool:
         return bool(self._values.get(name))
+
+    @property
+    def schedd(self) -> str | None:
+        return (self.text("GlobalJobId") or "").partition("#")[0] or None
 
     @property
     def cluster(self) -> str:

@@ -1,20 +1,27 @@
-"""The backend contract, for HTCondor. A batch is a cluster, and an attempt one of its procs."""
+"""The backend contract, for HTCondor. A batch is a cluster, and an attempt one of its procs.
+
+`Batch.external_id` is the cluster's id, and `Batch.cluster` the name of its schedd. Earlier releases stored no name.
+"""
 
 import secrets
 import time
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from posixpath import dirname
 from shlex import quote
 from typing import Any
 
 from asyncrunner.backends import sweeping, transport, workdir
-from asyncrunner.backends.base import Backend, Receipt, Report, Site, Unreachable
+from asyncrunner.backends.base import Backend, Busy, Misconfigured, Receipt, Refusal, Report, Site, Unreachable
 from asyncrunner.backends.htcondor import submission, verdict
-from asyncrunner.backends.htcondor.ads import Status
-from asyncrunner.backends.htcondor.commands import Commands
+from asyncrunner.backends.htcondor.ads import Ad
+from asyncrunner.backends.htcondor.commands import FORGET_OUTER_JOB, Commands
 from asyncrunner.backends.htcondor.foreign import HtcondorForeign
-from asyncrunner.backends.htcondor.watcher import Watcher, constraint
+from asyncrunner.backends.htcondor.machines import NO_MACHINE, shortfall
+from asyncrunner.backends.htcondor.schedds import Schedds
+from asyncrunner.backends.htcondor.watcher import constraint
 from asyncrunner.backends.logs import LocalLogs, RemoteLogs
+from asyncrunner.model.resources import excess
 from asyncrunner.model.settings import HtcondorSettings
 from asyncrunner.model.state import Batch, JobState, Litter
 
@@ -32,16 +39,16 @@ class HtcondorBackend(Backend):
         self.max_active = settings.max_active
         self.poll_interval = settings.poll
         self._settings = settings
-        self._transport = transport.connect(settings.ssh, settings.setup, settings.timeout)
+        self._transport = transport.connect(settings.ssh, (FORGET_OUTER_JOB, *settings.setup), settings.timeout)
         self.logs = LocalLogs() if self._transport.is_here else RemoteLogs(self._transport)
         self._commands = Commands(self._transport)
         self.foreign = HtcondorForeign(self._commands, 5 * settings.poll)
-        self._watcher = Watcher(self._commands, settings)
+        self._schedds = Schedds(self._commands, settings)
         self._site: Site | None = None
         self._log_name, self._log_room = "", 0
 
     async def check(self) -> None:
-        await self._commands.queue("-constraint false")
+        await self._commands.queue(self._schedds.last_used, "-constraint false")
 
     async def prepare(self, params: dict[str, Any]) -> Site:
         if self._site is None:
@@ -56,50 +63,99 @@ class HtcondorBackend(Backend):
         return self._site
 
     async def submit(self, batch: Batch, members: Sequence[JobState]) -> Receipt:
-        shared, log = self._settings.shared_filesystem, self._log_for(batch)
+        log = self._log_for(batch)
+        try:
+            # A wrapper may hide an outage in words of its own. So only a second refusal counts, before and after
+            # which the schedd has answered.
+            with suppress(Refusal):
+                return await self._offer(batch, members, log)
+            return await self._offer(batch, members, log)
+        except (Busy, Refusal):
+            await self._commands.tidy(batch)
+            raise
+        except Unreachable:
+            self._schedds.watcher(self._schedds.last_used).twins.start()
+            raise
+
+    async def _offer(self, batch: Batch, members: Sequence[JobState], log: str) -> Receipt:
+        shared = self._settings.shared_filesystem
         files, links = submission.files(batch, members, shared), "" if shared else submission.links(batch, members)
         try:
-            cluster, offset = await self._commands.submit(
-                batch, files, links, submission.description(batch, log, shared), log
-            )
-        except Unreachable:
-            self._watcher.twins.start()
+            cluster = await self._commands.submit(batch, files, links, submission.description(batch, log, shared), log)
+        except Refusal as answer:
+            search = await self._schedds.search(batch.key)
+            if search.ad:
+                return await self._receipt(search.ad)
+            if silence := search.silent.get(self._schedds.last_used) or search.silent.get(None):
+                raise Unreachable(f"could not submit: {answer}; {silence}") from None
             raise
-        return Receipt(cluster, cursor=f"{offset}:{log}")
+        search = await self._schedds.search(batch.key)
+        if search.ad:
+            return await self._receipt(search.ad)
+        for silence in search.silent.values():
+            raise silence
+        return Receipt(cluster, cursor=f"0:{log}")  # it has been removed already, and the log tells why
+
+    async def test_submit(self, batch: Batch, job: JobState) -> None:
+        """A dry run does not reach the schedd, so it cannot show what a submit requirement would say."""
+        shared = self._settings.shared_filesystem
+        description = submission.description(batch, f"{batch.folder}/events.log", shared)
+        await self._commands.dry_run(batch, submission.files(batch, [job], shared), description)
+        if self._settings.reject_after and (most := shortfall(batch.request, await self._commands.machines())):
+            raise Refusal("HTCondor", f"{NO_MACHINE}: {excess(batch.request, most)}")
 
     async def find(self, batch: Batch) -> Receipt | None:
-        """A held job leaves the queue only by being removed, so the history need not be asked."""
-        self._watcher.twins.start()
-        ours = f'{submission.KEY_ATTRIBUTE} =?= "{batch.key}" && JobStatus != {Status.REMOVED:d}'
-        for ad in await self._commands.queue(f"-constraint {quote(ours)} -limit 1", ("ClusterId", "UserLog")):
-            return Receipt(ad.cluster, cursor=f"0:{ad.text('UserLog')}")
-        return None
+        """Any schedd's answer will do. If a silent one has the batch, it stays held there, to be removed as a twin."""
+        search = await self._schedds.search(batch.key)
+        for schedd in {self._schedds.last_used, *search.silent}:
+            self._schedds.watcher(schedd).twins.start()
+        if not search.has_answer:
+            raise next(iter(search.silent.values()))
+        return await self._receipt(search.ad) if search.ad else None
+
+    async def _receipt(self, ad: Ad) -> Receipt:
+        log = ad.text("UserLog") or ""
+        return Receipt(ad.cluster, ad.schedd, f"{await self._commands.first_event(log, ad.cluster)}:{log}")
 
     async def release(self, batch: Batch) -> None:
         """Only from our own hold, so that doing it again frees no job that has since been held for a reason."""
-        ours = constraint(batch.key, str(batch.external_id))
-        await self._commands.act("condor_release", f"{ours} && HoldReasonCode =?= {verdict.SUBMITTED_HELD}")
+        held = f"{constraint(batch.key, str(batch.external_id))} && HoldReasonCode =?= {verdict.SUBMITTED_HELD}"
+        for _ in range(2):  # as for a refusal
+            answer = await self._commands.release(batch.cluster, held)
+            if not (answer and await self._commands.queue(batch.cluster, f"-constraint {quote(held)} -limit 1")):
+                return
+        raise Misconfigured(
+            f"condor_release leaves cluster {batch.external_id} on hold ({answer}); jobs are submitted on hold, "
+            "so ask the site to let you release your own"
+        )
 
     async def remove(self, batch: Batch, indices: Collection[int]) -> None:
+        watcher = self._schedds.watcher(batch.cluster)
+        if batch.released and watcher.is_silent:  # it is asked again before each poll, and would hold up every one
+            return
         some = None if len(indices) == batch.size else indices
-        await self._commands.act("condor_rm", constraint(batch.key, str(batch.external_id), some))
-        self._watcher.note_removal(batch.key, indices)
+        try:
+            await self._commands.remove(batch.cluster, constraint(batch.key, str(batch.external_id), some))
+        except Unreachable:
+            watcher.query_soon(polls=0)
+            raise
+        watcher.note_removal(batch.key, indices)
 
     async def discard(self, key: str, twin: Receipt) -> None:
-        await self._commands.act("condor_rm", constraint(key, twin.external_id))
+        await self._commands.remove(twin.cluster, constraint(key, twin.external_id))
 
     def external_id(self, batch: Batch, index: int) -> str:
         return f"{batch.external_id}.{index}"
 
     def watch(self, batch: Batch, indices: Collection[int]) -> None:
-        self._watcher.watch(batch, indices)
+        self._schedds.watcher(batch.cluster).watch(batch, indices)
 
     @property
     def is_idle(self) -> bool:
-        return self._watcher.is_idle
+        return self._schedds.is_idle
 
     async def poll(self) -> Report:
-        return await self._watcher.poll()
+        return await self._schedds.poll()
 
     async def sweep(self, litter: Sequence[Litter]) -> None:
         await sweeping.sweep(self._transport, litter)
@@ -108,6 +164,7 @@ class HtcondorBackend(Backend):
         return cursor.partition(":")[2]
 
     async def close(self) -> None:
+        await self._schedds.close()
         await self._transport.close()
 
     def _log_for(self, batch: Batch) -> str:

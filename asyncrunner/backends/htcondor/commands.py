@@ -18,16 +18,23 @@ from asyncrunner.model.state import Batch
 MOST_READ = 8 * 2**20  # bytes of an event log in one poll
 HISTORY_DEPTH = 200_000  # jobs: a search for one that is not there reads them all, at some 20,000 a second
 
+# Such variables override HTCondor's config. Inside a job they are that job's, and may name its node's pool or schedd.
+FORGET_OUTER_JOB = '[ -z "$_CONDOR_JOB_AD" ] || unset ${!_CONDOR_@} ${!_condor_@} CONDOR_INHERIT CONDOR_PRIVATE_INHERIT'
+
+_FILES_WRITTEN = "asyncrunner-files-written\n"
+_KILLED = 128 + 9
 _PASSING = re.compile(r"MAX_JOBS_|too many jobs|Failed to create (cluster|proc)", re.I)
+# HTCondor's exact words, since a site's reason for a refusal may well speak of timeouts or authentication.
 _SILENCE = re.compile(
-    r"Can't find address|Failed to connect|SECMAN|AUTHENTICATE|CEDAR|timed? ?out|communication|"
-    r"Failed to (set|commit)[^\n]*\s*$",  # with no reason after it, the connection broke
-    re.I,
+    r"Can't find address|cannot get address|unknown host|Failed to connect to|Failed to fetch ads|"
+    r"(SECMAN|AUTHENTICATE|CEDAR):\d|Failed to (set|commit)[^\n]*\s*$"  # with no reason after it, the connection broke
 )
-_NOTHING_MATCHED = re.compile(r"Couldn't find/|There are no jobs|not found|already marked|already completed")
+_NOTHING_MATCHED = re.compile(r"Couldn't find/|There are no jobs|Job \S+ not found|already marked|already completed")
 
 
 class Commands:
+    """`schedd` is a name, or None for the default one."""
+
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
 
@@ -35,48 +42,89 @@ class Commands:
         text = (await self._transport.run(f"condor_config_val {name}")).text.strip()
         return max(1, int(text)) if text.isdecimal() else default
 
-    async def submit(
-        self, batch: Batch, files: Mapping[str, str], links: str, description: str, log: str
-    ) -> tuple[str, int]:
-        """The cluster's id, and the offset in `log` before which it has no event."""
-        end = secrets.token_hex(16)
-        lines = [
+    async def submit(self, batch: Batch, files: Mapping[str, str], links: str, description: str, log: str) -> str:
+        """The cluster's id. Raises Busy, or Refusal for any other answer, though a wrapper may have submitted it."""
+        preparation = [
             workdir.writing(batch.folder, files),
             links,
             # Some versions run a job with no log if its folder is missing.
-            f'mkdir -p {quote(dirname(log))} && : >>{quote(log)} && echo "offset $(wc -c <{quote(log)})" || exit',
-            # It waits for ever on a frozen schedd. Once it is dead, its transaction is whole or void.
-            f"timeout -s KILL {self._transport.timeout * 0.8:.1f} condor_submit -terse - <<'{end}'\n{description}{end}",
+            f"mkdir -p {quote(dirname(log))} && : >>{quote(log)} || exit",
         ]
-        result = await self._transport.run("\n".join(lines))
-        offset, cluster = re.search(r"^offset +(\d+)", result.text), re.search(r"^(\d+)\.0 - ", result.text, re.M)
-        if result.status == 0 and offset and cluster:
-            return cluster[1], int(offset[1])
-        is_passing = _PASSING.search(result.stderr)
-        if result.status != 1 or "ERROR" not in result.stderr or (_SILENCE.search(result.stderr) and not is_passing):
-            raise Unreachable(f"could not submit: {_gist(result)}")
+        result = await self._condor_submit("\n".join(preparation), "-terse", description)
+        if result.status == 0 and (cluster := re.search(r"^(\d+)\.0 - ", result.text, re.M)):
+            return cluster[1]
+        raise _failure_to_submit(result)
+
+    async def dry_run(self, batch: Batch, files: Mapping[str, str], description: str) -> None:
+        """Raises Busy or Refusal."""
+        first_cwd = quote(f"{batch.folder}/0.cwd")
+        preparation = f"{workdir.writing(batch.folder, files)}\nln -s . {first_cwd}"
+        try:
+            result = await self._condor_submit(preparation, "-dry-run /dev/null", description)
+        finally:
+            await self.tidy(batch)
+        if result.status:
+            raise _failure_to_submit(result)
+
+    async def tidy(self, batch: Batch) -> None:
         await self._transport.run(workdir.tidying(batch.folder))
-        message = re.sub(r"ERROR: (Failed to commit job submission into the queue\.; )?", "", result.complaint)
-        raise Busy(message) if is_passing else Refusal("condor_submit", message)
 
-    async def queue(self, selection: str, attributes: Sequence[str] = ads.ATTRIBUTES) -> list[Ad]:
-        command = f"condor_q {selection} -json -attributes {','.join(attributes)}"
-        return self._ads("condor_q", await self._transport.run(command))
+    async def _condor_submit(self, preparation: str, options: str, description: str) -> Result:
+        end = secrets.token_hex(16)
+        # It waits for ever on a frozen schedd. Once it is dead, its transaction is whole or void.
+        command = f"timeout -s KILL {self._transport.timeout * 0.8:.1f} condor_submit {options} -"
+        result = await self._transport.run(
+            f"{preparation}\nprintf {quote(_FILES_WRITTEN)}\n{command} <<'{end}'\n{description}{end}"
+        )
+        _, was_run, output = result.stdout.partition(_FILES_WRITTEN.encode())
+        if not was_run:
+            raise Unreachable(f"could not submit: {result.complaint}")
+        if result.status == 127 and result.stderr.startswith("timeout:"):
+            raise workdir.not_installed("HTCondor", self._transport.where)
+        return Result(result.status, output, result.stderr)
 
-    async def history(self, constraint: str, most: int | None, attributes: Sequence[str] = ads.ATTRIBUTES) -> list[Ad]:
+    async def first_event(self, log: str, cluster: str) -> int:
+        """The offset before which `log` has no event with this cluster id, from any schedd."""
+        result = await self._transport.run(f"LC_ALL=C grep -ab -m 1 '^000 (0*{cluster}\\.' {quote(log)}")
+        offset = result.text.partition(":")[0]
+        return int(offset) if offset.isdecimal() else 0
+
+    async def schedds(self) -> list[str]:
+        """Those of the pool. None is known if the collector does not answer."""
+        result = await self._transport.run("condor_status -schedd -af Name")
+        return [] if result.status else result.text.split()
+
+    async def queue(self, schedd: str | None, selection: str, attributes: Sequence[str] = ads.ATTRIBUTES) -> list[Ad]:
+        tool = _at(schedd, "condor_q")
+        return self._ads(
+            tool, await self._transport.run(f"{tool} {selection} -json -attributes {','.join(attributes)}")
+        )
+
+    async def history(
+        self, schedd: str | None, constraint: str, most: int | None, attributes: Sequence[str] = ads.ATTRIBUTES
+    ) -> list[Ad]:
         """Newest first."""
-        bounds = f"-scanlimit {HISTORY_DEPTH} {f'-match {most}' if most else ''}"
-        command = f"condor_history -constraint {quote(constraint)} {bounds} -json -attributes {','.join(attributes)}"
+        tool, bounds = _at(schedd, "condor_history"), f"-scanlimit {HISTORY_DEPTH} {f'-match {most}' if most else ''}"
+        command = f"{tool} -constraint {quote(constraint)} {bounds} -json -attributes {','.join(attributes)}"
         result = await self._transport.run(command)
         if result.status and re.search("history file|HISTORY", result.stderr):  # the site keeps none
             return []
-        return self._ads("condor_history", result)
+        return self._ads(tool, result)
 
-    async def act(self, tool: str, constraint: str) -> None:
-        """Release or remove. It is no fault if no job matches."""
+    async def release(self, schedd: str | None, constraint: str) -> str | None:
+        """What was said, unless it is that they were released. No match and no permission sound alike."""
+        tool = _at(schedd, "condor_release")
+        result = await self._transport.run(f"{tool} -constraint {quote(constraint)}")
+        if result.status and _SILENCE.search(result.stderr) and '"DENIED"' not in result.stderr:
+            raise Unreachable(f"{tool}: {_gist(result)}")
+        return None if result.status == 0 and "have been released" in result.text else _all_said(result)
+
+    async def remove(self, schedd: str | None, constraint: str) -> None:
+        """It is no fault if no job matches."""
+        tool = _at(schedd, "condor_rm")
         result = await self._transport.run(f"{tool} -constraint {quote(constraint)}")
         if result.status and (_SILENCE.search(result.stderr) or not _NOTHING_MATCHED.search(result.stderr)):
-            raise Unreachable(f"{tool}: {_gist(result)}")
+            raise Unreachable(f"{tool}: {_all_said(result)}")
 
     async def read_logs(self, offsets: Mapping[str, int]) -> tuple[dict[str, bytes], int]:
         """What each event log has from its offset on, and the host's seconds east of UTC."""
@@ -100,7 +148,7 @@ class Commands:
     def _ads(self, tool: str, result: Result) -> list[Ad]:
         if result.status == 127:
             raise workdir.not_installed("HTCondor", self._transport.where)
-        if result.status:
+        if result.status or "Failed to fetch ads" in result.stderr:
             raise Unreachable(f"{tool}: {_gist(result)}")
         try:
             return ads.parse(result.text)
@@ -112,7 +160,26 @@ def _whole(word: str) -> int:
     return int(float(word)) if re.fullmatch(r"\d+(\.\d+)?([eE]\+?\d\d?)?", word) else 0
 
 
+def _at(schedd: str | None, tool: str) -> str:
+    return f"{tool} -name {quote(schedd)}" if schedd else tool
+
+
+def _failure_to_submit(result: Result) -> Busy | Refusal | Unreachable:
+    said = _all_said(result)
+    message = re.sub(r"ERROR: (Failed to commit job submission into the queue\.; )?|; Dry-Run job\(s\)\.*", "", said)
+    if _PASSING.search(said):
+        return Busy(message)
+    if result.status == _KILLED or _SILENCE.search(result.stderr) or _SILENCE.search(result.text):
+        return Unreachable(f"could not submit: {_gist(result) if result.status == _KILLED else said}")
+    return Refusal("condor_submit", message)
+
+
+def _all_said(result: Result) -> str:
+    """A site's wrapper may explain itself on either stream."""
+    return Result(result.status, b"", f"{result.stderr}\n{result.text}").complaint
+
+
 def _gist(result: Result) -> str:
-    if result.status == 128 + 9:
+    if result.status == _KILLED:
         return "the schedd did not answer in time"
     return result.complaint.partition("; Extra Info")[0]

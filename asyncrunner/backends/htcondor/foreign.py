@@ -2,25 +2,21 @@
 
 import logging
 import posixpath
-import re
 from collections.abc import Collection
 
 from asyncrunner.backends.base import Ended, Over, Running, Sighting
 from asyncrunner.backends.htcondor import ads, verdict
 from asyncrunner.backends.htcondor.ads import Ad, Status
 from asyncrunner.backends.htcondor.commands import Commands
-from asyncrunner.model.errors import InputError
+from asyncrunner.backends.htcondor.ids import JobIds, parse_ids
 
 log = logging.getLogger("asyncrunner")
 
-_ID = re.compile(r"(\d{1,9})(?:\.(\d{1,9}))?")
 _ATTRIBUTES = (
     *ads.ATTRIBUTES,
     *("Cmd", "Args", "Arguments", "JobBatchName", "QDate", "Iwd", "Out", "Err", "TotalSubmitProcs", "PeriodicRelease"),
     *("RequestCpus", "RequestMemory", "RequestDisk", "RequestGPUs", "AllowedJobDuration", "AllowedExecuteDuration"),
 )
-
-Id = tuple[str, int | None]  # the cluster, and the proc unless all are meant
 
 
 class HtcondorForeign:
@@ -29,49 +25,66 @@ class HtcondorForeign:
         self._commands = commands
 
     async def look_up(self, ids: Collection[str]) -> dict[str, list[Sighting]]:
-        asked = {each: _parse_id(each) for each in ids}
-        found: dict[str, dict[int, Sighting]] = {cluster: {} for cluster, _ in asked.values()}
-        sizes: dict[str, int | None] = {}
-        for ad in await self._commands.queue(" ".join(found), _ATTRIBUTES):
-            found[ad.cluster][ad.proc], sizes[ad.cluster] = _sighting(ad, in_queue=True), ad.number("TotalSubmitProcs")
-        gone = {
-            (cluster, proc)
-            for cluster, proc in asked.values()
-            if (len(found[cluster]) != sizes.get(cluster) if proc is None else proc not in found[cluster])
-        }
-        if gone:
-            most = None if any(proc is None for _, proc in gone) else len(gone)
-            for ad in await self._commands.history(_constraint(gone), most, _ATTRIBUTES):
-                found[ad.cluster].setdefault(ad.proc, _sighting(ad, in_queue=False))
-        for cluster, proc in asked.values():
-            if proc is None and len(found[cluster]) < (sizes.get(cluster) or 0):
-                log.warning(
-                    "only %d of the %d jobs of cluster %s exist now", len(found[cluster]), sizes[cluster], cluster
-                )
-        return {
-            each: [members[p] for p in (sorted(members) if proc is None else [proc]) if p in members]
-            for each, (cluster, proc) in asked.items()
-            for members in [found[cluster]]
-        }
+        asked = {text: parse_ids(text) for text in ids}
+        found: dict[JobIds, list[Sighting]] = {}
+        for schedd, wanted in _by_schedd(ids).items():
+            found |= await self._look_up_at(schedd, wanted)
+        # A list with an unknown id in it is unknown, or that id would be passed over in silence.
+        whole = {text: parts for text, parts in asked.items() if all(found[each] for each in parts)}
+        return {text: [sighting for each in whole.get(text, ()) for sighting in found[each]] for text in asked}
+
+    async def _look_up_at(self, schedd: str | None, wanted: set[JobIds]) -> dict[JobIds, list[Sighting]]:
+        clusters: dict[str, dict[int, Sighting]] = {each.cluster: {} for each in wanted}
+        sizes: dict[str, int] = {}
+        for ad in await self._commands.queue(schedd, " ".join(clusters), _ATTRIBUTES):
+            clusters[ad.cluster][ad.proc] = _sighting(ad, schedd, in_queue=True)
+            sizes[ad.cluster] = ad.number("TotalSubmitProcs") or 0
+
+        def known(each: JobIds) -> list[Sighting]:
+            members = clusters[each.cluster]
+            if each.procs is not None and len(each.procs) <= len(members):
+                return [members[proc] for proc in each.procs if proc in members]
+            return [members[proc] for proc in sorted(members) if each.procs is None or proc in each.procs]
+
+        counts = {each: sizes.get(each.cluster) if each.procs is None else len(each.procs) for each in wanted}
+        if gone := {each for each in wanted if len(known(each)) != counts[each]}:
+            most = None if any(each.procs is None for each in gone) else sum(len(each.procs or ()) for each in gone)
+            for ad in await self._commands.history(schedd, _constraint(gone), most, _ATTRIBUTES):
+                clusters[ad.cluster].setdefault(ad.proc, _sighting(ad, schedd, in_queue=False))
+        found = {each: known(each) for each in wanted}
+        for each, members in found.items():
+            if 0 < len(members) < (counts[each] or 0):
+                log.warning("only %d of the %d jobs of cluster %s exist now", len(members), counts[each], each.cluster)
+        return found
 
     async def cancel(self, ids: Collection[str]) -> None:
-        await self._commands.act("condor_rm", _constraint({_parse_id(each) for each in ids}))
+        for schedd, doomed in _by_schedd(ids).items():
+            await self._commands.remove(schedd, _constraint(doomed))
 
 
-def _parse_id(text: str) -> Id:
-    if not (match := _ID.fullmatch(text)) or not int(match[1]):
-        raise InputError(f"{text!r} is not the id of an HTCondor job; write it as in 123.0, or 123 for a whole cluster")
-    return str(int(match[1])), None if match[2] is None else int(match[2])
+def _by_schedd(ids: Collection[str]) -> dict[str | None, set[JobIds]]:
+    groups: dict[str | None, set[JobIds]] = {}
+    for text in ids:
+        for each in parse_ids(text):
+            groups.setdefault(each.schedd, set()).add(each)
+    return groups
 
 
-def _constraint(ids: set[Id]) -> str:
-    clusters = ",".join(cluster for cluster, proc in ids if proc is None)
-    procs = ",".join(f'"{cluster}.{proc}"' for cluster, proc in ids if proc is not None)
-    return f'member(ClusterId, {{{clusters}}}) || member(strcat(ClusterId, ".", ProcId), {{{procs}}})'
+def _constraint(ids: set[JobIds]) -> str:
+    clusters, singles, ranges = [], [], []
+    for _, cluster, procs in ids:
+        if procs is None:
+            clusters.append(cluster)
+        elif len(procs) == 1:
+            singles.append(f'"{cluster}.{procs.start}"')
+        else:
+            ranges.append(f"(ClusterId == {cluster} && ProcId >= {procs.start} && ProcId < {procs.stop})")
+    whole = f"member(ClusterId, {{{','.join(clusters)}}})"
+    return " || ".join([whole, f'member(strcat(ClusterId, ".", ProcId), {{{",".join(singles)}}})', *ranges])
 
 
-def _sighting(ad: Ad, in_queue: bool) -> Sighting:
-    run = verdict.Run()
+def _sighting(ad: Ad, schedd: str | None, in_queue: bool) -> Sighting:
+    run = verdict.Run(is_foreign=True)
     seen = verdict.of_ad(run, ad, ad.request)
     if in_queue and ad.status == Status.REMOVED and ad.text("RemoteHost"):  # its processes are not gone yet
         seen = Running(run.started_at, run.node, run.restarts)
@@ -81,7 +94,7 @@ def _sighting(ad: Ad, in_queue: bool) -> Sighting:
         return None if given in (None, "/dev/null") else posixpath.join(ad.text("Iwd") or "", given or "")
 
     return Sighting(
-        id=f"{ad.cluster}.{ad.proc}",
+        id=f"{ad.cluster}.{ad.proc}{f'@{schedd}' if schedd else ''}",
         name=ad.text("JobBatchName"),
         command=" ".join(filter(None, (ad.text("Cmd"), ad.text("Arguments") or ad.text("Args")))),
         request=ad.request,

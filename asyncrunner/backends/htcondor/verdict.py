@@ -7,11 +7,13 @@ from msgspec.structs import replace
 
 from asyncrunner.backends.base import Ended, Over, Queued, Running, note_unknown
 from asyncrunner.backends.htcondor.ads import Ad, Status
+from asyncrunner.backends.htcondor.holds import OUTPUT_NOT_SENT, machine_fault
 from asyncrunner.backends.script import ExitRecord
 from asyncrunner.model.outcome import Cause, Certainty, Evidence, Outcome
 from asyncrunner.model.resources import NOTHING, Resources
 
-BY_A_PERSON, SUBMITTED_HELD, SPOOLING, OUTPUT_NOT_SENT = 1, 15, 16, 12
+BY_A_PERSON, SUBMITTED_HELD, SPOOLING = 1, 15, 16
+HELD = "held with code"
 _OWN_POLICY = 3
 MAY_HIDE_AN_EXIT = (OUTPUT_NOT_SENT, _OWN_POLICY)  # which is then only in the ad
 _PASSING_HOLDS = (BY_A_PERSON, SUBMITTED_HELD, SPOOLING)
@@ -38,6 +40,7 @@ class Run(Struct):
     node: str | None = None
     peak_mb: int = 0
     granted: Resources = NOTHING
+    is_foreign: bool = False  # it was submitted by other means
 
     def absorb(self, ad: Ad) -> None:
         self.starts, self.peak_mb = max(self.starts, ad.starts), max(self.peak_mb, ad.peak_mb)
@@ -81,7 +84,8 @@ def of_exit(run: Run, when: float | None, exit_code: int | None) -> Outcome:
 def with_record(outcome: Outcome, record: ExitRecord) -> Outcome:
     """A job that ends while its schedd is down is not found again, which HTCondor takes for the loss of its node."""
     outcome = replace(outcome, reported_codes=record.codes)
-    return record.despite(outcome) if outcome.cause == "node_failure" else record.correct(outcome)
+    was_held = any(each.text.startswith(HELD) for each in outcome.evidence)  # it may have exited 0, and lost its output
+    return record.despite(outcome) if outcome.cause == "node_failure" and not was_held else record.correct(outcome)
 
 
 def of_hold(
@@ -89,11 +93,14 @@ def of_hold(
 ) -> Queued | Over:
     """Queued for a hold that someone, or the site, may yet lift."""
     code, subcode, text = hold
-    told = f"held with code {code}/{subcode}: {text}"
+    told = f"{HELD} {code}/{subcode}: {text}"
     if code == SUBMITTED_HELD:
         return Queued("held since it was submitted", run.restarts)
     if code in _PASSING_HOLDS:
         return Queued(f"held: {text}", run.restarts)
+    # A job that had failed by itself keeps its own exit code, whatever became of its output.
+    if not (code == OUTPUT_NOT_SENT and exit_code) and (fault := machine_fault(*hold, run.is_foreign)):
+        return Over(run.outcome(when, fault[0], told, fault[1]))
     if code == OUTPUT_NOT_SENT or (code == _OWN_POLICY and exit_code is not None and not _named_cause(text)):
         return Over(run.outcome(when, None if exit_code else "error", told, exit_code=exit_code))
     cause: Cause | None = "walltime" if code in _TIME_HOLDS else "rejected" if code in _CANNOT_START else None

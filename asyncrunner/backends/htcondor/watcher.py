@@ -1,7 +1,10 @@
-"""Following batches: a poll reads what their event logs have gained, and now and then asks the queue.
+"""Following one schedd's batches: a poll reads what their event logs have gained, and now and then asks the queue.
 
 A batch's stored cursor is where its events begin. After a restart they are read again from there, which rebuilds each
 attempt's state exactly, with no need to store progress in step with what it led to.
+
+An event names its job by cluster and proc alone, and two schedds may give out the same cluster id. A batch that finds
+another with its id in its log ignores the log from then on, and is followed in the queue and the history.
 """
 
 import time
@@ -14,9 +17,11 @@ from asyncrunner.backends.base import Ended, Over, Queued, Receipt, Report, Twin
 from asyncrunner.backends.htcondor import events, verdict
 from asyncrunner.backends.htcondor.ads import Ad, Status
 from asyncrunner.backends.htcondor.commands import MOST_READ, Commands
+from asyncrunner.backends.htcondor.events import Event, Kind
+from asyncrunner.backends.htcondor.machines import NO_MACHINE, shortfall
 from asyncrunner.backends.htcondor.submission import KEY_ATTRIBUTE
 from asyncrunner.backends.htcondor.task import Task
-from asyncrunner.model.resources import Resources, excess
+from asyncrunner.model.resources import NOTHING, Resources
 from asyncrunner.model.settings import HtcondorSettings
 from asyncrunner.model.state import Batch
 from asyncrunner.model.units import format_duration
@@ -24,7 +29,6 @@ from asyncrunner.model.units import format_duration
 POLLS_PER_QUERY = 30
 POLLS_PER_QUERY_IN_DOUBT = 3
 LOST = 60  # seconds in neither the queue, the log nor the history
-_NO_MACHINE = "no machine in the pool is large enough"
 
 
 class _Watched:
@@ -33,24 +37,42 @@ class _Watched:
         self.offset = int(offset)
         self.batch = batch
         self.tasks = {index: Task() for index in indices}
+        self._has_been_submitted = self._is_ambiguous = False
+
+    def hear(self, news: list[Event], utc_offset: int) -> list[int]:
+        """The events with this batch's cluster id. Returns the tasks that they concern."""
+        for event in news:
+            if event.kind == Kind.SUBMITTED and event.proc == 0:  # a twin has even the same key
+                self._is_ambiguous |= self._has_been_submitted or self.batch.key not in event.body
+                self._has_been_submitted = True
+        ours = [] if self._is_ambiguous else [event for event in news if event.proc in self.tasks]
+        for event in ours:
+            self.tasks[event.proc].hear(event, self.batch.request, utc_offset)
+        return [event.proc for event in ours]
 
 
 Touched = set[tuple[_Watched, int]]
 
 
 class Watcher:
-    def __init__(self, commands: Commands, settings: HtcondorSettings) -> None:
+    def __init__(self, commands: Commands, settings: HtcondorSettings, schedd: str | None) -> None:
         self._commands = commands
         self._settings = settings
+        self._schedd = schedd
         self._watched: dict[str, _Watched] = {}
         self._touched: Touched = set()  # not yet reported
         self._next_query = 0.0
-        self._problem: Unreachable | None = None
+        self.problem: Unreachable | None = None
+        self.is_silent = False  # the last query has had no answer, or none yet
         self.twins = TwinWatch()
 
     @property
     def is_idle(self) -> bool:
         return not self._watched and self.twins.is_over
+
+    @property
+    def has_batches(self) -> bool:
+        return bool(self._watched)
 
     def watch(self, batch: Batch, indices: Collection[int]) -> None:
         self._watched[batch.key] = _Watched(batch, indices)
@@ -59,7 +81,7 @@ class Watcher:
         if watched := self._watched.get(key):
             for index in watched.tasks.keys() & indices:
                 watched.tasks[index].removed = True
-            self._query_within(POLLS_PER_QUERY_IN_DOUBT)
+            self.query_soon()
 
     async def poll(self) -> Report:
         batches, report = list(self._watched.values()), Report()  # one that is added meanwhile may not be in the answer
@@ -72,33 +94,31 @@ class Watcher:
             try:
                 await self._reconcile(batches, queue, heard)
             except Unreachable as error:
-                self._problem = error
+                self.problem = error
         if any(watched.tasks[index].needs_ad for watched, index in heard):
             self._next_query, report.unsettled = 0, True
         await self._report(report)
-        report.problem = self._problem
         return report
 
-    def _query_within(self, polls: int) -> None:
+    def query_soon(self, polls: int = POLLS_PER_QUERY_IN_DOUBT) -> None:
         self._next_query = min(self._next_query, time.time() + polls * self._settings.poll)
 
     async def _ask_queue(self, batches: list[_Watched]) -> list[Ad] | None:
         interval = POLLS_PER_QUERY * self._settings.poll
         if 0 < self._next_query - time.time() <= interval:
             return None
-        self._next_query = time.time() + interval
+        self._next_query, self.is_silent = time.time() + interval, True
         try:
-            queue, self._problem = (
-                await self._commands.queue(f"-constraint {quote(f'{KEY_ATTRIBUTE} =!= undefined')}"),
-                None,
-            )
+            queue = await self._commands.queue(self._schedd, f"-constraint {quote(f'{KEY_ATTRIBUTE} =!= undefined')}")
         except Unreachable as error:  # the log still tells of the jobs that run
-            self._problem = error
-            self._query_within(POLLS_PER_QUERY_IN_DOUBT)
+            self.problem = error
+            if batches:
+                self.query_soon()
             for watched in batches:
                 for task in watched.tasks.values():
                     task.missing_since = task.stalled_since = None  # time without an answer proves nothing
             return None
+        self.problem, self.is_silent = None, False
         return queue
 
     async def _read_logs(self, batches: list[_Watched]) -> tuple[Touched, bool]:
@@ -111,14 +131,14 @@ class Watcher:
         for log, text in texts.items():
             if not text:
                 continue
-            readers = {watched.batch.external_id: watched for watched in batches if watched.log == log}
+            readers = [watched for watched in batches if watched.log == log]
+            by_cluster: dict[str | None, list[Event]] = {}
             for event in events.parse(text, offsets[log]):
-                reader = readers.get(event.cluster)
-                if reader and event.end > reader.offset and (task := reader.tasks.get(event.proc)):
-                    task.hear(event, reader.batch.request, utc_offset)
-                    heard.add((reader, event.proc))
+                by_cluster.setdefault(event.cluster, []).append(event)
             end = offsets[log] + (events.whole_part(text) or (len(text) if len(text) == MOST_READ else 0))
-            for watched in readers.values():
+            for watched in readers:
+                new = [event for event in by_cluster.get(watched.batch.external_id, ()) if event.end > watched.offset]
+                heard.update((watched, index) for index in watched.hear(new, utc_offset))
                 watched.offset = max(watched.offset, end)
         self._touched |= heard
         return heard, any(len(text) == MOST_READ for text in texts.values())
@@ -138,30 +158,32 @@ class Watcher:
                     continue
                 task.compare(ad, batch.request)
                 if task.needs_ad or task.removed:
-                    self._query_within(POLLS_PER_QUERY_IN_DOUBT)
-                obstacle = None
+                    self.query_soon()
+                obstacle, most = None, None
                 if isinstance(task.seen, Queued) and task.seen.reason:
                     if ad.status == Status.IDLE:
                         machines = await self._commands.machines() if machines is None else machines
-                        obstacle = _NO_MACHINE if machines and all(excess(batch.request, m) for m in machines) else None
-                    elif task.seen.reason.startswith("held with code"):
+                        most = shortfall(batch.request, machines)
+                        obstacle = NO_MACHINE if most else None
+                    elif task.seen.reason.startswith(verdict.HELD):
                         obstacle = task.seen.reason
-                self._note_obstacle(task, obstacle)
+                self._note_obstacle(task, obstacle, most or NOTHING)
             if missing:
                 await self._find_missing(watched, missing)
 
-    def _note_obstacle(self, task: Task, obstacle: str | None) -> None:
+    def _note_obstacle(self, task: Task, obstacle: str | None, site_limits: Resources) -> None:
         task.stalled_since = (task.stalled_since or time.time()) if obstacle else None
         if obstacle and task.stalled_since:
             task.seen, patience = Queued(obstacle), self._settings.reject_after
             if patience and time.time() - task.stalled_since >= patience:
                 why = f"it could not start within {format_duration(patience)}: {obstacle}"
-                task.seen = Over(task.run.outcome(time.time(), "rejected", why))
+                limits = NOTHING if site_limits.gpus == 0 else site_limits  # a try with no GPU would be another job
+                task.seen = Over(replace(task.run.outcome(time.time(), "rejected", why), site_limits=limits))
 
     async def _find_missing(self, watched: _Watched, indices: list[int]) -> None:
         batch, now = watched.batch, time.time()
-        found = await self._commands.history(constraint(batch.key, str(batch.external_id), indices), len(indices))
-        ads = {ad.proc: ad for ad in found}
+        missing = constraint(batch.key, str(batch.external_id), indices)
+        ads = {ad.proc: ad for ad in await self._commands.history(self._schedd, missing, len(indices))}
         for index in indices:
             task = watched.tasks[index]
             task.missing_since = task.missing_since or now
@@ -170,7 +192,7 @@ class Watcher:
             elif now - task.missing_since >= (POLLS_PER_QUERY_IN_DOUBT * self._settings.poll if task.removed else LOST):
                 task.end(task.run.outcome(now, "lost", "it is in neither the queue, the event log nor the history"))
             else:
-                self._query_within(POLLS_PER_QUERY_IN_DOUBT)
+                self.query_soon()
 
     async def _report(self, report: Report) -> None:
         changed: dict[_Watched, list[int]] = {}
@@ -197,9 +219,13 @@ class Watcher:
                 del self._watched[watched.batch.key]
 
     def _strays(self, queue: list[Ad]) -> list[tuple[str, Receipt]]:
-        held = {(key, ad.cluster) for ad in queue if ad.status == Status.HELD and (key := ad.text(KEY_ATTRIBUTE))}
+        held = {
+            (key, Receipt(ad.cluster, ad.schedd))
+            for ad in queue
+            if ad.status == Status.HELD and (key := ad.text(KEY_ATTRIBUTE))
+        }
         ours = {(key, watched.batch.external_id) for key, watched in self._watched.items()}
-        return [(key, Receipt(cluster)) for key, cluster in sorted(held) if (key, cluster) not in ours]
+        return [(key, stray) for key, stray in held if (key, stray.external_id) not in ours]
 
 
 def constraint(key: str, cluster: str, indices: Collection[int] | None = None) -> str:
