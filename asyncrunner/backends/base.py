@@ -32,6 +32,10 @@ class Misconfigured(Unreachable):
     """No answer, for a reason that someone has to mend."""
 
 
+class Forbidden(Misconfigured):
+    """The scheduler answers, but denies us something without which no job can run."""
+
+
 class Busy(Exception):
     """The batch was not taken, but a smaller or later one may be."""
 

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 
-from asyncrunner.backends.base import Misconfigured, Unreachable
+from asyncrunner.backends.base import Forbidden, Misconfigured, Unreachable
 from asyncrunner.model.errors import StateError
 from asyncrunner.model.records import BackendHealth
 from asyncrunner.store.store import Store
@@ -43,7 +43,7 @@ class Health:
         health = BackendHealth(name=name)
         if problem:
             # A login that worked earlier is more likely in an outage than wrong.
-            needs_repair = isinstance(problem, Misconfigured) and not self.has_answered
+            needs_repair = isinstance(problem, Forbidden if self.has_answered else Misconfigured)
             since = self._shown.since or time.time()
             health = BackendHealth(name=name, problem=str(problem), since=since, needs_repair=needs_repair)
         if health == self._shown:
