@@ -8,7 +8,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from asyncrunner import Resources, Runner, UnknownJob, check_config, diagnose
-from asyncrunner.backends.base import Misconfigured, Receipt
+from asyncrunner.backends.base import Receipt
 from asyncrunner.backends.htcondor.backend import HtcondorBackend
 from asyncrunner.policy import lifecycle
 from tests.support.beds import ROOT
@@ -122,7 +122,10 @@ async def test_a_refusal_in_a_site_s_own_words_is_rejected_with_them(pool):
 SUBMIT_REQUIREMENT_Group = Case =!= "requirement" && Banned =!= true
 SUBMIT_REQUIREMENT_Group_REASON = "Authenticate with your group's communication office"
 JOB_TRANSFORM_NAMES = Ban
-JOB_TRANSFORM_Ban = [ Requirements = Case =?= "transform"; set_Banned = true ]
+JOB_TRANSFORM_Ban @=end
+REQUIREMENTS Case =?= "transform"
+SET Banned true
+@end
 """
     words = {"stdout": "Name a project", "stderr": "Your allocation has timed out"}
     words |= dict.fromkeys(("requirement", "transform"), "Authenticate with your group's communication office")
@@ -144,11 +147,7 @@ async def test_an_outage_in_a_wrapper_s_words_fails_no_job_and_nor_does_a_denied
             await runner.submit(job())
             await until_problem(runner, "No luck")
         await until_problem(runner, "Only staff may release jobs")
-    with pytest.MonkeyPatch.context() as patch:
-        errors = []
-        patch.setattr("asyncrunner.engine.worker.Health.report", lambda self, reporter, error: errors.append(error))
-        async with Runner(pool.config(settings)):
-            await until(lambda: any(isinstance(error, Misconfigured) for error in errors))
+        assert [health.needs_repair for health in await runner.backends()] == [True]
     (pool.folder / "allowed").touch()
     assert column(await run_one(pool.config(settings)), "cause") == [None]
 

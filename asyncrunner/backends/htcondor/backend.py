@@ -12,7 +12,7 @@ from shlex import quote
 from typing import Any
 
 from asyncrunner.backends import sweeping, transport, workdir
-from asyncrunner.backends.base import Backend, Busy, Misconfigured, Receipt, Refusal, Report, Site, Unreachable
+from asyncrunner.backends.base import Backend, Busy, Forbidden, Receipt, Refusal, Report, Site, Unreachable
 from asyncrunner.backends.htcondor import submission, verdict
 from asyncrunner.backends.htcondor.ads import Ad
 from asyncrunner.backends.htcondor.commands import FORGET_OUTER_JOB, Commands
@@ -124,7 +124,7 @@ class HtcondorBackend(Backend):
             answer = await self._commands.release(batch.cluster, held)
             if not (answer and await self._commands.queue(batch.cluster, f"-constraint {quote(held)} -limit 1")):
                 return
-        raise Misconfigured(
+        raise Forbidden(
             f"condor_release leaves cluster {batch.external_id} on hold ({answer}); jobs are submitted on hold, "
             "so ask the site to let you release your own"
         )

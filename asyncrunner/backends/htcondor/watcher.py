@@ -76,6 +76,8 @@ class Watcher:
 
     def watch(self, batch: Batch, indices: Collection[int]) -> None:
         self._watched[batch.key] = _Watched(batch, indices)
+        if self.problem:  # it has taken a batch since
+            self.query_soon(polls=0)
 
     def note_removal(self, key: str, indices: Collection[int]) -> None:
         if watched := self._watched.get(key):
