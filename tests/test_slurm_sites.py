@@ -6,7 +6,7 @@ import time
 import pytest
 
 from asyncrunner import Config, InputError, Resources, Runner
-from asyncrunner.backends.slurm import output
+from asyncrunner.backends.slurm import output, pending
 from asyncrunner.backends.slurm.limits import Limits, Request
 from tests.support.helpers import cli, column, job, run_all, run_one, until_problem, until_reason, until_state
 from tests.support.simulated_slurm import FOREVER, OUT_OF_MEMORY, SUCCESS, TIMED_OUT, Fate
@@ -238,3 +238,12 @@ ASSOCIATIONS = "lab||normal|long,normal|1-00:00:00|mem=1T||\n"
 def test_the_limit_that_slurm_obeys(asked, nodes, memory, hours):
     limits = Limits([PARTITIONS, "main 64000\nmain 192000\nshort 64000\n", QOSES, ASSOCIATIONS, "", "lab\n"], None)
     assert limits.most(asked, nodes) == Resources(memory_mb=memory, walltime_s=hours * HOUR)
+
+
+def test_an_account_that_the_user_has_left_is_rejected_without_waiting():
+    limits = Limits([PARTITIONS, "", QOSES, ASSOCIATIONS, "", "lab\n"], None)
+    line = "5|N/A|PENDING|0:0|0:0|0|0|N/A|N/A|1:00|mem=1G|1|main||N/A|{}|normal|InvalidAccount|/w|x"
+    gone, kept = (
+        pending.rejection(output.parse_queue_row(line.format(a)), limits, 10, 0, HOUR) for a in ("old", "lab")
+    )
+    assert ("the user is not in account old" in gone.evidence[0].text, kept) == (True, None)

@@ -73,11 +73,11 @@ def parse_record(notes: str, codes: str) -> ExitRecord:
                 record.repeated = True
             case ["unprepared"]:
                 record.unprepared = True
-    record.codes = parse_codes(codes)
+    record.codes = _numbers(codes)
     if pipeline := re.search(r"\bpipeline=([0-9:]+)", codes):
-        record.pipeline_codes = parse_codes(pipeline[1].replace(":", " "))
+        record.pipeline_codes = _numbers(pipeline[1].replace(":", " "))
     return record
 
 
-def parse_codes(text: str) -> tuple[int, ...]:
+def _numbers(text: str) -> tuple[int, ...]:
     return tuple(int(code) for code in re.split(r"[\s,]+", text) if re.fullmatch(r"-?[0-9]{1,9}", code))

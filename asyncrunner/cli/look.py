@@ -62,7 +62,10 @@ async def status(tool: str | None, only: Any, everything: bool, place: Place, as
             if backend.problem:
                 since = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(backend.since))
                 of = f" of handler {backend.handler}" if backend.handler else ""
-                click.secho(printable(f"Backend {backend.name}{of}, since {since}: {backend.problem}"), fg="yellow")
+                mending = " needs mending" if backend.needs_repair else ""
+                click.secho(
+                    printable(f"Backend {backend.name}{of}{mending}, since {since}: {backend.problem}"), fg="yellow"
+                )
         if not is_watched:
             click.echo(
                 "No runner is watching, so these states may be old. To resume, repeat the `run` or `serve` line."

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections import Counter
 
 import pytest
@@ -47,7 +48,7 @@ def test_a_job_that_needs_300m_goes_from_100m_through_200m_to_400m(cluster):
     for attempt in attempts[:2]:
         assert f"job {attempt['external_id']} OUT_OF_MEMORY" in story
     assert cli("logs", "hog").stdout == "done\n"
-    assert "oom-kill" in cli("logs", "hog", "--attempt", "1").stdout
+    assert re.search("oom.kill event", cli("logs", "hog", "--attempt", "1").stdout)
 
 
 async def test_200_jobs_of_one_tool_do_not_each_fail_in_turn(cluster):
@@ -135,7 +136,9 @@ async def test_endings(cluster, is_forgotten):
 async def test_endings_with_accounting_switched_off(cluster, is_forgotten):
     with cluster.reconfigured("accounting_storage/slurmdbd", "accounting_storage/none"):
         shown = await check_endings(cluster, is_forgotten)
-    assert ("oom-kill event" if is_forgotten else "DerivedExitCode") in shown["oom of a step"]
+    assert re.search(
+        "oom.kill event|srun: .* Out Of Memory" if is_forgotten else "DerivedExitCode", shown["oom of a step"]
+    )
 
 
 async def test_memory_kills_without_cgroups(cluster):
@@ -223,15 +226,19 @@ async def test_directly_and_undisturbed_by_slurm_s_variables(cluster, monkeypatc
         "SBATCH_WAIT": "1",
         "SQUEUE_PARTITION": "small",
         "SLURM_ARRAY_TASK_ID": "7",
+        "SLURM_JOB_ID": "99999",
+        "SRUN_CPUS_PER_TASK": "8",
+        "CUDA_VISIBLE_DEVICES": "3",
         "INHERITED": "yes",
     }.items():
         monkeypatch.setenv(name, value)
-    command = f'{hold_memory(150)} && echo "$INHERITED" > seen'
+    command = f'{hold_memory(150)} && srun echo "$INHERITED$CUDA_VISIBLE_DEVICES" > seen'
     record = await run_one(cluster.config({"ssh": None}), command=command, memory="100M")
     assert (column(record, "cause"), lines_of("seen")) == (["memory", None], ["yes"])
 
 
-async def test_a_workdir_that_the_node_cannot_write(cluster):
+async def test_a_workdir_that_the_node_cannot_write(cluster, monkeypatch):
+    monkeypatch.setattr("asyncrunner.policy.lifecycle.AFTER_FALSE_STARTS", (1,))
     shim = write(cluster.folder / "bin/sbatch", '#!/bin/bash\n/usr/bin/sbatch "$@" && rm -r "$(dirname "${@: -1}")"\n')
     os.chmod(shim, 0o755)
     record = await run_one(cluster.config({"setup": f"PATH={cluster.folder}/bin:$PATH"}))

@@ -230,8 +230,8 @@ class SlurmSite(Slurm):
         Prolog=/etc/slurm/prolog
         PreemptType=preempt/partition_prio
         PreemptMode=REQUEUE
-        PartitionName=grace Nodes=node2 PriorityTier=1 PreemptMode=CANCEL GraceTime=100 DefaultTime=60
-        PartitionName=urgent Nodes=node2 PriorityTier=9 PreemptMode=OFF DefaultTime=60
+        PartitionName=grace Nodes=node1 PriorityTier=1 PreemptMode=CANCEL GraceTime=100 DefaultTime=60
+        PartitionName=urgent Nodes=node1 PriorityTier=9 PreemptMode=OFF DefaultTime=60
         PartitionName=picky Nodes=node1 AllowQos=special
         PartitionName=private Nodes=node1 AllowAccounts=other
     """
@@ -387,6 +387,7 @@ class Kubernetes(Bed):
     name = "kubernetes"
     short_walltime = "8s"  # counted from before the container starts
     refused = {"params": {"dnsPolicy": "Nonsense"}}
+    _has_bash = False  # the image has only busybox
 
     def start(self):
         super().start()
@@ -404,6 +405,7 @@ class Kubernetes(Bed):
         self.kubectl("apply", "-f", "-", input=json.dumps(manifest))
 
     def end_test(self):
+        self._has_bash = False
         self.kubectl("delete", "jobs,pods,resourcequotas,limitranges", "--all", "--cascade=foreground")
 
     def kubeconfig(self, user=None, port=SETTINGS["TESTBED_KUBERNETES_PORT"]):
@@ -425,7 +427,13 @@ class Kubernetes(Bed):
             "volumes": [{"name": "shared", "hostPath": {"path": str(self.folder)}}],
             "volume_mounts": [{"name": "shared", "mountPath": str(self.folder)}],
         }
+        if self._has_bash:
+            shared["volumes"].append({"name": "bash", "hostPath": {"path": "/bin/bash-static"}})
+            shared["volume_mounts"].append({"name": "bash", "mountPath": "/bin/bash"})
         return given | {"params": shared | (params or {})}
+
+    def provide_bash(self):
+        self._has_bash = True
 
     @staticmethod
     def hog(mib, seconds=2):

@@ -80,7 +80,7 @@ class SimulatedSlurm:
         settings = {"type": "slurm", "ssh": "login", "workdir": "/jobs", "poll": "10s", **(backend or {})}
         return Config(backends={"hpc": settings}, destinations=destinations, default=next(iter(destinations), None))
 
-    def connect(self, ssh, setup, timeout):
+    def connect(self, ssh, setup, timeout, before_setup):
         return _Transport(self, timeout)
 
     def of(self, name):

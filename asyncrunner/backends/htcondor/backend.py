@@ -39,7 +39,7 @@ class HtcondorBackend(Backend):
         self.max_active = settings.max_active
         self.poll_interval = settings.poll
         self._settings = settings
-        self._transport = transport.connect(settings.ssh, (FORGET_OUTER_JOB, *settings.setup), settings.timeout)
+        self._transport = transport.connect(settings.ssh, settings.setup, settings.timeout, FORGET_OUTER_JOB)
         self.logs = LocalLogs() if self._transport.is_here else RemoteLogs(self._transport)
         self._commands = Commands(self._transport)
         self.foreign = HtcondorForeign(self._commands, 5 * settings.poll)

@@ -117,14 +117,14 @@ class Commands:
         result = await self._transport.run(f"{tool} -constraint {quote(constraint)}")
         if result.status and _SILENCE.search(result.stderr) and '"DENIED"' not in result.stderr:
             raise Unreachable(f"{tool}: {_gist(result)}")
-        return None if result.status == 0 and "have been released" in result.text else _all_said(result)
+        return None if result.status == 0 and "have been released" in result.text else result.all_words
 
     async def remove(self, schedd: str | None, constraint: str) -> None:
         """It is no fault if no job matches."""
         tool = _at(schedd, "condor_rm")
         result = await self._transport.run(f"{tool} -constraint {quote(constraint)}")
         if result.status and (_SILENCE.search(result.stderr) or not _NOTHING_MATCHED.search(result.stderr)):
-            raise Unreachable(f"{tool}: {_all_said(result)}")
+            raise Unreachable(f"{tool}: {result.all_words}")
 
     async def read_logs(self, offsets: Mapping[str, int]) -> tuple[dict[str, bytes], int]:
         """What each event log has from its offset on, and the host's seconds east of UTC."""
@@ -165,18 +165,13 @@ def _at(schedd: str | None, tool: str) -> str:
 
 
 def _failure_to_submit(result: Result) -> Busy | Refusal | Unreachable:
-    said = _all_said(result)
+    said = result.all_words
     message = re.sub(r"ERROR: (Failed to commit job submission into the queue\.; )?|; Dry-Run job\(s\)\.*", "", said)
     if _PASSING.search(said):
         return Busy(message)
     if result.status == _KILLED or _SILENCE.search(result.stderr) or _SILENCE.search(result.text):
         return Unreachable(f"could not submit: {_gist(result) if result.status == _KILLED else said}")
     return Refusal("condor_submit", message)
-
-
-def _all_said(result: Result) -> str:
-    """A site's wrapper may explain itself on either stream."""
-    return Result(result.status, b"", f"{result.stderr}\n{result.text}").complaint
 
 
 def _gist(result: Result) -> str:

@@ -3,7 +3,6 @@
 import re
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from asyncrunner.backends.base import Ended, Over, Queued, Running, note_unknown
 from asyncrunner.backends.exit_record import ExitRecord
@@ -83,7 +82,7 @@ def of_exit(run: Run, when: float | None, exit_code: int | None) -> Outcome:
 
 def with_record(outcome: Outcome, record: ExitRecord) -> Outcome:
     """A job that ends while its schedd is down is not found again, which HTCondor takes for the loss of its node."""
-    outcome = replace(outcome, reported_codes=record.codes)
+    outcome = record.add_codes_to(outcome)
     was_held = any(each.text.startswith(HELD) for each in outcome.evidence)  # it may have exited 0, and lost its output
     return record.despite(outcome) if outcome.cause == "node_failure" and not was_held else record.correct(outcome)
 

@@ -14,6 +14,7 @@ from shlex import quote
 from msgspec.structs import replace
 
 from asyncrunner.backends.base import Ended, Over, Queued, Receipt, Report, TwinWatch, Unreachable
+from asyncrunner.backends.exit_record import ExitRecord
 from asyncrunner.backends.htcondor import events, verdict
 from asyncrunner.backends.htcondor.ads import Ad, Status
 from asyncrunner.backends.htcondor.commands import MOST_READ, Commands
@@ -205,20 +206,32 @@ class Watcher:
         records = {
             watched: await self._commands.records(watched.batch, failed)
             for watched, indices in changed.items()
-            if (failed := [i for i in indices if _needs_its_record(watched.tasks[i])])
+            if (failed := [i for i in indices if _needs_its_record(watched.batch, watched.tasks[i])])
         }
         self._touched = set()
         for watched, indices in changed.items():
             for index in sorted(indices):
                 task = watched.tasks[index]
+                record = records.get(watched, {}).get(index)
+                if record and self._awaits_record(task, record):
+                    self._touched.add((watched, index))
+                    continue
                 seen = task.shown = task.seen
-                if isinstance(seen, Ended | Over) and (record := records.get(watched, {}).get(index)):
+                if isinstance(seen, Ended | Over) and record:
                     seen = replace(seen, outcome=verdict.with_record(seen.outcome, record))
                 report.changes.append((watched.batch.key, index, seen))
                 if isinstance(seen, Ended):
                     del watched.tasks[index]
             if not watched.tasks:
                 del self._watched[watched.batch.key]
+
+    def _awaits_record(self, task: Task, record: ExitRecord) -> bool:
+        """Of a success with a pipeline. NFS may show the record late."""
+        is_success = isinstance(task.seen, Ended) and task.seen.outcome.exit_code == 0 and not task.seen.outcome.cause
+        if not (is_success and self._settings.shared_filesystem and record.status is None):
+            return False
+        task.missing_since = task.missing_since or time.time()
+        return time.time() - task.missing_since < LOST
 
     def _strays(self, queue: list[Ad]) -> list[tuple[str, Receipt]]:
         held = {
@@ -236,6 +249,6 @@ def constraint(key: str, cluster: str, indices: Collection[int] | None = None) -
     return f'ClusterId == {cluster} && {KEY_ATTRIBUTE} =?= "{key}"{procs}'
 
 
-def _needs_its_record(task: Task) -> bool:
+def _needs_its_record(batch: Batch, task: Task) -> bool:
     outcome = task.seen.outcome if isinstance(task.seen, Ended | Over) else None
-    return outcome is not None and (bool(outcome.exit_code) or outcome.cause == "node_failure")
+    return outcome is not None and (bool(outcome.exit_code) or outcome.cause == "node_failure" or batch.has_pipelines)

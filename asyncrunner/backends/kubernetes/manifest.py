@@ -59,7 +59,8 @@ def _container(batch: Batch, job: JobState, default_image: str | None) -> dict[s
     resources = dict(theirs.get("resources", {}))
     for key, ours in (("limits", limits), ("requests", limits | {"cpu": request.cores})):
         resources[key] = resources.get(key, {}) | {name: str(amount) for name, amount in ours.items() if amount}
-    variables = launch.environment(job) | {"ASYNCRUNNER_EXIT_CODES_FILE": _CODES_FILE}
+    variables = launch.environment(job)
+    variables |= {"ASYNCRUNNER_EXIT_CODES_FILE": _CODES_FILE, "ASYNCRUNNER_SCHEDULER_ID": job_name(batch.key)}
     container = {"image": default_image, **theirs, "name": CONTAINER, "resources": resources}
     container["command"] = [_literal(each) for each in container_command(job)]
     container["env"] = [*theirs.get("env", ()), *({"name": k, "value": _literal(v)} for k, v in variables.items())]

@@ -4,7 +4,7 @@ import re
 from datetime import datetime
 
 from asyncrunner.backends.base import Queued, Running, note_unknown
-from asyncrunner.backends.exit_record import parse_codes
+from asyncrunner.backends.exit_record import parse_record
 from asyncrunner.backends.kubernetes.objects import CONTAINER, ContainerStatus, Job, Pod, Stage, resources_of
 from asyncrunner.model.outcome import Cause, Certainty, Evidence, Outcome
 
@@ -61,12 +61,15 @@ def of_pod(pod: Pod, obstacle: str | None = None, container: str = CONTAINER) ->
     obstacle = obstacle or _last_wait(main)
     cause, certainty, text = _from_outside(pod, end, started, obstacle) or _from_container(pod, end)
     exit_code = None if end.reason == "ContainerStatusUnknown" else end.exit_code
+    # The runtime's own messages come in the same field as the codes that the job wrote.
+    record = parse_record("", end.message if re.fullmatch(r"(?:[-\d\s,:]|pipeline=)+", end.message) else "")
     return Outcome(
         cause=cause,
         certainty=certainty,
         evidence=(Evidence("pod", text),) if text else (),
         exit_code=exit_code,
-        reported_codes=parse_codes(end.message) if re.fullmatch(r"[-\d\s,]+", end.message) else (),
+        reported_codes=record.codes,
+        pipeline_codes=record.pipeline_codes,
         started=started,
         started_at=since,
         ended_at=_seconds(end.finished_at),

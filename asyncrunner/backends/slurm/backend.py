@@ -10,7 +10,7 @@ from asyncrunner.backends import sweeping, transport, workdir
 from asyncrunner.backends.base import Backend, Busy, Forbidden, Receipt, Refusal, Report, Site, Unreachable
 from asyncrunner.backends.logs import LocalLogs, RemoteLogs
 from asyncrunner.backends.slurm import complaints, configuration, script
-from asyncrunner.backends.slurm.commands import Commands
+from asyncrunner.backends.slurm.commands import BEFORE_SETUP, Commands
 from asyncrunner.backends.slurm.configuration import Configuration
 from asyncrunner.backends.slurm.foreign import SlurmForeign
 from asyncrunner.backends.slurm.options import job_name
@@ -28,7 +28,7 @@ class SlurmBackend(Backend):
         self.max_active = settings.max_active
         self.poll_interval = settings.poll
         self._settings = settings
-        self._transport = transport.connect(settings.ssh, settings.setup, settings.timeout)
+        self._transport = transport.connect(settings.ssh, settings.setup, settings.timeout, BEFORE_SETUP)
         self.logs = LocalLogs() if self._transport.is_here else RemoteLogs(self._transport)
         self._commands = Commands(self._transport, has_setup=bool(settings.setup))
         self._submitter = Submitter(self._commands, settings.reject_after, self._has_jobs_like)
@@ -134,6 +134,9 @@ class SlurmBackend(Backend):
 
     def _with_name(self, receipt: Receipt) -> Receipt:
         """The cursor is the name of the cluster, by which it is known again."""
+        home = self._configurations.get(None)
+        if home and receipt.cluster == home.name and receipt.cluster not in self._configurations:
+            receipt = Receipt(receipt.external_id)  # `--clusters` needs slurmdbd, so it is given only where needed
         known = self._configurations.get(receipt.cluster)
         return replace(receipt, cursor=known.name if known else None)
 

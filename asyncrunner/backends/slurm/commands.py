@@ -18,7 +18,7 @@ from asyncrunner.backends.transport import Result, Transport
 from asyncrunner.model.state import Batch
 
 # Inherited variables would silently override options. When we run inside a job ourselves, they describe that job.
-_BEFORE_SETUP = """
+BEFORE_SETUP = """
 [ -z "$SLURM_JOB_ID" ] || unset TMPDIR {CUDA,ROCR,HIP}_VISIBLE_DEVICES GPU_DEVICE_ORDINAL ZE_AFFINITY_MASK
 for name in ${!SBATCH_@} ${!SRUN_@} ${!SLURM_@} ${!SLURMD_@} ${!PMI_@} ${!PMIX_@}; do
     case $name in SLURM_CONF* | SLURM_JWT | SLURM_SACK* | PMIX_MCA_*) ;; *) unset "$name" ;; esac
@@ -70,7 +70,7 @@ class Commands:
         if known is None or abs(time.time() - asked_at) > LIMITS_LAST:
             config = await self.configuration(cluster)
             questions = limits.questions(on_cluster(cluster), quote(config.name or ""))
-            answers = await self._transport.run_each([_AFTER_SETUP + ":", *questions], _BEFORE_SETUP)
+            answers = await self._transport.run_each([_AFTER_SETUP + ":", *questions])
             known = Limits([answer.decode(errors="replace") for answer in answers[1:]], config.max_memory_mb)
             self._limits[cluster] = time.time(), known
         return known
@@ -79,14 +79,20 @@ class Commands:
         return (await self.whole_queue(cluster, name)).decode(errors="replace").split("\n")
 
     async def whole_queue(self, cluster: str | None, name: str | None = None) -> bytes:
-        """The user's jobs, ended ones included: all that `scontrol show job` would tell, in one query."""
+        """The user's jobs, ended ones included: all that `scontrol show job` would tell, in one query.
+
+        In a federation, the cluster that runs a job has one row for it, and each other cluster a REVOKED one.
+        """
         only = f"--name={name}" if name else ""
-        command = f'squeue {on_cluster(cluster)} {only} --federation --noheader --all --user="$UID" --states=all'
+        command = f'squeue {on_cluster(cluster)} {only} --sibling --noheader --all --user="$UID" --states=all'
         result = await self.run(f"{PLAIN} {command} --Format={quote(output.QUEUE_FORMAT)}")
         # With -M, squeue can complain of a cluster and still exit 0.
         if result.status or (not result.stdout and re.search("error: ", result.stderr)):
             raise Unreachable(f"squeue: {result.complaint}")
-        return result.stdout
+        # Naming a cluster leaves its siblings out.
+        return result.stdout + (
+            await self.whole_queue(None, name) if cluster and b"|REVOKED|" in result.stdout else b""
+        )
 
     async def accounts(
         self, cluster: str | None, ids: Collection[str], keys: dict[str, str], arrays: Collection[str]
@@ -120,7 +126,7 @@ class Commands:
         return next((line.strip() for line in result.text.splitlines() if "prolog" in line.lower()), None)
 
     async def run(self, commands: str) -> Result:
-        return await self._transport.run(_AFTER_SETUP + commands, _BEFORE_SETUP)
+        return await self._transport.run(_AFTER_SETUP + commands)
 
 
 def on_cluster(cluster: str | None) -> str:

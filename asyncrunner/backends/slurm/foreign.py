@@ -116,7 +116,7 @@ class SlurmForeign:
     async def _queue(self, arrays: Collection[str]) -> tuple[dict[Key, QueueRow], dict[Key, _Details]]:
         gap = f"x{secrets.token_hex(8)}"  # names and paths are printed as they are. A digit first would be a width
         fields = output.QUEUE_FORMAT + gap + "".join(f",{field}:{gap}" for field in _QUEUE_DETAILS)
-        command = f"{PLAIN} squeue {on_cluster(await self._cluster())} --federation --noheader --all --states=all"
+        command = f"{PLAIN} squeue {on_cluster(await self._cluster())} --sibling --noheader --all --states=all"
         command += f" --Format={quote(fields)}"
         # Given twice, an unknown id is left out. Given once, it is an error.
         result = await self._commands.run(
@@ -152,8 +152,8 @@ class SlurmForeign:
         if result.status:
             raise Unreachable(f"accounting: {result.complaint}")
         details: dict[Key, _Details] = {}
-        for label, *rest in _records(output.with_own_ids(result.text), gap, fields.count(",") + 1):
-            job_id, _, tasks = label.partition("_")
+        for label, *rest in _records(result.text, gap, fields.count(",") + 1):
+            job_id, _, tasks = output.with_own_ids(label).partition("_")
             described = _details(bool(tasks), rest)
             details |= {(job_id, task): described for task in output.task_indices(tasks.strip("[]"))}
         await self._find_logs([each for key, each in details.items() if key not in known and not each.stdout])

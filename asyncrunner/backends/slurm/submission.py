@@ -124,7 +124,7 @@ def _receipt(result: Result, clusters: Clusters) -> Receipt | None:
     if result.status or not (ids := re.findall(r"^(\d+)(?:;(\S+))?$", result.text, re.M)):
         return None
     job_id, cluster = ids[-1]
-    return Receipt(job_id, (cluster or clusters[0]) if any(clusters) else None)
+    return Receipt(job_id, cluster or clusters[0])  # a wrapper may have chosen another
 
 
 def _request_of(batch: Batch) -> Request:

@@ -122,8 +122,7 @@ class Watcher:
 
     def _read(self, watched: _Watched, by_line: Rows, report: Report) -> None:
         watched.rows = by_line
-        # In a federation, the clusters that did not get the job show it as REVOKED.
-        listed = sorted(filter(None, by_line.values()), key=lambda row: row.state != "REVOKED")
+        listed = sorted(filter(None, by_line.values()), key=lambda row: row.state != "REVOKED")  # so those give way
         rows = {index: row for row in listed for index in task_indices(row.tasks)}
         now = time.time()
         for index, task in watched.tasks.items():

@@ -9,9 +9,10 @@ from asyncrunner.model.settings import SshSettings
 __all__ = ["Result", "Transport", "connect"]
 
 
-def connect(ssh: SshSettings | None, setup: Sequence[str], timeout: float) -> Transport:
+def connect(ssh: SshSettings | None, setup: Sequence[str], timeout: float, before_setup: str = "") -> Transport:
+    """`before_setup` is our own shell, which clears what is inherited. `setup` is the user's."""
     if ssh is None:
-        return DirectTransport(setup, timeout)
+        return DirectTransport(setup, timeout, before_setup)
     from asyncrunner.backends.transport.ssh import SshTransport
 
-    return SshTransport(ssh, setup, timeout)
+    return SshTransport(ssh, setup, timeout, before_setup)

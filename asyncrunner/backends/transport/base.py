@@ -52,18 +52,18 @@ class Transport(ABC):
     is_here: bool
     where: str
 
-    def __init__(self, setup: Sequence[str], timeout: float) -> None:
+    def __init__(self, setup: Sequence[str], timeout: float, before_setup: str = "") -> None:
         self.timeout = timeout
         needs = [need for line in setup for need in shell.need_module(line)][:1]
-        self._setup = "\n".join([shell.NEED, *needs, *setup] if needs else setup)
+        self._setup = "\n".join([before_setup, *([shell.NEED, *needs] if needs else ()), *setup])
         self._is_setup_proved = not setup
         self._slots = asyncio.Semaphore(MAX_AT_ONCE)
 
-    async def run(self, script: str, before_setup: str = "") -> Result:
+    async def run(self, script: str) -> Result:
         """Raises Unreachable unless the script ran to its end."""
         if not self._is_setup_proved:
             await self._prove_setup()
-        return await self._run(f"{before_setup}\n{self._setup}", script)
+        return await self._run(self._setup, script)
 
     async def _prove_setup(self) -> None:
         """A line that fails without a word is let pass: a file that is sourced often ends in a test."""
@@ -92,12 +92,12 @@ class Transport(ABC):
             )
         return result
 
-    async def run_each(self, commands: Sequence[str], before_setup: str = "") -> list[bytes]:
+    async def run_each(self, commands: Sequence[str]) -> list[bytes]:
         """The output of each command, in one round trip."""
         if not commands:
             return []
         boundary = secrets.token_hex(16)
-        result = await self.run("\n".join(f"{command}; printf {boundary}" for command in commands), before_setup)
+        result = await self.run("\n".join(f"{command}; printf {boundary}" for command in commands))
         outputs = result.stdout.split(boundary.encode())[:-1]
         if len(outputs) != len(commands):
             raise Unreachable(f"the answer from {self.where} was cut short: {result.complaint}")

@@ -31,8 +31,8 @@ _JUMP = re.compile(r"(?:ssh://)?(?:(?P<user>.+)@)?(?:\[(?P<address>.+)\]|(?P<hos
 class SshTransport(Transport):
     is_here = False
 
-    def __init__(self, settings: SshSettings, setup: Sequence[str], timeout: float) -> None:
-        super().__init__(setup, timeout)
+    def __init__(self, settings: SshSettings, setup: Sequence[str], timeout: float, before_setup: str = "") -> None:
+        super().__init__(setup, timeout, before_setup)
         self.where = settings.host
         self._settings = settings
         self._chain: list[asyncssh.SSHClientConnection] = []  # the jump hosts, then the host itself
