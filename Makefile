@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 SOURCES := pyproject.toml setup.py _scan/_scan.pyx _scan/kernel.c $(wildcard _scan/*.h)
 
-.PHONY: install demo test test-release test-clusters test-galaxy soak bench fuzz fuzz-scanner lint format clean
+.PHONY: install demo test test-release test-clusters test-slurm test-galaxy soak bench fuzz fuzz-scanner lint format clean
 
 install: .venv/installed
 
@@ -28,9 +28,13 @@ test-clusters: install
 ifdef ARGS
 	$(BIN)/pytest -m cluster $(ARGS)
 else
-	$(MAKE) --jobs=2 --output-sync --keep-going cluster-group-slurm cluster-group-others cluster-group-postgres
+	$(MAKE) --jobs=2 --output-sync --keep-going cluster-group-slurm cluster-group-others cluster-group-site cluster-group-postgres
 	$(MAKE) cluster-group-together
 endif
+
+# SLURM=22.05, 24.11 or 26.05 picks the version, here and above.
+test-slurm: install
+	$(MAKE) --jobs=2 --output-sync --keep-going cluster-group-slurm cluster-group-site
 
 # Likewise. Galaxy gets an environment of its own, about 1 GB, which is kept for the next run.
 test-galaxy: install cluster-group-galaxy

@@ -132,7 +132,15 @@ async def test_walltime_also_of_a_job_that_then_exits_0(bed):
     config = bed.config(
         walltime=bed.short_walltime, resubmit=[{"condition": "walltime_reached", "walltime": {"add": "1m"}}]
     )
-    for record in await run_all(config, [job(command=FIRST_ATTEMPT_SLEEPS), job("trap", command=trapping)]):
+    handler = f"trap 'echo saved > {bed.folder}/saved; exit 1' TERM; {{ {FIRST_ATTEMPT_SLEEPS}; }} & wait"
+    jobs = [
+        job(command=FIRST_ATTEMPT_SLEEPS),
+        job("trap", command=trapping),
+        job("list", command=["sh", "-c", handler]),
+    ]
+    records = await run_all(config, jobs)
+    assert lines_of(bed.folder / "saved") == ["saved"]
+    for record in records:
         assert (column(record, "cause"), column(record, "certainty")) == (["walltime", None], ["certain", None])
         assert record.attempts[1].walltime_s == record.attempts[0].walltime_s + 60
 
