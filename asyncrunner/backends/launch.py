@@ -16,6 +16,9 @@ HELPERS = f"""{shell.NEWLINE}
 {shell.NEED}
 _ar_check() {{ [ "$1" = 0 ] || {{ printf 'asyncrunner: setup failed: %s\\n' "$2" >&2; exit "$1"; }}; }}"""
 
+# For a string: bash, if that runs our script. A backend may set `_ar_launcher` to a command that starts it.
+_NEW_SHELL = '${_ar_launcher-} "${BASH:-/bin/sh}" ${BASH:+--norc} -c'
+
 # Bash computes or resets these, until they are unset. It takes UID and EUID from its environment, but lets nothing
 # assign them. So none of them is exported by our script: `env` gives them to the command.
 _RESET_BY_BASH = frozenset(
@@ -62,18 +65,20 @@ def setup(job: JobState) -> Iterator[str]:
         yield f"set +e; eval {word(line)}; _ar_check $? {word(line)}"
     if isinstance(job.spec.command, str):
         yield from shell.need_module(job.spec.command)
+        if preamble := _preamble(job.spec.command, _special_variables(job)):
+            yield f"export _ar_preamble={word(preamble)}"
 
 
 def command_line(job: JobState) -> tuple[str, list[str]]:
-    """What to run: some shell words, and then arguments. A string gets a new shell: bash, if that runs our script."""
+    """What to run after `setup`: some shell words, and then arguments."""
     command, special = job.spec.command, _special_variables(job)
-    if isinstance(command, str) and (preamble := _preamble(command, special)):
-        # On the command's first line, so that its line numbers stay. Short, since a syntax error quotes the line.
-        special["_ar_preamble"], command = preamble, f'eval "$_ar_preamble"; {command}'
-    env = f"/usr/bin/env {_assignments(special)} " if special else ""
+    env = f'"$(command -pv env)" {_assignments(special)} ' if special else ""
     if isinstance(command, list):
         return env, command
-    return env + '"${BASH:-/bin/sh}" ${BASH:+--norc} -c ', [command]
+    if _preamble(command, special):
+        # On the command's first line, so that its line numbers stay. Short, since a syntax error quotes the line.
+        command = f'eval "$_ar_preamble"; {command}'
+    return f"{env}{_NEW_SHELL} ", [command]
 
 
 def has_pipeline(command: str | list[str]) -> bool:

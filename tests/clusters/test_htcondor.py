@@ -51,6 +51,7 @@ async def test_without_a_shared_file_system(pool):
         job("no output", command="exit 3", destination={"params": {"transfer_output_files": "absent"}}),
         job("no input", destination={"params": {"transfer_input_files": "absent"}}),
         job("disk", command="head -c 40000000 /dev/zero > big; sleep 600", disk="5M"),
+        job("pipeline", command="false | cat", pipefail=True),
     ]
     async with Runner(pool.config(UNSHARED)) as runner:
         records = [await runner.wait(record.name) for record in await runner.submit_many(jobs)]
@@ -62,6 +63,7 @@ async def test_without_a_shared_file_system(pool):
         ["error"],
         ["rejected"],
         ["disk"],
+        ["error"],
     ]
     assert [records[n].attempts[0].exit_codes for n in (2, 3)] == [[8022, 2], [3]]
     assert sorted(os.listdir(folder)) == ["input", "logs", "result"]

@@ -20,7 +20,10 @@ _CODES = "_asyncrunner.codes"
 _SEVERAL_STARTS = {"checkpoint_exit_code", "+successcheckpointexitcode", "machine_count", "node_count"}
 _FIT = "true fit"  # in a task, until its paths turn out to be unusable
 
-_AS_ON_A_LOGIN = """PATH=${PATH%:.}
+# Jobs are started with SIGPIPE ignored, so `zcat | head` would fail. A shell cannot undo that; a newer env can.
+_AS_ON_A_LOGIN = """_ar_launcher="/usr/bin/env --default-signal=PIPE"
+$_ar_launcher /bin/true 2>/dev/null || _ar_launcher=
+PATH=${PATH%:.}
 [ -n "$HOME" ] || HOME=~
 export PATH HOME ASYNCRUNNER_SCHEDULER_ID=$2"""
 _SIGNALS = "TERM INT HUP QUIT USR1 USR2"  # any may be the job's kill_sig, which goes to its first process alone
