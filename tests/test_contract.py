@@ -77,7 +77,7 @@ async def test_a_failure_that_a_pipeline_hides(bed):
     bed.provide_bash()
     jobs = [
         job("certain", command=f"{OUT_OF_HEAP} | gzip > /dev/null"),
-        job("chain", command=f"{OUT_OF_HEAP} | gzip > /dev/null && echo indexed"),
+        job("chain", command=f"{OUT_OF_HEAP} | gzip > /dev/null && echo indexed", stderr=f"{bed.folder}/err"),
         job("unexplained", command="(exit 4) | cat"),
         job("strict", command="(exit 4) | cat", pipefail=True),
         job("sigpipe", command="yes | head -n 1", pipefail=True),

@@ -24,6 +24,14 @@ HIDES_A_FAILURE = {
     "trap 'rm -f scratch' EXIT; false | true": True,
     "set -eux; false | true": True,
     "# it's a comment\nfalse | true\n": True,
+    "false | true &&\n echo done": True,
+    "false \\\n | true \\\n && echo done": True,
+    "false | true && echo done || exit 1": True,
+    "false | true && for n in 1; do echo; done": True,
+    "false | true && (cd . && echo done)": True,
+    "set -e; false | true; echo done": True,
+    "source ./traps.sh; false | true": True,
+    "source ./functions.sh && helper && true | true && echo done": False,
     "false | true; echo goes on": False,
     "yes | head -n 1": False,
     "yes | head -n 1 && echo done": False,
@@ -34,6 +42,8 @@ HIDES_A_FAILURE = {
 
 
 async def test_which_pipelines_count():
+    write("traps.sh", "trap 'rm -f scratch' EXIT")
+    write("functions.sh", "false | true; helper() { false | true; true; }")
     records = await run_all(STRICT, [job(command, command=command) for command in HIDES_A_FAILURE])
     assert {record.name: record.state == "failed" for record in records} == HIDES_A_FAILURE
 

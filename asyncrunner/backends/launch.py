@@ -27,20 +27,27 @@ _RESET_BY_BASH = frozenset(
 )
 _SPECIAL_TO_BASH = _RESET_BY_BASH | {"UID", "EUID"}
 
-# A pipeline's status is its last member's. This notes the first one that hid a failure so; 141 is SIGPIPE.
-_NOTE_PIPELINE = """_ar_pipeline() {
-    _ar_codes= _ar_failed= _ar_last=
+# A pipeline's status is its last member's. This runs before each command and at the exit, and notes the first hidden
+# failure that would have ended the string under pipefail: at the exit, in a chain of `&&`, or under `set -e`. If the
+# string has replaced our EXIT trap, any may be the last. 141 is SIGPIPE. The last argument becomes $_ again.
+_NOTE_PIPELINES = """_ar_pipeline() {
+    _ar_when=$1 _ar_codes= _ar_failed= _ar_last=; shift
+    [ "$_ar_when" = exit ] || [ "${#FUNCNAME[@]}" = 1 ] || return 0
     while [ $# -gt 1 ]; do
         case $1 in 0 | 141) ;; *) _ar_failed=1 ;; esac
         _ar_codes=$_ar_codes:$1 _ar_last=$1; shift
     done
     [ "$_ar_failed$_ar_last${_ar_noted-}" = 10 ] || return 0
+    case $_ar_when in exit | chain* | *e*) ;; *) case $(trap -p EXIT) in *_ar_pipeline*) return 0 ;; esac ;; esac
     _ar_noted=1; echo " pipeline=${_ar_codes#:}" >>"$ASYNCRUNNER_EXIT_CODES_FILE" || :
 }
-[ -z "$BASH" ] || trap '{ _ar_pipeline "${PIPESTATUS[@]}" "$_"; } 2>/dev/null' """  # the last argument becomes $_ again
+if [ -n "$BASH" ]; then
+    set -T  # for `a | b && (c)`. Pipelines within functions, such as `module`, are their own affair
+    trap '{ _ar_pipeline exit "${PIPESTATUS[@]}" "$_"; } 2>/dev/null' EXIT
+    trap '{ _ar_pipeline "$_ar_chain$-" "${PIPESTATUS[@]}" "$_"; } 2>/dev/null' DEBUG
+fi"""
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.S)
 _PIPE = re.compile(r"(?<![|>])\|(?!\|)")
-_GOES_ON_AFTER_A_FAILURE = re.compile(r"\|\||[;\n]\s*\S")
 
 
 def environment(job: JobState) -> dict[str, str]:
@@ -88,15 +95,9 @@ def has_pipeline(command: str | list[str]) -> bool:
 def _preamble(command: str, special: dict[str, str]) -> str:
     lines = [f"unset {name}; export {name}={shlex.quote(special[name])}" for name in special if name in _RESET_BY_BASH]
     if has_pipeline(command):
-        lines.append(_NOTE_PIPELINE + ("EXIT DEBUG" if _counts_every_pipeline(command) else "EXIT"))
+        is_chain = "&&" in _PIPE.split(_unquoted(command), maxsplit=1)[-1]
+        lines += [f"_ar_chain={'chain' if is_chain else ''}", _NOTE_PIPELINES]
     return "\n".join(["unset _ar_preamble", *lines]) if lines else ""
-
-
-def _counts_every_pipeline(command: str) -> bool:
-    """Not just the last: `a | b && c` is meant to stop at a failure, and a command's own trap would replace ours."""
-    text = _unquoted(command)
-    rest = _PIPE.split(text, maxsplit=1)[-1]
-    return ("&&" in rest and not _GOES_ON_AFTER_A_FAILURE.search(rest)) or bool(re.search(r"\btrap\s", text))
 
 
 def _unquoted(command: str) -> str:

@@ -47,6 +47,7 @@ def _wrapper(job: JobState) -> Iterator[str]:
         return
     # The Pod's log is all that we can read, so after a failure the ends of these files go there.
     show = f'for path in {" ".join(map(word, evidence))}; do tail -c {_TAIL_OF_FILES} -- "$path" 2>/dev/null || :; done'
-    yield f'_ar_show() {{ [ "$1" = 0 ] || {{ {show}; }} >&3; }}'
+    succeeded = '[ "$1" = 0 ] && ! grep -qs pipeline= "$ASYNCRUNNER_EXIT_CODES_FILE"'
+    yield f"_ar_show() {{ {succeeded} || {{ {show}; }} >&3; }}"
     yield "exec 3>&2; trap '_ar_show $?' EXIT"
     yield from (*script.redirections(spec.stdout, spec.stderr), *setup, _RUN_AND_WAIT)
