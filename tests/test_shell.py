@@ -3,10 +3,13 @@
 import json
 import os
 import sys
+from contextlib import nullcontext
 
 import pytest
 
 from asyncrunner import Config, InputError, Runner
+from asyncrunner.backends import transport
+from asyncrunner.backends.base import Misconfigured
 from tests.support.helpers import cli, column, evidence, job, lines_of, read_log, run_all, run_one, write
 
 OUT_OF_HEAP = "(echo 'java.lang.OutOfMemoryError: Java heap space' >&2; exit 1)"
@@ -99,13 +102,40 @@ async def test_an_outer_array_s_task_is_not_seen(monkeypatch):
 
 @pytest.mark.parametrize("where", ["setup", "command"])
 async def test_module_is_taken_from_the_login_profile(where):
-    write("home/.bash_profile", 'echo Welcome; read -r answer; export KEPT=no; module() { export LOADED="$2"; }')
-    show = 'echo "$LOADED $KEPT"'
+    write(
+        "home/.bash_profile",
+        "echo Welcome; read -r answer; export KEPT=no PATH=/profile:$PATH; shopt -s extglob\n"
+        'is_number() { case $1 in +([0-9])) ;; esac; }; module() { export LOADED="$2"; }',
+    )
+    show = 'echo "$LOADED $KEPT ${PATH%%:*}"'
+    env = {"KEPT": "yes", "PATH": "/mine:/usr/bin:/bin"}
     config = Config(destinations={"d": {"setup": ["module load bwa"] * (where == "setup")}})
     async with Runner(config) as runner:
-        await runner.submit(job(command=show if where == "setup" else f"module load bwa; {show}", env={"KEPT": "yes"}))
+        await runner.submit(job(command=show if where == "setup" else f"module load bwa; {show}", env=env))
         await runner.wait("j")
-        assert await read_log(runner, "j", stream="stdout") == "bwa yes\n"
+        assert await read_log(runner, "j", stream="stdout") == "bwa yes /mine\n"
+
+
+async def test_module_as_an_argument_reads_no_profile():
+    write("home/.bash_profile", "touch ~/read")
+    await run_one(None, command="echo the module is loaded")
+    assert not os.path.exists("home/read")
+
+
+@pytest.mark.parametrize(
+    ("setup", "complaint"),
+    [
+        (["echo Loading >&2", "test -e nothing"], None),
+        (["set -u", "if true; then", "export A=1", "fi"], None),
+        (
+            ["echo Loading >&2", "cd /nowhere && export A=1", "true"],
+            "`cd /nowhere && export A=1` failed .*No such file",
+        ),
+    ],
+)
+async def test_a_backend_s_setup_fails_only_with_words_of_its_own(setup, complaint):
+    with pytest.raises(Misconfigured, match=complaint) if complaint else nullcontext():
+        assert (await transport.connect(None, setup, 60).run("echo ran$UNSET")).text == "ran\n"
 
 
 async def test_a_profile_that_ends_its_shell_is_no_success():

@@ -15,18 +15,20 @@ PRINT_PROFILE = """_ar_print_profile() {
         unset PWD OLDPWD SHLVL KRB5CCNAME ${!SSH_@} ${!XDG_@} ${!DBUS_@}
         export -f module
         { (set -o posix; export -p); declare -f; } >"$0"' "$_ar_file" </dev/null >/dev/null 2>&1
-    echo '_ar_path=$PATH'; cat "$_ar_file"; echo 'PATH=$PATH:$_ar_path'; rm -f "$_ar_file"
+    echo 'shopt -s extglob'; cat "$_ar_file"; rm -f "$_ar_file"
 }"""
 
 # `module` and its like are functions that only a login defines. Variables that are set already keep their values.
 NEED = f"""{PRINT_PROFILE}
 _ar_need() {{
     if [ -n "$BASH" ] && ! type "$1" >/dev/null 2>&1; then
+        _ar_path=$PATH
         eval "$(_ar_print_profile || :; set -o posix; export -n PATH; export -p)" 2>/dev/null || :
+        PATH=$_ar_path:$PATH
     fi
 }}"""
 
-_MODULE = re.compile(r"(?:^|[;&|(\s])module\s")
+_MODULE = re.compile(r"(?:^|[;&|({\n]|\b(?:then|else|do|if)\s)\s*module\s")
 _FIRST_WORD = re.compile(r"\s*([A-Za-z_][\w-]*)(?:\s|$)", re.A)
 
 

@@ -211,7 +211,7 @@ async def test_a_login_profile_s_module_function(slurm_site):
         assert [lines_of(record.attempts[0].stdout) for record in records] == [["aligned"]] * 3
         async with Runner(slurm_site.config({"setup": ["module load nosuch", "true"]})) as runner:
             await runner.submit(job("never"))
-            await until_problem(runner, "`setup` failed on 127.0.0.1 (no module nosuch)")
+            await until_problem(runner, "`module load nosuch` failed on 127.0.0.1 (no module nosuch)")
     finally:
         profile.unlink()
 

@@ -1,6 +1,7 @@
 """What all transports share: how a script travels, its time limit, and telling its output from a login's chatter."""
 
 import asyncio
+import re
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -19,9 +20,7 @@ INTERPRETER = ("bash", "--norc", "-c", 'eval "$(cat)"')
 MAX_AT_ONCE = 5
 
 _BEGIN = "asyncrunner-output-begins"
-_FAILED = "asyncrunner-setup-failed"
-# Not for a command within a sourced file, which may well go on.
-_NOTE_FAILURES = f"""trap '[ ${{#BASH_SOURCE[@]}} != 0 ] || echo {_FAILED} >&2' ERR"""
+_STATUS = "asyncrunner-setup-status"
 
 
 class Result(Struct, frozen=True):
@@ -55,23 +54,30 @@ class Transport(ABC):
     def __init__(self, setup: Sequence[str], timeout: float, before_setup: str = "") -> None:
         self.timeout = timeout
         needs = [need for line in setup for need in shell.need_module(line)][:1]
-        self._setup = "\n".join([before_setup, *([shell.NEED, *needs] if needs else ()), *setup])
-        self._is_setup_proved = not setup
+        self._before_setup = "\n".join([before_setup, *([shell.NEED, *needs] if needs else ())])
+        self._setup = "\n".join([self._before_setup, *setup, "set +eu"])
+        self._unproved = tuple(setup)
         self._slots = asyncio.Semaphore(MAX_AT_ONCE)
 
     async def run(self, script: str) -> Result:
         """Raises Unreachable unless the script ran to its end."""
-        if not self._is_setup_proved:
+        if self._unproved:
             await self._prove_setup()
         return await self._run(self._setup, script)
 
     async def _prove_setup(self) -> None:
         """A line that fails without a word is let pass: a file that is sourced often ends in a test."""
-        result = await self._run("", f"{_NOTE_FAILURES}\n{self._setup}\n:")
-        words = one_line(result.stderr.rpartition(_FAILED)[0].replace(_FAILED, ""))
-        if words:
-            raise Misconfigured(f"the backend's `setup` failed on {self.where} ({words}); mend that line")
-        self._is_setup_proved = True
+        lines = self._unproved
+        result = await self._run(
+            self._before_setup, "\n".join(f"{line}\necho {_STATUS} $? {n} >&2" for n, line in enumerate(lines))
+        )
+        for said, status, n in re.findall(rf"(.*?){_STATUS} (\d+) (\d+)\n", result.stderr, re.S):
+            if int(status) and (words := one_line(said)):
+                raise Misconfigured(
+                    f"the backend's `setup` line `{lines[int(n)]}` failed on {self.where} ({words}); "
+                    "mend it, or end it with `|| true`"
+                )
+        self._unproved = ()
 
     async def _run(self, setup: str, script: str) -> Result:
         # Within braces, a script that is cut short on the way is a syntax error, and no part of it runs.

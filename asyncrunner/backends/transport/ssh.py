@@ -57,7 +57,8 @@ class SshTransport(Transport):
         script = f"{shell.PRINT_PROFILE}\nprintf '\\0'; _ar_print_profile timeout -s KILL {limit:.1f}"
         _, stdout, _ = await self._communicate(script.encode())
         profile = stdout.rpartition(b"\0")[2] if b"\0" in stdout else b""
-        return os.fsencode(f"eval {shlex.quote(os.fsdecode(profile))} 2>/dev/null\n")
+        keep_path = "PATH=$PATH:$_ar_path"  # which may have what only ~/.bashrc adds
+        return os.fsencode(f"_ar_path=$PATH; eval {shlex.quote(os.fsdecode(profile))} 2>/dev/null; {keep_path}\n")
 
     async def _communicate(self, script: bytes) -> tuple[int, bytes, bytes]:
         try:
