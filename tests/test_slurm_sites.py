@@ -111,6 +111,16 @@ async def test_a_filter_s_refusal_is_final_at_last_though_other_jobs_run(slurm):
         assert column(await runner.wait("j"), "cause") == ["rejected"]
 
 
+@pytest.mark.parametrize(
+    ("status", "words"),
+    [(200, "no project given"), (1, "sbatch: error: your allocation has timed out"), (1, "submissions disabled")],
+)
+async def test_a_wrapper_s_refusal_that_sounds_like_something_else(slurm, status, words):
+    slurm.once["sbatch"] += [lambda _: (status, "", words)] * 2
+    record = await run_one(slurm.config())
+    assert (column(record, "cause"), words[-10:] in record.reason) == (["rejected"], True)
+
+
 async def test_a_wrapper_that_words_an_outage_itself_fails_no_job(slurm):
     slurm.down = {"sbatch": "submission is not possible", "squeue": f"slurm_load_jobs error: {TIMED_OUT}"}
     asyncio.get_running_loop().call_later(900, slurm.down.clear)

@@ -141,10 +141,11 @@ async def test_endings_with_accounting_switched_off(cluster, is_forgotten):
     )
 
 
-async def test_memory_kills_without_cgroups(cluster):
-    with_cgroups = "TaskPlugin=task/cgroup\nJobAcctGatherType=jobacct_gather/cgroup"
+@pytest.mark.parametrize("tracking", ["cgroup", "pgid"])
+async def test_memory_kills_without_cgroups(cluster, tracking):
+    with_cgroups = "cgroup\nTaskPlugin=task/cgroup\nJobAcctGatherType=jobacct_gather/cgroup"
     without = "TaskPlugin=task/none\nJobAcctGatherType=jobacct_gather/linux\nJobAcctGatherParams=OverMemoryKill"
-    with cluster.reconfigured(with_cgroups, without):
+    with cluster.reconfigured(with_cgroups, f"{tracking}\n{without}"):
         record = await run_one(cluster.config(resubmit=[]), command=hold_memory(200, seconds=600), memory="100M")
     assert (column(record, "cause"), column(record, "certainty")) == (["memory"], ["certain"])
 

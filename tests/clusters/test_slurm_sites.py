@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from asyncrunner import Client, Config, Runner, diagnose
+from asyncrunner import Client, Config, Runner, UnknownJob, diagnose
 from tests.support.helpers import (
     FIRST_ATTEMPT_SLEEPS,
     cli,
@@ -269,6 +269,9 @@ async def test_diagnose_takes_the_ids_that_sacct_takes(slurm_site):
         found = await asyncio.gather(*(diagnose("hpc", ids, config) for ids in expected))
         seen = [[(*column(r, "external_id"), *column(r, "exit_code")) for r in records] for records in found]
         assert dict(zip(expected, seen, strict=True)) == expected
+        assert column((await diagnose("hpc", f"{mixed}+1", config))[0], "external_id") == [str(int(mixed) + 1)]
+        with pytest.raises(UnknownJob):
+            await diagnose("hpc", f"{int(plain) - 1}+1", config)
         await until_purged(slurm_site)
 
 

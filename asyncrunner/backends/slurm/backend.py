@@ -50,7 +50,7 @@ class SlurmBackend(Backend):
     async def submit(self, batch: Batch, members: Sequence[JobState]) -> Receipt:
         params = batch.placement.terms.params
         clusters, configured = await self._clusters(params), await self._configured(params)
-        files = script.files(batch, members, any(each.hides_preemption for each in configured.values()))
+        files = script.files(batch, members, configured.values())
         try:
             return self._with_name(await self._submitter.submit(batch, files, clusters))
         except Busy as busy:

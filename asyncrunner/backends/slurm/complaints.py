@@ -21,10 +21,9 @@ _OWN_WORDS = re.compile("Batch job submission failed: |allocation failure: ")  #
 _POLICY = "violates accounting/QOS policy"
 _NAMED_LIMIT = re.compile(r"error: (QOS|Assoc|Max)\w+")
 _OWN_SUBMIT_LIMIT = re.compile(r"error: (QOSMaxSubmitJobPerUser|AssocMaxSubmitJob)Limit")
-_FROM_SLURM = re.compile(
-    r"^(s[a-z]+: (error|fatal|unrecognized|option)|slurm_\w+ error|allocation failure)|"
-    r"Socket timed out on send/recv|Unable to contact slurm controller",
-    re.M,
+_FROM_SLURM = re.compile(r"^(s[a-z]+: (error|fatal|unrecognized|option)|slurm_\w+ error|allocation failure)", re.M)
+_ALSO_OWN = re.compile(
+    "Socket timed out on send/recv|Unable to contact slurm controller|can't be reached now|sleeping and retrying"
 )
 
 Kind = Literal[
@@ -41,7 +40,7 @@ def classify(stderr: str) -> Kind:
     # With -M, a controller that is down and a misspelt cluster get the same words, but the latter more.
     if "can't be reached now" in stderr and "known by database" not in stderr:
         return "silence"
-    is_from_slurm = _FROM_SLURM.search(stderr)
+    is_from_slurm = _FROM_SLURM.search(stderr) or _ALSO_OWN.search(stderr)
     if _OWN_WORDS.search(stderr):  # the rest may be a site's free text
         lines = stderr.split("\n")
         stderr = "\n".join(line for line in lines if _OWN_WORDS.search(line) or _NAMED_LIMIT.search(line))
@@ -54,6 +53,11 @@ def classify(stderr: str) -> Kind:
     if not is_from_slurm:
         return "unknown" if stderr.strip() else "silence"
     return "silence" if _SILENCE.search(stderr) else "final"
+
+
+def is_sbatch_s_own(text: str) -> bool:
+    """A wrapper may speak of timeouts and rate limits too, and even begin with `sbatch: error:`."""
+    return not text.strip() or bool(_OWN_WORDS.search(text) or _ALSO_OWN.search(text))
 
 
 def without_prefixes(complaint: str) -> str:

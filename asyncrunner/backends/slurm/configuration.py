@@ -14,6 +14,7 @@ class Configuration(Struct, frozen=True):
     sampling_s: int  # between looks at a job's memory
     uptime_s: float  # the controller's. Known only where times are printed in seconds
     hides_preemption: bool  # a job that exits in its grace time is shown as COMPLETED or FAILED
+    tracks_by_group: bool  # a job's processes are known by their process group alone
     max_memory_mb: int | None  # on one node
 
 
@@ -33,5 +34,6 @@ def parse(text: str) -> Configuration:
         sampling_s=int(first(r"^JobAcctGatherFrequency\s*=\s*(?:\S*task=)?(\d+)") or 0) or 30,
         uptime_s=int(now) - int(booted) if now and booted else math.inf,
         hides_preemption=preempts and version < _SHOWS_PREEMPTION_SINCE,
+        tracks_by_group=first(r"^ProctrackType\s*=\s*(\S+)") == "proctrack/pgid",
         max_memory_mb=int(first(r"^MaxMemPerNode\s*=\s*(\d+)") or 0) or None,
     )

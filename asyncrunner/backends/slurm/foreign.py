@@ -60,10 +60,15 @@ class SlurmForeign:
         asked = {each: _parse_ids(each) for each in ids}
         found = await self._look_up({part for parts in asked.values() for part in parts})
         # Each task of an array also has an id of its own, which is its $SLURM_JOB_ID.
-        if unknown := [job_id for (job_id, task), members in found.items() if task is None and not members]:
-            tasks = await self._tasks_with_own_ids(unknown)
-            of_tasks = await self._look_up(set(tasks.values())) if tasks else {}
-            found |= {(job_id, None): of_tasks[task] for job_id, task in tasks.items()}
+        unknown = [job_id for (job_id, task), members in found.items() if task is None and not members]
+        components = {each: asked[each][0][0] for each in ids if re.match(r"\d+\+0*[1-9]", each)}
+        labels = await self._labels([*unknown, *components.values()])
+        if tasks := {own: _parse_ids(labels[own])[0] for own in unknown if "_" in labels.get(own, "")}:
+            of_tasks = await self._look_up(set(tasks.values()))
+            found |= {(own, None): of_tasks[task] for own, task in tasks.items()}
+        for each, own in components.items():
+            if labels.get(own) != each.partition(".")[0]:  # that id belongs to some other job
+                asked[each] = []
         return {each: [member for part in parts for member in found[part]] for each, parts in asked.items()}
 
     async def cancel(self, ids: Collection[str]) -> None:
@@ -72,14 +77,15 @@ class SlurmForeign:
     async def _cluster(self) -> str | None:
         return (await self._commands.default_clusters())[0]
 
-    async def _tasks_with_own_ids(self, ids: list[str]) -> dict[str, Id]:
+    async def _labels(self, ids: list[str]) -> dict[str, str]:
+        """Such as `12_3` and `12+1`, for those of the ids that are tasks or components."""
         on, lines = on_cluster(await self._cluster()), []
         for some in chunks(ids):
             jobs = f"--jobs={','.join([*some, some[0]])}"
             lines.append(f"squeue {on} --noheader --all --states=all --format='%A|%i' {jobs}")
             lines.append(f"sacct {on} --noheader --allocations --parsable2 --format=JobIDRaw,JobID {jobs}")
-        pairs = re.findall(r"^(\d+)\|(\d+)_(\d+)$", (await self._commands.run("\n".join(lines))).text, re.M)
-        return {own: (array, int(task)) for own, array, task in pairs if own in ids}
+        text = (await self._commands.run("\n".join(lines))).text if ids else ""
+        return dict(re.findall(r"^(\d+)\|(\d+[_+]\d+)$", text, re.M))
 
     async def _look_up(self, asked: set[Id]) -> dict[Id, list[Sighting]]:
         arrays = {job_id for job_id, _ in asked}

@@ -1,17 +1,16 @@
 """What a batch's script does on Slurm alone."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from asyncrunner.backends import script
+from asyncrunner.backends.slurm.configuration import Configuration
 from asyncrunner.model.state import Batch, JobState
 
 FOLDER_NOT_SHARED = 117  # as the script's exit status, when the node cannot read the batch's folder
 
-# With `set -m`, a command's `kill 0` does not look like a signal from outside.
 _BEFORE = f"""[ -r "$_ar_folder/{script.TASKS_FILE}" ] || exit {FOLDER_NOT_SHARED}
 {script.ONLY_ONCE}
-ASYNCRUNNER_SCHEDULER_ID=${{SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}}${{SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}}
-set -m"""
+ASYNCRUNNER_SCHEDULER_ID=${{SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}}${{SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}}"""
 
 # The exit record has the command's own status. Slurm must not show COMPLETED, or that record would not be read.
 _AFTER = f"""[ "$_ar_status" != {FOLDER_NOT_SHARED} ] || _ar_exit=1
@@ -23,6 +22,8 @@ _ar_time=$(SLURM_TIME_FORMAT=%s timeout 5 squeue --noheader --jobs="$ASYNCRUNNER
 case $_ar_time in [0-9]*) _ar_note preempted $_ar_time ;; esac"""
 
 
-def files(batch: Batch, members: Sequence[JobState], hides_preemption: bool) -> dict[str, str]:
-    after = _AFTER + (_NOTE_PREEMPTION if hides_preemption else "")
-    return script.batch_files(batch.folder, members, _BEFORE, pass_on="TERM", after=after)
+def files(batch: Batch, members: Sequence[JobState], clusters: Collection[Configuration]) -> dict[str, str]:
+    # In a process group of its own, a command's `kill 0` does not look like a signal from outside.
+    before = _BEFORE + ("" if any(each.tracks_by_group for each in clusters) else "\nset -m")
+    after = _AFTER + (_NOTE_PREEMPTION if any(each.hides_preemption for each in clusters) else "")
+    return script.batch_files(batch.folder, members, before, pass_on="TERM", after=after)

@@ -22,7 +22,8 @@ from asyncrunner.model.state import Batch
 Clusters = Sequence[str | None]
 
 _BY_LOAD = ("limit", "policy")  # refusals that may depend on the user's other jobs
-_CANNOT_WRITE, _TIMED_OUT = 123, 124  # exit statuses; from the latter on, they are the shell's or a signal's
+_CANNOT_WRITE = 123  # our exit status, for the batch's folder
+_DID_NOT_END = (124, 125, 126, 127, 129, 137, 143)  # timed out, not started, or killed
 
 
 class Submitter:
@@ -114,10 +115,12 @@ class Submitter:
 
 
 def _kind_of(result: Result) -> complaints.Kind:
-    kind = complaints.classify(f"{result.stderr}\n{result.text}")
-    if result.status == _CANNOT_WRITE or (kind == "unknown" and _TIMED_OUT <= result.status < 255):
+    text = f"{result.stderr}\n{result.text}"
+    kind = complaints.classify(text)
+    if result.status == _CANNOT_WRITE or (kind != "passing" and result.status in _DID_NOT_END):
         return "silence"
-    return kind if result.status else "unknown"
+    is_a_wrapper_s = kind in ("silence", "passing") and not complaints.is_sbatch_s_own(text)
+    return "unknown" if is_a_wrapper_s or not result.status else kind
 
 
 def _receipt(result: Result, clusters: Clusters) -> Receipt | None:
