@@ -161,7 +161,7 @@ async def test_the_same_line_in_another_folder_is_not_taken_for_done(fate, tmp_p
     first, second = tmp_path / "A", tmp_path / "B"
     first.mkdir()
     second.mkdir()
-    async with Runner(config) as runner:
+    async with Runner(config, second / "state") as runner:
         if fate == "waits":
             await runner.submit(job("blocker", command="until [ -e go ]; do sleep 0.05; done"))
         [record] = await runner.submit_many([{"command": "pwd"}], origin=str(first))

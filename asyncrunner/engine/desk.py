@@ -5,7 +5,6 @@ import os
 import time
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from asyncrunner.engine.crew import Crew
@@ -58,7 +57,7 @@ class Desk:
             if job := known.get(specs[position][0]):
                 _check_is_same(job, specs[position][1], position)
                 if job.origin != folder:
-                    self._check_may_move(job, folder, position)
+                    self._check_may_move(job, position)
 
         async with self._holding([name for name, _ in specs]) as (known, elsewhere):
             await self.crew.board.pace.each(range(len(specs) if known else 0), check)
@@ -141,11 +140,11 @@ class Desk:
         self._unused = sought.difference(found)
         return {name: job for name, job in found.items() if name in names}
 
-    def _check_may_move(self, job: JobState, origin: str, position: int) -> None:
+    def _check_may_move(self, job: JobState, position: int) -> None:
         """The same command in another folder is another job, though it has the same name."""
-        if _runs_in_its_origin(job, self.crew.settings) and not _was_renamed(
-            Path(job.origin), Path(origin), self._store.folder.path
-        ):
+        # A folder that is gone may as well have been deleted. A renamed one has taken the state folder along.
+        was_renamed = job.submitted_at < self._store.folder.here_since and not os.path.isdir(job.origin)
+        if _runs_in_its_origin(job, self.crew.settings) and not was_renamed:
             raise InputError(
                 f"the job {job.name!r} was submitted from {job.origin}, and runs there; "
                 "submit it from there, or give this one a `cwd`, another name or another state folder",
@@ -190,15 +189,6 @@ def _runs_in_its_origin(job: JobState, backends: Mapping[str, BackendSettings]) 
         return any(not each.make_cwd and f"{each.cwd}/".startswith(f"{job.origin.rstrip('/')}/") for each in files)
     placement = job.plan.placement
     return any(is_here(each) for name, each in backends.items() if not placement or name == placement.terms.backend)
-
-
-def _was_renamed(old: Path, new: Path, state: Path) -> bool:
-    """A folder that is gone may as well have been deleted. A renamed one has taken the state folder along."""
-    if old.is_dir():
-        return False
-    while old.name == new.name and old.name:
-        old, new = old.parent, new.parent
-    return state.resolve().is_relative_to(new) and not (new.name and old.is_relative_to(new))
 
 
 def _working_folder() -> str:

@@ -5,6 +5,7 @@ import os
 import re
 import socket
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -31,6 +32,7 @@ class Folder:
         self._pointer = self.path / "database"
         self._lock_file = self.path / "runner.lock"
         self._lock: int | None = None
+        self.here_since = 0.0  # when a runner first found the folder at this path. Known once it is claimed
 
     def database_url(self) -> str | None:
         """If its jobs are in PostgreSQL."""
@@ -89,6 +91,18 @@ class Folder:
             os.close(lock)
             raise
         self._lock = lock
+        self._note_location()
+
+    def _note_location(self) -> None:
+        file, path = self.path / "location", os.fsencode(self.path.resolve())
+        with suppress(OSError, ValueError):
+            since, _, known = file.read_bytes().partition(b" ")
+            if known == path:
+                self.here_since = float(since)
+                return
+        self.here_since = time.time()
+        with suppress(OSError):  # a full disk is reported by the store
+            file.write_bytes(b"%f %s" % (self.here_since, path))
 
     def release(self) -> None:
         if self._lock is not None:
