@@ -36,6 +36,7 @@ HIDES_A_FAILURE = {
     "source ./traps.sh; false | true": True,
     "source ./functions.sh && helper && true | true && echo done": False,
     "false | true; echo goes on": False,
+    "set -u; false | true; echo goes on": False,
     "yes | head -n 1": False,
     "yes | head -n 1 && echo done": False,
     "{ false || true; } | true": False,

@@ -27,12 +27,12 @@ _RESET_BY_BASH = frozenset(
 )
 _SPECIAL_TO_BASH = _RESET_BY_BASH | {"UID", "EUID"}
 
-# A pipeline's status is its last member's. This runs before each command and at the exit, and notes the first hidden
-# failure that would have ended the string under pipefail: at the exit, in a chain of `&&`, or under `set -e`. If the
-# string has replaced our EXIT trap, any may be the last. 141 is SIGPIPE. The last argument becomes $_ again.
+# A pipeline's status is its last member's. This function notes the first failure so hidden that would have ended the
+# string under pipefail: at the exit, in a chain of `&&`, or under `set -e`. If the string has replaced our EXIT trap,
+# any may be the last. 141 is SIGPIPE. The last argument becomes $_ again.
 _NOTE_PIPELINES = """_ar_pipeline() {
+    [ "$1" = exit ] || [ "${#FUNCNAME[@]}" = 1 ] || return 0
     _ar_when=$1 _ar_codes= _ar_failed= _ar_last=; shift
-    [ "$_ar_when" = exit ] || [ "${#FUNCNAME[@]}" = 1 ] || return 0
     while [ $# -gt 1 ]; do
         case $1 in 0 | 141) ;; *) _ar_failed=1 ;; esac
         _ar_codes=$_ar_codes:$1 _ar_last=$1; shift
@@ -41,11 +41,12 @@ _NOTE_PIPELINES = """_ar_pipeline() {
     case $_ar_when in exit | chain* | *e*) ;; *) case $(trap -p EXIT) in *_ar_pipeline*) return 0 ;; esac ;; esac
     _ar_noted=1; echo " pipeline=${_ar_codes#:}" >>"$ASYNCRUNNER_EXIT_CODES_FILE" || :
 }
-if [ -n "$BASH" ]; then
-    set -T  # for `a | b && (c)`. Pipelines within functions, such as `module`, are their own affair
-    trap '{ _ar_pipeline exit "${PIPESTATUS[@]}" "$_"; } 2>/dev/null' EXIT
-    trap '{ _ar_pipeline "$_ar_chain$-" "${PIPESTATUS[@]}" "$_"; } 2>/dev/null' DEBUG
-fi"""
+[ -z "$BASH" ] || trap '{ _ar_pipeline exit "${PIPESTATUS[@]}" "$_"; } 2>/dev/null' EXIT"""
+# Before each command too, which slows a loop. -T is for `a | b && (c)`; functions such as `module` are still left out.
+_NOTE_EARLIER_PIPELINES = """[ -z "$BASH" ] || { set -T; trap '{
+    case ${PIPESTATUS[1]-} in ?*) _ar_pipeline "$_ar_chain$-" "${PIPESTATUS[@]}" "$_" ;; esac
+} 2>/dev/null' DEBUG; }"""
+_MAY_SET_OR_TRAP = re.compile(r"(?:^|[;&|({\s])(?:set|trap|source|\.)\s")
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.S)
 _PIPE = re.compile(r"(?<![|>])\|(?!\|)")
 
@@ -96,7 +97,9 @@ def _preamble(command: str, special: dict[str, str]) -> str:
     lines = [f"unset {name}; export {name}={shlex.quote(special[name])}" for name in special if name in _RESET_BY_BASH]
     if has_pipeline(command):
         is_chain = "&&" in _PIPE.split(_unquoted(command), maxsplit=1)[-1]
-        lines += [f"_ar_chain={'chain' if is_chain else ''}", _NOTE_PIPELINES]
+        lines.append(_NOTE_PIPELINES)
+        if is_chain or _MAY_SET_OR_TRAP.search(command):
+            lines += [f"_ar_chain={'chain' if is_chain else ''}", _NOTE_EARLIER_PIPELINES]
     return "\n".join(["unset _ar_preamble", *lines]) if lines else ""
 
 
