@@ -174,3 +174,19 @@ async def test_the_same_line_in_another_folder_is_not_taken_for_done(fate, tmp_p
         write("go", "")
         await runner.wait(record.name)
         assert await read_log(runner, record.name, stream="stdout") == f"{first}\n"
+
+
+@pytest.mark.parametrize(("state", "has_locations"), [("st", True), ("A/st", True), ("A/st", False)])
+async def test_a_renamed_folder_is_told_from_its_sibling(state, has_locations, tmp_path):
+    for name in "AB":
+        os.makedirs(f"old/{name}")
+    async with Runner(state=f"old/{state}") as runner:
+        await runner.submit_many([job()], origin=f"{tmp_path}/old/A")
+        await runner.wait("j")
+    os.rename("old", "new")
+    if not has_locations:
+        os.remove(f"new/{state}/locations")
+    async with Runner(state=f"new/{state}") as runner:
+        with pytest.raises(InputError, match="was submitted from"):
+            await runner.submit_many([job()], origin=f"{tmp_path}/new/B")
+        assert (await runner.submit_many([job()], origin=f"{tmp_path}/new/A"))[0].state == "succeeded"

@@ -57,7 +57,7 @@ class Desk:
             if job := known.get(specs[position][0]):
                 _check_is_same(job, specs[position][1], position)
                 if job.origin != folder:
-                    self._check_may_move(job, position)
+                    self._check_may_move(job, folder, position)
 
         async with self._holding([name for name, _ in specs]) as (known, elsewhere):
             await self.crew.board.pace.each(range(len(specs) if known else 0), check)
@@ -140,11 +140,9 @@ class Desk:
         self._unused = sought.difference(found)
         return {name: job for name, job in found.items() if name in names}
 
-    def _check_may_move(self, job: JobState, position: int) -> None:
+    def _check_may_move(self, job: JobState, origin: str, position: int) -> None:
         """The same command in another folder is another job, though it has the same name."""
-        # A folder that is gone may as well have been deleted. A renamed one has taken the state folder along.
-        was_renamed = job.submitted_at < self._store.folder.here_since and not os.path.isdir(job.origin)
-        if _runs_in_its_origin(job, self.crew.settings) and not was_renamed:
+        if _runs_in_its_origin(job, self.crew.settings) and not self._store.folder.has_moved_with(job.origin, origin):
             raise InputError(
                 f"the job {job.name!r} was submitted from {job.origin}, and runs there; "
                 "submit it from there, or give this one a `cwd`, another name or another state folder",

@@ -22,6 +22,7 @@ _LOCKS_STAY_LOCAL = {
     "noflock",
     "nobrl",
 }
+_UNKNOWN = "?"  # as a location: an earlier release has used the folder, and noted none
 USE_LOCAL_DISK = "keep the state on a local disk, as with `--state /var/tmp/$USER/asyncrunner`"
 
 
@@ -32,7 +33,7 @@ class Folder:
         self._pointer = self.path / "database"
         self._lock_file = self.path / "runner.lock"
         self._lock: int | None = None
-        self.here_since = 0.0  # when a runner first found the folder at this path. Known once it is claimed
+        self._locations: list[str] = []  # where runners have found the folder, in order. Known once it is claimed
 
     def database_url(self) -> str | None:
         """If its jobs are in PostgreSQL."""
@@ -94,15 +95,24 @@ class Folder:
         self._note_location()
 
     def _note_location(self) -> None:
-        file, path = self.path / "location", os.fsencode(self.path.resolve())
-        with suppress(OSError, ValueError):
-            since, _, known = file.read_bytes().partition(b" ")
-            if known == path:
-                self.here_since = float(since)
-                return
-        self.here_since = time.time()
-        with suppress(OSError):  # a full disk is reported by the store
-            file.write_bytes(b"%f %s" % (self.here_since, path))
+        file, here = self.path / "locations", str(self.path.resolve())
+        try:
+            self._locations = os.fsdecode(file.read_bytes()).split("\0")
+        except OSError:
+            self._locations = [_UNKNOWN] if self.database.exists() or self._pointer.exists() else []
+        if self._locations[-1:] != [here]:
+            self._locations.append(here)
+            with suppress(OSError):  # a full disk is reported by the store
+                file.write_bytes(os.fsencode("\0".join(self._locations)))
+
+    def has_moved_with(self, old: str, new: str) -> bool:
+        """Whether the folder `old` has become `new`, by a rename that took this one along."""
+        if os.path.isdir(old):
+            return False
+        *earlier, here = self._locations
+        if _UNKNOWN in earlier and os.path.dirname(here) == new and not Path(old).is_relative_to(new):
+            return True
+        return any(os.path.relpath(old, each) == os.path.relpath(new, here) for each in earlier if each != _UNKNOWN)
 
     def release(self) -> None:
         if self._lock is not None:
