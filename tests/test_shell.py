@@ -35,6 +35,12 @@ HIDES_A_FAILURE = {
     "set -e; false | true; echo done": True,
     "source ./traps.sh; false | true": True,
     "source ./functions.sh && helper && true | true && echo done": False,
+    "false | true || exit 1; echo done": True,
+    "false | true || { echo bad; exit 1; }\necho done": True,
+    'false | true\nstatus="$?"\nexit $status': True,
+    "echo a > list; while read -r line; do false | true; done < list": True,
+    "grep x /dev/null | wc -l || true; false | true": True,
+    "set -e; grep x /dev/null | wc -l || true; echo done": False,
     "false | true; echo goes on": False,
     "set -u; false | true; echo goes on": False,
     "yes | head -n 1": False,
@@ -127,6 +133,8 @@ async def test_module_as_an_argument_reads_no_profile():
     ("setup", "complaint"),
     [
         (["echo Loading >&2", "test -e nothing"], None),
+        (["case x in", "*) export A=1;;", "esac"], None),
+        (["set -x", "[ -f /nope ] && . /nope"], None),
         (["set -u", "if true; then", "export A=1", "fi"], None),
         (
             ["echo Loading >&2", "cd /nowhere && export A=1", "true"],

@@ -121,6 +121,11 @@ async def test_a_wrapper_s_refusal_that_sounds_like_something_else(slurm, status
     assert (column(record, "cause"), words[-10:] in record.reason) == (["rejected"], True)
 
 
+async def test_sbatch_that_is_ended_while_it_retries_has_not_refused(slurm):
+    slurm.once["sbatch"] += [lambda _: (124, "", "sbatch: Job creation temporarily disabled, retrying")] * 3
+    assert column(await run_one(slurm.config()), "cause") == [None]
+
+
 async def test_a_wrapper_that_words_an_outage_itself_fails_no_job(slurm):
     slurm.down = {"sbatch": "submission is not possible", "squeue": f"slurm_load_jobs error: {TIMED_OUT}"}
     asyncio.get_running_loop().call_later(900, slurm.down.clear)

@@ -28,7 +28,7 @@ _RESET_BY_BASH = frozenset(
 _SPECIAL_TO_BASH = _RESET_BY_BASH | {"UID", "EUID"}
 
 # A pipeline's status is its last member's. This function notes the first failure so hidden that would have ended the
-# string under pipefail: at the exit, in a chain of `&&`, or under `set -e`. If the string has replaced our EXIT trap,
+# string under pipefail: at the exit, in a chain such as `&&`, or under `set -e`. If our EXIT trap has been replaced,
 # any may be the last. 141 is SIGPIPE. The last argument becomes $_ again.
 _NOTE_PIPELINES = """_ar_pipeline() {
     [ "$1" = exit ] || [ "${#FUNCNAME[@]}" = 1 ] || return 0
@@ -46,6 +46,9 @@ _NOTE_PIPELINES = """_ar_pipeline() {
 _NOTE_EARLIER_PIPELINES = """[ -z "$BASH" ] || { set -T; trap '{
     case ${PIPESTATUS[1]-} in ?*) _ar_pipeline "$_ar_chain$-" "${PIPESTATUS[@]}" "$_" ;; esac
 } 2>/dev/null' DEBUG; }"""
+_ACTS_ON_STATUS = re.compile(r"&&|\|\|\s*(?:exit|return|\{)|\$\?")
+_LOOP = re.compile(r"\b(?:while|until)\s")  # whose last command is its test
+_TOLERATED = re.compile(r"\|[^;&\n]*\|\|\s*(?:true|:)(?=\s*(?:[;&\n]|$))")
 _MAY_SET_OR_TRAP = re.compile(r"(?:^|[;&|({\s])(?:set|trap|source|\.)\s")
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.S)
 _PIPE = re.compile(r"(?<![|>])\|(?!\|)")
@@ -90,13 +93,14 @@ def command_line(job: JobState) -> tuple[str, list[str]]:
 
 
 def has_pipeline(command: str | list[str]) -> bool:
-    return isinstance(command, str) and "|" in command and _PIPE.search(_unquoted(command)) is not None
+    """Other than one that is followed by `|| true`."""
+    return isinstance(command, str) and "|" in command and bool(_PIPE.search(_TOLERATED.sub("", _unquoted(command))))
 
 
 def _preamble(command: str, special: dict[str, str]) -> str:
     lines = [f"unset {name}; export {name}={shlex.quote(special[name])}" for name in special if name in _RESET_BY_BASH]
     if has_pipeline(command):
-        is_chain = "&&" in _PIPE.split(_unquoted(command), maxsplit=1)[-1]
+        is_chain = bool(_ACTS_ON_STATUS.search(command, command.index("|")) or _LOOP.search(command))
         lines.append(_NOTE_PIPELINES)
         if is_chain or _MAY_SET_OR_TRAP.search(command):
             lines += [f"_ar_chain={'chain' if is_chain else ''}", _NOTE_EARLIER_PIPELINES]

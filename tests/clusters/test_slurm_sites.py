@@ -171,7 +171,7 @@ async def test_a_wrapper_that_refuses_in_its_own_words(slurm_site, script):
 def test_a_denied_release_needs_mending(slurm_site):
     config = {"backends": {"hpc": slurm_site.backend()}, "destinations": {"d": {"params": {"comment": "frozen"}}}}
     write("asyncrunner.yaml", json.dumps(config))
-    assert "jobs cannot be changed here" in cli("run", "--name", "j", "--", "true", status=2).stderr
+    assert "Access/permission denied" in cli("run", "--name", "j", "--", "true", status=2).stderr
     assert "needs mending" in cli("status").stdout
     cli("cancel", "j")
     assert slurm_site.jobs() == []

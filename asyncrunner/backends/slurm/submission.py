@@ -117,8 +117,8 @@ class Submitter:
 def _kind_of(result: Result) -> complaints.Kind:
     text = f"{result.stderr}\n{result.text}"
     kind = complaints.classify(text)
-    if result.status == _CANNOT_WRITE or (kind != "passing" and result.status in _DID_NOT_END):
-        return "silence"
+    if result.status == _CANNOT_WRITE or result.status in _DID_NOT_END:
+        return "passing" if kind == "passing" else "silence"  # sbatch itself sleeps and retries, until we end it
     is_a_wrapper_s = kind in ("silence", "passing") and not complaints.is_sbatch_s_own(text)
     return "unknown" if is_a_wrapper_s or not result.status else kind
 

@@ -3,6 +3,7 @@
 import asyncio
 import re
 import secrets
+import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
@@ -21,6 +22,7 @@ MAX_AT_ONCE = 5
 
 _BEGIN = "asyncrunner-output-begins"
 _STATUS = "asyncrunner-setup-status"
+_TRACE = re.compile(r"^\++ .*", re.M)  # of `set -x`
 
 
 class Result(Struct, frozen=True):
@@ -68,11 +70,11 @@ class Transport(ABC):
     async def _prove_setup(self) -> None:
         """A line that fails without a word is let pass: a file that is sourced often ends in a test."""
         lines = self._unproved
-        result = await self._run(
-            self._before_setup, "\n".join(f"{line}\necho {_STATUS} $? {n} >&2" for n, line in enumerate(lines))
-        )
-        for said, status, n in re.findall(rf"(.*?){_STATUS} (\d+) (\d+)\n", result.stderr, re.S):
-            if int(status) and (words := one_line(said)):
+        script = "\n".join(f"{line}\nprintf '\\n%s\\n' \"{_STATUS} $? {n}\" >&2" for n, line in enumerate(lines))
+        # By eval, since where one command goes over several lines, ours between them can be a syntax error.
+        result = await self._run(self._before_setup, f"eval {shlex.quote(script)}")
+        for said, status, n in re.findall(rf"(.*?)\n{_STATUS} (\d+) (\d+)\n", result.stderr, re.S):
+            if int(status) and (words := one_line(_TRACE.sub("", said))):
                 raise Misconfigured(
                     f"the backend's `setup` line `{lines[int(n)]}` failed on {self.where} ({words}); "
                     "mend it, or end it with `|| true`"
