@@ -90,6 +90,40 @@ async def test_a_wrapper_picks_another_schedd_and_loses_its_reply(pool):
     assert len(lines_of(calls)) == 2
 
 
+async def test_a_batch_on_another_schedd_is_neither_lost_nor_repeated_while_the_collector_is_silent(pool):
+    calls, back = pool.folder / "calls", pool.folder / "back"
+    wrap(
+        pool, "condor_status", f"[ -e {back} ] || {{ echo >> {back}.asked; echo Failed to connect to it >&2; exit 1; }}"
+    )
+    config = pool.config(QUICKLY | wrap(pool, "condor_submit", f'echo >> {calls}; set -- -name {SECOND} "$@"'))
+    with second_schedd(pool):
+        async with Runner(config) as runner:
+            await runner.submit(job())
+            await until(lambda: len(lines_of(f"{back}.asked")) >= 3)
+            back.touch()
+            record = await runner.wait("j")
+    assert (column(record, "cause"), column(record, "cluster"), len(lines_of(calls))) == ([None], [SECOND], 1)
+
+
+async def test_a_wrapper_that_tells_of_a_silent_schedd_has_not_refused(pool):
+    wrap(pool, "condor_status", "echo ap2.example.org; exit")
+    wrap(pool, "condor_q", '[ "$2" != ap2.example.org ] || { echo Failed to fetch ads >&2; exit 1; }')
+    settings = wrap(pool, "condor_submit", f"[ -e {pool.folder}/back ] || {{ echo ap2 is unavailable; exit 1; }}")
+    async with Runner(pool.config(settings)) as runner:
+        await runner.submit(job())
+        await until_problem(runner, "ap2 is unavailable")
+        (pool.folder / "back").touch()
+        assert column(await runner.wait("j"), "cause") == [None]
+
+
+async def test_the_history_is_read_where_the_schedd_serves_none(pool):
+    record = await run_one(pool.config(resubmit=[]), command="exit 3")
+    await until(lambda: not pool.jobs())
+    named = f"{record.attempts[0].external_id}@{record.attempts[0].cluster}"
+    with pool.reconfigured("HISTORY_HELPER_MAX_CONCURRENCY = 0"):
+        assert [column(each, "exit_code") for each in await diagnose("hpc", named, pool.config())] == [[3]]
+
+
 async def test_a_batch_of_the_last_release_has_no_schedd_and_is_no_twin_of_itself(pool, monkeypatch):
     async def without_schedd(self, ad):
         return Receipt(ad.cluster, cursor=f"0:{ad.text('UserLog')}")

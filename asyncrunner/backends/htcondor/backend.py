@@ -3,6 +3,7 @@
 `Batch.external_id` is the cluster's id, and `Batch.cluster` the name of its schedd. Earlier releases stored no name.
 """
 
+import re
 import secrets
 import time
 from collections.abc import Collection, Sequence
@@ -12,7 +13,7 @@ from shlex import quote
 from typing import Any
 
 from asyncrunner.backends import sweeping, transport, workdir
-from asyncrunner.backends.base import Backend, Busy, Forbidden, Receipt, Refusal, Report, Site, Unreachable
+from asyncrunner.backends.base import TWIN_WATCH, Backend, Busy, Forbidden, Receipt, Refusal, Report, Site, Unreachable
 from asyncrunner.backends.htcondor import submission, verdict
 from asyncrunner.backends.htcondor.ads import Ad
 from asyncrunner.backends.htcondor.commands import FORGET_OUTER_JOB, Commands
@@ -44,6 +45,7 @@ class HtcondorBackend(Backend):
         self._commands = Commands(self._transport)
         self.foreign = HtcondorForeign(self._commands, 5 * settings.poll)
         self._schedds = Schedds(self._commands, settings)
+        self._taken_at: dict[str, float] = {}  # by key: batches that got an id, from a schedd that is not yet known
         self._site: Site | None = None
         self._log_name, self._log_room = "", 0
 
@@ -86,14 +88,16 @@ class HtcondorBackend(Backend):
             search = await self._schedds.search(batch.key)
             if search.ad:
                 return await self._receipt(search.ad)
-            if silence := search.silent.get(self._schedds.last_used) or search.silent.get(None):
-                raise Unreachable(f"could not submit: {answer}; {silence}") from None
+            for schedd, silence in search.silent.items():  # others may be closed to us for good
+                if schedd in (None, self._schedds.last_used) or _is_named(schedd, str(answer)):
+                    raise Unreachable(f"could not submit: {answer}; {silence}") from None
             raise
         search = await self._schedds.search(batch.key)
         if search.ad:
             return await self._receipt(search.ad)
-        for silence in search.silent.values():
-            raise silence
+        if search.doubt:
+            self._taken_at[batch.key] = time.time()
+            raise search.doubt
         return Receipt(cluster, cursor=f"0:{log}")  # it has been removed already, and the log tells why
 
     async def test_submit(self, batch: Batch, job: JobState) -> None:
@@ -109,8 +113,11 @@ class HtcondorBackend(Backend):
         search = await self._schedds.search(batch.key)
         for schedd in {self._schedds.last_used, *search.silent}:
             self._schedds.watcher(schedd).twins.start()
-        if not search.has_answer:
-            raise next(iter(search.silent.values()))
+        # Unless it is known to have been taken: each further try would then leave another twin.
+        is_taken = time.time() - self._taken_at.get(batch.key, 0) < TWIN_WATCH
+        if not search.ad and search.doubt and (is_taken or not search.has_answer):
+            raise search.doubt
+        self._taken_at.pop(batch.key, None)
         return await self._receipt(search.ad) if search.ad else None
 
     async def _receipt(self, ad: Ad) -> Receipt:
@@ -173,3 +180,8 @@ class HtcondorBackend(Backend):
             self._log_name, self._log_room = f"{today}-{secrets.token_hex(6)}.log", JOBS_PER_LOG
         self._log_room -= batch.size
         return f"{dirname(batch.folder)}/events/{self._log_name}"
+
+
+def _is_named(schedd: str | None, words: str) -> bool:
+    """As in `ap2 is unavailable`, of ap2.example.org."""
+    return re.split(r"[.@]", schedd or "")[0] in re.split(r"[^\w-]+", words)

@@ -90,9 +90,11 @@ class Commands:
         return int(offset) if offset.isdecimal() else 0
 
     async def schedds(self) -> list[str]:
-        """Those of the pool. None is known if the collector does not answer."""
+        """Those of the pool."""
         result = await self._transport.run("condor_status -schedd -af Name")
-        return [] if result.status else result.text.split()
+        if result.status:
+            raise Unreachable(f"condor_status: {_gist(result)}")
+        return result.text.split()
 
     async def queue(self, schedd: str | None, selection: str, attributes: Sequence[str] = ads.ATTRIBUTES) -> list[Ad]:
         tool = _at(schedd, "condor_q")
@@ -107,6 +109,8 @@ class Commands:
         tool, bounds = _at(schedd, "condor_history"), f"-scanlimit {HISTORY_DEPTH} {f'-match {most}' if most else ''}"
         command = f"{tool} -constraint {quote(constraint)} {bounds} -json -attributes {','.join(attributes)}"
         result = await self._transport.run(command)
+        if schedd and "history has been disabled" in result.stderr:  # for remote callers, as one that names it is
+            return [ad for ad in await self.history(None, constraint, most, attributes) if ad.schedd == schedd]
         if result.status and re.search("history file|HISTORY", result.stderr):  # the site keeps none
             return []
         return self._ads(tool, result)

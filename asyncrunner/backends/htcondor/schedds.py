@@ -22,6 +22,12 @@ class Search(Struct):
     ad: Ad | None = None
     silent: dict[str | None, Unreachable] = {}
     has_answer: bool = False  # from any schedd
+    silent_collector: Unreachable | None = None  # so there may be schedds that were not asked
+
+    @property
+    def doubt(self) -> Unreachable | None:
+        """Why a batch that was not found may be there all the same."""
+        return next(iter(self.silent.values()), self.silent_collector)
 
 
 class Schedds:
@@ -42,7 +48,12 @@ class Schedds:
         search, likeliest = Search(), self.last_used
         await self._ask(likeliest, key, search)
         if not search.ad:
-            others = {None, *await self._commands.schedds()} - {likeliest}
+            others: set[str | None] = {None}
+            try:
+                others.update(await self._commands.schedds())
+            except Unreachable as error:
+                search.silent_collector = error
+            others.discard(likeliest)
             queries = [asyncio.create_task(self._ask(schedd, key, search)) for schedd in others]
             try:
                 for query in asyncio.as_completed(queries):

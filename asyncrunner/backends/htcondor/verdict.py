@@ -12,6 +12,8 @@ from asyncrunner.model.outcome import Cause, Certainty, Evidence, Outcome
 from asyncrunner.model.resources import NOTHING, Resources
 
 BY_A_PERSON, SUBMITTED_HELD, SPOOLING = 1, 15, 16
+_CANNOT_SEE_FOLDER = ((7, 2), (14, 2))
+_NOT_SHARED = "; if no machine sees `workdir`, set `shared_filesystem: false`"
 HELD = "held with code"
 _OWN_POLICY = 3
 MAY_HIDE_AN_EXIT = (OUTPUT_NOT_SENT, _OWN_POLICY)  # which is then only in the ad
@@ -99,7 +101,8 @@ def of_hold(
         return Queued(f"held: {text}", run.restarts)
     # A job that had failed by itself keeps its own exit code, whatever became of its output.
     if not (code == OUTPUT_NOT_SENT and exit_code) and (fault := machine_fault(*hold, run.is_foreign)):
-        return Over(run.outcome(when, fault[0], told, fault[1]))
+        advice = _NOT_SHARED if (code, subcode) in _CANNOT_SEE_FOLDER and not run.is_foreign else ""
+        return Over(run.outcome(when, fault[0], told + advice, fault[1]))
     if code == OUTPUT_NOT_SENT or (code == _OWN_POLICY and exit_code is not None and not _named_cause(text)):
         return Over(run.outcome(when, None if exit_code else "error", told, exit_code=exit_code))
     cause: Cause | None = "walltime" if code in _TIME_HOLDS else "rejected" if code in _CANNOT_START else None
