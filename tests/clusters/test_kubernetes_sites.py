@@ -22,6 +22,7 @@ from tests.support.helpers import (
     run_all,
     running_id,
     until,
+    until_problem,
     until_reason,
     wait_for,
     write,
@@ -208,6 +209,36 @@ async def test_a_job_in_a_queue_of_kueue_is_held_and_then_left_for_kueue_to_admi
         patch_pod(kube, name, schedulingGates=None)
         assert column(await runner.wait("j"), "cause") == [None]
     assert lines_of(kube.folder / "runs") == ["run"]
+
+
+async def test_a_queue_that_the_site_forbids_is_rejected_and_a_forbidden_release_needs_mending(kube):
+    rule = {"apiGroups": ["batch"], "apiVersions": ["v1"], "resources": ["jobs"], "operations": ["CREATE", "UPDATE"]}
+    queue = f"object.metadata.?labels[?'{QUEUE}'].orValue('')"
+    validations = [
+        {"expression": f"{queue} != 'closed'", "message": "that queue is closed"},
+        {"expression": f"{queue} != 'fixed' || oldObject == null", "message": "no Job may move there"},
+    ]
+    common = {"apiVersion": "admissionregistration.k8s.io/v1", "metadata": {"name": "queues"}}
+    policy = {"matchConstraints": {"resourceRules": [rule]}, "validations": validations}
+    kube.apply(**common, kind="ValidatingAdmissionPolicy", spec=policy)
+    binding = {"policyName": "queues", "validationActions": ["Deny"]}
+    kube.apply(**common, kind="ValidatingAdmissionPolicyBinding", spec=binding)
+    closed, fixed = ({"params": {"labels": {QUEUE: name}}} for name in ("closed", "fixed"))
+    path = write("config.yaml", json.dumps({"backends": {"hpc": kube.backend()}, "destinations": {"d": closed}}))
+
+    async def check_finds_it():
+        return "that queue is closed" in str((await check_config(path, connect=True)).problems)
+
+    try:
+        await until(check_finds_it)
+        async with Runner(kube.config()) as runner:
+            await runner.submit(job(destination=closed))
+            assert "that queue is closed" in (await runner.wait("j")).reason
+            await runner.submit(job("held", destination=fixed))
+            await until_problem(runner, "no Job may move there")
+            assert [health.needs_repair for health in await runner.backends()] == [True]
+    finally:
+        kube.kubectl("delete", "validatingadmissionpolicybinding/queues", "validatingadmissionpolicy/queues")
 
 
 async def restrict(kube, limit_range=None, quota=None):

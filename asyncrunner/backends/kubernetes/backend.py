@@ -9,6 +9,7 @@ from typing import Any
 from asyncrunner.backends import sweeping
 from asyncrunner.backends.base import (
     Backend,
+    Forbidden,
     Misconfigured,
     Receipt,
     Refusal,
@@ -21,7 +22,7 @@ from asyncrunner.backends.kubernetes.admission import Admission
 from asyncrunner.backends.kubernetes.api import Api, Denied, decode, pods_of
 from asyncrunner.backends.kubernetes.foreign import KubernetesForeign
 from asyncrunner.backends.kubernetes.logs import PodLogs
-from asyncrunner.backends.kubernetes.manifest import job_name, manifest
+from asyncrunner.backends.kubernetes.manifest import QUEUE_LABEL, job_name, manifest
 from asyncrunner.backends.kubernetes.objects import Job, Pod
 from asyncrunner.backends.kubernetes.watcher import Watcher
 from asyncrunner.model.records import batch_file
@@ -81,10 +82,7 @@ class KubernetesBackend(Backend):
 
     async def test_submit(self, batch: Batch, job: JobState) -> None:
         body = await self._manifest(batch, job)
-        try:
-            await self._create(body, dryRun="All")
-        except Denied as denied:
-            raise denied.of_job_creation() from None
+        await self._dry_run(body)
         await self._admission.test(batch, body["spec"]["template"])
 
     async def find(self, batch: Batch) -> Receipt | None:
@@ -151,9 +149,18 @@ class KubernetesBackend(Backend):
             raise Refusal(
                 "asyncrunner", "it has no image; set `image` on the backend, or in the destination's `params`"
             )
+        if self.holds and QUEUE_LABEL in body["metadata"]["labels"]:
+            await self._dry_run(body)  # with its own queue, which the Job that we create does not name yet
         if self.holds:
             suspension.hold(body)
         return body
+
+    async def _dry_run(self, body: dict[str, Any]) -> None:
+        try:
+            await self._create(body, dryRun="All")
+        except Denied as denied:
+            if denied.reason != "AlreadyExists":
+                raise denied.of_job_creation() from None
 
     async def _create(self, body: dict[str, Any], **query: str) -> Job:
         """Unless the validation is strict, a misspelt field is dropped."""
@@ -163,6 +170,8 @@ class KubernetesBackend(Backend):
         try:
             await self._api.call("PATCH", f"jobs/{name}", patch)
         except Denied as denied:
+            if patch and isinstance(denied.of_job_creation(), Refusal):
+                raise Forbidden(f"{denied}; Jobs are created suspended, so ask the site to allow this change") from None
             if denied.status != 404:
                 raise denied.as_outage() from None
 
