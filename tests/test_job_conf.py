@@ -201,6 +201,7 @@ async def test_the_cli_runner_for_slurm_becomes_a_backend_for_each_host():
     ("runner", "params", "words"),
     [
         ({"load": "drmaa"}, {"nativeSpecification": "-l h_vmem=4G -pe smp 4"}, "DRMAA"),
+        ({"load": "drmaa"}, {"nativeSpecification": "-P bignodes -R y"}, "DRMAA"),
         ({"load": "drmaa"}, {"nativeSpecification": "-q long -n 4 -M 4000"}, "DRMAA"),
         ({"load": "drmaa", "drmaa_library_path": "/opt/pbs/lib/libdrmaa.so"}, {}, "DRMAA"),
         ({"load": "drmaa", "drmaa_library_path": "/usr/lib/slurm-drmaa/lib/libdrmaa.so"}, {}, None),

@@ -14,7 +14,7 @@ _SETTINGS = {
     "kubernetes": {"k8s_namespace": "namespace", "k8s_config_path": "kubeconfig"},
 }
 # Grid Engine, PBS and LSF have no long options, and none has a -p that takes a name.
-_SBATCH_OPTION = re.compile(r"(^|\s)(--|-p\s+)[a-z]", re.I)
+_SBATCH_OPTION = re.compile(r"(^|\s)(--[a-z]|-p\s+[A-Za-z])")
 
 
 def backend_for(conf: JobConf, name: str, params: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
