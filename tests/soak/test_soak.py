@@ -13,7 +13,18 @@ import pytest
 
 from asyncrunner import Client, Runner, StateError
 from asyncrunner.backends.slurm.commands import Commands
-from tests.support.helpers import FIRST_ATTEMPT_SLEEPS, background, column, job, lines_of, sidecar, until, write
+from asyncrunner.backends.slurm.watcher import STALE_ACCOUNT
+from tests.support.helpers import (
+    FIRST_ATTEMPT_SLEEPS,
+    PATIENCE_S,
+    background,
+    column,
+    job,
+    lines_of,
+    sidecar,
+    until,
+    write,
+)
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(1500)]
 
@@ -36,9 +47,9 @@ class Campaign:
         self.names += (names := [f"j{len(self.names) + n}" for n in range(count)])
         await client.submit_many([job(name, command=line) for name in names])
 
-    async def until_more_have_run(self, count):
+    async def until_more_have_run(self, count, patience=PATIENCE_S):
         enough = len(lines_of(self.tally)) + count
-        await until(lambda: len(lines_of(self.tally)) >= enough)
+        await until(lambda: len(lines_of(self.tally)) >= enough, patience)
 
     async def check(self, client):
         expected = {name: ["error", None] if name.endswith("0") else [None] for name in self.names}
@@ -151,7 +162,8 @@ async def test_a_controller_that_is_killed_runs_no_attempt_twice(cluster):
         async with Client() as client:
             await campaign.submit(client, 90)
             for _ in range(3):
-                await campaign.until_more_have_run(8)
+                # Accounting may go on showing a job that the controller has forgotten, and that is waited out.
+                await campaign.until_more_have_run(8, patience=STALE_ACCOUNT + PATIENCE_S)
                 slurm_daemon(cluster, "slurmctld")[0].kill()
                 with cluster.stopped("slurmd"):  # which would be drained by the job ids that are given out again
                     await asyncio.sleep(5)

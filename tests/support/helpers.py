@@ -39,8 +39,8 @@ def evidence(attempt):
     return "\n".join(f"{each.source}: {each.text}" for each in attempt.evidence)
 
 
-async def until(condition):
-    async with asyncio.timeout(PATIENCE_S):
+async def until(condition, patience=PATIENCE_S):
+    async with asyncio.timeout(patience):
         while not (await result if asyncio.iscoroutine(result := condition()) else result):
             await asyncio.sleep(0.02)
 
