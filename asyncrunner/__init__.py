@@ -7,16 +7,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from asyncrunner.api.check import check_config
+    from asyncrunner.api.dry_run import dry_run
+    from asyncrunner.api.migrate import migrate
+    from asyncrunner.api.runner import Runner
+    from asyncrunner.api.state_folder import StateFolder
     from asyncrunner.config.config import Config
     from asyncrunner.config.galaxy.importing import import_job_conf
     from asyncrunner.config.jobs_file import load_jobs
     from asyncrunner.diagnosis.scanner import Finding, scan_file
     from asyncrunner.engine.adoption import diagnose
-    from asyncrunner.engine.checking import check_config
-    from asyncrunner.engine.migration import migrate
-    from asyncrunner.engine.rehearsal import dry_run
-    from asyncrunner.engine.runner import Runner
-    from asyncrunner.engine.state_folder import StateFolder
     from asyncrunner.model.errors import (
         AsyncrunnerError,
         InputError,
@@ -86,11 +86,11 @@ _HOMES = {
     "config.jobs_file": ("load_jobs",),
     "diagnosis.scanner": ("Finding", "scan_file"),
     "engine.adoption": ("diagnose",),
-    "engine.checking": ("check_config",),
-    "engine.migration": ("migrate",),
-    "engine.rehearsal": ("dry_run",),
-    "engine.runner": ("Runner",),
-    "engine.state_folder": ("StateFolder",),
+    "api.check": ("check_config",),
+    "api.migrate": ("migrate",),
+    "api.dry_run": ("dry_run",),
+    "api.runner": ("Runner",),
+    "api.state_folder": ("StateFolder",),
     "model.errors": (
         "AsyncrunnerError",
         "InputError",

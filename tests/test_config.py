@@ -16,7 +16,7 @@ SLURM = "backends:\n  hpc: {type: slurm}\ndestinations:\n  d:\n"  # the destinat
 
 
 def terms_of(text, name="d"):
-    return routing_of(write("c.yaml", text)).members(name)[0].placement().terms
+    return routing_of(write("c.yaml", text)).members(name)[0].placement().destination
 
 
 @pytest.mark.parametrize(
@@ -95,14 +95,16 @@ def test_params_that_set_a_resource_are_read_as_that_resource():
     params = (
         "{mem: 1500, time: 90, c: 4, tmp: 2G, gpus: 2, p: main, exclusive: true, spread_job: false, nodelist: [01, b]}"
     )
-    terms = terms_of(f"{SLURM}    params: {params}")
-    assert terms.request == Resources(cores=4, memory_mb=1500, walltime_s=5400, disk_mb=2048, gpus=2)
-    assert terms.params == {"partition": "main", "exclusive": True, "nodelist": "01,b"}
+    destination = terms_of(f"{SLURM}    params: {params}")
+    assert destination.request == Resources(cores=4, memory_mb=1500, walltime_s=5400, disk_mb=2048, gpus=2)
+    assert destination.params == {"partition": "main", "exclusive": True, "nodelist": "01,b"}
 
 
 def test_text_stays_as_typed():
-    terms = terms_of(f"{SLURM}    env: {{A: no, B: 007, C: 1.10, D: True, E: null, F: 1:30, G: 2026-01-01, H: ''}}")
-    assert list(terms.env.values()) == ["no", "007", "1.10", "True", "null", "1:30", "2026-01-01", ""]
+    destination = terms_of(
+        f"{SLURM}    env: {{A: no, B: 007, C: 1.10, D: True, E: null, F: 1:30, G: 2026-01-01, H: ''}}"
+    )
+    assert list(destination.env.values()) == ["no", "007", "1.10", "True", "null", "1:30", "2026-01-01", ""]
 
 
 def test_anchors_and_merges():

@@ -163,7 +163,7 @@ async def test_a_refusal(bed):
     assert refused.attempts[0].evidence[0].text in refused.reason
 
 
-@pytest.mark.parametrize("is_found", [True, False], ids=["found", "a late twin"])
+@pytest.mark.parametrize("is_found", [True, False], ids=["found", "a late duplicate"])
 async def test_a_lost_reply_to_a_submission(bed, is_found, monkeypatch):
     create = backends.create
 

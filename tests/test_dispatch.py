@@ -50,7 +50,7 @@ async def test_a_lost_reply_is_looked_up(slurm):
 
 
 @pytest.mark.parametrize("late", [3, 200])
-async def test_a_late_twin_is_never_released_and_is_removed(slurm, late):
+async def test_a_late_duplicate_is_never_released_and_is_removed(slurm, late):
     slurm.once["sbatch"].append(lambda submit: asyncio.get_running_loop().call_later(late, submit) and LOST_REPLY)
     async with Runner(slurm.config()) as runner:
         await runner.submit(job())

@@ -15,9 +15,9 @@ BACKENDS = {
 }
 
 
-def terms(runner, params, backends=BACKENDS, **more):
+def destination(runner, params, backends=BACKENDS, **more):
     config = Config(backends=backends, destinations={"d": {"backend": runner, "galaxy_params": params, **more}})
-    return routing_of(config).destinations["d"].placement().terms
+    return routing_of(config).destinations["d"].placement().destination
 
 
 @pytest.mark.parametrize(
@@ -36,25 +36,25 @@ def terms(runner, params, backends=BACKENDS, **more):
     ],
 )
 def test_a_native_specification(line, amounts, options):
-    found = terms("drmaa", {"nativeSpecification": line, "native_specification": "--mem=1", "tmp_dir": True})
+    found = destination("drmaa", {"nativeSpecification": line, "native_specification": "--mem=1", "tmp_dir": True})
     assert (found.backend, found.request, found.params) == ("hpc", Resources(**amounts), options)
 
 
 def test_memory_for_each_core_from_pulsar():
-    found = terms("slurm", {"submit_native_specification": "--ntasks=4 --mem-per-cpu=7680"})
+    found = destination("slurm", {"submit_native_specification": "--ntasks=4 --mem-per-cpu=7680"})
     assert (found.request, found.memory_per_core_mb) == (Resources(cores=4), 7680)
 
 
 def test_submit_keys():
     theirs = {"Request_Memory": "4.0G", "submit_request_cpus": 4.0, "request_walltime": "3600", "+Group": '"g"'}
     galaxys = {"docker_enabled": True, "tmp_dir": "$(mktemp)", "__resubmit_delay_seconds": "3", "SCALING_FACTOR": "2"}
-    found = terms("condor", theirs | galaxys | {"container": [{"type": "docker"}], "log": "x", "rank": None})
+    found = destination("condor", theirs | galaxys | {"container": [{"type": "docker"}], "log": "x", "rank": None})
     assert (found.request, found.params) == (Resources(cores=4, memory_mb=4096, walltime_s=3600), {"+Group": '"g"'})
-    assert terms("condor", {"request_memory": 1536.0}).request.memory_mb == 1536
+    assert destination("condor", {"request_memory": 1536.0}).request.memory_mb == 1536
 
 
 def test_an_expression_is_left_to_htcondor():
-    found = terms("htcondor", {"request_memory": "1024 * $(scaling_factor)", "SCALING_FACTOR": 2})
+    found = destination("htcondor", {"request_memory": "1024 * $(scaling_factor)", "SCALING_FACTOR": 2})
     assert found.request == Resources()
     assert found.params == {"request_memory": "1024 * $(scaling_factor)", "scaling_factor": "2"}
 
@@ -63,7 +63,7 @@ def test_kubernetes():
     amounts = {"requests_memory": "500m", "limits_memory": "4G", "requests_cpu": 2, "limits_cpu": "2.5"}
     image = {"docker_owner_override": "lab", "docker_image_override": "bwa", "docker_tag_override": "1.10"}
     pod = {"k8s_node_selector": "disk: ssd", "k8s_run_as_user_id": "0", "k8s_fs_group_id": "$gid", "max_pod_retries": 3}
-    found = terms("k8s", amounts | image | pod)
+    found = destination("k8s", amounts | image | pod)
     assert found.request == Resources(cores=2, memory_mb=3815)
     assert found.params == {
         "pod": {"nodeSelector": {"disk": "ssd"}, "securityContext": {"runAsUser": 0}},
@@ -72,7 +72,7 @@ def test_kubernetes():
 
 
 def test_a_local_backend_takes_none():
-    found = terms("local", {"local_slots": 4, "nativeSpecification": "--mem=4G"})
+    found = destination("local", {"local_slots": 4, "nativeSpecification": "--mem=4G"})
     assert (found.backend, found.request, found.params) == ("here", Resources(), {})
 
 
@@ -100,11 +100,11 @@ def test_it_says_what_it_left_out():
 )
 def test_what_the_scheduler_could_not_take_is_refused(runner, params, words):
     with pytest.raises(InputError, match=words):
-        terms(runner, params)
+        destination(runner, params)
 
 
 def test_a_name_comes_before_a_type_and_a_type_must_be_unique():
     two = {"a": {"type": "slurm"}, "slurm": {"type": "slurm"}}
-    assert terms("slurm", {}, two).backend == "slurm"
+    assert destination("slurm", {}, two).backend == "slurm"
     with pytest.raises(InputError, match="several backends are of type slurm; use one of: a, slurm"):
-        terms("drmaa", {}, two)
+        destination("drmaa", {}, two)

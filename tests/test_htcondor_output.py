@@ -92,7 +92,7 @@ def test_a_missing_output_does_not_hide_the_exit_code(version):
 
 
 def write_script(**params):
-    batch = SimpleNamespace(folder=os.getcwd(), placement=SimpleNamespace(terms=SimpleNamespace(params=params)))
+    batch = SimpleNamespace(folder=os.getcwd(), placement=SimpleNamespace(destination=SimpleNamespace(params=params)))
     write("run.sh", submission.files(batch, [], shared=True)["run.sh"])
 
 

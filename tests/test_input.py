@@ -30,10 +30,10 @@ default: 2024
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", " \n\n"])
 def test_a_config_however_saved(encoding, newline, tmp_path):
     routing = routing_of(write("où ça/my config.yaml", CONFIG.replace("\n", newline).encode(encoding)))
-    terms = routing.members("2024")[0].placement().terms
+    destination = routing.members("2024")[0].placement().destination
     assert routing.backends["no"].workdir == str(tmp_path / "où ça/mes tâches")
-    assert terms.request == Resources(memory_mb=4096, walltime_s=86400)
-    assert terms.env == {"DEBUG": "no", "VERSION": "1.10"}
+    assert destination.request == Resources(memory_mb=4096, walltime_s=86400)
+    assert destination.env == {"DEBUG": "no", "VERSION": "1.10"}
 
 
 def test_a_pasted_condition_is_told_of_its_spaces():

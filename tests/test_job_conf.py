@@ -329,12 +329,12 @@ def reading_of(text):
 
 @QUICKLY
 @given(st.lists(DESTINATIONS, max_size=3))
-def test_twins_in_xml_and_yaml_read_alike(destinations):
+def test_duplicates_in_xml_and_yaml_read_alike(destinations):
     plugins = "".join(f"<plugin id='{name}' type='runner' load='{name}'/>" for name in RUNNERS)
     body = f"<plugins>{plugins}</plugins><destinations default='a'>{''.join(map(as_xml, destinations))}</destinations>"
     runners = {name: {"load": name} for name in RUNNERS}
-    twin = {"runners": runners, "execution": {"default": "a", "environments": destinations}}
-    assert reading_of(f"<job_conf>{body}</job_conf>") == reading_of(json.dumps(twin))
+    duplicate = {"runners": runners, "execution": {"default": "a", "environments": destinations}}
+    assert reading_of(f"<job_conf>{body}</job_conf>") == reading_of(json.dumps(duplicate))
 
 
 @QUICKLY

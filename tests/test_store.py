@@ -7,7 +7,7 @@ import pytest
 
 from asyncrunner import Job, StateError
 from asyncrunner.model.history import History
-from asyncrunner.model.placement import Placement, Terms
+from asyncrunner.model.placement import Placement, ResolvedDestination
 from asyncrunner.model.records import BackendHealth
 from asyncrunner.model.resources import NOTHING
 from asyncrunner.model.state import Batch
@@ -17,7 +17,7 @@ from asyncrunner.store.database import Database
 from asyncrunner.store.store import Request, Store
 from tests.support.helpers import AWKWARD_TEXT
 
-PLACEMENT = Placement(Terms(name="d", backend="b", rules=(), max_attempts=1, env={"A": AWKWARD_TEXT}))
+PLACEMENT = Placement(ResolvedDestination(name="d", backend="b", rules=(), max_attempts=1, env={"A": AWKWARD_TEXT}))
 
 
 @pytest.fixture
@@ -56,7 +56,7 @@ async def test_what_is_saved_comes_back_whole_and_in_order(opened):
     async with opened(as_runner=False) as store:
         jobs = await store.jobs(None)
         assert [job.name for job in jobs] == names
-        assert (jobs[0].spec.command, jobs[0].plan.placement.terms) == (AWKWARD_TEXT, PLACEMENT.terms)
+        assert (jobs[0].spec.command, jobs[0].plan.placement.destination) == (AWKWARD_TEXT, PLACEMENT.destination)
         assert (await store.jobs_named([*names, "unknown"])).keys() == set(names)
         assert (await store.batches(["k"]))["k"].folder == "/f"
         assert [each.problem for each in await store.health()] == ["away"]
@@ -112,7 +112,9 @@ async def test_pruning_spares_live_jobs_their_destinations_and_the_last_event(op
         await store.pruning.forget_jobs(await store.pruning.ended_before(4e9), 4e9)
         await store.pruning.forget_the_rest(4e9)
     async with opened() as store:
-        assert [(job.name, job.plan.placement.terms) for job in await store.jobs(None)] == [("live", PLACEMENT.terms)]
+        assert [(job.name, job.plan.placement.destination) for job in await store.jobs(None)] == [
+            ("live", PLACEMENT.destination)
+        ]
         add(store, "new")
         await store.flush()
         assert [event.id for event in await store.events(0, 9)] == [2, 3]

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from asyncrunner.backends.base import Backend, Params
+from asyncrunner.model.clock import Clock
 from asyncrunner.model.errors import InputError
 from asyncrunner.model.settings import (
     BackendSettings,
@@ -14,7 +15,7 @@ from asyncrunner.model.settings import (
 )
 
 
-def create(settings: BackendSettings, state: Path) -> Backend:
+def create(settings: BackendSettings, state: Path, clock: Clock) -> Backend:
     match settings:
         case LocalSettings():
             from asyncrunner.backends.local.backend import LocalBackend

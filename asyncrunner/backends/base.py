@@ -7,21 +7,21 @@ A backend deals in batches and reports only changes, so that its cost need not g
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Sequence
 from functools import lru_cache
 from typing import Any, Protocol
 
 from msgspec import Struct
 
-from asyncrunner.diagnosis.catalogue import Voice
+from asyncrunner.diagnosis.catalogue import Authority
 from asyncrunner.diagnosis.scanner import Clues
 from asyncrunner.model.errors import AsyncrunnerError
 from asyncrunner.model.outcome import Outcome
 from asyncrunner.model.placement import Markers
 from asyncrunner.model.resources import NOTHING, Resources
-from asyncrunner.model.state import Batch, JobState, Litter
+from asyncrunner.model.state import Batch, Cleanup, JobState
 
-TWIN_WATCH = 600  # seconds after a lost reply for which a backend is polled even with no job on it
+DUPLICATE_WATCH = 600  # seconds after a lost reply for which a backend is polled even with no job on it
 
 
 class Unreachable(AsyncrunnerError):
@@ -40,7 +40,7 @@ class Busy(Exception):
     """The batch was not taken, but a smaller or later one may be."""
 
 
-class Refusal(Exception):
+class Rejected(Exception):
     """The batch was not taken, and never will be. `site_limits` is the most that would be, if the scheduler tells."""
 
     def __init__(self, source: str, text: str, site_limits: Resources = NOTHING) -> None:
@@ -55,14 +55,14 @@ def note_unknown(what: str) -> None:
     logging.getLogger("asyncrunner").warning("%s; waiting for what follows", what)
 
 
-class TwinWatch:
+class DuplicateWatch:
     """Keeps a backend polled after a lost reply, since that submission may still arrive."""
 
     def __init__(self) -> None:
         self._until = 0.0
 
     def start(self) -> None:
-        self._until = time.time() + TWIN_WATCH
+        self._until = time.time() + DUPLICATE_WATCH
 
     @property
     def is_over(self) -> bool:
@@ -117,9 +117,9 @@ class Ended(Struct, frozen=True, gc=False):
 Observation = Queued | Running | Over | Ended
 
 
-class Report(Struct):
+class PollResult(Struct):
     changes: list[tuple[str, int, Observation]] = []  # batch key, index, what was seen
-    # Held jobs that carry a batch's key but are not being watched: perhaps twins left by a lost reply.
+    # Held jobs that carry a batch's key but are not being watched: perhaps duplicates left by a lost reply.
     strays: list[tuple[str, Receipt]] = []
     problem: Unreachable | None = None  # some part of the scheduler did not answer
     unsettled: bool = False  # more is about to be known
@@ -127,7 +127,7 @@ class Report(Struct):
 
 class LogFile(Struct, frozen=True):
     path: str
-    at_least: Voice
+    at_least: Authority
     markers: Markers = ()
     not_older_than: str | None = None  # a file; an older log was left by an earlier attempt
 
@@ -137,14 +137,14 @@ class Shrunk(Exception):
 
 
 class Logs(Protocol):
-    async def inspect(self, logs: Sequence[LogFile]) -> list[Clues]:
-        """A log that is missing or unreadable shows nothing."""
+    def inspect(self, logs: Sequence[LogFile]) -> AsyncGenerator[tuple[int, Clues], None]:
+        """Each log's position and clues, as soon as it is read. A log that is missing or unreadable shows nothing."""
 
     def read(self, path: str, offset: int) -> AsyncIterator[bytes]:
         """To its present end. Raises FileNotFoundError or Shrunk."""
 
 
-class Sighting(Struct, frozen=True, kw_only=True):
+class ForeignJob(Struct, frozen=True, kw_only=True):
     """A job that was submitted by other means. It has ended once it will not go on unless its owner acts."""
 
     id: str
@@ -161,7 +161,7 @@ class Sighting(Struct, frozen=True, kw_only=True):
 class Foreign(Protocol):
     poll_interval: float
 
-    async def look_up(self, ids: Collection[str]) -> dict[str, list[Sighting]]:
+    async def look_up(self, ids: Collection[str]) -> dict[str, list[ForeignJob]]:
         """Changes nothing. An array's id gives its members, and an unknown one none. Raises InputError for a non-id."""
 
     async def cancel(self, ids: Collection[str]) -> None: ...
@@ -188,10 +188,10 @@ class Backend(ABC):
 
     @abstractmethod
     async def submit(self, batch: Batch, members: Sequence[JobState]) -> Receipt:
-        """Submit the members' latest attempts, held. Raises Busy or Refusal."""
+        """Submit the members' latest attempts, held. Raises Busy or Rejected."""
 
     async def test_submit(self, batch: Batch, job: JobState) -> None:  # noqa: B027
-        """Ask whether the scheduler would take this batch of one, and leave nothing behind. Raises Busy or Refusal."""
+        """Ask whether the scheduler would take this batch of one, and leave nothing behind. Raises Busy or Rejected."""
 
     @abstractmethod
     async def find(self, batch: Batch) -> Receipt | None:
@@ -205,10 +205,11 @@ class Backend(ABC):
         """Ask for these attempts to be ended. Only a poll confirms it."""
 
     @abstractmethod
-    async def discard(self, key: str, twin: Receipt) -> None: ...
+    async def discard(self, key: str, duplicate: Receipt) -> None: ...
 
     @abstractmethod
-    def external_id(self, batch: Batch, index: int) -> str: ...
+    def id_prefix(self, batch: Batch) -> str | None:
+        """A member's id is this and its index. None if the one member has the batch's own id."""
 
     @abstractmethod
     def watch(self, batch: Batch, indices: Collection[int]) -> None: ...
@@ -219,10 +220,10 @@ class Backend(ABC):
         """Whether polls can stop until the next `watch`."""
 
     @abstractmethod
-    async def poll(self) -> Report: ...
+    async def poll(self) -> PollResult: ...
 
     @abstractmethod
-    async def sweep(self, litter: Sequence[Litter]) -> None:
+    async def sweep(self, cleanups: Sequence[Cleanup]) -> None:
         """Remove the files. Those that are gone already, or that cannot be removed, are no error."""
 
     def shared_file(self, cursor: str) -> str | None:

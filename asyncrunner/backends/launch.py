@@ -31,7 +31,7 @@ _SPECIAL_TO_BASH = _RESET_BY_BASH | {"UID", "EUID"}
 def environment(job: JobState) -> dict[str, str]:
     attempt = job.attempt
     ours = {"ASYNCRUNNER_JOB": job.name, **_of_attempt(attempt.number, attempt.request)}
-    theirs = attempt.placement.terms.env | job.spec.env
+    theirs = attempt.placement.destination.env | job.spec.env
     return {name: OUR_VARIABLE.sub(lambda match: ours[match[2]], value) for name, value in theirs.items()} | ours
 
 
@@ -45,7 +45,7 @@ def steps(job: JobState) -> Iterator[str]:
 
 def setup(job: JobState) -> Iterator[str]:
     """Not under `set -e`, which a site's scripts are not written for, and which misses `a && b`."""
-    for line in job.attempt.placement.terms.setup:
+    for line in job.attempt.placement.destination.setup:
         yield from (*shell.need_first_word(line), *shell.need_module(line))
         yield f"set +e; eval {word(line)}; _ar_check $? {word(line)}"
     if isinstance(job.spec.command, str):
@@ -73,14 +73,14 @@ def _preamble(command: str, special: dict[str, str]) -> str:
 
 
 def _special_variables(job: JobState) -> dict[str, str]:
-    if _SPECIAL_TO_BASH.isdisjoint(job.spec.env) and _SPECIAL_TO_BASH.isdisjoint(job.attempt.placement.terms.env):
+    if _SPECIAL_TO_BASH.isdisjoint(job.spec.env) and _SPECIAL_TO_BASH.isdisjoint(job.attempt.placement.destination.env):
         return {}
     return {name: value for name, value in environment(job).items() if name in _SPECIAL_TO_BASH}
 
 
 def _exports(job: JobState) -> str:
     attempt = job.attempt
-    if attempt.placement.terms.env or job.spec.env:
+    if attempt.placement.destination.env or job.spec.env:
         return _assignments({name: value for name, value in environment(job).items() if name not in _SPECIAL_TO_BASH})
     return f"ASYNCRUNNER_JOB={word(job.name)} {_shared_assignments(attempt.number, attempt.request)}"
 

@@ -4,7 +4,7 @@ import asyncio
 import errno
 import logging
 import os
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from pathlib import Path
 from shlex import quote
 
@@ -37,7 +37,11 @@ class LocalLogs:
             return str(moved)
         return path
 
-    async def inspect(self, logs: Sequence[LogFile]) -> list[Clues]:
+    async def inspect(self, logs: Sequence[LogFile]) -> AsyncGenerator[tuple[int, Clues], None]:
+        for each in enumerate(await self._inspect(logs)):
+            yield each
+
+    async def _inspect(self, logs: Sequence[LogFile]) -> list[Clues]:
         return await asyncio.to_thread(lambda: [_inspect_here(replace(f, path=self.find(f.path))) for f in logs])
 
     async def read(self, path: str, offset: int) -> AsyncIterator[bytes]:
@@ -67,7 +71,11 @@ class RemoteLogs:
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
 
-    async def inspect(self, logs: Sequence[LogFile]) -> list[Clues]:
+    async def inspect(self, logs: Sequence[LogFile]) -> AsyncGenerator[tuple[int, Clues], None]:
+        for each in enumerate(await self._inspect(logs)):
+            yield each
+
+    async def _inspect(self, logs: Sequence[LogFile]) -> list[Clues]:
         tails = await self._transport.run_each([_tail(file, FIRST_LOOK) for file in logs])
         results = await asyncio.to_thread(lambda: [_inspect(*each) for each in zip(logs, tails, strict=True)])
         for position, (file, tail) in enumerate(zip(logs, tails, strict=True)):

@@ -10,31 +10,31 @@ from msgspec.structs import replace
 
 from asyncrunner.backends.transport import Transport
 from asyncrunner.backends.transport.direct import DirectTransport
-from asyncrunner.model.state import Litter
+from asyncrunner.model.state import Cleanup
 
 log = logging.getLogger("asyncrunner")
 
 _TIMEOUT_HERE = 300
 
 
-async def sweep(transport: Transport, litter: Sequence[Litter]) -> None:
-    result = await transport.run("\n".join(_commands(litter)))
+async def sweep(transport: Transport, cleanups: Sequence[Cleanup]) -> None:
+    result = await transport.run("\n".join(_commands(cleanups)))
     if result.stderr:
         log.warning("some files of pruned jobs are left on %s: %s", transport.where, result.complaint)
 
 
-async def sweep_here(workdir: Path, litter: Sequence[Litter]) -> None:
+async def sweep_here(workdir: Path, cleanups: Sequence[Cleanup]) -> None:
     """The workdir may be in a state folder that was renamed or copied since."""
 
-    def found(each: Litter) -> Litter:
+    def found(each: Cleanup) -> Cleanup:
         here = each.folder and workdir / Path(each.folder).name
         return replace(each, folder=str(here)) if here and here.is_dir() else each
 
-    await sweep(DirectTransport((), _TIMEOUT_HERE), await asyncio.to_thread(lambda: list(map(found, litter))))
+    await sweep(DirectTransport((), _TIMEOUT_HERE), await asyncio.to_thread(lambda: list(map(found, cleanups))))
 
 
-def _commands(litter: Sequence[Litter]) -> Iterator[str]:
-    for each in litter:
+def _commands(cleanups: Sequence[Cleanup]) -> Iterator[str]:
+    for each in cleanups:
         if each.shared_file:
             yield f"rm -f -- {quote(each.shared_file)}"
         elif each.folder and each.members is None:

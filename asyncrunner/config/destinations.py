@@ -9,7 +9,7 @@ from msgspec.structs import asdict, replace
 
 from asyncrunner import backends
 from asyncrunner.backends.base import Params
-from asyncrunner.config import fields, learning, lore
+from asyncrunner.config import fields, hints, learning
 from asyncrunner.config.galaxy.arguments import is_galaxys
 from asyncrunner.config.galaxy.params import TYPE_OF_RUNNER, translate
 from asyncrunner.config.galaxy.translation import Translation
@@ -17,7 +17,7 @@ from asyncrunner.config.resolvers import ARGUMENTS, ResolverLoader, arguments_of
 from asyncrunner.config.rules import compile_rules, read_rule
 from asyncrunner.config.tools import ANY_TOOL, Tool
 from asyncrunner.model.errors import InputError, suggest, under
-from asyncrunner.model.placement import Lore, Placement, Terms
+from asyncrunner.model.placement import Hints, Placement, ResolvedDestination
 from asyncrunner.model.resources import KEY_OF, Resources, excess, parse_resources
 from asyncrunner.model.settings import BackendSettings
 from asyncrunner.model.spec import AUTO, Destination, own_request
@@ -34,7 +34,7 @@ _IF_BARE = {
 }
 _SHARED = (
     _INHERITABLE
-    | lore.READERS
+    | hints.READERS
     | learning.READERS
     | {"params": fields.map_of(fields.typed), "tags": fields.list_of(fields.name)}
 )
@@ -84,7 +84,7 @@ class Static:
             raise InputError("it has no effect without `memory: auto`; add that, or remove this", "auto")
         self.spec = spec
         self._top = top
-        self._terms = Terms(
+        self._terms = ResolvedDestination(
             name=name,
             backend=backend,
             request=request,
@@ -104,16 +104,18 @@ class Static:
     def placement(self, via: tuple[Dynamic, ...] = (), tool: Tool = ANY_TOOL) -> Placement:
         """What it lacks, it takes from the nearest of the dynamic destinations that led to it."""
         if (via, tool) not in self._placements:
-            specs, terms = (self.spec, *(dynamic.spec for dynamic in reversed(via))), self._terms
+            specs, destination = (self.spec, *(dynamic.spec for dynamic in reversed(via))), self._terms
             rules = _first(specs, "resubmit")
-            known = reduce(Lore.over, (lore.compile_lore(s.markers, s.exit_codes, s.scan) for s in specs), tool.lore)
+            known = reduce(
+                Hints.over, (hints.compile_hints(s.markers, s.exit_codes, s.scan) for s in specs), tool.hints
+            )
             self._placements[via, tool] = Placement(
                 replace(
-                    terms,
-                    rules=compile_rules(tool.resubmit) + (terms.rules if rules is None else compile_rules(rules)),
+                    destination,
+                    rules=compile_rules(tool.resubmit) + (destination.rules if rules is None else compile_rules(rules)),
                     limits=parse_resources(**_first(specs, "limits") or {}),
-                    max_attempts=_first(specs, "max_attempts") or terms.max_attempts,
-                    lore=known,
+                    max_attempts=_first(specs, "max_attempts") or destination.max_attempts,
+                    hints=known,
                     is_answer=bool(via),
                     **learning.compile_learning(tool.learning, *map(asdict, specs), self._top),
                 )
@@ -121,8 +123,8 @@ class Static:
         return self._placements[via, tool]
 
     def check_within_limits(self) -> None:
-        terms = self.placement().terms
-        if too_much := excess(terms.request, terms.limits):
+        destination = self.placement().destination
+        if too_much := excess(destination.request, destination.limits):
             raise InputError(f"its own {too_much}; lower the one or raise the other", "limits")
 
 

@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from asyncrunner.config import fields
-from asyncrunner.config.jobs import READERS, read_job
+from asyncrunner.config.jobs import READERS, check_jobs, read_job
+from asyncrunner.config.routing import Routing
 from asyncrunner.config.text_file import MAX_PARSED, TextFile
 from asyncrunner.model.errors import InputError, under
+from asyncrunner.model.handler import Handler
 from asyncrunner.model.spec import Job
 
 _FORMATS = "use .jsonl, .yaml, or plain text with one command a line"
@@ -52,6 +54,22 @@ def load_jobs(path: str | os.PathLike[str], **defaults: Any) -> list[Job]:
         if not jobs:
             raise InputError(f"there are no jobs in it; {_FORMATS}")
     return JobsFile(file, jobs)
+
+
+class CheckedFile:
+    """The jobs in a file, each checked and named. Raises InputError with file and line."""
+
+    def __init__(
+        self, path: str | os.PathLike[str], defaults: dict[str, Any], routing: Routing, others: list[Handler] | None
+    ) -> None:
+        jobs = load_jobs(path, **defaults)
+        assert isinstance(jobs, JobsFile)
+        self.locating = jobs.locating
+        with self.locating():
+            self._jobs = check_jobs(jobs, routing, others)
+
+    def __iter__(self) -> Iterator[tuple[str, Job]]:
+        return iter(self._jobs)
 
 
 def _values(file: TextFile, suffix: str) -> Iterator[Any]:

@@ -45,7 +45,7 @@ READERS: dict[str, fields.Reader[Any]] = {"learn": fields.flag, "scouts": _scout
 
 
 def compile_learning(*levels: Mapping[str, Any]) -> dict[str, Any]:
-    """Fields of Terms, from what READERS returned. For each key, the first level that has it wins."""
+    """Fields of ResolvedDestination, from what READERS returned. For each key, the first level that has it wins."""
     learn, scouts, brake = (next((each[key] for each in levels if each.get(key) is not None), None) for key in READERS)
     return {
         "learn": learn is not False,

@@ -19,7 +19,7 @@ _MARGIN, _SENTENCE, _PLACES_TRIED = 100, 200, 3
 _SENTENCE_END = re.compile(r".*[a-z)][.!?] +", re.S)
 
 
-class Voice(IntEnum):
+class Authority(IntEnum):
     """Who wrote a line, from least to most telling."""
 
     PROGRAM = 0
@@ -31,7 +31,7 @@ class Family(Struct, frozen=True, forbid_unknown_fields=True):
     literals: tuple[str, ...]
     cause: Cause | None = None
     certainty: Certainty = "certain"
-    voice: Literal["program", "scheduler", "verdict"] = "program"
+    authority: Literal["program", "scheduler", "verdict"] = "program"
     pattern: str | None = None
     unless: str | None = None
     unless_preceded_by: str | None = None
@@ -42,8 +42,8 @@ class Family(Struct, frozen=True, forbid_unknown_fields=True):
     despite_recovery: bool = False
 
     @property
-    def speaker(self) -> Voice:
-        return Voice[self.voice.upper()]
+    def speaker(self) -> Authority:
+        return Authority[self.authority.upper()]
 
 
 class Line(Struct, frozen=True):
@@ -66,7 +66,7 @@ class Catalogue:
         self.long_words = [word for word in self.words if len(word) >= FAST_LITERAL]
         self.literals, self.long_literals = Literals(self.words), Literals(self.long_words)
         self.verdict_literals = Literals(
-            word for word in self.long_words if any(families[user].voice == "verdict" for user in self._users[word])
+            word for word in self.long_words if any(families[user].authority == "verdict" for user in self._users[word])
         )
 
     def fitting(self, text: str) -> list[Family]:
@@ -92,7 +92,7 @@ class Catalogue:
     def is_meant(self, family: Family, line: bytes, start: int, end: int) -> bool:
         """Whether the message at that place is its writer's account of a failure, as far as the line shows."""
         text, before, after = (part.decode(errors="ignore") for part in (line, line[:start], line[end:]))
-        if family.voice != "program":
+        if family.authority != "program":
             return not self._is("quoted", text)
         sentence = _SENTENCE_END.sub("", before, 1) if ". " in before else before
         return not (
@@ -110,7 +110,7 @@ class Catalogue:
             assert family.cause
             if _finds(family.unless_preceded_by, line.above) or _finds(family.unless_followed_by, line.below):
                 break
-            if family.voice != "program":
+            if family.authority != "program":
                 return family, family.cause
             if not self._has_recovered(family, line.below.lstrip().partition("\n")[0], "next_recovery"):
                 is_of_gpu = family.cause == "memory" and not family.final and self._is_of_gpu(line)

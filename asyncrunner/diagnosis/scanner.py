@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from asyncrunner.diagnosis import search
-from asyncrunner.diagnosis.catalogue import CUT, Family, Line, Voice, built_in
+from asyncrunner.diagnosis.catalogue import CUT, Authority, Family, Line, built_in
 from asyncrunner.diagnosis.search import Literals
 from asyncrunner.model.errors import InputError
 from asyncrunner.model.outcome import Cause, Certainty
@@ -55,7 +55,7 @@ class Clues(Struct, frozen=True):
 
     finding: Finding | None = None
     weight: Weight = Weight.HINT
-    voice: Voice = Voice.PROGRAM
+    authority: Authority = Authority.PROGRAM
     last_line: str = ""
     is_missing: bool = False
 
@@ -68,7 +68,7 @@ def scan_file(path: str | os.PathLike[str]) -> Finding | None:
         raise InputError(f"cannot read it: {error.strerror}", file=os.fsdecode(path)) from None
 
 
-def inspect_file(path: str | os.PathLike[str], at_least: Voice = Voice.PROGRAM, markers: Markers = ()) -> Clues:
+def inspect_file(path: str | os.PathLike[str], at_least: Authority = Authority.PROGRAM, markers: Markers = ()) -> Clues:
     fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # opening a FIFO would wait for a writer
     try:
         status = os.fstat(fd)
@@ -79,7 +79,7 @@ def inspect_file(path: str | os.PathLike[str], at_least: Voice = Voice.PROGRAM, 
         os.close(fd)
 
 
-def inspect_bytes(data: bytes, at_least: Voice = Voice.PROGRAM, markers: Markers = ()) -> Clues:
+def inspect_bytes(data: bytes, at_least: Authority = Authority.PROGRAM, markers: Markers = ()) -> Clues:
     return _Log(data, len(data)).inspect(at_least, markers)
 
 
@@ -99,14 +99,14 @@ class _Log:
         self._size = size
         self._low = max(0, size - TAIL)
 
-    def inspect(self, at_least: Voice, markers: Markers) -> Clues:
+    def inspect(self, at_least: Authority, markers: Markers) -> Clues:
         *_, last_line = last_lines = _clean(self._read(self._size - _CONTEXT, self._size).rstrip()).split("\n")[-4:]
         found = self._built_in(at_least, last_lines)
-        if markers and at_least is Voice.PROGRAM:
+        if markers and at_least is Authority.PROGRAM:
             found += self._site_s_own(markers)
         return replace(weightiest(found) or Clues(), last_line=last_line)
 
-    def _built_in(self, at_least: Voice, last_lines: list[str]) -> list[Clues]:
+    def _built_in(self, at_least: Authority, last_lines: list[str]) -> list[Clues]:
         """The latest line of each kind."""
         catalogue, ending, far = built_in(), max(self._low, self._size - ENDING), max(self._low, self._size - FAR)
         found: dict[tuple[Weight, Cause], Clues] = {}
@@ -147,10 +147,10 @@ class _Log:
         self, family: Family, offset: int, text: str, is_last: bool, last_lines: list[str]
     ) -> tuple[Certainty, Weight] | None:
         is_far, certainty = self._size - offset > FAR, family.certainty
-        if family.speaker is not Voice.PROGRAM and certainty == "certain":
+        if family.speaker is not Authority.PROGRAM and certainty == "certain":
             # A verdict may still stand far from the end: LSF writes it above the output.
             near, far = (
-                (Weight.VERDICT, Weight.SCHEDULER) if family.voice == "verdict" else (Weight.SCHEDULER, Weight.HINT)
+                (Weight.VERDICT, Weight.SCHEDULER) if family.authority == "verdict" else (Weight.SCHEDULER, Weight.HINT)
             )
             return certainty, far if is_far else near
         later = last_lines[last_lines.index(text) + 1 :] if text in last_lines else last_lines

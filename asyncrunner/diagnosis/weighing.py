@@ -8,10 +8,10 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from asyncrunner.diagnosis.catalogue import Voice
+from asyncrunner.diagnosis.catalogue import Authority
 from asyncrunner.diagnosis.scanner import Clues, Weight, weightiest
 from asyncrunner.model.outcome import IN_WORDS, Cause, Diagnosis, Evidence, Outcome
-from asyncrunner.model.placement import Terms
+from asyncrunner.model.placement import ResolvedDestination
 
 _SUCCESS = Diagnosis()
 _CANNOT_RUN = (126, 127)  # the shell's, for a command that it could not start
@@ -21,30 +21,32 @@ _SIGNALS: dict[int | None, tuple[Cause, str]] = {
 }
 
 
-def voice_needed(outcome: Outcome, terms: Terms) -> Voice | None:
+def authority_needed(outcome: Outcome, destination: ResolvedDestination) -> Authority | None:
     """Whose lines in the logs could change the diagnosis. None if the logs need not be read."""
     if not outcome.started:
         return None
     outcome = _as_with_pipefail(outcome)
     match outcome.cause:
         case None if outcome.exit_code == 0:
-            return None if outcome.witnessed else Voice.SCHEDULER
+            return None if outcome.witnessed else Authority.SCHEDULER
         case None:
-            return Voice.SCHEDULER if _known_code(outcome, terms) else Voice.PROGRAM
+            return Authority.SCHEDULER if _known_code(outcome, destination) else Authority.PROGRAM
         case "cancelled" | "lost":
-            return Voice.VERDICT  # Slurm without cgroups reports a memory kill as a cancellation
+            return Authority.VERDICT  # Slurm without cgroups reports a memory kill as a cancellation
     return None
 
 
-def diagnose(outcome: Outcome, logs: Mapping[str, Clues], terms: Terms, pipefail: bool | None = None) -> Diagnosis:
+def diagnose(
+    outcome: Outcome, logs: Mapping[str, Clues], destination: ResolvedDestination, pipefail: bool | None = None
+) -> Diagnosis:
     """`logs` are named as evidence should call them, with standard error first. `pipefail` is the job's own."""
     strict = _as_with_pipefail(outcome)
-    diagnosis = _weigh(strict, logs, terms)
+    diagnosis = _weigh(strict, logs, destination)
     if outcome.hidden_exit_code and not outcome.cause:
         has_certain_cause = diagnosis.cause != "error" and diagnosis.certainty == "certain"
-        if not (has_certain_cause or (terms.pipefail if pipefail is None else pipefail)):
+        if not (has_certain_cause or (destination.pipefail if pipefail is None else pipefail)):
             return Diagnosis(evidence=diagnosis.evidence)
-    if terms.tolerate_oom and diagnosis.cause == "memory" and strict.exit_code == 0:
+    if destination.tolerate_oom and diagnosis.cause == "memory" and strict.exit_code == 0:
         return Diagnosis(evidence=diagnosis.evidence)
     return diagnosis
 
@@ -56,9 +58,9 @@ def _as_with_pipefail(outcome: Outcome) -> Outcome:
     return replace(outcome, exit_code=outcome.hidden_exit_code, evidence=(*outcome.evidence, told))
 
 
-def _weigh(outcome: Outcome, logs: Mapping[str, Clues], terms: Terms) -> Diagnosis:
+def _weigh(outcome: Outcome, logs: Mapping[str, Clues], destination: ResolvedDestination) -> Diagnosis:
     clean_exit = outcome.cause is None and outcome.exit_code == 0
-    known = None if clean_exit or outcome.cause else _known_code(outcome, terms)
+    known = None if clean_exit or outcome.cause else _known_code(outcome, destination)
     best = weightiest(clues for clues in logs.values() if clues.finding)
     if best and best.finding and (_is_scheduler_s(best) or _may_speak(best, outcome, known is not None)):
         name = next(name for name, clues in logs.items() if clues is best)
@@ -79,7 +81,9 @@ def _weigh(outcome: Outcome, logs: Mapping[str, Clues], terms: Terms) -> Diagnos
 
 
 def _is_scheduler_s(clues: Clues) -> bool:
-    return clues.voice is not Voice.PROGRAM and clues.finding is not None and clues.finding.certainty == "certain"
+    return (
+        clues.authority is not Authority.PROGRAM and clues.finding is not None and clues.finding.certainty == "certain"
+    )
 
 
 def _may_speak(clues: Clues, outcome: Outcome, has_known_code: bool) -> bool:
@@ -92,6 +96,6 @@ def _may_speak(clues: Clues, outcome: Outcome, has_known_code: bool) -> bool:
     return clues.weight is not Weight.EARLY or not signal or not clues.finding or clues.finding.cause == signal[0]
 
 
-def _known_code(outcome: Outcome, terms: Terms) -> tuple[int, Cause] | None:
-    meanings = dict(terms.lore.exit_codes)
+def _known_code(outcome: Outcome, destination: ResolvedDestination) -> tuple[int, Cause] | None:
+    meanings = dict(destination.hints.exit_codes)
     return next(((code, meanings[code]) for code in outcome.exit_codes if code in meanings), None)

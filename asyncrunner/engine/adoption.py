@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from asyncrunner import backends
-from asyncrunner.backends.base import Backend, Ended, Foreign, Queued, Running, Sighting
+from asyncrunner.backends.base import Backend, Ended, Foreign, ForeignJob, Queued, Running
 from asyncrunner.config.config import Config, routing_of
-from asyncrunner.engine.board import Board
-from asyncrunner.engine.diagnoser import JOBS_AT_ONCE, diagnosis_of, read_logs
+from asyncrunner.engine.live_jobs import Board
+from asyncrunner.engine.stages.diagnose import JOBS_AT_ONCE, diagnosis_of, read_logs
 from asyncrunner.engine.worker import Health, Worker
+from asyncrunner.model.clock import Clock
 from asyncrunner.model.errors import InputError, UnknownJob
 from asyncrunner.model.outcome import Evidence, Outcome
-from asyncrunner.model.placement import Placement, Terms
+from asyncrunner.model.placement import Placement, ResolvedDestination
 from asyncrunner.model.records import JobRecord, record_of
 from asyncrunner.model.spec import Job
 from asyncrunner.model.state import AttemptState, Files, JobState, Step
@@ -34,11 +35,11 @@ async def diagnose(backend: str, ids: Ids, config: Config | str | os.PathLike[st
     `backend` is a name in the config, or a type. An array's id gives a record for each member. Raises UnknownJob.
     """
     name, settings = routing_of(config).backend(backend)
-    scheduler = backends.create(settings, Path())
+    scheduler = backends.create(settings, Path(), Clock())
     try:
         jobs = []
-        for job, sighting in await find(name, scheduler, ids):
-            match sighting.seen:
+        for job, foreign_job in await find(name, scheduler, ids):
+            match foreign_job.seen:
                 case Queued(reason, restarts):
                     lifecycle.queued(job, time.time(), reason, restarts)
                 case Running(since, node, restarts):
@@ -56,7 +57,7 @@ async def diagnose(backend: str, ids: Ids, config: Config | str | os.PathLike[st
         await scheduler.close()
 
 
-async def find(name: str, backend: Backend, ids: Ids) -> list[tuple[JobState, Sighting]]:
+async def find(name: str, backend: Backend, ids: Ids) -> list[tuple[JobState, ForeignJob]]:
     """Each as a job that has just been adopted, with what was seen of it."""
     if backend.foreign is None:
         raise InputError(f"the backend {name!r} has no jobs but asyncrunner's own; name a scheduler")
@@ -67,27 +68,27 @@ async def find(name: str, backend: Backend, ids: Ids) -> list[tuple[JobState, Si
     for each in listed:
         if not found.get(each):
             raise UnknownJob(each, f"{name} knows no job {each}; check the id, though an old job may be forgotten")
-    placement = Placement(Terms(name=name, backend=name, rules=(), max_attempts=1))
-    sightings = {sighting.id: sighting for each in listed for sighting in found[each]}
-    return [(_as_job(sighting, placement), sighting) for sighting in sightings.values()]
+    placement = Placement(ResolvedDestination(name=name, backend=name, rules=(), max_attempts=1))
+    foreign_jobs = {foreign_job.id: foreign_job for each in listed for foreign_job in found[each]}
+    return [(_as_job(foreign_job, placement), foreign_job) for foreign_job in foreign_jobs.values()]
 
 
-def _as_job(sighting: Sighting, placement: Placement) -> JobState:
-    name = f"{placement.terms.backend}-{sighting.id}"
+def _as_job(foreign_job: ForeignJob, placement: Placement) -> JobState:
+    name = f"{placement.destination.backend}-{foreign_job.id}"
     attempt = AttemptState(
         number=1,
         placement=placement,
-        request=sighting.request,
-        files=_files(sighting),
-        external_id=sighting.id,
-        queued_at=sighting.submitted_at,
+        request=foreign_job.request,
+        files=_files(foreign_job),
+        external_id=foreign_job.id,
+        queued_at=foreign_job.submitted_at,
     )
-    spec = Job(name=name, command=sighting.command, labels={"name": sighting.name} if sighting.name else {})
+    spec = Job(name=name, command=foreign_job.command, labels={"name": foreign_job.name} if foreign_job.name else {})
     return lifecycle.adopted(name, spec, attempt, time.time())
 
 
-def _files(sighting: Sighting) -> Files:
-    return Files(folder="", cwd="", stdout=sighting.stdout, stderr=sighting.stderr)
+def _files(foreign_job: ForeignJob) -> Files:
+    return Files(folder="", cwd="", stdout=foreign_job.stdout, stderr=foreign_job.stderr)
 
 
 class Adopter(Worker):
@@ -113,24 +114,24 @@ class Adopter(Worker):
         doubts, self._in_doubt_since = self._in_doubt_since, {}  # time without an answer proves nothing
         found = await self._foreign.look_up(ids)
         for each in ids:
-            sighting = next((sighting for sighting in found.get(each, ()) if sighting.id == each), None)
-            self._apply(each, sighting, doubts.get(each, time.time()))
+            foreign_job = next((foreign_job for foreign_job in found.get(each, ()) if foreign_job.id == each), None)
+            self._apply(each, foreign_job, doubts.get(each, time.time()))
         if doomed := [each for each, job in self._jobs.items() if job.step is Step.REMOVE and found.get(each)]:
             await self._foreign.cancel(doomed)
             return min(REMOVAL_POLL, self._foreign.poll_interval)
         return self._foreign.poll_interval
 
-    def _apply(self, each: str, sighting: Sighting | None, since: float) -> None:
+    def _apply(self, each: str, foreign_job: ForeignJob | None, since: float) -> None:
         job = self._jobs[each]
         vanished = Outcome(cause="lost", evidence=(Evidence("scheduler", "it no longer knows the job"),))
-        seen = sighting.seen if sighting else Ended(vanished)
-        if sighting and sighting.stderr:  # a log's name may have the node's in it
-            job.attempt.files = _files(sighting)
-        if sighting and sighting.may_go_on and isinstance(seen, Ended):
+        seen = foreign_job.seen if foreign_job else Ended(vanished)
+        if foreign_job and foreign_job.stderr:  # a log's name may have the node's in it
+            job.attempt.files = _files(foreign_job)
+        if foreign_job and foreign_job.may_go_on and isinstance(seen, Ended):
             seen = Queued(next((evidence.text for evidence in seen.outcome.evidence), None))
         if isinstance(seen, Ended):
             may_come_back = seen.outcome.cause in ("preempted", "node_failure")
-            patience = LOST if sighting is None else MAY_COME_BACK if may_come_back else 0
+            patience = LOST if foreign_job is None else MAY_COME_BACK if may_come_back else 0
             if job.step is Step.WATCH and time.time() - since < patience:
                 self._in_doubt_since[each] = since
                 return

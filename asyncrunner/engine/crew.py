@@ -8,10 +8,10 @@ from contextlib import suppress
 
 from asyncrunner.backends import meter
 from asyncrunner.config.routing import Routing
-from asyncrunner.engine.board import Board
-from asyncrunner.engine.coordinator import Coordinator
-from asyncrunner.engine.learner import Learner
+from asyncrunner.engine.live_jobs import Board
 from asyncrunner.engine.metrics import Metrics
+from asyncrunner.engine.stages.resolve import Coordinator
+from asyncrunner.engine.stages.size import Learner
 from asyncrunner.engine.station import Station
 from asyncrunner.engine.worker import Health, Worker
 from asyncrunner.model.errors import InputError
@@ -116,7 +116,7 @@ class Crew:
                 self._coordinator.add(job)
             return
         assert job.plan.placement
-        station = self.station(job.plan.placement.terms.backend)
+        station = self.station(job.plan.placement.destination.backend)
         if step is Step.DISPATCH:
             station.dispatcher.add(job)
         elif step is Step.DIAGNOSE:
@@ -159,7 +159,7 @@ def check_same_schedulers(
     jobs: Iterable[JobState], old: dict[str, BackendSettings], new: dict[str, BackendSettings]
 ) -> None:
     """Another scheduler would not know the jobs in flight, so they would seem lost while they run."""
-    for name in {job.attempt.placement.terms.backend for job in jobs if job.step in IN_FLIGHT} & new.keys():
+    for name in {job.attempt.placement.destination.backend for job in jobs if job.step in IN_FLIGHT} & new.keys():
         if type(old[name]) is not type(new[name]):
             place = f"as type {old[name].__struct_config__.tag}"
         elif (place := address_of(old[name])) == address_of(new[name]):

@@ -10,11 +10,12 @@ from asyncrunner.backends.base import Backend
 from asyncrunner.config.routing import Routing
 from asyncrunner.engine import adoption
 from asyncrunner.engine.crew import Crew, check_same_schedulers
-from asyncrunner.engine.desk import Desk
 from asyncrunner.engine.mailbox import Mailbox
 from asyncrunner.engine.metrics import Metrics
-from asyncrunner.engine.pruner import Pruner
-from asyncrunner.engine.team import Team, describe
+from asyncrunner.engine.ownership import Team, describe
+from asyncrunner.engine.requests import Desk
+from asyncrunner.engine.stages.prune import Pruner
+from asyncrunner.model.clock import Clock
 from asyncrunner.model.errors import StateError
 from asyncrunner.model.records import BackendHealth, JobRecord
 from asyncrunner.model.settings import BackendSettings
@@ -93,7 +94,7 @@ class Engine:
         backend = (
             station.backend
             if station
-            else backends.create((await self._store.backends())[name], self._store.folder.path)
+            else backends.create((await self._store.backends())[name], self._store.folder.path, Clock())
         )
         try:
             yield backend

@@ -44,7 +44,7 @@ class Metrics:
 
     def note_end(self, job: JobState, has_new_result: bool) -> None:
         if has_new_result and (diagnosis := job.attempt.diagnosis):
-            self._ended[job.attempt.placement.terms.backend, diagnosis.cause or "none"] += 1
+            self._ended[job.attempt.placement.destination.backend, diagnosis.cause or "none"] += 1
 
     def note_answer(self, destination: str, askers: int) -> None:
         self._asked.labels(destination).inc()

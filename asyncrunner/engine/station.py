@@ -4,12 +4,13 @@ from collections.abc import Callable
 
 from asyncrunner import backends
 from asyncrunner.engine.adoption import Adopter
-from asyncrunner.engine.board import Board
-from asyncrunner.engine.diagnoser import Diagnoser
-from asyncrunner.engine.dispatcher import Dispatcher
-from asyncrunner.engine.learner import Learner
-from asyncrunner.engine.monitor import Monitor
+from asyncrunner.engine.live_jobs import Board
+from asyncrunner.engine.stages.batch import Dispatcher
+from asyncrunner.engine.stages.diagnose import Diagnoser
+from asyncrunner.engine.stages.poll import Monitor
+from asyncrunner.engine.stages.size import Learner
 from asyncrunner.engine.worker import Health, Worker
+from asyncrunner.model.clock import Clock
 from asyncrunner.model.settings import BackendSettings
 from asyncrunner.store.store import Store
 
@@ -27,7 +28,7 @@ class Station:
     ) -> None:
         store.save_backend(name, settings)
         self.health = health
-        self.backend = backend = backends.create(settings, store.folder.path)
+        self.backend = backend = backends.create(settings, store.folder.path, Clock())
         self.monitor = Monitor(backend, board, store, health)
         self.dispatcher = Dispatcher(name, backend, board, store, self.monitor, learner, health, is_answering)
         self.diagnoser = Diagnoser(backend, board, health)

@@ -5,7 +5,7 @@ from hashlib import blake2b
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from asyncrunner.model.outcome import Cause
 from asyncrunner.model.resources import NOTHING, Resources
@@ -33,23 +33,23 @@ class ResubmitRule(Struct, frozen=True, kw_only=True, omit_defaults=True):
 Markers = tuple[tuple[str, Cause], ...]
 
 
-class Lore(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Hints(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What a site knows about how its jobs fail."""
 
     markers: Markers = ()
     exit_codes: tuple[tuple[int, Cause], ...] = ()
     scan: tuple[str, ...] = ()
 
-    def over(self, other: "Lore") -> "Lore":
+    def over(self, other: "Hints") -> "Hints":
         """Both, with ours where they disagree."""
-        return Lore(
+        return Hints(
             markers=tuple((dict(other.markers) | dict(self.markers)).items()),
             exit_codes=tuple((dict(other.exit_codes) | dict(self.exit_codes)).items()),
             scan=tuple(dict.fromkeys(self.scan + other.scan)),
         )
 
 
-NO_LORE = Lore()
+NO_HINTS = Hints()
 
 
 class Auto(Struct, frozen=True, kw_only=True):
@@ -69,7 +69,7 @@ class Brake(Struct, frozen=True):
     of: int  # the most recent jobs to end
 
 
-class Terms(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class ResolvedDestination(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What a destination offers, and on what conditions."""
 
     name: str
@@ -85,7 +85,7 @@ class Terms(Struct, frozen=True, kw_only=True, omit_defaults=True):
     setup: tuple[str, ...] = ()
     tolerate_oom: bool = False
     pipefail: bool = False
-    lore: Lore = NO_LORE
+    hints: Hints = field(default=NO_HINTS, name="lore")  # the name under which it is stored
     is_answer: bool = False  # a resolver's
     learn: bool = True
     auto: Auto | None = None
@@ -98,13 +98,13 @@ def digest(value: object) -> str:
 
 
 class Placement:
-    """Terms with an identity, so that any number of attempts share one copy, in memory and in the store."""
+    """A resolved destination with an identity, so that attempts share one copy, in memory and in the store."""
 
-    def __init__(self, terms: Terms, key: str | None = None) -> None:
-        self.terms = terms
-        self.key = key or digest(terms)
+    def __init__(self, destination: ResolvedDestination, key: str | None = None) -> None:
+        self.destination = destination
+        self.key = key or digest(destination)
 
     @cached_property
     def lane(self) -> str:
         """Equal for placements whose attempts can be submitted in one call, given equal resources."""
-        return digest((self.terms.params, self.terms.memory_per_core_mb is None))
+        return digest((self.destination.params, self.destination.memory_per_core_mb is None))

@@ -164,7 +164,7 @@ def record_of(job: JobState) -> JobRecord:
         tool=job.spec.tool,
         state=job.state,
         reason=job.reason,
-        backend=placement.terms.backend if placement else None,
+        backend=placement.destination.backend if placement else None,
         handler=job.handler,
         submitted_at=job.submitted_at,
         adopted=job.adopted,
@@ -177,8 +177,8 @@ def _attempt_record(job: JobState, attempt: AttemptState) -> AttemptRecord:
     outcome, diagnosis = attempt.outcome or _NO_OUTCOME, attempt.diagnosis or _NO_DIAGNOSIS
     return AttemptRecord(
         number=attempt.number,
-        destination=attempt.placement.terms.name,
-        backend=attempt.placement.terms.backend,
+        destination=attempt.placement.destination.name,
+        backend=attempt.placement.destination.backend,
         handler=attempt.handler,
         external_id=attempt.external_id,
         cluster=attempt.cluster,

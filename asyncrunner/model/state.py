@@ -121,19 +121,21 @@ class JobState(Struct, kw_only=True, omit_defaults=True, gc=False):
     def wanted_handler(self) -> str | None:
         """As named by the rule that called for the next attempt."""
         basis, rule = self.basis, self.plan.rule
-        return basis.placement.terms.rules[rule].handler if basis and rule is not None else None
+        return basis.placement.destination.rules[rule].handler if basis and rule is not None else None
 
     @property
     def further_logs(self) -> list[str]:
         """To scan after a failure, as the job and its destination name them. One may be STDOUT."""
         return list(
-            dict.fromkeys((*self.spec.scan, *(self.plan.placement.terms.lore.scan if self.plan.placement else ())))
+            dict.fromkeys(
+                (*self.spec.scan, *(self.plan.placement.destination.hints.scan if self.plan.placement else ()))
+            )
         )
 
     @property
     def flying_on(self) -> str | None:
         """The backend on which the job holds a slot."""
-        return self.attempt.placement.terms.backend if self.step in IN_FLIGHT and not self.adopted else None
+        return self.attempt.placement.destination.backend if self.step in IN_FLIGHT and not self.adopted else None
 
 
 class Batch(Struct, kw_only=True, omit_defaults=True):
@@ -155,7 +157,7 @@ class Batch(Struct, kw_only=True, omit_defaults=True):
     ended: bool = False  # every member has
 
 
-class Litter(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Cleanup(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Files of pruned jobs that are still to be removed: in a batch's folder, or else one that batches shared."""
 
     backend: str

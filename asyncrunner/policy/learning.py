@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from asyncrunner.model.history import History, Level
 from asyncrunner.model.outcome import Diagnosis, Outcome
-from asyncrunner.model.placement import Auto, Terms
+from asyncrunner.model.placement import Auto, ResolvedDestination
 from asyncrunner.model.resources import Resources
 from asyncrunner.model.state import AttemptState, JobState
 from asyncrunner.model.units import format_size
@@ -78,7 +78,7 @@ def note_attempt(history: History, job: JobState) -> None:
 
 def note_end(history: History, job: JobState) -> None:
     """The job has succeeded or failed. A brake that is on stays on, whatever becomes of the jobs that still run."""
-    brake = job.plan.placement and job.plan.placement.terms.brake
+    brake = job.plan.placement and job.plan.placement.destination.brake
     if brake and not why_braked(job, history):
         history.failed.append(job.state == "failed")
         del history.failed[: -brake.of]
@@ -108,14 +108,14 @@ def _note_success(history: History, peak: int | None, limit: int | None, unsampl
 
 def _note_strike(history: History, job: JobState, attempt: AttemptState) -> None:
     assert attempt.outcome and attempt.diagnosis and attempt.diagnosis.certainty
-    terms, level, grown = attempt.placement.terms, history.level, job.plan.grown.memory_mb
+    destination, level, grown = attempt.placement.destination, history.level, job.plan.grown.memory_mb
     size = attempt.request.memory_mb or attempt.outcome.granted.memory_mb
     # A failure below the level was sized before it rose, so a burst raises it once.
-    if not (size and grown and grown > size and _may_lift(terms)) or (level and size < level.memory_mb):
+    if not (size and grown and grown > size and _may_lift(destination)) or (level and size < level.memory_mb):
         return
     if job.name not in (names := history.strikes.setdefault(size, [])):
         names.append(job.name)
-    scouts = terms.scouts.jobs if terms.scouts and history.successes < terms.scouts.jobs else STRIKES
+    scouts = destination.scouts.jobs if destination.scouts and history.successes < destination.scouts.jobs else STRIKES
     if len(names) < min(STRIKES, scouts):
         history.strikes = dict(list(history.strikes.items())[-STRIKES_LAST:])
         return
@@ -127,7 +127,7 @@ def _note_strike(history: History, job: JobState, attempt: AttemptState) -> None
         exit_codes=tuple(attempt.outcome.exit_codes),
         seconds_running=max(0, attempt.ended_at - attempt.started_at) if attempt.started_at and attempt.ended_at else 0,
         granted_mb=size if is_unset else level.granted_mb if level else None,
-        backend=terms.backend if is_unset else level.backend if level else None,
+        backend=destination.backend if is_unset else level.backend if level else None,
     )
     history.is_level_new, history.since_level = True, []
     history.strikes = {other: each for other, each in history.strikes.items() if other >= grown}
@@ -139,16 +139,16 @@ def _note_strike(history: History, job: JobState, attempt: AttemptState) -> None
 def size(job: JobState, history: History | None) -> Sizing:
     """For the job's next attempt."""
     assert job.plan.placement
-    terms = job.plan.placement.terms
-    request = sizing.request_for(job, terms)
-    result = Sizing(request, sizing.source_of(job, terms, request))
+    destination = job.plan.placement.destination
+    request = sizing.request_for(job, destination)
+    result = Sizing(request, sizing.source_of(job, destination, request))
     if history is None or job.is_unlearned:
         return result
-    is_auto = terms.auto is not None and job.asked.memory_mb is None and bool(history.peaks or history.sufficed)
-    if terms.auto and is_auto:
-        result = _from_peaks(job, terms, terms.auto, history, result)
+    is_auto = destination.auto is not None and job.asked.memory_mb is None and bool(history.peaks or history.sufficed)
+    if destination.auto and is_auto:
+        result = _from_peaks(job, destination, destination.auto, history, result)
     # Peaks say more than a level, unless all that is known since is failures.
-    if history.level and _may_lift(terms) and (history.is_level_new or not is_auto):
+    if history.level and _may_lift(destination) and (history.is_level_new or not is_auto):
         lifted = _as_far_as_rules_go(job, result.request, history.level)
         if lifted and lifted > (result.request.memory_mb or 0):
             return Sizing(replace(request, memory_mb=lifted), f"the tool's level: {history.level.why}", True)
@@ -158,14 +158,14 @@ def size(job: JobState, history: History | None) -> Sizing:
 def scouts_deadline(job: JobState, history: History, others_under_way: int) -> float | None:
     """Until when the job waits for its tool's scouts, if it has to."""
     assert job.plan.placement
-    scouts = job.plan.placement.terms.scouts
+    scouts = job.plan.placement.destination.scouts
     if scouts is None or job.attempts or not 0 < scouts.jobs - history.successes <= others_under_way:
         return None
     return job.submitted_at + scouts.wait_s
 
 
 def why_braked(job: JobState, history: History) -> str | None:
-    if not (brake := job.plan.placement and job.plan.placement.terms.brake):
+    if not (brake := job.plan.placement and job.plan.placement.destination.brake):
         return None
     recent = history.failed[-brake.of :]
     if sum(recent) < round(brake.share * brake.of, 6):
@@ -173,23 +173,23 @@ def why_braked(job: JobState, history: History) -> str | None:
     return f"the brake is on: {sum(recent)} of the last {len(recent)} jobs of tool {job.spec.tool!r} failed"
 
 
-def _may_lift(terms: Terms) -> bool:
-    return terms.learn and not terms.is_answer
+def _may_lift(destination: ResolvedDestination) -> bool:
+    return destination.learn and not destination.is_answer
 
 
-def _from_peaks(job: JobState, terms: Terms, auto: Auto, history: History, plain: Sizing) -> Sizing:
+def _from_peaks(job: JobState, destination: ResolvedDestination, auto: Auto, history: History, plain: Sizing) -> Sizing:
     estimate = enough(history.peaks, history.sufficed) or 0
     if estimate in history.sufficed:
         source = f"auto: {format_size(estimate)} sufficed for a job of the tool that peaked at that limit"
     else:
         highest = format_size(max(history.peaks))
         source = f"auto: a fifth over {highest}, the highest peak in {len(history.peaks)} of the tool's jobs"
-    for bound, word in ((auto.ceiling_mb, "ceiling"), (terms.limits.memory_mb, "limit")):
+    for bound, word in ((auto.ceiling_mb, "ceiling"), (destination.limits.memory_mb, "limit")):
         if bound and max(estimate, auto.floor_mb) > bound:
             estimate, source = bound, f"auto: its {word}"
-    if estimate < auto.floor_mb and estimate != terms.limits.memory_mb:
+    if estimate < auto.floor_mb and estimate != destination.limits.memory_mb:
         estimate, source = auto.floor_mb, "auto: its floor"
-    if sizing.previous_request(job, terms).memory_mb and estimate <= (plain.request.memory_mb or 0):
+    if sizing.previous_request(job, destination).memory_mb and estimate <= (plain.request.memory_mb or 0):
         return plain
     return Sizing(replace(plain.request, memory_mb=estimate), source, estimate > (plain.request.memory_mb or 0))
 
@@ -202,7 +202,7 @@ def _as_far_as_rules_go(job: JobState, request: Resources, level: Level) -> int 
     """
     placement = job.plan.placement
     assert placement
-    memory = request.memory_mb or (level.granted_mb if level.backend == placement.terms.backend else None)
+    memory = request.memory_mb or (level.granted_mb if level.backend == placement.destination.backend else None)
     if memory is None or memory >= level.memory_mb:
         return None
     *codes, status = level.exit_codes or (None,)
@@ -221,9 +221,9 @@ def _as_far_as_rules_go(job: JobState, request: Resources, level: Level) -> int 
         attempt.request = replace(request, memory_mb=lifted or memory)
         attempt.outcome = replace(outcome, peak_memory_mb=lifted or memory)
         _, plan = rules.decide(supposed, attempt, now=0)
-        grown = plan.grown.memory_mb if plan and plan.target in (None, placement.terms.name) else None
+        grown = plan.grown.memory_mb if plan and plan.target in (None, placement.destination.name) else None
         if not grown or grown <= (lifted or memory):
             break
         if (lifted := grown) >= level.memory_mb:
             break
-    return lifted and min(lifted, level.memory_mb, placement.terms.limits.memory_mb or lifted)
+    return lifted and min(lifted, level.memory_mb, placement.destination.limits.memory_mb or lifted)

@@ -129,22 +129,22 @@ def unresolved(job: JobState, now: float, state: State, why: str) -> None:
 def placed(
     job: JobState, now: float, placement: Placement, answered: bool, alternatives: tuple[Placement, ...]
 ) -> None:
-    terms, plan, basis = placement.terms, job.plan, job.basis
+    destination, plan, basis = placement.destination, job.plan, job.basis
     plan.placement, plan.answered, plan.alternatives, job.step = placement, answered, alternatives, Step.DISPATCH
     if plan.deferrals:
         job.reason = None
     own = job.asked
-    if too_much := excess(own, terms.limits):
+    if too_much := excess(own, destination.limits):
         job.attempts += (AttemptState(number=len(job.attempts) + 1, placement=placement, request=own, asked=own),)
-        _rejected(job, now, refusal("limits", f"the job's {too_much} on destination {terms.name!r}"))
+        _rejected(job, now, refusal("limits", f"the job's {too_much} on destination {destination.name!r}"))
     elif basis and plan.rule is not None:
         assert basis.diagnosis and basis.diagnosis.cause and job.attempt.decision
-        request, decision = sizing.request_for(job, terms), job.attempt.decision
-        growth = basis.placement.terms.rules[plan.rule].growth
+        request, decision = sizing.request_for(job, destination), job.attempt.decision
+        growth = basis.placement.destination.rules[plan.rule].growth
         if obstacle := sizing.why_no_growth(basis, basis.diagnosis.cause, growth, request):
-            _follow(job, *_next_rule(job, now, f"on {terms.name!r}, {obstacle}", decision.notes))
+            _follow(job, *_next_rule(job, now, f"on {destination.name!r}, {obstacle}", decision.notes))
         else:
-            changes = rules.changes_between(basis, terms.name, request, decision.changes.get("delay_s", 0))
+            changes = rules.changes_between(basis, destination.name, request, decision.changes.get("delay_s", 0))
             if job.wanted_handler == job.handler != basis.handler:
                 changes["handler"] = {"from": basis.handler, "to": job.handler}
             job.attempt.decision = replace(decision, changes=changes)
@@ -285,7 +285,7 @@ def diagnosed(job: JobState, now: float, diagnosis: Diagnosis) -> None:
         _follow(job, Decision(action="fail"), None)
     elif diagnosis.cause == "rejected" and (plan := _within_site_limits(job)):
         job.is_unlearned = True
-        request = sizing.request_for(replace(job, plan=plan), attempt.placement.terms)
+        request = sizing.request_for(replace(job, plan=plan), attempt.placement.destination)
         note = f"the site takes at most {format_resources(_lowered(attempt.request, request))}"
         changes = rules.changes_between(attempt, None, request, 0)
         attempt.decision = Decision(action="retry", changes=changes, notes=(note,))
@@ -326,15 +326,15 @@ def _within_site_limits(job: JobState) -> Plan | None:
     attempt, basis = job.attempt, job.basis
     assert attempt.outcome
     most = _lowered(attempt.request, sizing.capped(attempt.request, attempt.outcome.site_limits))
-    if most == NOTHING or len(job.attempts) - job.budget_from >= attempt.placement.terms.max_attempts:
+    if most == NOTHING or len(job.attempts) - job.budget_from >= attempt.placement.destination.max_attempts:
         return None
     plan = replace(job.plan, grown=overlaid(job.plan.grown, most), not_before=0)
-    request = sizing.request_for(replace(job, plan=plan), attempt.placement.terms)
+    request = sizing.request_for(replace(job, plan=plan), attempt.placement.destination)
     if excess(request, attempt.outcome.site_limits):  # it is the job or its destination that asks for too much
         return None
     if basis and plan.rule is not None:
         assert basis.diagnosis and basis.diagnosis.cause
-        growth = basis.placement.terms.rules[plan.rule].growth
+        growth = basis.placement.destination.rules[plan.rule].growth
         return None if sizing.why_no_growth(basis, basis.diagnosis.cause, growth, request) else plan
     return plan
 
@@ -355,7 +355,7 @@ def _has_more(one: Resources, other: Resources) -> bool:
 def _next_rule(job: JobState, now: float, why: str, notes: tuple[str, ...]) -> tuple[Decision, Plan | None]:
     basis, position = job.basis, job.plan.rule
     assert basis and position is not None
-    note = rules.passed_over(basis.placement.terms.rules[position], why)
+    note = rules.passed_over(basis.placement.destination.rules[position], why)
     return rules.decide(job, basis, now, first=position + 1, notes=(*notes, note))
 
 
@@ -369,7 +369,7 @@ def _follow(job: JobState, decision: Decision, plan: Plan | None) -> None:
         account = f"{_account(job, job.basis)}; {account}"
     if plan:
         assert plan.rule is not None
-        rule = job.attempts[plan.after - 1].placement.terms.rules[plan.rule]
+        rule = job.attempts[plan.after - 1].placement.destination.rules[plan.rule]
         attempt.charged_to = rule if rule.times else None
         _wait(job, plan, f"{account}; {_next_in_words(decision)}")
     elif decision.action == "pause":

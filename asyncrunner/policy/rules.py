@@ -25,8 +25,8 @@ def decide(
     job: JobState, attempt: AttemptState, now: float, first: int = 0, notes: tuple[str, ...] = ()
 ) -> tuple[Decision, Plan | None]:
     """Apply the first of the attempt's rules, from position `first`, that matches and can do what it says."""
-    failure, terms = Failure(job, attempt, now), attempt.placement.terms
-    for position, rule in enumerate(terms.rules[first:], first):
+    failure, destination = Failure(job, attempt, now), attempt.placement.destination
+    for position, rule in enumerate(destination.rules[first:], first):
         try:
             if not failure.matches(rule.condition):
                 continue
@@ -44,8 +44,8 @@ def decide(
         if obstacle := sizing.why_no_growth(attempt, failure.cause, growing, grown):
             notes += (passed_over(rule, obstacle),)
             continue
-        if len(job.attempts) - job.budget_from >= terms.max_attempts:
-            notes += (passed_over(rule, f"max_attempts ({terms.max_attempts}) is reached"),)
+        if len(job.attempts) - job.budget_from >= destination.max_attempts:
+            notes += (passed_over(rule, f"max_attempts ({destination.max_attempts}) is reached"),)
             continue
         return _retry(failure, rule, position, grown, now, notes)
     return Decision(action="fail", notes=notes), None
@@ -82,7 +82,7 @@ def passed_over(rule: ResubmitRule, why: str) -> str:
 def changes_between(attempt: AttemptState, destination: str | None, request: Resources, delay: float) -> dict[str, Any]:
     pairs = {field: (getattr(attempt.request, field), getattr(request, field)) for field in KEY_OF}
     if destination:
-        pairs["destination"] = (attempt.placement.terms.name, destination)
+        pairs["destination"] = (attempt.placement.destination.name, destination)
     changes: dict[str, Any] = {key: {"from": old, "to": new} for key, (old, new) in pairs.items() if old != new}
     if delay:
         changes["delay_s"] = delay

@@ -18,7 +18,7 @@ def can_take(handler: Handler, job: JobState) -> bool:
     """Whether it has what the job's next step needs."""
     if job.plan.placement is None:
         return has_destination(handler, job.spec, job.plan.target)
-    backend = job.plan.placement.terms.backend
+    backend = job.plan.placement.destination.backend
     if job.step in IN_FLIGHT and job.attempt.files and job.attempt.files.host not in (None, handler.host):
         return False
     return backend in handler.backends or (job.adopted and backend in ("slurm", "htcondor", "kubernetes"))

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from asyncrunner.model.outcome import Cause
-from asyncrunner.model.placement import ResubmitRule, Terms
+from asyncrunner.model.placement import ResolvedDestination, ResubmitRule
 from asyncrunner.model.resources import FIELD_OF, KEY_OF, NOTHING, Resources, format_amount, overlaid
 from asyncrunner.model.state import AttemptState, JobState
 
@@ -21,33 +21,33 @@ class Sizing(Struct, frozen=True):
     is_learned: bool = False
 
 
-def request_for(job: JobState, terms: Terms) -> Resources:
+def request_for(job: JobState, destination: ResolvedDestination) -> Resources:
     """The largest of what the job asks, had before, was grown to and is offered, within the limits."""
     basis = job.basis
     return _request(
         own=job.asked,
-        previous=previous_request(job, terms),
+        previous=previous_request(job, destination),
         previously_own=basis.asked if basis else NOTHING,
         grown=job.plan.grown,
-        offer=terms.request,
-        memory_per_core_mb=terms.memory_per_core_mb,
-        limits=terms.limits,
+        offer=destination.request,
+        memory_per_core_mb=destination.memory_per_core_mb,
+        limits=destination.limits,
         moved=job.plan.target is not None,
     )
 
 
-def previous_request(job: JobState, terms: Terms) -> Resources:
+def previous_request(job: JobState, destination: ResolvedDestination) -> Resources:
     """As far as it binds the next attempt."""
     if (basis := job.basis) is None:
         return NOTHING
     if job.plan.rule is not None:
         return basis.request
     has_succeeded = basis.diagnosis is not None and basis.diagnosis.cause is None
-    is_free = has_succeeded and (terms.auto or basis.is_learned)  # so that a rerun can come down
+    is_free = has_succeeded and (destination.auto or basis.is_learned)  # so that a rerun can come down
     return overlaid(replace(basis.request, memory_mb=None) if is_free else basis.request, job.override)
 
 
-def source_of(job: JobState, terms: Terms, request: Resources) -> str | None:
+def source_of(job: JobState, destination: ResolvedDestination, request: Resources) -> str | None:
     """In words, where the memory in what `request_for` gave came from."""
     memory, basis = request.memory_mb, job.basis
     if memory is None:
@@ -58,13 +58,13 @@ def source_of(job: JobState, terms: Terms, request: Resources) -> str | None:
         return f"the rule's growth after attempt {basis.number}"
     if memory == job.asked.memory_mb:
         return "given to `retry`" if job.override.memory_mb else "the job's own request"
-    if basis and memory == previous_request(job, terms).memory_mb:
+    if basis and memory == previous_request(job, destination).memory_mb:
         return f"as for attempt {basis.number}"
-    if memory == terms.limits.memory_mb != terms.request.memory_mb:
-        return f"the limit of destination {terms.name!r}"
-    if terms.auto:
+    if memory == destination.limits.memory_mb != destination.request.memory_mb:
+        return f"the limit of destination {destination.name!r}"
+    if destination.auto:
         return "the start value of `memory: auto`"
-    return "the resolver's answer" if terms.is_answer else f"the request of destination {terms.name!r}"
+    return "the resolver's answer" if destination.is_answer else f"the request of destination {destination.name!r}"
 
 
 @lru_cache(maxsize=4096)  # a burst has few sizes, and its attempts then share the result
@@ -110,7 +110,7 @@ def _had(attempt: AttemptState, field: str) -> int | None:
 
 def grow(attempt: AttemptState, rule: ResubmitRule) -> Resources:
     """What the rule's growth makes of the attempt's resources. Another destination applies its own limits later."""
-    limits = NOTHING if rule.target else attempt.placement.terms.limits
+    limits = NOTHING if rule.target else attempt.placement.destination.limits
     grown = {}
     for field, growth in rule.growth.items():
         if (had := _had(attempt, field)) is not None:

@@ -10,7 +10,7 @@ import msgspec
 import sqlalchemy as sa
 from msgspec.structs import force_setattr
 
-from asyncrunner.model.placement import Placement, Terms
+from asyncrunner.model.placement import Placement, ResolvedDestination
 from asyncrunner.model.spec import EMPTY
 from asyncrunner.model.state import JobState
 from asyncrunner.store import schema
@@ -45,7 +45,9 @@ class Codec:
         def follow(_: type, key: Any) -> Placement:
             if (placement := at_hand.get(key) or self._known.get(key)) is None:
                 body = connection.scalar(sa.select(schema.placements.c.body).where(schema.placements.c.key == key))
-                placement = self._known[key] = Placement(msgspec.json.decode(body or b"", type=Terms), key)
+                placement = self._known[key] = Placement(
+                    msgspec.json.decode(body or b"", type=ResolvedDestination), key
+                )
             at_hand[key] = placement
             return placement
 

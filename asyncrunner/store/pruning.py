@@ -12,7 +12,7 @@ from collections.abc import Callable
 import msgspec
 import sqlalchemy as sa
 
-from asyncrunner.model.state import ENDED_STATES, Batch, JobState, Litter
+from asyncrunner.model.state import ENDED_STATES, Batch, Cleanup, JobState
 from asyncrunner.store import schema
 from asyncrunner.store.codec import Codec
 from asyncrunner.store.database import Database, upsert
@@ -56,7 +56,7 @@ class Pruning:
                     connection.execute(
                         batches.update().where(batches.c.key == key).values(pruned=row.pruned + len(indices))
                     )
-                    _leave(connection, Litter(backend=batch.backend, folder=batch.folder, members=indices))
+                    _leave(connection, Cleanup(backend=batch.backend, folder=batch.folder, members=indices))
 
         await self._database.write(forget)
 
@@ -70,13 +70,13 @@ class Pruning:
         while await self._database.write(lambda connection: _forget_events(connection, cutoff)):
             pass
 
-    async def litter(self) -> dict[str, Litter]:
+    async def litter(self) -> dict[str, Cleanup]:
         query = sa.select(schema.litter.c.key, schema.litter.c.body)
         return await self._database.scan(
-            lambda connection: {key: msgspec.json.decode(body, type=Litter) for key, body in connection.execute(query)}
+            lambda connection: {key: msgspec.json.decode(body, type=Cleanup) for key, body in connection.execute(query)}
         )
 
-    async def note_swept(self, keys: list[str], left: dict[str, Litter]) -> None:
+    async def note_swept(self, keys: list[str], left: dict[str, Cleanup]) -> None:
         def note(connection: sa.Connection) -> None:
             connection.execute(schema.litter.delete().where(schema.litter.c.key.in_(keys)))
             for key, litter in left.items():
@@ -108,10 +108,10 @@ def _is_due(cutoff: float) -> sa.ColumnElement[bool]:
 
 def _forget_batch(connection: sa.Connection, batch: Batch) -> None:
     connection.execute(batches.delete().where(batches.c.key == batch.key))
-    _leave(connection, Litter(backend=batch.backend, folder=batch.folder, cursor=batch.cursor))
+    _leave(connection, Cleanup(backend=batch.backend, folder=batch.folder, cursor=batch.cursor))
 
 
-def _leave(connection: sa.Connection, litter: Litter, key: str | None = None) -> None:
+def _leave(connection: sa.Connection, litter: Cleanup, key: str | None = None) -> None:
     row = {"key": key or secrets.token_hex(12), "body": msgspec.json.encode(litter), "saved_at": time.time()}
     upsert(connection, schema.litter, "key", [row])
 

@@ -6,7 +6,7 @@ import msgspec
 import sqlalchemy as sa
 
 from asyncrunner.model.history import History
-from asyncrunner.model.placement import Terms
+from asyncrunner.model.placement import ResolvedDestination
 from asyncrunner.model.records import BackendHealth
 from asyncrunner.model.settings import BackendSettings
 from asyncrunner.model.state import Batch, JobState
@@ -14,7 +14,7 @@ from asyncrunner.store import schema
 from asyncrunner.store.codec import Codec
 
 _KINDS: dict[sa.Table, Any] = {
-    schema.placements: Terms,
+    schema.placements: ResolvedDestination,
     schema.jobs: JobState,
     schema.batches: Batch,
     schema.backends: BackendSettings,

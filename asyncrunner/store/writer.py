@@ -67,7 +67,7 @@ class Changes:
     def write(self, connection: sa.Connection) -> None:
         insert_many(connection, schema.jobs, _JOB_COLUMNS, list(self._job_rows.values()), "name")
         placements: dict[str, Row | None] = {
-            key: {"key": key, "body": msgspec.json.encode(each.terms)} for key, each in self.placements.items()
+            key: {"key": key, "body": msgspec.json.encode(each.destination)} for key, each in self.placements.items()
         }
         now = time.time()
         for table, rows in (self.rows | {schema.placements: placements}).items():

@@ -165,7 +165,7 @@ async def test_a_handler_that_comes_back_after_a_takeover_starts_and_writes_noth
             assert (await a.jobs(), await a.last_event_id()) == (records, last)
             await b.submit_many([job("x"), job("y")])
             assert {(await b.wait(name)).handler for name in "xy"} == {"a", "b"}
-    assert not [task for task in slurm.tasks if task.state == "PENDING"], "twins are removed"
+    assert not [task for task in slurm.tasks if task.state == "PENDING"], "duplicates are removed"
 
 
 async def test_a_write_that_was_queued_before_a_takeover_is_refused_after_the_handler_is_back(slurm, handler, postgres):
@@ -206,7 +206,7 @@ async def test_a_handler_that_stops_hands_over_at_once_but_only_to_one_with_the_
     assert (record.state, record.handler, column(record, "handler")) == ("succeeded", "b", ["a"])
 
 
-async def test_another_handlers_job_that_an_administrator_holds_is_no_twin(slurm, handler):
+async def test_another_handlers_job_that_an_administrator_holds_is_no_duplicate(slurm, handler):
     slurm.pending_reason = lambda task: "JobHeldAdmin"
     async with handler("a") as a, handler("b") as b:
         await met(a, b)

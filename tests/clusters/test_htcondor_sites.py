@@ -79,7 +79,7 @@ async def test_a_wrapper_picks_another_schedd_and_loses_its_reply(pool):
     elsewhere = f"""echo >> {calls}; echo Looking for a schedd; set -- -name {SECOND} "$@"
         if [ "$(wc -l < {calls})" = 1 ]; then
             description=$(cat)
-            for copy in original twin; do {pool.bin}/condor_submit "$@" <<<"$description" >/dev/null; done
+            for copy in original duplicate; do {pool.bin}/condor_submit "$@" <<<"$description" >/dev/null; done
             kill -9 $$
         fi"""
     config = pool.config(QUICKLY | wrap(pool, "condor_submit", elsewhere), memory="128M")
@@ -124,7 +124,7 @@ async def test_the_history_is_read_where_the_schedd_serves_none(pool):
         assert [column(each, "exit_code") for each in await diagnose("hpc", named, pool.config())] == [[3]]
 
 
-async def test_a_batch_of_the_last_release_has_no_schedd_and_is_no_twin_of_itself(pool, monkeypatch):
+async def test_a_batch_of_the_last_release_has_no_schedd_and_is_no_duplicate_of_itself(pool, monkeypatch):
     async def without_schedd(self, ad):
         return Receipt(ad.cluster, cursor=f"0:{ad.text('UserLog')}")
 

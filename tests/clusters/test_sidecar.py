@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from asyncrunner import Client, Config, Runner
-from asyncrunner.engine import pruner
+from asyncrunner.engine.stages import prune as pruner
 from tests.clusters.test_foreign import on_slurm
 from tests.support.beds import ROOT
 from tests.support.helpers import cli_json, job, lines_of, sidecar, until, write

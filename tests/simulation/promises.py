@@ -38,7 +38,7 @@ def no_attempt_starts_twice(world):
 
 
 def nothing_is_left_or_over_the_limit(world):
-    assert not [task.label for task in world.slurm.tasks if task.end is None], "a twin or a job is left"
+    assert not [task.label for task in world.slurm.tasks if task.end is None], "a duplicate or a job is left"
     ran = [task for task in world.slurm.tasks if task.start]
     for task in ran:
         assert sum(other.start <= task.start < other.end for other in ran) <= world.max_active

@@ -82,12 +82,12 @@ class World:
                 "tests.support.virtual_time.LONGEST_TEST_S": 3000,
                 # So that a few jobs meet the pauses that thousands would.
                 "asyncrunner.engine.pace.JOBS_PER_TURN": self.random.choice([1, 1000]),
-                "asyncrunner.engine.dispatcher.LARGEST_BATCH": self.random.choice([2, 1000]),
+                "asyncrunner.engine.stages.batch.LARGEST_BATCH": self.random.choice([2, 1000]),
                 "asyncrunner.store.writer._ENCODED_AT_ONCE": self.random.choice([1, 1000]),
                 "asyncrunner.backends.slurm.watcher.LARGE": self.random.choice([0, 100]),
                 "asyncrunner.backends.transport.connect": self.slurm.connect,
                 "asyncrunner.engine.layout.new_batch_key": lambda: f"{next(keys)}x",
-                "asyncrunner.engine.debouncer.in_a_daemon": lambda work, name: asyncio.to_thread(work),
+                "asyncrunner.engine.stages.resolver_calls.in_a_daemon": lambda work, name: asyncio.to_thread(work),
                 "asyncrunner.store.database.Database.write": self._around_commits(Database.write),
                 "asyncrunner.store.folder.Folder.claim": lambda folder: folder.path.mkdir(exist_ok=True),  # no lock
                 # These only save time: SQL is compiled once, and a crash here loses nothing that the kernel has.
@@ -164,7 +164,7 @@ class World:
         calming.cancel()
         self.slurm.calm, self._crash_at = True, None
         if self.slurm.late or self.crashes or self.slurm.trouble:
-            # Twins are looked for while there is anything to watch, so one more job outlasts them all.
+            # Duplicates are looked for while there is anything to watch, so one more job outlasts them all.
             await asyncio.sleep(
                 max([0, *(timer.when() - asyncio.get_running_loop().time() for timer in self.slurm.late)])
             )

@@ -13,7 +13,17 @@ from shlex import quote
 from typing import Any
 
 from asyncrunner.backends import sweeping, transport, workdir
-from asyncrunner.backends.base import TWIN_WATCH, Backend, Busy, Forbidden, Receipt, Refusal, Report, Site, Unreachable
+from asyncrunner.backends.base import (
+    DUPLICATE_WATCH,
+    Backend,
+    Busy,
+    Forbidden,
+    PollResult,
+    Receipt,
+    Rejected,
+    Site,
+    Unreachable,
+)
 from asyncrunner.backends.htcondor import submission, verdict
 from asyncrunner.backends.htcondor.ads import Ad
 from asyncrunner.backends.htcondor.commands import FORGET_OUTER_JOB, Commands
@@ -24,7 +34,7 @@ from asyncrunner.backends.htcondor.watcher import constraint
 from asyncrunner.backends.logs import LocalLogs, RemoteLogs
 from asyncrunner.model.resources import excess
 from asyncrunner.model.settings import HtcondorSettings
-from asyncrunner.model.state import Batch, JobState, Litter
+from asyncrunner.model.state import Batch, Cleanup, JobState
 
 LARGEST_BATCH = 10_000  # takes the schedd some seconds, in which it answers nobody
 LARGEST_BATCH_SENT = 500  # without a shared file system, each member is sent the whole list of tasks
@@ -69,14 +79,14 @@ class HtcondorBackend(Backend):
         try:
             # A wrapper may hide an outage in words of its own. So only a second refusal counts, before and after
             # which the schedd has answered.
-            with suppress(Refusal):
+            with suppress(Rejected):
                 return await self._offer(batch, members, log)
             return await self._offer(batch, members, log)
-        except (Busy, Refusal):
+        except (Busy, Rejected):
             await self._commands.tidy(batch)
             raise
         except Unreachable:
-            self._schedds.watcher(self._schedds.last_used).twins.start()
+            self._schedds.watcher(self._schedds.last_used).duplicates.start()
             raise
 
     async def _offer(self, batch: Batch, members: Sequence[JobState], log: str) -> Receipt:
@@ -84,7 +94,7 @@ class HtcondorBackend(Backend):
         files, links = submission.files(batch, members, shared), "" if shared else submission.links(batch, members)
         try:
             cluster = await self._commands.submit(batch, files, links, submission.description(batch, log, shared), log)
-        except Refusal as answer:
+        except Rejected as answer:
             search = await self._schedds.search(batch.key)
             if search.ad:
                 return await self._receipt(search.ad)
@@ -106,15 +116,15 @@ class HtcondorBackend(Backend):
         description = submission.description(batch, f"{batch.folder}/events.log", shared)
         await self._commands.dry_run(batch, submission.files(batch, [job], shared), description)
         if self._settings.reject_after and (most := shortfall(batch.request, await self._commands.machines())):
-            raise Refusal("HTCondor", f"{NO_MACHINE}: {excess(batch.request, most)}")
+            raise Rejected("HTCondor", f"{NO_MACHINE}: {excess(batch.request, most)}")
 
     async def find(self, batch: Batch) -> Receipt | None:
-        """Any schedd's answer will do. If a silent one has the batch, it stays held there, to be removed as a twin."""
+        """Any schedd's answer will do. A batch that a silent one has stays held, and is removed as a duplicate."""
         search = await self._schedds.search(batch.key)
         for schedd in {self._schedds.last_used, *search.silent}:
-            self._schedds.watcher(schedd).twins.start()
-        # Unless it is known to have been taken: each further try would then leave another twin.
-        is_taken = time.time() - self._taken_at.get(batch.key, 0) < TWIN_WATCH
+            self._schedds.watcher(schedd).duplicates.start()
+        # Unless it is known to have been taken: each further try would then leave another duplicate.
+        is_taken = time.time() - self._taken_at.get(batch.key, 0) < DUPLICATE_WATCH
         if not search.ad and search.doubt and (is_taken or not search.has_answer):
             raise search.doubt
         self._taken_at.pop(batch.key, None)
@@ -148,11 +158,11 @@ class HtcondorBackend(Backend):
             raise
         watcher.note_removal(batch.key, indices)
 
-    async def discard(self, key: str, twin: Receipt) -> None:
-        await self._commands.remove(twin.cluster, constraint(key, twin.external_id))
+    async def discard(self, key: str, duplicate: Receipt) -> None:
+        await self._commands.remove(duplicate.cluster, constraint(key, duplicate.external_id))
 
-    def external_id(self, batch: Batch, index: int) -> str:
-        return f"{batch.external_id}.{index}"
+    def id_prefix(self, batch: Batch) -> str | None:
+        return f"{batch.external_id}."
 
     def watch(self, batch: Batch, indices: Collection[int]) -> None:
         self._schedds.watcher(batch.cluster).watch(batch, indices)
@@ -161,11 +171,11 @@ class HtcondorBackend(Backend):
     def is_idle(self) -> bool:
         return self._schedds.is_idle
 
-    async def poll(self) -> Report:
+    async def poll(self) -> PollResult:
         return await self._schedds.poll()
 
-    async def sweep(self, litter: Sequence[Litter]) -> None:
-        await sweeping.sweep(self._transport, litter)
+    async def sweep(self, cleanups: Sequence[Cleanup]) -> None:
+        await sweeping.sweep(self._transport, cleanups)
 
     def shared_file(self, cursor: str) -> str | None:
         return cursor.partition(":")[2]

@@ -7,7 +7,7 @@ from posixpath import dirname
 from shlex import quote
 
 from asyncrunner.backends import workdir
-from asyncrunner.backends.base import Busy, Refusal, Unreachable
+from asyncrunner.backends.base import Busy, Rejected, Unreachable
 from asyncrunner.backends.exit_record import ExitRecord
 from asyncrunner.backends.htcondor import ads
 from asyncrunner.backends.htcondor.ads import Ad
@@ -43,7 +43,7 @@ class Commands:
         return max(1, int(text)) if text.isdecimal() else default
 
     async def submit(self, batch: Batch, files: Mapping[str, str], links: str, description: str, log: str) -> str:
-        """The cluster's id. Raises Busy, or Refusal for any other answer, though a wrapper may have submitted it."""
+        """The cluster's id. Raises Busy, or Rejected for any other answer, though a wrapper may have submitted it."""
         preparation = [
             workdir.writing(batch.folder, files),
             links,
@@ -56,7 +56,7 @@ class Commands:
         raise _failure_to_submit(result)
 
     async def dry_run(self, batch: Batch, files: Mapping[str, str], description: str) -> None:
-        """Raises Busy or Refusal."""
+        """Raises Busy or Rejected."""
         first_cwd = quote(f"{batch.folder}/0.cwd")
         preparation = f"{workdir.writing(batch.folder, files)}\nln -s . {first_cwd}"
         try:
@@ -168,14 +168,14 @@ def _at(schedd: str | None, tool: str) -> str:
     return f"{tool} -name {quote(schedd)}" if schedd else tool
 
 
-def _failure_to_submit(result: Result) -> Busy | Refusal | Unreachable:
+def _failure_to_submit(result: Result) -> Busy | Rejected | Unreachable:
     said = result.all_words
     message = re.sub(r"ERROR: (Failed to commit job submission into the queue\.; )?|; Dry-Run job\(s\)\.*", "", said)
     if _PASSING.search(said):
         return Busy(message)
     if result.status == _KILLED or _SILENCE.search(result.stderr) or _SILENCE.search(result.text):
         return Unreachable(f"could not submit: {_gist(result) if result.status == _KILLED else said}")
-    return Refusal("condor_submit", message)
+    return Rejected("condor_submit", message)
 
 
 def _gist(result: Result) -> str:

@@ -4,7 +4,7 @@ import logging
 import posixpath
 from collections.abc import Collection
 
-from asyncrunner.backends.base import Ended, Over, Running, Sighting
+from asyncrunner.backends.base import Ended, ForeignJob, Over, Running
 from asyncrunner.backends.htcondor import ads, verdict
 from asyncrunner.backends.htcondor.ads import Ad, Status
 from asyncrunner.backends.htcondor.commands import Commands
@@ -24,23 +24,23 @@ class HtcondorForeign:
         self.poll_interval = poll_interval
         self._commands = commands
 
-    async def look_up(self, ids: Collection[str]) -> dict[str, list[Sighting]]:
+    async def look_up(self, ids: Collection[str]) -> dict[str, list[ForeignJob]]:
         asked = {text: parse_ids(text) for text in ids}
-        found: dict[JobIds, list[Sighting]] = {}
+        found: dict[JobIds, list[ForeignJob]] = {}
         for schedd, wanted in _by_schedd(ids).items():
             found |= await self._look_up_at(schedd, wanted)
         # A list with an unknown id in it is unknown, or that id would be passed over in silence.
         whole = {text: parts for text, parts in asked.items() if all(found[each] for each in parts)}
-        return {text: [sighting for each in whole.get(text, ()) for sighting in found[each]] for text in asked}
+        return {text: [foreign_job for each in whole.get(text, ()) for foreign_job in found[each]] for text in asked}
 
-    async def _look_up_at(self, schedd: str | None, wanted: set[JobIds]) -> dict[JobIds, list[Sighting]]:
-        clusters: dict[str, dict[int, Sighting]] = {each.cluster: {} for each in wanted}
+    async def _look_up_at(self, schedd: str | None, wanted: set[JobIds]) -> dict[JobIds, list[ForeignJob]]:
+        clusters: dict[str, dict[int, ForeignJob]] = {each.cluster: {} for each in wanted}
         sizes: dict[str, int] = {}
         for ad in await self._commands.queue(schedd, " ".join(clusters), _ATTRIBUTES):
-            clusters[ad.cluster][ad.proc] = _sighting(ad, schedd, in_queue=True)
+            clusters[ad.cluster][ad.proc] = _foreign_job(ad, schedd, in_queue=True)
             sizes[ad.cluster] = ad.number("TotalSubmitProcs") or 0
 
-        def known(each: JobIds) -> list[Sighting]:
+        def known(each: JobIds) -> list[ForeignJob]:
             members = clusters[each.cluster]
             if each.procs is not None and len(each.procs) <= len(members):
                 return [members[proc] for proc in each.procs if proc in members]
@@ -50,7 +50,7 @@ class HtcondorForeign:
         if gone := {each for each in wanted if len(known(each)) != counts[each]}:
             most = None if any(each.procs is None for each in gone) else sum(len(each.procs or ()) for each in gone)
             for ad in await self._commands.history(schedd, _constraint(gone), most, _ATTRIBUTES):
-                clusters[ad.cluster].setdefault(ad.proc, _sighting(ad, schedd, in_queue=False))
+                clusters[ad.cluster].setdefault(ad.proc, _foreign_job(ad, schedd, in_queue=False))
         found = {each: known(each) for each in wanted}
         for each, members in found.items():
             if 0 < len(members) < (counts[each] or 0):
@@ -83,7 +83,7 @@ def _constraint(ids: set[JobIds]) -> str:
     return " || ".join([whole, f'member(strcat(ClusterId, ".", ProcId), {{{",".join(singles)}}})', *ranges])
 
 
-def _sighting(ad: Ad, schedd: str | None, in_queue: bool) -> Sighting:
+def _foreign_job(ad: Ad, schedd: str | None, in_queue: bool) -> ForeignJob:
     run = verdict.Run(is_foreign=True)
     seen = verdict.of_ad(run, ad, ad.request)
     if in_queue and ad.status == Status.REMOVED and ad.text("RemoteHost"):  # its processes are not gone yet
@@ -93,7 +93,7 @@ def _sighting(ad: Ad, schedd: str | None, in_queue: bool) -> Sighting:
         given = ad.text(name)
         return None if given in (None, "/dev/null") else posixpath.join(ad.text("Iwd") or "", given or "")
 
-    return Sighting(
+    return ForeignJob(
         id=f"{ad.cluster}.{ad.proc}{f'@{schedd}' if schedd else ''}",
         name=ad.text("JobBatchName"),
         command=" ".join(filter(None, (ad.text("Cmd"), ad.text("Arguments") or ad.text("Args")))),

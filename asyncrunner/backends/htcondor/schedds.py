@@ -10,7 +10,7 @@ from shlex import quote
 
 from msgspec import Struct
 
-from asyncrunner.backends.base import Misconfigured, Report, Unreachable
+from asyncrunner.backends.base import Misconfigured, PollResult, Unreachable
 from asyncrunner.backends.htcondor.ads import Ad, Status
 from asyncrunner.backends.htcondor.commands import Commands
 from asyncrunner.backends.htcondor.submission import KEY_ATTRIBUTE
@@ -35,7 +35,7 @@ class Schedds:
         self._commands = commands
         self._settings = settings
         self._watchers: dict[str | None, Watcher] = {}
-        self._polls: dict[Watcher, asyncio.Task[Report]] = {}
+        self._polls: dict[Watcher, asyncio.Task[PollResult]] = {}
         self.last_used: str | None = None
 
     def watcher(self, schedd: str | None) -> Watcher:
@@ -83,7 +83,7 @@ class Schedds:
     def is_idle(self) -> bool:
         return not self._polls and all(watcher.is_idle for watcher in self._watchers.values())
 
-    async def poll(self) -> Report:
+    async def poll(self) -> PollResult:
         """A frozen schedd takes 20 s to give no answer, so a slow poll is left running for a later call to collect."""
         due = [watcher for watcher in self._watchers.values() if not watcher.is_idle and watcher not in self._polls]
         begun = {watcher: asyncio.create_task(watcher.poll()) for watcher in due}
@@ -93,7 +93,7 @@ class Schedds:
         # A schedd that was only searched may be someone else's, and closed to us.
         in_use = [watcher for watcher in self._polls if watcher.has_batches or watcher is self.watcher(self.last_used)]
         finished = [self._polls.pop(watcher) for watcher, poll in list(self._polls.items()) if poll.done()]
-        whole = Report(problem=next((watcher.problem for watcher in in_use if watcher.problem), None))
+        whole = PollResult(problem=next((watcher.problem for watcher in in_use if watcher.problem), None))
         for report in (poll.result() for poll in finished if not poll.exception()):
             whole.changes += report.changes
             whole.strays += report.strays

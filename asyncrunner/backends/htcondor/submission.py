@@ -44,7 +44,7 @@ def files(batch: Batch, members: Sequence[JobState], shared: bool) -> dict[str, 
     if not shared:
         tasks = "".join("; ".join(_task_in_scratch(job)) + "\n" for job in members)
         return {script.TASKS_FILE: tasks, script.SCRIPT_FILE: _SCRIPT_IN_SCRATCH}
-    may_repeat = not _SEVERAL_STARTS.isdisjoint(map(str.lower, batch.placement.terms.params))
+    may_repeat = not _SEVERAL_STARTS.isdisjoint(map(str.lower, batch.placement.destination.params))
     before = (_AS_ON_A_LOGIN, "" if may_repeat else script.ONLY_ONCE, 'exec </dev/null >>"$_ar_files.out"')
     return script.batch_files(batch.folder, members, "\n".join(before), pass_on=_SIGNALS)
 
@@ -84,7 +84,7 @@ def links(batch: Batch, members: Sequence[JobState]) -> str:
 
 
 def description(batch: Batch, log: str, shared: bool) -> str:
-    params, request, each = dict(batch.placement.terms.params), batch.request, f"{batch.folder}/$(Process)"
+    params, request, each = dict(batch.placement.destination.params), batch.request, f"{batch.folder}/$(Process)"
     program = f"{batch.folder}/{script.SCRIPT_FILE}"
 
     def joined(name: str, ours: str, by: str, form: str = "{}") -> str:

@@ -13,7 +13,7 @@ from shlex import quote
 
 from msgspec.structs import replace
 
-from asyncrunner.backends.base import Ended, Over, Queued, Receipt, Report, TwinWatch, Unreachable
+from asyncrunner.backends.base import DuplicateWatch, Ended, Over, PollResult, Queued, Receipt, Unreachable
 from asyncrunner.backends.exit_record import ExitRecord
 from asyncrunner.backends.htcondor import events, verdict
 from asyncrunner.backends.htcondor.ads import Ad, Status
@@ -43,7 +43,7 @@ class _Watched:
     def hear(self, news: list[Event], utc_offset: int) -> list[int]:
         """The events with this batch's cluster id. Returns the tasks that they concern."""
         for event in news:
-            if event.kind == Kind.SUBMITTED and event.proc == 0:  # a twin has even the same key
+            if event.kind == Kind.SUBMITTED and event.proc == 0:  # a duplicate has even the same key
                 self._is_ambiguous |= self._has_been_submitted or self.batch.key not in event.body
                 self._has_been_submitted = True
         ours = [] if self._is_ambiguous else [event for event in news if event.proc in self.tasks]
@@ -65,11 +65,11 @@ class Watcher:
         self._next_query = 0.0
         self.problem: Unreachable | None = None
         self.is_silent = False  # the last query has had no answer, or none yet
-        self.twins = TwinWatch()
+        self.duplicates = DuplicateWatch()
 
     @property
     def is_idle(self) -> bool:
-        return not self._watched and self.twins.is_over
+        return not self._watched and self.duplicates.is_over
 
     @property
     def has_batches(self) -> bool:
@@ -86,8 +86,11 @@ class Watcher:
                 watched.tasks[index].removed = True
             self.query_soon()
 
-    async def poll(self) -> Report:
-        batches, report = list(self._watched.values()), Report()  # one that is added meanwhile may not be in the answer
+    async def poll(self) -> PollResult:
+        batches, report = (
+            list(self._watched.values()),
+            PollResult(),
+        )  # one that is added meanwhile may not be in the answer
         # The queue is asked before the log is read, so that whatever has left it has its last event there by then.
         queue = await self._ask_queue(batches)
         heard, report.unsettled = await self._read_logs(batches)
@@ -197,7 +200,7 @@ class Watcher:
             else:
                 self.query_soon()
 
-    async def _report(self, report: Report) -> None:
+    async def _report(self, report: PollResult) -> None:
         changed: dict[_Watched, list[int]] = {}
         for watched, index in self._touched:
             if watched.tasks[index].seen != watched.tasks[index].shown:

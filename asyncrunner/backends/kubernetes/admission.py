@@ -11,7 +11,7 @@ import re
 import time
 from copy import deepcopy
 
-from asyncrunner.backends.base import Busy, Refusal
+from asyncrunner.backends.base import Busy, Rejected
 from asyncrunner.backends.kubernetes import limits, probe
 from asyncrunner.backends.kubernetes.api import Api, Denied
 from asyncrunner.backends.kubernetes.manifest import Template, job_name
@@ -29,7 +29,7 @@ class Admission:
         self._forget()
 
     async def fit(self, batch: Batch, template: Template) -> None:
-        """Adds a CPU limit if the Pod needs one. Raises Refusal if it is known that the Pod will never be let in."""
+        """Adds a CPU limit if the Pod needs one. Raises Rejected if it is known that the Pod will never be let in."""
         if abs(time.time() - self._remembered_since) > REMEMBER:
             self._forget()
         kind = batch.placement.lane, batch.request
@@ -42,7 +42,7 @@ class Admission:
             _limit_cpu(template)
 
     async def test(self, batch: Batch, template: Template) -> None:
-        """Raises Refusal also for what a job would wait for in vain, such as a missing service account."""
+        """Raises Rejected also for what a job would wait for in vain, such as a missing service account."""
         _, objection = await self._try_out(batch, template)
         if objection and not limits.may_be_crowding(objection):
             raise _refusal(objection, batch)
@@ -90,8 +90,8 @@ class Admission:
             raise
 
 
-def _refusal(objection: str, batch: Batch) -> Refusal:
-    return Refusal("kubernetes", limits.with_advice(objection), limits.named_in(objection, batch.request))
+def _refusal(objection: str, batch: Batch) -> Rejected:
+    return Rejected("kubernetes", limits.with_advice(objection), limits.named_in(objection, batch.request))
 
 
 def _is_unlimited(template: Template) -> bool:

@@ -17,7 +17,7 @@ from kubernetes_asyncio.client import Configuration
 from kubernetes_asyncio.client.rest import RESTClientObject
 from kubernetes_asyncio.config import incluster_config
 
-from asyncrunner.backends.base import Busy, Misconfigured, Refusal, Unreachable
+from asyncrunner.backends.base import Busy, Misconfigured, Rejected, Unreachable
 from asyncrunner.backends.kubernetes.manifest import KEY_LABEL
 from asyncrunner.backends.kubernetes.objects import Page, Pod
 from asyncrunner.backends.meter import timed_call
@@ -59,7 +59,7 @@ class Denied(Exception):
         if self.status == 429 or self.reason == "Conflict" or "exceeded quota" in str(self):
             return Busy(str(self))
         if self.status in (400, 403, 413, 422) and not self.is_for_lack_of_rights:
-            return Refusal("kubernetes", str(self)[:1000])
+            return Rejected("kubernetes", str(self)[:1000])
         return self.as_outage()
 
 

@@ -11,9 +11,9 @@ from asyncrunner.backends.base import (
     Backend,
     Forbidden,
     Misconfigured,
+    PollResult,
     Receipt,
-    Refusal,
-    Report,
+    Rejected,
     Site,
     Unreachable,
 )
@@ -27,7 +27,7 @@ from asyncrunner.backends.kubernetes.objects import Job, Pod
 from asyncrunner.backends.kubernetes.watcher import Watcher
 from asyncrunner.model.records import batch_file
 from asyncrunner.model.settings import KubernetesSettings
-from asyncrunner.model.state import Batch, JobState, Litter
+from asyncrunner.model.state import Batch, Cleanup, JobState
 
 REMOVALS_AT_ONCE = 8
 REMOVE_AGAIN = 10  # seconds
@@ -72,7 +72,7 @@ class KubernetesBackend(Backend):
         try:
             self._created[batch.key] = await self._create(body)
         except Unreachable:
-            self._watcher.twins.start()
+            self._watcher.duplicates.start()
             raise
         except Denied as denied:
             # The name has a random key in it, so a Job that has it is from an earlier try of ours.
@@ -86,7 +86,7 @@ class KubernetesBackend(Backend):
         await self._admission.test(batch, body["spec"]["template"])
 
     async def find(self, batch: Batch) -> Receipt | None:
-        self._watcher.twins.start()
+        self._watcher.duplicates.start()
         return Receipt(job_name(batch.key)) if await self._api.get(Job, f"jobs/{job_name(batch.key)}") else None
 
     async def release(self, batch: Batch) -> None:
@@ -104,11 +104,11 @@ class KubernetesBackend(Backend):
             self._removals[batch.key] = task = asyncio.create_task(self._keep_log_and_delete(batch))
             task.add_done_callback(lambda _: self._removals.pop(batch.key))
 
-    async def discard(self, key: str, twin: Receipt) -> None:
-        await self._api.delete(f"jobs/{twin.external_id}")
+    async def discard(self, key: str, duplicate: Receipt) -> None:
+        await self._api.delete(f"jobs/{duplicate.external_id}")
 
-    def external_id(self, batch: Batch, index: int) -> str:
-        return job_name(batch.key)
+    def id_prefix(self, batch: Batch) -> str | None:
+        return None
 
     def watch(self, batch: Batch, indices: Collection[int]) -> None:
         self._watcher.watch(batch)
@@ -117,13 +117,13 @@ class KubernetesBackend(Backend):
     def is_idle(self) -> bool:
         return self._watcher.is_idle
 
-    async def poll(self) -> Report:
+    async def poll(self) -> PollResult:
         report = await self._watcher.poll()
         report.problem = report.problem or next(iter(self._removal_problems.values()), None)
         return report
 
-    async def sweep(self, litter: Sequence[Litter]) -> None:
-        await sweeping.sweep_here(self._workdir, litter)
+    async def sweep(self, cleanups: Sequence[Cleanup]) -> None:
+        await sweeping.sweep_here(self._workdir, cleanups)
 
     async def close(self) -> None:
         for task in (removals := list(self._removals.values())):
@@ -146,7 +146,7 @@ class KubernetesBackend(Backend):
         await self._learn_rights()
         body = manifest(batch, job, self._settings.image)
         if not body["spec"]["template"]["spec"]["containers"][0]["image"]:
-            raise Refusal(
+            raise Rejected(
                 "asyncrunner", "it has no image; set `image` on the backend, or in the destination's `params`"
             )
         if self.holds and QUEUE_LABEL in body["metadata"]["labels"]:
@@ -170,7 +170,7 @@ class KubernetesBackend(Backend):
         try:
             await self._api.call("PATCH", f"jobs/{name}", patch)
         except Denied as denied:
-            if patch and isinstance(denied.of_job_creation(), Refusal):
+            if patch and isinstance(denied.of_job_creation(), Rejected):
                 raise Forbidden(f"{denied}; Jobs are created suspended, so ask the site to allow this change") from None
             if denied.status != 404:
                 raise denied.as_outage() from None

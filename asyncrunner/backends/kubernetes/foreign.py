@@ -9,7 +9,7 @@ from collections.abc import Collection
 from msgspec import field
 from msgspec.structs import replace
 
-from asyncrunner.backends.base import Ended, Queued, Running, Sighting
+from asyncrunner.backends.base import Ended, ForeignJob, Queued, Running
 from asyncrunner.backends.kubernetes import logs, objects, obstacles, suspension, verdict
 from asyncrunner.backends.kubernetes.api import Api
 from asyncrunner.backends.kubernetes.objects import Pod
@@ -58,7 +58,7 @@ class KubernetesForeign:
         self._api = api
         self._last_failure: dict[str, Outcome] = {}  # by a Job's uid; it may take its Pods with it when it fails
 
-    async def look_up(self, ids: Collection[str]) -> dict[str, list[Sighting]]:
+    async def look_up(self, ids: Collection[str]) -> dict[str, list[ForeignJob]]:
         names = {each: _parse_name(each) for each in ids}
         wanted = set(names.values())
         if len(wanted) <= ONE_BY_ONE:
@@ -76,17 +76,17 @@ class KubernetesForeign:
             uid: known for uid, failure in failures if (known := failure or self._last_failure.get(uid))
         }
 
-        def sightings(warnings: dict[str, str]) -> dict[str, Sighting]:
+        def foreign_jobs(warnings: dict[str, str]) -> dict[str, ForeignJob]:
             return {
-                job.metadata.name: _sighting(
+                job.metadata.name: _foreign_job(
                     job, pods[job.metadata.uid], warnings, self._last_failure.get(job.metadata.uid)
                 )
                 for job in jobs
             }
 
-        found = sightings({})
-        if any(sighting.seen == Queued() for sighting in found.values()):
-            found = sightings(await obstacles.latest_warnings(self._api))
+        found = foreign_jobs({})
+        if any(foreign_job.seen == Queued() for foreign_job in found.values()):
+            found = foreign_jobs(await obstacles.latest_warnings(self._api))
         return {each: [found[name]] if name in found else [] for each, name in names.items()}
 
     async def cancel(self, ids: Collection[str]) -> None:
@@ -147,7 +147,7 @@ def _end_beside_sidecars(job: _Job, pod: Pod) -> Outcome | None:
     return replace(outcome, evidence=(*outcome.evidence, note))
 
 
-def _sighting(job: _Job, pods: list[Pod], warnings: dict[str, str], last_failure: Outcome | None) -> Sighting:
+def _foreign_job(job: _Job, pods: list[Pod], warnings: dict[str, str], last_failure: Outcome | None) -> ForeignJob:
     """Such a Job may have had several Pods. The last tells, and a failed one if the Job failed."""
     whole = verdict.of_job(job)
     pods.sort(key=lambda pod: pod.metadata.creation_timestamp.timestamp() if pod.metadata.creation_timestamp else 0)
@@ -178,7 +178,7 @@ def _sighting(job: _Job, pods: list[Pod], warnings: dict[str, str], last_failure
     template, created = job.spec.template.spec, job.metadata.creation_timestamp
     declared = next((each for each in template.containers if each.name == container), template.containers[0])
     deadline = template.active_deadline_seconds or job.spec.active_deadline_seconds
-    return Sighting(
+    return ForeignJob(
         id=job.metadata.name,
         command=shlex.join([*declared.command, *declared.args]) or declared.image,
         request=objects.resources_of(pod.spec.container(container) if pod else declared, deadline),

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from pathlib import Path
 
 from asyncrunner.backends.base import LogFile, Shrunk, Unreachable
@@ -26,13 +26,17 @@ class PodLogs:
         self._api = api
         self._copies = LocalLogs(workdir)
 
-    async def inspect(self, logs: Sequence[LogFile]) -> list[Clues]:
+    async def inspect(self, logs: Sequence[LogFile]) -> AsyncGenerator[tuple[int, Clues], None]:
+        for each in enumerate(await self._inspect(logs)):
+            yield each
+
+    async def _inspect(self, logs: Sequence[LogFile]) -> list[Clues]:
         if all(os.path.isabs(file.path) for file in logs):
-            return await self._copies.inspect(logs)
+            return await self._copies._inspect(logs)
         results = []
         for file in logs:
             if os.path.isabs(file.path):
-                results += await self._copies.inspect([file])
+                results += await self._copies._inspect([file])
             else:
                 text = await self._fetch(*file.path.split("/")[1:]) or b""
                 results.append(await asyncio.to_thread(scanner.inspect_bytes, text, file.at_least))

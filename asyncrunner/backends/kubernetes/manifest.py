@@ -22,7 +22,7 @@ def job_name(key: str) -> str:
 
 
 def manifest(batch: Batch, job: JobState, default_image: str | None) -> dict[str, Any]:
-    params, request = batch.placement.terms.params, batch.request
+    params, request = batch.placement.destination.params, batch.request
     theirs = params.get("metadata", {})
     metadata = {
         "labels": theirs.get("labels", {}) | {_MANAGED_BY: _US, KEY_LABEL: batch.key},
@@ -50,7 +50,7 @@ def manifest(batch: Batch, job: JobState, default_image: str | None) -> dict[str
 
 
 def _container(batch: Batch, job: JobState, default_image: str | None) -> dict[str, Any]:
-    theirs, request, spec = batch.placement.terms.params.get("container", {}), batch.request, job.spec
+    theirs, request, spec = batch.placement.destination.params.get("container", {}), batch.request, job.spec
     limits = {
         "memory": request.memory_mb and f"{request.memory_mb}Mi",
         "ephemeral-storage": request.disk_mb and f"{request.disk_mb}Mi",

@@ -8,7 +8,7 @@ import secrets
 from contextlib import suppress
 from copy import deepcopy
 
-from asyncrunner.backends.base import Refusal
+from asyncrunner.backends.base import Rejected
 from asyncrunner.backends.kubernetes.api import Api, Denied
 from asyncrunner.backends.kubernetes.manifest import OUR_LABELS, QUEUE_LABEL, Template, job_name
 from asyncrunner.backends.kubernetes.objects import Event, Pod
@@ -30,7 +30,7 @@ async def objection_to(api: Api, template: Template) -> str:
     try:
         await api.call("POST", "jobs", job, fieldValidation="Strict")
     except Denied as denied:
-        if isinstance(meaning := denied.of_job_creation(), Refusal):  # the real Job may yet be taken
+        if isinstance(meaning := denied.of_job_creation(), Rejected):  # the real Job may yet be taken
             return ""
         raise meaning from None
     objection = ""

@@ -22,7 +22,7 @@ def hold(manifest: dict[str, Any]) -> None:
 def release(job: Job, batch: Batch) -> dict[str, Any]:
     """The patch for a Job that is held."""
     if queue_of(job):
-        queue = batch.placement.terms.params["metadata"]["labels"][QUEUE_LABEL]
+        queue = batch.placement.destination.params["metadata"]["labels"][QUEUE_LABEL]
         return {"metadata": {"labels": {QUEUE_LABEL: queue}}}
     return {"spec": {"suspend": False}}
 

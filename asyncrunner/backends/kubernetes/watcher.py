@@ -11,7 +11,17 @@ from collections import defaultdict
 
 from msgspec.structs import replace
 
-from asyncrunner.backends.base import Ended, Observation, Over, Queued, Receipt, Report, Running, TwinWatch, Unreachable
+from asyncrunner.backends.base import (
+    DuplicateWatch,
+    Ended,
+    Observation,
+    Over,
+    PollResult,
+    Queued,
+    Receipt,
+    Running,
+    Unreachable,
+)
 from asyncrunner.backends.kubernetes import limits, obstacles, suspension, verdict
 from asyncrunner.backends.kubernetes.api import Api, pods_of
 from asyncrunner.backends.kubernetes.manifest import KEY_LABEL, job_name
@@ -62,11 +72,11 @@ class Watcher:
         self._warnings: dict[str, str] = {}
         self._stopped: tuple[float, set[str]] = 0, set()
         self._last_ran = 0.0  # when any attempt of ours was last seen running
-        self.twins = TwinWatch()
+        self.duplicates = DuplicateWatch()
 
     @property
     def is_idle(self) -> bool:
-        return not self._tasks and self.twins.is_over
+        return not self._tasks and self.duplicates.is_over
 
     @property
     def is_current(self) -> bool:
@@ -90,9 +100,9 @@ class Watcher:
             task.cancel()
         await asyncio.gather(*self._running, return_exceptions=True)
 
-    async def poll(self) -> Report:
+    async def poll(self) -> PollResult:
         self.start()
-        report = Report(problem=next(filter(None, (mirror.problem for mirror in self._mirrors)), None))
+        report = PollResult(problem=next(filter(None, (mirror.problem for mirror in self._mirrors)), None))
         if not self.is_current:
             for task in self._tasks.values() if report.problem else ():
                 task.stalled_since = task.in_doubt_since = None  # time without an answer proves nothing
@@ -137,7 +147,7 @@ class Watcher:
         elif not (trace.job or trace.pods):
             del self.traces[key]
 
-    async def _look_around(self, report: Report) -> None:
+    async def _look_around(self, report: PollResult) -> None:
         now, interval = time.time(), POLLS_PER_LOOK * self._settings.poll
         if 0 < self._next_look - now <= interval:
             return
@@ -250,7 +260,7 @@ class Watcher:
             return Over(trace.outcome)
         return Queued(obstacle)
 
-    def _show(self, key: str, seen: Observation | None, report: Report) -> None:
+    def _show(self, key: str, seen: Observation | None, report: PollResult) -> None:
         task = self._tasks[key]
         if seen is None or seen == task.shown:
             return

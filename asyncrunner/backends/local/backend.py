@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from asyncrunner.backends import script, sweeping
-from asyncrunner.backends.base import Backend, Ended, Misconfigured, Receipt, Report, Site, Unreachable
+from asyncrunner.backends.base import Backend, Ended, Misconfigured, PollResult, Receipt, Site, Unreachable
 from asyncrunner.backends.local.attempt import LocalAttempt
 from asyncrunner.backends.logs import LocalLogs
 from asyncrunner.backends.meter import timed_call
 from asyncrunner.model.settings import LocalSettings
-from asyncrunner.model.state import Batch, JobState, Litter
+from asyncrunner.model.state import Batch, Cleanup, JobState
 
 T = TypeVar("T")
 
@@ -77,11 +77,11 @@ class LocalBackend(Backend):
 
         await _blocking(cancel)
 
-    async def discard(self, key: str, twin: Receipt) -> None:
-        raise AssertionError("a local batch has no twins")
+    async def discard(self, key: str, duplicate: Receipt) -> None:
+        raise AssertionError("a local batch has no duplicates")
 
-    def external_id(self, batch: Batch, index: int) -> str:
-        return f"{batch.key}.{index}"
+    def id_prefix(self, batch: Batch) -> str | None:
+        return f"{batch.key}."
 
     def watch(self, batch: Batch, indices: Collection[int]) -> None:
         self._watched |= {(batch.key, index): LocalAttempt(self._found(batch), index) for index in indices}
@@ -90,8 +90,8 @@ class LocalBackend(Backend):
     def is_idle(self) -> bool:
         return not self._watched
 
-    async def poll(self) -> Report:
-        watched, report = dict(self._watched), Report()
+    async def poll(self) -> PollResult:
+        watched, report = dict(self._watched), PollResult()
         observations = await _blocking(lambda: [attempt.observe() for attempt in watched.values()])
         for task, seen in zip(watched, observations, strict=True):
             if isinstance(seen, Ended):
@@ -104,8 +104,8 @@ class LocalBackend(Backend):
             report.changes.append((*task, seen))
         return report
 
-    async def sweep(self, litter: Sequence[Litter]) -> None:
-        await sweeping.sweep_here(self._workdir, litter)
+    async def sweep(self, cleanups: Sequence[Cleanup]) -> None:
+        await sweeping.sweep_here(self._workdir, cleanups)
 
     async def close(self) -> None:
         pass

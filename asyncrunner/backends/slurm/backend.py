@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from asyncrunner.backends import sweeping, transport, workdir
-from asyncrunner.backends.base import Backend, Busy, Forbidden, Receipt, Refusal, Report, Site, Unreachable
+from asyncrunner.backends.base import Backend, Busy, Forbidden, PollResult, Receipt, Rejected, Site, Unreachable
 from asyncrunner.backends.logs import LocalLogs, RemoteLogs
 from asyncrunner.backends.slurm import complaints, configuration, script
 from asyncrunner.backends.slurm.commands import BEFORE_SETUP, Commands
@@ -17,7 +17,7 @@ from asyncrunner.backends.slurm.options import job_name
 from asyncrunner.backends.slurm.submission import Submitter
 from asyncrunner.backends.slurm.watcher import Watcher, task_id
 from asyncrunner.model.settings import SlurmSettings
-from asyncrunner.model.state import Batch, JobState, Litter
+from asyncrunner.model.state import Batch, Cleanup, JobState
 
 
 class SlurmBackend(Backend):
@@ -48,7 +48,7 @@ class SlurmBackend(Backend):
         return Site(*self._folders, self._transport.is_here, limit)
 
     async def submit(self, batch: Batch, members: Sequence[JobState]) -> Receipt:
-        params = batch.placement.terms.params
+        params = batch.placement.destination.params
         clusters, configured = await self._clusters(params), await self._configured(params)
         files = script.files(batch, members, configured.values())
         try:
@@ -57,15 +57,15 @@ class SlurmBackend(Backend):
             if "array" in str(busy):
                 self._configurations.clear()  # the site has lowered its MaxArraySize
             raise
-        except (Unreachable, Refusal):  # a wrapper may refuse in its own words what Slurm takes later
-            self._expect_twins(clusters)
+        except (Unreachable, Rejected):  # a wrapper may refuse in its own words what Slurm takes later
+            self._expect_duplicates(clusters)
             raise
 
     async def test_submit(self, batch: Batch, job: JobState) -> None:
-        await self._submitter.test(batch, await self._clusters(batch.placement.terms.params))
+        await self._submitter.test(batch, await self._clusters(batch.placement.destination.params))
 
     async def find(self, batch: Batch) -> Receipt | None:
-        self._expect_twins(clusters := await self._clusters(batch.placement.terms.params))
+        self._expect_duplicates(clusters := await self._clusters(batch.placement.destination.params))
         receipt = await self._submitter.find(batch, clusters)
         return receipt and self._with_name(receipt)
 
@@ -89,11 +89,11 @@ class SlurmBackend(Backend):
         await self._commands.cancel(batch.cluster, ids, name)
         watcher.note_removal(batch.key, indices)
 
-    async def discard(self, key: str, twin: Receipt) -> None:
-        await self._commands.cancel(twin.cluster, [twin.external_id], job_name(key))
+    async def discard(self, key: str, duplicate: Receipt) -> None:
+        await self._commands.cancel(duplicate.cluster, [duplicate.external_id], job_name(key))
 
-    def external_id(self, batch: Batch, index: int) -> str:
-        return task_id(batch, index)
+    def id_prefix(self, batch: Batch) -> str | None:
+        return f"{batch.external_id}_" if batch.size > 1 else None
 
     def watch(self, batch: Batch, indices: Collection[int]) -> None:
         self._watcher(batch.cluster).watch(batch, indices)
@@ -102,8 +102,8 @@ class SlurmBackend(Backend):
     def is_idle(self) -> bool:
         return all(watcher.is_idle for watcher in self._watchers.values())
 
-    async def poll(self) -> Report:
-        report = Report()
+    async def poll(self) -> PollResult:
+        report = PollResult()
 
         async def poll_one(watcher: Watcher) -> None:
             try:
@@ -114,8 +114,8 @@ class SlurmBackend(Backend):
         await asyncio.gather(*(poll_one(watcher) for watcher in self._watchers.values() if not watcher.is_idle))
         return report
 
-    async def sweep(self, litter: Sequence[Litter]) -> None:
-        await sweeping.sweep(self._transport, litter)
+    async def sweep(self, cleanups: Sequence[Cleanup]) -> None:
+        await sweeping.sweep(self._transport, cleanups)
 
     async def close(self) -> None:
         await self._transport.close()
@@ -125,9 +125,9 @@ class SlurmBackend(Backend):
             self._watchers[cluster] = Watcher(self._commands, cluster, self._settings.reject_after)
         return self._watchers[cluster]
 
-    def _expect_twins(self, clusters: Sequence[str | None]) -> None:
+    def _expect_duplicates(self, clusters: Sequence[str | None]) -> None:
         for cluster in clusters:
-            self._watcher(cluster).twins.start()
+            self._watcher(cluster).duplicates.start()
 
     def _has_jobs_like(self, batch: Batch) -> bool:
         return any(watcher.has_lane(batch.placement.lane) for watcher in self._watchers.values())

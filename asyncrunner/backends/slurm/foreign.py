@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from asyncrunner.backends import workdir
-from asyncrunner.backends.base import Ended, Queued, Running, Sighting, Unreachable
+from asyncrunner.backends.base import Ended, ForeignJob, Queued, Running, Unreachable
 from asyncrunner.backends.exit_record import ExitRecord
 from asyncrunner.backends.slurm import output, pending, verdict
 from asyncrunner.backends.slurm.commands import PLAIN, Commands, NoAccounting, chunks, on_cluster
@@ -56,7 +56,7 @@ class SlurmForeign:
         self._commands = commands
         self._optional_fields = list(_BY_AGE)
 
-    async def look_up(self, ids: Collection[str]) -> dict[str, list[Sighting]]:
+    async def look_up(self, ids: Collection[str]) -> dict[str, list[ForeignJob]]:
         asked = {each: _parse_ids(each) for each in ids}
         found = await self._look_up({part for parts in asked.values() for part in parts})
         # Each task of an array also has an id of its own, which is its $SLURM_JOB_ID.
@@ -87,7 +87,7 @@ class SlurmForeign:
         text = (await self._commands.run("\n".join(lines))).text if ids else ""
         return dict(re.findall(r"^(\d+)\|(\d+[_+]\d+)$", text, re.M))
 
-    async def _look_up(self, asked: set[Id]) -> dict[Id, list[Sighting]]:
+    async def _look_up(self, asked: set[Id]) -> dict[Id, list[ForeignJob]]:
         arrays = {job_id for job_id, _ in asked}
         rows, details = await self._queue(arrays)
         in_queue = {job_id for job_id, _ in rows}
@@ -104,15 +104,17 @@ class SlurmForeign:
         except Unreachable:
             if not all(job_id in in_queue if task is None else (job_id, task) in rows for job_id, task in asked):
                 raise
-        by_array: dict[str, dict[int, Sighting]] = {job_id: {} for job_id in arrays}
-        doubtful: dict[Key, tuple[Sighting, Sighting]] = {}
+        by_array: dict[str, dict[int, ForeignJob]] = {job_id: {} for job_id in arrays}
+        doubtful: dict[Key, tuple[ForeignJob, ForeignJob]] = {}
         for key in sorted(details):
             if key[0] in by_array and (key in rows or key in accounts):
-                sighting = by_array[key[0]][key[1]] = _sighting(key, rows.get(key), accounts.get(key), details[key])
+                foreign_job = by_array[key[0]][key[1]] = _foreign_job(
+                    key, rows.get(key), accounts.get(key), details[key]
+                )
                 if other := details[key].or_else:
-                    doubtful[key] = sighting, _sighting(key, rows.get(key), accounts.get(key), other)
-        for key, sighting in zip(doubtful, await self._choose_logs(list(doubtful.values())), strict=True):
-            by_array[key[0]][key[1]] = sighting
+                    doubtful[key] = foreign_job, _foreign_job(key, rows.get(key), accounts.get(key), other)
+        for key, foreign_job in zip(doubtful, await self._choose_logs(list(doubtful.values())), strict=True):
+            by_array[key[0]][key[1]] = foreign_job
         return {
             (job_id, task): list(members.values()) if task is None else [members[task]] if task in members else []
             for job_id, task in asked
@@ -180,7 +182,7 @@ class SlurmForeign:
             if (late := (_option(words, "o", "output"), _option(words, "e", "error"))) != (job.stdout, job.stderr):
                 job.or_else = replace(job, stdout=late[0], stderr=late[1])
 
-    async def _choose_logs(self, doubtful: list[tuple[Sighting, Sighting]]) -> list[Sighting]:
+    async def _choose_logs(self, doubtful: list[tuple[ForeignJob, ForeignJob]]) -> list[ForeignJob]:
         """The line is kept without its quotes, so an option after `--wrap` may be sbatch's or the command's."""
         tests = []
         for early, late in doubtful:
@@ -236,7 +238,7 @@ def _option(words: list[str], short: str, long: str) -> str:
     return value
 
 
-def _sighting(key: Key, row: QueueRow | None, account: Account | None, details: _Details) -> Sighting:
+def _foreign_job(key: Key, row: QueueRow | None, account: Account | None, details: _Details) -> ForeignJob:
     witness = row or account
     assert witness
     label = f"{key[0]}_{key[1]}" if details.is_task else key[0]
@@ -260,7 +262,7 @@ def _sighting(key: Key, row: QueueRow | None, account: Account | None, details: 
     if stdout in ("", f"{details.folder}/slurm-{details.raw_id}.out"):  # squeue gives this for a task too
         stdout = "slurm-%A_%a.out" if details.is_task else "slurm-%j.out"
     is_default = details.stderr in ("", details.stdout, f"{details.folder}/slurm-{details.raw_id}.out")
-    return Sighting(
+    return ForeignJob(
         id=label,
         name=details.name,
         command=details.command,

@@ -151,12 +151,12 @@ def job_name(key: str) -> str:
 
 
 def sbatch_options(batch: Batch, clusters: Sequence[str | None]) -> list[str]:
-    terms, request = batch.placement.terms, batch.request
-    options = dict(terms.params)
+    destination, request = batch.placement.destination, batch.request
+    options = dict(destination.params)
     if request.memory_mb:
         for rival in ("mem", "mem-per-cpu", "mem-per-gpu"):
             options.pop(rival, None)
-        if terms.memory_per_core_mb:
+        if destination.memory_per_core_mb:
             options["mem-per-cpu"] = f"{math.ceil(request.memory_mb / (request.cores or 1))}M"
         else:
             options["mem"] = f"{request.memory_mb}M"

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from msgspec.structs import replace
 
 from asyncrunner.backends import workdir
-from asyncrunner.backends.base import Busy, Receipt, Refusal, Unreachable
+from asyncrunner.backends.base import Busy, Receipt, Rejected, Unreachable
 from asyncrunner.backends.script import SCRIPT_FILE
 from asyncrunner.backends.slurm import complaints
 from asyncrunner.backends.slurm.commands import Commands
@@ -34,7 +34,7 @@ class Submitter:
         self._limited_since: dict[str, float] = {}  # by lane
 
     async def submit(self, batch: Batch, files: Mapping[str, str], clusters: Clusters) -> Receipt:
-        """Raises Busy, Refusal or Unreachable."""
+        """Raises Busy, Rejected or Unreachable."""
         # Twice, since a wrapper may put an outage in its own words too, and that may have ended by the time we ask.
         for _ in range(2):
             path = f"{batch.folder}/{SCRIPT_FILE}"
@@ -54,21 +54,21 @@ class Submitter:
         await self._commands.run(workdir.tidying(batch.folder))
         if kind == "passing" or (kind in _BY_LOAD and await self._may_be_for_other_jobs(batch, clusters, kind)):
             raise Busy(words)
-        raise Refusal("sbatch", words, await self._most(batch, clusters))
+        raise Rejected("sbatch", words, await self._most(batch, clusters))
 
     async def test(self, batch: Batch, clusters: Clusters) -> None:
-        """Raises Refusal. Limits are checked too, since `--test-only` passes a job that is left pending for ever."""
+        """Raises Rejected. Limits are checked too, since `--test-only` passes a job that is left pending for ever."""
         result = await self._try_one(batch, clusters)
         kind = _kind_of(result) if result.status else None
         if kind == "silence":
             raise Unreachable(f"sbatch: {result.all_words}")
         if kind in ("final", "unknown") or (kind in _BY_LOAD and not await self._live_rows(clusters)):
-            raise Refusal("sbatch", complaints.without_prefixes(result.all_words))
+            raise Rejected("sbatch", complaints.without_prefixes(result.all_words))
         # Where no partition is named, a site's filter may choose one.
         if len(clusters) == 1 and (request := _request_of(batch)).partition:
             limits = await self._commands.limits(clusters[0])
             if why := excess(batch.request, limits.most(request)) or limits.why_forbidden(request):
-                raise Refusal("Slurm", f"in partition {request.partition}: {why}")
+                raise Rejected("Slurm", f"in partition {request.partition}: {why}")
 
     async def find(self, batch: Batch, clusters: Clusters) -> Receipt | None:
         """A held job leaves the queue only by being cancelled, so accounting need not be asked."""
@@ -131,4 +131,4 @@ def _receipt(result: Result, clusters: Clusters) -> Receipt | None:
 
 
 def _request_of(batch: Batch) -> Request:
-    return Request(*(str(batch.placement.terms.params.get(name, "")) for name in Request.__struct_fields__))
+    return Request(*(str(batch.placement.destination.params.get(name, "")) for name in Request.__struct_fields__))

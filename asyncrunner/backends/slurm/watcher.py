@@ -8,7 +8,7 @@ from operator import itemgetter
 from msgspec import Struct
 from msgspec.structs import replace
 
-from asyncrunner.backends.base import Ended, Forbidden, Over, Receipt, Report, TwinWatch, Unreachable
+from asyncrunner.backends.base import DuplicateWatch, Ended, Forbidden, Over, PollResult, Receipt, Unreachable
 from asyncrunner.backends.exit_record import ExitRecord
 from asyncrunner.backends.slurm import pending, queue, verdict
 from asyncrunner.backends.slurm.commands import Commands, NoAccounting
@@ -68,12 +68,12 @@ class Watcher:
         self._accounting_problem: Unreachable | None = None
         self._last_answer: int | None = None  # its hash
         self._held: list[tuple[str, str]] = []
-        self.twins = TwinWatch()
+        self.duplicates = DuplicateWatch()
         self.releases = RecentReleases(commands, cluster)
 
     @property
     def is_idle(self) -> bool:
-        return not self._watched and self.twins.is_over
+        return not self._watched and self.duplicates.is_over
 
     def watch(self, batch: Batch, indices: Collection[int]) -> None:
         self._watched[batch.key] = _Watched(batch, indices)
@@ -89,7 +89,7 @@ class Watcher:
             for index in watched.tasks.keys() & indices:
                 watched.tasks[index].removed = True
 
-    async def poll(self, report: Report) -> None:
+    async def poll(self, report: PollResult) -> None:
         asked_at = time.time()
         batches = list(self._watched.values())  # one that is added meanwhile may not be in this answer
         try:
@@ -120,7 +120,7 @@ class Watcher:
             await self._ask_accounting([batches[0].job_id], ())  # only to hear when it is back
         report.problem = report.problem or self._accounting_problem
 
-    def _read(self, watched: _Watched, by_line: Rows, report: Report) -> None:
+    def _read(self, watched: _Watched, by_line: Rows, report: PollResult) -> None:
         watched.rows = by_line
         listed = sorted(filter(None, by_line.values()), key=lambda row: row.state != "REVOKED")  # so those give way
         rows = {index: row for row in listed for index in task_indices(row.tasks)}
@@ -144,7 +144,7 @@ class Watcher:
                 task.since = None
                 watched.in_doubt.discard(index)
 
-    async def _find_hopeless(self, batches: list[_Watched], report: Report) -> None:
+    async def _find_hopeless(self, batches: list[_Watched], report: PollResult) -> None:
         verdicts: dict[QueueRow, Outcome | None] = {}
         for watched in batches:
             await _make_way(watched.in_doubt)
@@ -158,7 +158,7 @@ class Watcher:
                 if outcome := verdicts[row]:
                     report.changes.append((watched.batch.key, index, Over(outcome)))
 
-    async def _find_held_again(self, asked_at: float, report: Report) -> None:
+    async def _find_held_again(self, asked_at: float, report: PollResult) -> None:
         """They are not released again: a node that is sent a job which it remembers starting is drained."""
         rows = {(key, job_id): w.rows for key, job_id in self._held if (w := self._watched.get(key)) and w.rows}
         for key in await self.releases.forgotten(rows, asked_at):
@@ -167,7 +167,7 @@ class Watcher:
                 for index, record in (await self._commands.records(watched.batch, waiting)).items():
                     report.changes.append((key, index, Over(verdict.after_a_crash(record))))
 
-    async def _settle(self, left: dict[_Watched, list[int]], report: Report) -> None:
+    async def _settle(self, left: dict[_Watched, list[int]], report: PollResult) -> None:
         ids: list[str] = []
         for watched, indices in left.items():
             # A task that never started is found only under its array's id.

@@ -54,7 +54,7 @@ class _Job:
     """With a Job's fields too, since one file may have both kinds of function."""
 
     def __init__(self, job: JobState) -> None:
-        before = job.basis.placement.terms if job.basis else None
+        before = job.basis.placement.destination if job.basis else None
         self._spec = copy_of(job.spec)
         self.id = job.name
         self.tool_id = job.spec.tool

@@ -11,10 +11,10 @@ from asyncrunner.config.backends import read_backend
 from asyncrunner.config.galaxy.entries import env_and_setup
 from asyncrunner.config.galaxy.functions import function_of, modules_of, unmet_arguments
 from asyncrunner.config.galaxy.job_conf import Environment, JobConf
+from asyncrunner.config.galaxy.lint import examine
 from asyncrunner.config.galaxy.params import translate
 from asyncrunner.config.galaxy.printing import comments, entry
 from asyncrunner.config.galaxy.runners import backend_for, inherited_params
-from asyncrunner.config.galaxy.traps import examine
 from asyncrunner.config.resolvers import ARGUMENTS
 from asyncrunner.config.rules import read_rule
 from asyncrunner.config.text_file import TextFile

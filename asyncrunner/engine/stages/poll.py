@@ -15,7 +15,7 @@ from asyncrunner.backends.base import (
     Running,
     Unreachable,
 )
-from asyncrunner.engine.board import Board
+from asyncrunner.engine.live_jobs import Board
 from asyncrunner.engine.worker import Health, Worker
 from asyncrunner.model.state import Batch, JobState, Step
 from asyncrunner.policy import lifecycle
@@ -76,7 +76,7 @@ class Monitor(Worker):
         self._outages.report(self._backend, problem := report.problem or problem)
         if isinstance(problem, Misconfigured) and not isinstance(problem, Forbidden):
             raise problem
-        await self._discard_twins(report.strays)
+        await self._discard_duplicates(report.strays)
         if report.unsettled or self._removing:
             self._poll_within(self._soon)
             self._soon = min(2 * self._soon, self._backend.poll_interval)
@@ -132,7 +132,7 @@ class Monitor(Worker):
                 else:
                     self._board.apply(job, lifecycle.ended, outcome, self._backend.sampling_s)
 
-    async def _discard_twins(self, strays: list[tuple[str, Receipt]]) -> None:
+    async def _discard_duplicates(self, strays: list[tuple[str, Receipt]]) -> None:
         """A stray whose key is not in our store belongs to another runner."""
         batches = await self._store.batches({key for key, _ in strays}) if strays else {}
         for key, stray in strays:
@@ -140,7 +140,7 @@ class Monitor(Worker):
                 # An HTCondor batch from an earlier release has no schedd stored, so only its id can tell.
                 original = Receipt(batch.external_id or "", batch.cluster or stray.cluster)
                 has_other_id = batch.external_id is not None and stray != original
-                # A Kubernetes twin has the name of the original, and can arrive only once that is gone.
+                # A Kubernetes duplicate has the name of the original, and can arrive only once that is gone.
                 if batch.abandoned or has_other_id or batch.ended:
                     await self._backend.discard(key, stray)
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from asyncrunner.backends.base import Backend, Unreachable
 from asyncrunner.engine.worker import Worker
-from asyncrunner.model.state import Litter
+from asyncrunner.model.state import Cleanup
 from asyncrunner.store.store import Store
 
 SHARED_FOR = 2 * 86400  # seconds after which no new batch can be using a shared file
@@ -34,7 +34,7 @@ class Pruner(Worker):
                 await self._store.flush()
                 await pruning.forget_jobs(names, cutoff)
         await pruning.forget_the_rest(cutoff)
-        due: dict[str, dict[str, Litter]] = defaultdict(dict)
+        due: dict[str, dict[str, Cleanup]] = defaultdict(dict)
         for key, litter in (await pruning.litter()).items():
             if litter.not_before <= time.time():
                 due[litter.backend][key] = litter
@@ -45,10 +45,10 @@ class Pruner(Worker):
                         await self._sweep(backend, {key: heap[key] for key in keys[start : start + SWEPT_AT_ONCE]})
         return max(self._retention / 10, 1)
 
-    async def _sweep(self, backend: Backend, heap: dict[str, Litter]) -> None:
+    async def _sweep(self, backend: Backend, heap: dict[str, Cleanup]) -> None:
         await backend.sweep([litter for litter in heap.values() if not await self._is_in_use(backend, litter)])
         left = {
-            f"{litter.backend} {path}": Litter(
+            f"{litter.backend} {path}": Cleanup(
                 backend=litter.backend, shared_file=path, not_before=time.time() + SHARED_FOR
             )
             for litter in heap.values()
@@ -56,7 +56,7 @@ class Pruner(Worker):
         }
         await self._store.pruning.note_swept(list(heap), left)
 
-    async def _is_in_use(self, backend: Backend, litter: Litter) -> bool:
+    async def _is_in_use(self, backend: Backend, litter: Cleanup) -> bool:
         """If so, the last batch to use it will leave it as litter again."""
         return bool(litter.shared_file) and await self._store.pruning.has_batch(
             lambda batch: backend.shared_file(batch.cursor or "") == litter.shared_file

@@ -3,12 +3,12 @@
     store the key -> submit, held -> store the id -> release
 
 Only a stored id is ever released. So wherever a crash or a lost reply cuts this short, it can be taken up again: at
-worst a held twin is left, which never runs and which the monitor removes.
+worst a held duplicate is left, which never runs and which the monitor removes.
 """
 
-from asyncrunner.backends.base import Backend, Busy, Refusal
-from asyncrunner.engine.board import Board
-from asyncrunner.engine.monitor import Monitor
+from asyncrunner.backends.base import Backend, Busy, Rejected
+from asyncrunner.engine.live_jobs import Board
+from asyncrunner.engine.stages.poll import Monitor
 from asyncrunner.engine.worker import Health
 from asyncrunner.model.outcome import refusal
 from asyncrunner.model.state import Batch, JobState, Step
@@ -43,7 +43,7 @@ class Launcher:
                 if not await self._submit(opened):
                     self.give_up(opened, None)
                     return None
-            except Refusal as answer:
+            except Rejected as answer:
                 self.give_up(opened, answer)
                 return None
             except Busy as busy:
@@ -51,7 +51,8 @@ class Launcher:
                 return busy
 
         def accept(job: JobState) -> None:
-            external_id = self._backend.external_id(batch, job.attempt.index)
+            prefix = self._backend.id_prefix(batch)
+            external_id = f"{prefix}{job.attempt.index}" if prefix else str(batch.external_id)
             self._board.apply(job, lifecycle.accepted, external_id, batch.cluster)
 
         await self._board.pace.each([job for job in members if job.step is Step.SUBMIT], accept)
@@ -78,11 +79,11 @@ class Launcher:
         self._store.save_batch(batch)
         return True
 
-    def give_up(self, opened: OpenBatch, why: str | Refusal | None) -> None:
+    def give_up(self, opened: OpenBatch, why: str | Rejected | None) -> None:
         opened.batch.abandoned = True
         self._store.save_batch(opened.batch)
         for job in opened.members:
-            if isinstance(why, Refusal):
+            if isinstance(why, Rejected):
                 self._board.apply(job, lifecycle.refused, refusal(why.source, str(why), why.site_limits))
             else:
                 self._board.apply(job, lifecycle.turned_away, why)

@@ -12,17 +12,18 @@ from typing import Literal
 from msgspec.structs import force_setattr
 
 from asyncrunner import backends
-from asyncrunner.backends.base import Backend, Busy, Refusal, Unreachable
+from asyncrunner.api.dry_run import outcome_of, rehearse
+from asyncrunner.backends.base import Backend, Busy, Rejected, Unreachable
 from asyncrunner.backends.launch import OUR_VARIABLE
 from asyncrunner.config.destinations import Dynamic, Static
+from asyncrunner.config.galaxy.lint import examine
 from asyncrunner.config.galaxy.reading import is_job_conf
-from asyncrunner.config.galaxy.traps import examine
 from asyncrunner.config.routing import Routing
 from asyncrunner.config.rules import compile_rules
 from asyncrunner.config.salvage import salvage
 from asyncrunner.config.text_file import Keys, TextFile
 from asyncrunner.engine import layout
-from asyncrunner.engine.rehearsal import outcome_of, rehearse
+from asyncrunner.model.clock import Clock
 from asyncrunner.model.errors import InputError
 from asyncrunner.model.outcome import CAUSES
 from asyncrunner.model.placement import Placement
@@ -145,7 +146,7 @@ def _looping_rule(routing: Routing, job: JobState) -> Keys | None:
         return None
     before = job.attempts[-2]
     assert before.decision
-    owners = (("tools", job.spec.tool), ("destinations", before.placement.terms.name))
+    owners = (("tools", job.spec.tool), ("destinations", before.placement.destination.name))
     for owner in owners:
         for keys, rules, _ in _rule_lists(routing):
             for position, rule in enumerate(rules if keys[:2] == owner else ()):
@@ -158,12 +159,12 @@ async def _try_backend(name: str, routing: Routing) -> list[InputError]:
     placements = {key: each.placement() for key, each in routing.destinations.items() if isinstance(each, Static)}
     failures = []
     with TemporaryDirectory() as state:
-        backend = backends.create(routing.backends[name], Path(state))
+        backend = backends.create(routing.backends[name], Path(state), Clock())
         try:
             await backend.prepare({})
             await backend.check()
             for destination, placement in placements.items():
-                if placement.terms.backend == name and (answer := await _refusal_of_a_job(backend, placement)):
+                if placement.destination.backend == name and (answer := await _refusal_of_a_job(backend, placement)):
                     problem = f"{answer.source} refuses its jobs ({answer}); change its params or resources"
                     failures.append(InputError(problem, "destinations", destination))
         except Unreachable as error:
@@ -173,18 +174,18 @@ async def _try_backend(name: str, routing: Routing) -> list[InputError]:
     return failures
 
 
-async def _refusal_of_a_job(backend: Backend, placement: Placement) -> Refusal | None:
+async def _refusal_of_a_job(backend: Backend, placement: Placement) -> Rejected | None:
     """Of one that asks for nothing of its own. None is submitted."""
-    site, key = await backend.prepare(placement.terms.params), layout.new_batch_key()
+    site, key = await backend.prepare(placement.destination.params), layout.new_batch_key()
     job, folder = lifecycle.admitted("check", Job(command=["true"]), site.workdir, 0), f"{site.workdir}/{key}"
     lifecycle.placed(job, 0, placement, False, ())
     lifecycle.batched(job, 0, size := learning.size(job, None), key, 0, layout.files_for(job, site, folder))
     batch = Batch(
-        key=key, backend=placement.terms.backend, size=1, folder=folder, placement=placement, request=size.request
+        key=key, backend=placement.destination.backend, size=1, folder=folder, placement=placement, request=size.request
     )
     try:
         with suppress(Busy):
             await backend.test_submit(batch, job)
-    except Refusal as refusal:
+    except Rejected as refusal:
         return refusal
     return None

@@ -7,7 +7,7 @@ from asyncrunner.config import fields
 from asyncrunner.diagnosis.search import MAX_LITERAL
 from asyncrunner.model.errors import InputError
 from asyncrunner.model.outcome import CAUSES, Cause
-from asyncrunner.model.placement import Lore
+from asyncrunner.model.placement import Hints
 
 SHORTEST_MARKER = 3
 _CAUSE = fields.one_of(*(cause for cause in CAUSES if cause not in ("cancelled", "rejected", "lost")))
@@ -41,9 +41,9 @@ READERS: dict[str, fields.Reader[Any]] = {
 }
 
 
-def compile_lore(markers: dict[str, list[str]], exit_codes: dict[str, list[int]], scan: list[str]) -> Lore:
+def compile_hints(markers: dict[str, list[str]], exit_codes: dict[str, list[int]], scan: list[str]) -> Hints:
     """Of what READERS returned."""
-    return Lore(
+    return Hints(
         markers=tuple((text, cast(Cause, cause)) for cause, texts in markers.items() for text in texts),
         exit_codes=tuple((code, cast(Cause, cause)) for cause, codes in exit_codes.items() for code in codes),
         scan=tuple(scan),

@@ -18,7 +18,7 @@ from asyncrunner.policy import lifecycle
 from asyncrunner.store.store import Request, Store
 
 if TYPE_CHECKING:
-    from asyncrunner.engine.team import Team
+    from asyncrunner.engine.ownership import Team
 
 CONTENDED_S, CONTENDED_TRIES = 0.1, 300  # longer than it takes to find a handler dead
 SOUGHT_AT_ONCE = 500
@@ -186,7 +186,9 @@ def _runs_in_its_origin(job: JobState, backends: Mapping[str, BackendSettings]) 
     if files := [attempt.files for attempt in job.attempts if attempt.files]:
         return any(not each.make_cwd and f"{each.cwd}/".startswith(f"{job.origin.rstrip('/')}/") for each in files)
     placement = job.plan.placement
-    return any(is_here(each) for name, each in backends.items() if not placement or name == placement.terms.backend)
+    return any(
+        is_here(each) for name, each in backends.items() if not placement or name == placement.destination.backend
+    )
 
 
 def _working_folder() -> str:

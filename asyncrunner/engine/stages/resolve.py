@@ -14,8 +14,8 @@ from asyncrunner.config.galaxy import answers
 from asyncrunner.config.galaxy.arguments import ALIKE_FOR_ALL, argument
 from asyncrunner.config.resolvers import describe
 from asyncrunner.config.routing import Routing
-from asyncrunner.engine.board import Board, Ticket
-from asyncrunner.engine.debouncer import Debouncer, NoAnswer
+from asyncrunner.engine.live_jobs import Board, Ticket
+from asyncrunner.engine.stages.resolver_calls import Debouncer, NoAnswer
 from asyncrunner.engine.worker import Worker
 from asyncrunner.model.errors import InputError, NotReady, Refused
 from asyncrunner.model.galaxy import JobDestination
@@ -109,13 +109,15 @@ class Coordinator(Worker):
         tool = self._routing.tool(job.spec)
         placements = {member: member.placement(via, tool) for member in candidates if isinstance(member, Static)}
         for need in (job.asked, job.plan.grown):
-            roomy = [c for c in candidates if isinstance(c, Dynamic) or not excess(need, placements[c].terms.limits)]
+            roomy = [
+                c for c in candidates if isinstance(c, Dynamic) or not excess(need, placements[c].destination.limits)
+            ]
             candidates = roomy or candidates
-        up = [c for c in candidates if isinstance(c, Dynamic) or self._is_answering(placements[c].terms.backend)]
+        up = [c for c in candidates if isinstance(c, Dynamic) or self._is_answering(placements[c].destination.backend)]
         chosen = self._pick(up or candidates)
         static = [placements[member] for member in candidates if isinstance(member, Static) and member is not chosen]
-        backend = placements[chosen].terms.backend if isinstance(chosen, Static) else None
-        return chosen, tuple(placement for placement in static if placement.terms.backend != backend)
+        backend = placements[chosen].destination.backend if isinstance(chosen, Static) else None
+        return chosen, tuple(placement for placement in static if placement.destination.backend != backend)
 
     @staticmethod
     def _pick(equals: list[Static | Dynamic]) -> Static | Dynamic:

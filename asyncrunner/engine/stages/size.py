@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 
-from asyncrunner.engine.board import Board, Ticket
+from asyncrunner.engine.live_jobs import Board, Ticket
 from asyncrunner.engine.worker import Worker
 from asyncrunner.model.history import History, Lesson
 from asyncrunner.model.state import JobState, Step
@@ -81,7 +81,7 @@ class Learner(Worker):
         return min(self._deadlines.values()) - now if self._deadlines else None
 
     def _enlist(self, job: JobState) -> None:
-        scouts = job.plan.placement and job.plan.placement.terms.scouts
+        scouts = job.plan.placement and job.plan.placement.destination.scouts
         if job.spec.tool and scouts and self._histories[job.spec.tool].successes < scouts.jobs:
             self._scouts[job.spec.tool].add(job.name)
 
@@ -107,7 +107,7 @@ class Learner(Worker):
         if has_new_result:
             self._teach(tool, learning.note_attempt, job)
             self._sizes.pop(tool, None)
-        if job.state in ("succeeded", "failed") and job.plan.placement and job.plan.placement.terms.brake:
+        if job.state in ("succeeded", "failed") and job.plan.placement and job.plan.placement.destination.brake:
             self._teach(tool, learning.note_end, job)
         if job.step is Step.REST:
             self.forget(job)

@@ -6,21 +6,22 @@ from collections.abc import Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, suppress
 from typing import Any, Self
 
+from asyncrunner.api.queries import Queries, as_list
 from asyncrunner.backends.base import Backend
 from asyncrunner.config import fields
 from asyncrunner.config.config import Config, routing_of
 from asyncrunner.config.database import database_from_environment
 from asyncrunner.config.jobs import check_jobs, read_resources
+from asyncrunner.config.jobs_file import CheckedFile
 from asyncrunner.config.routing import Routing
 from asyncrunner.engine.engine import Engine
-from asyncrunner.engine.team import describe
+from asyncrunner.engine.ownership import describe
 from asyncrunner.engine.threads import in_a_daemon
-from asyncrunner.engine.view import View, as_list
 from asyncrunner.model.errors import AsyncrunnerError, InputError, located, of_one_job, under
 from asyncrunner.model.handler import DEFAULT_HANDLER
 from asyncrunner.model.records import JobRecord
 from asyncrunner.model.spec import Job
-from asyncrunner.model.state import LIVE_STATES
+from asyncrunner.model.state import LIVE_STATES, State
 from asyncrunner.store.folder import Folder
 from asyncrunner.store.shared import SharedStore
 from asyncrunner.store.store import Request, Store
@@ -31,7 +32,7 @@ _GATHERING_S = 0.05  # between looks at many jobs that are being cancelled
 MAX_HANDLER = 100
 
 
-class Runner(View):
+class Runner(Queries):
     """Sees jobs through for as long as its `async with` block lasts. Leaving the block leaves them running.
 
     With `resume=False`, jobs that an earlier runner left get no new attempt until they are submitted again.
@@ -107,6 +108,16 @@ class Runner(View):
             else:
                 specs = await asyncio.to_thread(check_jobs, listed, self._routing, others)
             return await engine.desk.submit(specs, origin, again=again)
+
+    async def submit_file(
+        self, path: str | os.PathLike[str], *, again: bool = False, **defaults: Any
+    ) -> dict[str, State]:
+        """As `submit_many(load_jobs(path, **defaults))`, in little memory. Returns each job's state, by its name."""
+        engine, store = self._engine, self._store
+        others = store.roster.live + store.roster.absent if isinstance(store, SharedStore) else None
+        jobs = await asyncio.to_thread(CheckedFile, path, defaults, self._routing, others)
+        with jobs.locating():
+            return {job.name: job.state for job in await engine.desk.submit(list(jobs), None, again=again)}
 
     async def adopt(self, backend: str, ids: str | int | Iterable[str | int]) -> list[JobRecord]:
         """Watch and diagnose jobs that were submitted by other means, each named `BACKEND-ID`. None is resubmitted.

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from asyncrunner.backends.base import Backend, LogFile
 from asyncrunner.diagnosis import weighing
 from asyncrunner.diagnosis.scanner import Clues
-from asyncrunner.engine.board import Board
+from asyncrunner.engine.live_jobs import Board
 from asyncrunner.engine.worker import Health, Worker
 from asyncrunner.model.outcome import Diagnosis
 from asyncrunner.model.records import batch_file
@@ -57,13 +57,15 @@ class Diagnoser(Worker):
 async def read_logs(backend: Backend, jobs: Sequence[JobState]) -> list[dict[str, Clues]]:
     """For each job, by the name that evidence gives the log."""
     wanted = [_logs_to_read(job) for job in jobs]
-    clues = iter(await backend.logs.inspect([file for logs in wanted for file in logs.values()]))
+    files = [file for logs in wanted for file in logs.values()]
+    found = {position: each async for position, each in backend.logs.inspect(files)}
+    clues = (found[position] for position in range(len(files)))
     return [{name: next(clues) for name in logs} for logs in wanted]
 
 
 def diagnosis_of(job: JobState, clues: dict[str, Clues]) -> Diagnosis:
     assert job.attempt.outcome
-    return weighing.diagnose(job.attempt.outcome, clues, job.attempt.placement.terms, job.spec.pipefail)
+    return weighing.diagnose(job.attempt.outcome, clues, job.attempt.placement.destination, job.spec.pipefail)
 
 
 def _may_be_late(job: JobState, clues: dict[str, Clues]) -> bool:
@@ -76,10 +78,10 @@ def _may_be_late(job: JobState, clues: dict[str, Clues]) -> bool:
 
 
 def _logs_to_read(job: JobState) -> dict[str, LogFile]:
-    attempt, files, terms = job.attempt, job.attempt.files, job.attempt.placement.terms
+    attempt, files, destination = job.attempt, job.attempt.files, job.attempt.placement.destination
     assert attempt.outcome and files
-    voice = weighing.voice_needed(attempt.outcome, terms)
-    if voice is None or (job.cancelling and attempt.outcome.cause in ("cancelled", "lost")):
+    authority = weighing.authority_needed(attempt.outcome, destination)
+    if authority is None or (job.cancelling and attempt.outcome.cause in ("cancelled", "lost")):
         return {}
     paths = {"stderr": files.stderr} if files.stderr else {}
     if not job.adopted:
@@ -88,5 +90,7 @@ def _logs_to_read(job: JobState) -> dict[str, LogFile]:
     if files.scans_stdout:
         paths["stdout"] = files.stdout or batch_file(files.folder, attempt.index, "out")
     started = batch_file(files.folder, attempt.index, "start")
-    logs = {name: LogFile(path, voice, terms.lore.markers) for name, path in paths.items()}
-    return logs | {path: LogFile(path, voice, terms.lore.markers, not_older_than=started) for path in files.scan}
+    logs = {name: LogFile(path, authority, destination.hints.markers) for name, path in paths.items()}
+    return logs | {
+        path: LogFile(path, authority, destination.hints.markers, not_older_than=started) for path in files.scan
+    }

@@ -7,9 +7,9 @@ import re
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AbstractAsyncContextManager, aclosing, suppress
 
+from asyncrunner.api.log_reader import LogReader
 from asyncrunner.backends.base import Backend
 from asyncrunner.config import fields
-from asyncrunner.engine.log_reader import LogReader
 from asyncrunner.model.errors import AsyncrunnerError, InputError, UnknownJob, suggest, under
 from asyncrunner.model.records import (
     LARGEST_PAGE,
@@ -31,7 +31,7 @@ EVENT_GATHERING_S = 0.05  # or each reader would cost a query for each commit
 EVENTS_PER_QUERY = 1000
 
 
-class View:
+class Queries:
     def __init__(self, state: str | os.PathLike[str]) -> None:
         self._state = state
         self._opened: Store | None = None

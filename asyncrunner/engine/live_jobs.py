@@ -71,7 +71,7 @@ class Board:
         """This runs several times in each job's life, so it asks as little as it can."""
         now, state, step, plan, attempts = time.time(), job.state, job.step, job.plan, job.attempts
         count, was_open = len(attempts), step in IN_FLIGHT
-        backend = attempts[-1].placement.terms.backend if was_open and not job.adopted else None
+        backend = attempts[-1].placement.destination.backend if was_open and not job.adopted else None
         transition(job, now, *args, **kwargs)
         self._store.save_job(job)
         has_moved = job.step is not step or job.plan is not plan

@@ -7,9 +7,10 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Self
 
 from asyncrunner import backends
+from asyncrunner.api.queries import Queries, as_list
 from asyncrunner.backends.base import Backend
 from asyncrunner.config.jobs import read_resources
-from asyncrunner.engine.view import View, as_list
+from asyncrunner.model.clock import Clock
 from asyncrunner.model.records import JobRecord
 from asyncrunner.model.state import LIVE_STATES
 from asyncrunner.store.folder import Folder, Taken
@@ -18,7 +19,7 @@ from asyncrunner.store.store import Request, Store
 _POLL_S = 0.1
 
 
-class StateFolder(View):
+class StateFolder(Queries):
     """The jobs in a state folder, whether or not a runner is alive. It needs no config, and resubmits nothing."""
 
     def __init__(self, state: str | os.PathLike[str] = ".asyncrunner") -> None:
@@ -83,7 +84,7 @@ class StateFolder(View):
 
     @asynccontextmanager
     async def _backend(self, name: str) -> AsyncIterator[Backend]:
-        backend = backends.create((await self._store.backends())[name], self._store.folder.path)
+        backend = backends.create((await self._store.backends())[name], self._store.folder.path, Clock())
         try:
             yield backend
         finally:

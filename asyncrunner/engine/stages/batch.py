@@ -11,10 +11,10 @@ from typing import Any
 from asyncrunner.backends.base import Backend, Busy, Misconfigured, Site, Unreachable
 from asyncrunner.backends.pipelines import has_pipeline
 from asyncrunner.engine import layout
-from asyncrunner.engine.board import Board, Ticket
-from asyncrunner.engine.launcher import Launcher, OpenBatch
-from asyncrunner.engine.learner import Learner
-from asyncrunner.engine.monitor import Monitor
+from asyncrunner.engine.live_jobs import Board, Ticket
+from asyncrunner.engine.stages.poll import Monitor
+from asyncrunner.engine.stages.size import Learner
+from asyncrunner.engine.stages.submit import Launcher, OpenBatch
 from asyncrunner.engine.worker import Health, Worker
 from asyncrunner.model.handler import pool_of
 from asyncrunner.model.placement import Placement
@@ -76,7 +76,7 @@ class Dispatcher(Worker):
         placement = job.plan.placement
         assert placement
         if placement.lane not in self._lanes:
-            self._lanes[placement.lane] = _Lane(placement.terms.params)
+            self._lanes[placement.lane] = _Lane(placement.destination.params)
         lane = self._lanes[placement.lane]
         (lane.retries if job.attempts else lane.fresh).append(Ticket.of(job))
         lane.has_movable |= bool(job.plan.alternatives)
@@ -105,7 +105,7 @@ class Dispatcher(Worker):
                 errors.append(result)
         if errors and all(results):
             self._has_failed = True
-            self._monitor.wake()  # to look out for twins
+            self._monitor.wake()  # to look out for duplicates
             raise errors[0]
         if self._has_failed and not current:
             await self._backend.check()  # its jobs have left, which is no sign that it is back
@@ -140,7 +140,7 @@ class Dispatcher(Worker):
                     self._board.apply(ticket.job, lifecycle.diverted, random.choice(ways))
 
     def _ways_out(self, job: JobState) -> list[Placement]:
-        return [placement for placement in job.plan.alternatives if self._is_answering(placement.terms.backend)]
+        return [placement for placement in job.plan.alternatives if self._is_answering(placement.destination.backend)]
 
     @property
     def _has_full_batches(self) -> bool:

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from asyncrunner.config.routing import Routing
-from asyncrunner.engine.board import Ticket
 from asyncrunner.engine.crew import Crew
+from asyncrunner.engine.live_jobs import Ticket
 from asyncrunner.engine.worker import Worker
 from asyncrunner.model.handler import Handler
 from asyncrunner.model.state import IN_FLIGHT, JobState, Step

@@ -10,8 +10,8 @@ from asyncrunner.config.destinations import Dynamic, Static
 from asyncrunner.config.jobs import check_jobs
 from asyncrunner.config.routing import Routing
 from asyncrunner.diagnosis import weighing
-from asyncrunner.engine.board import Board
-from asyncrunner.engine.coordinator import Coordinator
+from asyncrunner.engine.live_jobs import Board
+from asyncrunner.engine.stages.resolve import Coordinator
 from asyncrunner.model.errors import InputError, of_one_job, suggest
 from asyncrunner.model.outcome import CAUSES, Cause, Outcome
 from asyncrunner.model.records import JobRecord, record_of
@@ -81,7 +81,7 @@ async def rehearse(routing: Routing, name: str, spec: Job, failures: Sequence[Ou
             board.apply(job, lifecycle.batched, learning.size(job, None), None, 0, None)
             board.apply(job, lifecycle.accepted, "", None)
             board.apply(job, lifecycle.ended, outcome := next(script, Outcome(exit_code=0)))
-            board.apply(job, lifecycle.diagnosed, weighing.diagnose(outcome, {}, job.attempt.placement.terms))
+            board.apply(job, lifecycle.diagnosed, weighing.diagnose(outcome, {}, job.attempt.placement.destination))
     finally:
         for task in tasks:
             task.cancel()
