@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from asyncrunner.api.check import check_config
+    from asyncrunner.api.diagnose import diagnose
     from asyncrunner.api.dry_run import dry_run
     from asyncrunner.api.migrate import migrate
     from asyncrunner.api.runner import Runner
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
     from asyncrunner.config.galaxy.importing import import_job_conf
     from asyncrunner.config.jobs_file import load_jobs
     from asyncrunner.diagnosis.scanner import Finding, scan_file
-    from asyncrunner.engine.adoption import diagnose
     from asyncrunner.model.errors import (
         AsyncrunnerError,
         InputError,
@@ -85,7 +85,7 @@ _HOMES = {
     "config.galaxy.importing": ("import_job_conf",),
     "config.jobs_file": ("load_jobs",),
     "diagnosis.scanner": ("Finding", "scan_file"),
-    "engine.adoption": ("diagnose",),
+    "api.diagnose": ("diagnose",),
     "api.check": ("check_config",),
     "api.migrate": ("migrate",),
     "api.dry_run": ("dry_run",),

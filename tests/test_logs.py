@@ -63,7 +63,7 @@ async def test_following_starts_again_when_a_log_is_truncated(reader, monkeypatc
         await runner.submit(
             job(command="echo a long line >&2; until [ -e go ]; do sleep 0.05; done; echo new >/dev/stderr")
         )
-        monkeypatch.setattr(runner._engine.desk.crew.station("local").backend, "logs", reader)
+        monkeypatch.setattr(runner._engine._pipeline.stages_of("local").backend, "logs", reader)
         chunks = []
         async for chunk in runner.logs("j", follow=True):
             chunks.append(chunk)

@@ -1,7 +1,6 @@
 """What a runner needs to last for months: metrics, reloading, pruning, and opening earlier formats."""
 
 import asyncio
-import re
 import sqlite3
 from contextlib import closing
 from pathlib import Path
@@ -26,7 +25,9 @@ def rows(query, state=".asyncrunner"):
 
 
 def sizes():
-    return {table: rows(f"SELECT count(*) FROM {table}")[0][0] for table in ("jobs", "batches", "placements", "litter")}
+    return {
+        table: rows(f"SELECT count(*) FROM {table}")[0][0] for table in ("jobs", "batches", "placements", "cleanups")
+    }
 
 
 async def samples(runner):
@@ -91,7 +92,7 @@ async def test_a_reload_in_mid_submission_starts_nothing_twice(slurm):
 
 async def test_ended_jobs_go_with_their_files_and_the_rest_stays():
     async def only(*names):
-        return [record.name for record in await runner.jobs()] == list(names) and not sizes()["litter"]
+        return [record.name for record in await runner.jobs()] == list(names) and not sizes()["cleanups"]
 
     pause = Destination(resubmit=[{"action": "pause"}])
     async with Runner(Config(backends={"here": {"type": "local", "max_active": 3}}, retention="1s")) as runner:
@@ -143,10 +144,10 @@ async def test_files_on_a_backend_that_is_away_are_removed_later(slurm):
         await runner.wait("j")
         slurm.once["sweep"] += [lambda usual: asyncio.sleep(1000)] * 2
         await asyncio.sleep(200)
-        assert (sizes()["jobs"], sizes()["litter"]) == (0, 1)
+        assert (sizes()["jobs"], sizes()["cleanups"]) == (0, 1)
     async with Runner(pruning(slurm)):
         await asyncio.sleep(200)
-    assert (sizes()["litter"], slurm.files) == (0, {})
+    assert (sizes()["cleanups"], slurm.files) == (0, {})
 
 
 def restore(number):
@@ -169,8 +170,7 @@ async def test_a_state_of_every_format_opens_whole_and_goes_on(slurm, number, is
     if is_looked_at_first:
         async with StateFolder("old") as folder:
             assert (await folder.counts())["paused"] == 1
-    [(body,)] = rows("SELECT body FROM jobs WHERE name = 'running'", "old")
-    key = re.search(r'"batch":"(.*?)"', body.decode())[1]
+    [(key,)] = rows("SELECT key FROM batches WHERE CAST(body AS TEXT) LIKE '%\"101\"%'", "old")
     env, options = {"ASYNCRUNNER_JOB": "running", "ASYNCRUNNER_ATTEMPT": "1"}, {"chdir": f"/jobs/{key}"}
     slurm.tasks.append(Task(101, 1, options | {"job-name": f"asyncrunner-{key}"}, env))
     slurm.start(slurm.tasks[0])
@@ -204,7 +204,7 @@ async def test_an_outage_is_not_shown_once_its_backend_has_left_the_config(slurm
         await runner.submit(job())
         await until_problem(runner)
     with closing(sqlite3.connect(".asyncrunner/state.sqlite")) as connection, connection:
-        connection.execute("DELETE FROM jobs")
+        connection.executescript("DELETE FROM jobs; DELETE FROM statuses; DELETE FROM counts")
     async with Runner() as runner:
         assert [(each.name, each.problem) for each in await runner.backends()] == [("local", None)]
         assert (await samples(runner))["backend_up", "local"] == 1

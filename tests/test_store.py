@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from asyncrunner import Job, StateError
+from asyncrunner.model.clock import Clock
 from asyncrunner.model.history import History
 from asyncrunner.model.placement import Placement, ResolvedDestination
 from asyncrunner.model.records import BackendHealth
@@ -14,7 +15,7 @@ from asyncrunner.model.state import Batch
 from asyncrunner.policy import lifecycle
 from asyncrunner.store import schema
 from asyncrunner.store.database import Database
-from asyncrunner.store.store import Request, Store
+from asyncrunner.store.store import Listing, Request, Store
 from tests.support.helpers import AWKWARD_TEXT
 
 PLACEMENT = Placement(ResolvedDestination(name="d", backend="b", rules=(), max_attempts=1, env={"A": AWKWARD_TEXT}))
@@ -24,7 +25,7 @@ PLACEMENT = Placement(ResolvedDestination(name="d", backend="b", rules=(), max_a
 def opened(either_database):
     @asynccontextmanager
     async def opened(as_runner=True):
-        store = Store("state", either_database)
+        store = Store("state", either_database, Clock())
         await store.open(as_runner=as_runner)
         try:
             yield store
@@ -37,7 +38,7 @@ def opened(either_database):
 def add(store, name, state="waiting", tool=None):
     job = lifecycle.admitted(name, Job(command=AWKWARD_TEXT, name=name, tool=tool), "/", 1.5)
     job.state, job.plan.placement, job.reason = state, PLACEMENT, "a\0b"
-    store.save_job(job)
+    store.add_job(job)
     store.add_event(job, 1_800_000_000.25, 1, "memory" if state == "failed" else None)
     return job
 
@@ -49,23 +50,28 @@ async def test_what_is_saved_comes_back_whole_and_in_order(opened):
         for name in names:
             add(store, name)
         await store.flush()
-        add(store, "Z", "failed", "bwa")
+        [changed] = (await store.jobs_named(["Z"])).values()
+        changed.spec, changed.state = Job(command="true", name="Z", tool="bwa"), "failed"
+        store.save_spec(changed)
+        store.add_event(changed, 1_800_000_000.25, 1, "memory")
         store.save_batch(batch)
         store.save_health(BackendHealth(name="b", problem="away"))
         store.change_history("bwa", History(successes=3), None, None)
     async with opened(as_runner=False) as store:
-        jobs = await store.jobs(None)
+        jobs = await store.list_jobs(Listing(), list)
         assert [job.name for job in jobs] == names
         assert (jobs[0].spec.command, jobs[0].plan.placement.destination) == (AWKWARD_TEXT, PLACEMENT.destination)
         assert (await store.jobs_named([*names, "unknown"])).keys() == set(names)
         assert (await store.batches(["k"]))["k"].folder == "/f"
         assert [each.problem for each in await store.health()] == ["away"]
         assert await store.histories() == {"bwa": History(successes=3)}
-        assert await store.fold_jobs(None, lambda jobs: sum(1 for _ in jobs)) == len(names)
+        assert await store.list_jobs(Listing(), lambda jobs: sum(1 for _ in jobs)) == len(names)
         assert {state: n for state, n in (await store.counts(None)).items() if n} == {"waiting": 2003, "failed": 1}
         assert (await store.counts("bwa"))["failed"] == 1
         for search, found in (("z", ["z", "Z"]), ("%_", ["100%_"]), ("BW", ["Z"])):
-            assert [job.name for job in (await store.page(None, None, search, None, 9, False)).values()] == found
+            assert [
+                job.name for job in await store.list_jobs(Listing(search=search, oldest_first=False), list)
+            ] == found
         [period] = await store.failures(0, 60)
         assert (period.start, period.cause, period.count) == (1_800_000_000, "memory", 1)
         assert (await store.events(0, 1))[0].time == 1_800_000_000.25
@@ -89,7 +95,7 @@ async def test_a_commit_that_fails_is_repeated_and_leaves_no_gap_in_the_events(o
                 add(store, name)
                 with pytest.raises(StateError, match="full"):
                     await store.flush()
-            assert await store.jobs(None) == []
+            assert await store.list_jobs(Listing(), list) == []
         while await store.last_event_id() < 2:
             await asyncio.sleep(0.01)
         assert [(event.id, event.name) for event in await store.events(0, 9)] == [(1, "a"), (2, "b")]
@@ -112,7 +118,7 @@ async def test_pruning_spares_live_jobs_their_destinations_and_the_last_event(op
         await store.pruning.forget_jobs(await store.pruning.ended_before(4e9), 4e9)
         await store.pruning.forget_the_rest(4e9)
     async with opened() as store:
-        assert [(job.name, job.plan.placement.destination) for job in await store.jobs(None)] == [
+        assert [(job.name, job.plan.placement.destination) for job in await store.list_jobs(Listing(), list)] == [
             ("live", PLACEMENT.destination)
         ]
         add(store, "new")

@@ -30,7 +30,7 @@ from asyncrunner.model.placement import Placement
 from asyncrunner.model.records import ConfigReport, Problem
 from asyncrunner.model.resources import Resources
 from asyncrunner.model.spec import Destination, Job, Rule
-from asyncrunner.model.state import Batch, JobState
+from asyncrunner.model.state import JobState
 from asyncrunner.policy import learning, lifecycle, reachability
 from asyncrunner.policy.rules import DEFAULT_MAX_ATTEMPTS
 
@@ -176,13 +176,12 @@ async def _try_backend(name: str, routing: Routing) -> list[InputError]:
 
 async def _refusal_of_a_job(backend: Backend, placement: Placement) -> Rejected | None:
     """Of one that asks for nothing of its own. None is submitted."""
-    site, key = await backend.prepare(placement.destination.params), layout.new_batch_key()
-    job, folder = lifecycle.admitted("check", Job(command=["true"]), site.workdir, 0), f"{site.workdir}/{key}"
+    site = await backend.prepare(placement.destination.params)
+    job = lifecycle.admitted("check", Job(command=["true"]), site.workdir, 0)
     lifecycle.placed(job, 0, placement, False, ())
-    lifecycle.batched(job, 0, size := learning.size(job, None), key, 0, layout.files_for(job, site, folder))
-    batch = Batch(
-        key=key, backend=placement.destination.backend, size=1, folder=folder, placement=placement, request=size.request
-    )
+    size = learning.size(job, None)
+    batch = layout.new_batch(job, size.request, site.workdir, Clock().now())
+    lifecycle.batched(job, 0, size, batch, layout.files_for(job, site, batch.folder))
     try:
         with suppress(Busy):
             await backend.test_submit(batch, job)

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import time
 from collections.abc import Iterable, Sequence
 
 from asyncrunner.config.config import Config, routing_of
@@ -10,8 +9,11 @@ from asyncrunner.config.destinations import Dynamic, Static
 from asyncrunner.config.jobs import check_jobs
 from asyncrunner.config.routing import Routing
 from asyncrunner.diagnosis import weighing
-from asyncrunner.engine.live_jobs import Board
-from asyncrunner.engine.stages.resolve import Coordinator
+from asyncrunner.engine import layout
+from asyncrunner.engine.live_jobs import LiveJobs, NoJournal
+from asyncrunner.engine.stages.resolve import ResubmitCoordinator
+from asyncrunner.engine.worker import stop_all
+from asyncrunner.model.clock import Clock
 from asyncrunner.model.errors import InputError, of_one_job, suggest
 from asyncrunner.model.outcome import CAUSES, Cause, Outcome
 from asyncrunner.model.records import JobRecord, record_of
@@ -45,15 +47,9 @@ def outcome_of(failure: str, granted: Resources = NOTHING) -> Outcome:
     return Outcome(cause=cause, exit_code=status, reported_codes=codes, granted=granted)
 
 
-class _NoJournal:
-    def save_job(self, job: JobState) -> None:
-        pass
+class _SteadyCoordinator(ResubmitCoordinator):
+    """It picks a tag's first member, so that a dry run can be repeated."""
 
-    def add_event(self, job: JobState, time: float, attempt: int, cause: Cause | None) -> None:
-        pass
-
-
-class _SteadyCoordinator(Coordinator):
     @staticmethod
     def _pick(equals: list[Static | Dynamic]) -> Static | Dynamic:
         return equals[0]
@@ -61,29 +57,24 @@ class _SteadyCoordinator(Coordinator):
 
 async def rehearse(routing: Routing, name: str, spec: Job, failures: Sequence[Outcome]) -> JobState:
     """Stops when the job rests, or when a resolver is not ready. Delays are not waited out."""
-    tasks: list[asyncio.Task[None]] = []
-    moved = asyncio.Event()
-    board = Board(_NoJournal(), lambda job: moved.set(), lambda backend: None)
-    board.on_end.append(lambda job, has_new_result: moved.set())
-    coordinator = _SteadyCoordinator(
-        board, routing, lambda w: tasks.append(asyncio.create_task(w.run())), lambda _: True
-    )
-    tasks.append(asyncio.create_task(coordinator.run()))
-    job, script = lifecycle.admitted(name, spec, "", time.time()), iter(failures)
+    live = LiveJobs(NoJournal(), Clock())
+    coordinator = _SteadyCoordinator(live, routing, lambda backend: True, lambda destination, askers: None)
+    task = asyncio.create_task(coordinator.run())
+    await asyncio.sleep(0)  # once begun, it ends its calls to resolvers when it is cancelled
+    job, script = lifecycle.admitted(name, spec, "", live.clock.now()), iter(failures)
     try:
         while job.step is not Step.REST and not (job.step is Step.RESOLVE and job.plan.deferrals):
             if job.step is Step.RESOLVE:
                 job.plan.not_before = 0
-                moved.clear()
-                coordinator.add(job)
-                await moved.wait()
+                live.take_news()
+                coordinator.take([job])
+                await live.has_news.wait()
                 continue
-            board.apply(job, lifecycle.batched, learning.size(job, None), None, 0, None)
-            board.apply(job, lifecycle.accepted, "", None)
-            board.apply(job, lifecycle.ended, outcome := next(script, Outcome(exit_code=0)))
-            board.apply(job, lifecycle.diagnosed, weighing.diagnose(outcome, {}, job.attempt.placement.destination))
+            size, outcome = learning.size(job, None), next(script, Outcome(exit_code=0))
+            live.apply(job, lifecycle.batched, size, layout.new_batch(job, size.request, "", 0), None)
+            live.apply(job, lifecycle.accepted)
+            live.apply(job, lifecycle.ended, outcome)
+            live.apply(job, lifecycle.diagnosed, weighing.diagnose(outcome, {}, job.attempt.placement.destination))
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)
+        await stop_all({task})
     return job

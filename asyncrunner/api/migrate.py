@@ -4,6 +4,7 @@ import os
 
 from asyncrunner.config.config import Config, routing_of
 from asyncrunner.config.database import database_from_environment
+from asyncrunner.model.clock import Clock
 from asyncrunner.model.errors import InputError
 from asyncrunner.model.handler import DATABASE_VARIABLE
 from asyncrunner.store import moving
@@ -15,4 +16,4 @@ async def migrate(
     """Move the state from SQLite to the config's `database`, which must be empty. Returns the number of jobs."""
     if not (url := routing_of(config).database or database_from_environment()):
         raise InputError(f"there is no database to move to; set `database` in the config, or {DATABASE_VARIABLE}")
-    return await moving.move(state, url)
+    return await moving.move(state, url, Clock())

@@ -10,6 +10,7 @@ from contextlib import AbstractAsyncContextManager, aclosing, suppress
 from asyncrunner.api.log_reader import LogReader
 from asyncrunner.backends.base import Backend
 from asyncrunner.config import fields
+from asyncrunner.model.clock import Clock
 from asyncrunner.model.errors import AsyncrunnerError, InputError, UnknownJob, suggest, under
 from asyncrunner.model.records import (
     LARGEST_PAGE,
@@ -24,16 +25,21 @@ from asyncrunner.model.records import (
 )
 from asyncrunner.model.state import STATES, State
 from asyncrunner.policy import reporting
-from asyncrunner.store.store import Store
+from asyncrunner.store.statements import portions
+from asyncrunner.store.store import Listing, Store, is_storable
 
 EVENT_POLL_S = 0.25
 EVENT_GATHERING_S = 0.05  # or each reader would cost a query for each commit
 EVENTS_PER_QUERY = 1000
+NAMES_PER_QUERY = 1000
 
 
 class Queries:
+    """The methods that only read."""
+
     def __init__(self, state: str | os.PathLike[str]) -> None:
         self._state = state
+        self._clock = Clock()
         self._opened: Store | None = None
 
     async def get(self, name: str) -> JobRecord:
@@ -44,8 +50,8 @@ class Queries:
         self, *, state: State | Iterable[State] | None = None, tool: str | None = None, limit: int | None = None
     ) -> list[JobRecord]:
         """In the order of their submission."""
-        found = await (await self._current()).jobs(_states(state), _searchable("tool", tool), limit)
-        return [record_of(job) for job in found]
+        listing = Listing(states=_states(state), tool=_searchable("tool", tool), limit=limit)
+        return await (await self._current()).list_jobs(listing, lambda jobs: list(map(record_of, jobs)))
 
     async def page(
         self,
@@ -62,17 +68,24 @@ class Queries:
             raise InputError(f"{cursor!r} is not the `next` of a page; leave it out for the first page", "cursor")
         if not 1 <= limit <= LARGEST_PAGE:
             raise InputError(f"a page has from 1 to {LARGEST_PAGE:,} jobs; follow its `next` for more", "limit")
-        filters = _states(state), _searchable("tool", tool), _searchable("search", search)
-        found = await (await self._current()).page(*filters, int(cursor) if cursor else None, limit + 1, oldest_first)
-        rows = list(found)[:limit]
-        return JobPage(jobs=[record_of(found[row]) for row in rows], next=str(rows[-1]) if len(found) > limit else None)
+        listing = Listing(
+            states=_states(state),
+            tool=_searchable("tool", tool),
+            search=_searchable("search", search),
+            past=int(cursor) if cursor else None,
+            limit=limit + 1,
+            oldest_first=oldest_first,
+        )
+        found = await (await self._current()).list_jobs(listing, lambda jobs: {job.id: record_of(job) for job in jobs})
+        ids = list(found)[:limit]
+        return JobPage(jobs=[found[each] for each in ids], next=str(ids[-1]) if len(found) > limit else None)
 
     async def counts(self, *, tool: str | None = None) -> dict[State, int]:
         return await (await self._current()).counts(_searchable("tool", tool))
 
     async def report(self, *, tool: str | None = None) -> list[ToolReport]:
         """One for each tool, the most wasteful first."""
-        return await (await self._current()).fold_jobs(_searchable("tool", tool), reporting.by_tool)
+        return await (await self._current()).list_jobs(Listing(tool=_searchable("tool", tool)), reporting.by_tool)
 
     async def failures(self, *, since: float = 0, step: float = 3600) -> list[FailureCount]:
         """Failed attempts by cause, in periods of `step` seconds. Periods without any are left out."""
@@ -93,6 +106,7 @@ class Queries:
         store = self._store
         while self._opened is store:
             news = store.news
+            store.check_not_deposed()
             events = await store.events(after, EVENTS_PER_QUERY)
             if events and 0 < after < events[0].id - 1:
                 raise InputError(
@@ -144,13 +158,22 @@ class Queries:
         return self._store
 
     async def _records(self, names: list[str]) -> list[JobRecord]:
-        found = await self._store.jobs_named([name for name in names if _is_text(name)])
-        for name in names:
-            if name not in found:
-                raise UnknownJob(name)
-        records = [record_of(found[name]) for name in names]
+        records = []
+        for some in portions(names, NAMES_PER_QUERY):
+            found = await self._store.jobs_named(list(filter(is_storable, some)))
+            for name in some:
+                if name not in found:
+                    raise UnknownJob(name)
+                records.append(record_of(found[name]))
         await self._store.flush()
         return records
+
+    async def _check_known(self, names: list[str]) -> None:
+        for some in portions(names, NAMES_PER_QUERY):
+            states = await (await self._current()).states_of(some)
+            for name in some:
+                if name not in states:
+                    raise UnknownJob(name)
 
 
 def as_list(names: str | Iterable[str]) -> list[str]:
@@ -168,7 +191,3 @@ def _states(state: str | Iterable[str] | None) -> list[str] | None:
 def _searchable(key: str, text: str | None) -> str | None:
     with under(key):
         return text and fields.text(text)[: fields.MAX_NAME + 1]
-
-
-def _is_text(name: str) -> bool:
-    return "\0" not in name and (name.isascii() or name.encode(errors="ignore").decode() == name)

@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, suppress
+from functools import partial
 from typing import Any, Self
 
 from asyncrunner.api.queries import Queries, as_list
@@ -14,16 +15,15 @@ from asyncrunner.config.database import database_from_environment
 from asyncrunner.config.jobs import check_jobs, read_resources
 from asyncrunner.config.jobs_file import CheckedFile
 from asyncrunner.config.routing import Routing
+from asyncrunner.engine import adopted
 from asyncrunner.engine.engine import Engine
-from asyncrunner.engine.ownership import describe
+from asyncrunner.engine.ownership import Ownership, SharedOwnership
 from asyncrunner.engine.threads import in_a_daemon
 from asyncrunner.model.errors import AsyncrunnerError, InputError, located, of_one_job, under
 from asyncrunner.model.handler import DEFAULT_HANDLER
-from asyncrunner.model.records import JobRecord
+from asyncrunner.model.records import JobRecord, record_of
 from asyncrunner.model.spec import Job
 from asyncrunner.model.state import LIVE_STATES, State
-from asyncrunner.store.folder import Folder
-from asyncrunner.store.shared import SharedStore
 from asyncrunner.store.store import Request, Store
 
 _CHECKED_ON_THE_LOOP = 200  # jobs; more go to a thread
@@ -48,10 +48,10 @@ class Runner(Queries):
         handler: str | None = None,
     ) -> None:
         super().__init__(state)
-        self._routing = routing_of(config)
+        self._first_routing = routing_of(config)
         self._resume = resume
         self._usual_database = database_from_environment()
-        self._database = self._routing.database or self._usual_database
+        self._database = self._first_routing.database or self._usual_database
         with under("handler"):
             self._handler = DEFAULT_HANDLER if handler is None else fields.name(handler)
             if len(self._handler) > MAX_HANDLER:
@@ -64,24 +64,19 @@ class Runner(Queries):
 
     async def __aenter__(self) -> Self:
         if self._database:
-            me = describe(self._handler, Folder(self._state).path, self._routing)
-            store: Store = SharedStore(self._state, self._database, me)
+            ownership: Ownership = SharedOwnership(
+                self._handler, self._state, self._database, self._first_routing, self._clock
+            )
         else:
-            store = Store(self._state)
-        await store.open(as_runner=True)
-        engine = Engine(store, self._routing, resume=self._resume)
-        try:
-            await engine.start()
-        except BaseException:
-            await _shut_down(engine, store, drain=False)
-            raise
-        self._opened, self._started = store, engine
+            ownership = Ownership(Store(self._state, None, self._clock))
+        self._started = await Engine.start(ownership, self._first_routing, self._clock, resume=self._resume)
+        self._opened = ownership.store
         return self
 
     async def __aexit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        engine, store = self._engine, self._store
+        engine, self._first_routing = self._engine, self._routing
         self._opened = self._started = None
-        await _shut_down(engine, store, drain=error_type is None)
+        await engine.stop(drain=error_type is None)
 
     async def submit(self, job: Job, *, again: bool = False) -> JobRecord:
         """As `submit_many`."""
@@ -100,47 +95,47 @@ class Runner(Queries):
         with under("origin"):
             if origin is not None and not os.path.isabs(origin := fields.text(origin)):
                 raise InputError(f"{origin!r} is not an absolute path; start it with /")
+        records: list[JobRecord] = []
         with located(jobs):
-            listed, store = list(jobs), self._store
-            others = store.roster.live + store.roster.absent if isinstance(store, SharedStore) else None
-            if len(listed) <= _CHECKED_ON_THE_LOOP:
-                specs = check_jobs(listed, self._routing, others)
-            else:
-                specs = await asyncio.to_thread(check_jobs, listed, self._routing, others)
-            return await engine.desk.submit(specs, origin, again=again)
+            listed, check = list(jobs), partial(check_jobs, routing=self._routing, others=engine.ownership.others)
+            specs = check(listed) if len(listed) <= _CHECKED_ON_THE_LOOP else await asyncio.to_thread(check, listed)
+            await engine.requests.submit(specs, origin, again, lambda job: records.append(record_of(job)))
+        return records
 
     async def submit_file(
         self, path: str | os.PathLike[str], *, again: bool = False, **defaults: Any
     ) -> dict[str, State]:
         """As `submit_many(load_jobs(path, **defaults))`, in little memory. Returns each job's state, by its name."""
-        engine, store = self._engine, self._store
-        others = store.roster.live + store.roster.absent if isinstance(store, SharedStore) else None
-        jobs = await asyncio.to_thread(CheckedFile, path, defaults, self._routing, others)
+        engine, states = self._engine, dict[str, State]()
+        jobs = await asyncio.to_thread(CheckedFile, path, defaults, self._routing, engine.ownership.others)
         with jobs.locating():
-            return {job.name: job.state for job in await engine.desk.submit(list(jobs), None, again=again)}
+            await engine.requests.submit(jobs, None, again, lambda job: states.update({job.name: job.state}))
+        return states
 
     async def adopt(self, backend: str, ids: str | int | Iterable[str | int]) -> list[JobRecord]:
         """Watch and diagnose jobs that were submitted by other means, each named `BACKEND-ID`. None is resubmitted.
 
         `backend` is a name in the config, or a type. An array's id stands for its members. Raises UnknownJob.
         """
-        return await self._engine.adopt(*self._routing.backend(backend), ids)
+        engine, (name, settings) = self._engine, self._routing.backend(backend)
+        async with engine.lend(name, settings) as scheduler:
+            found = await adopted.find(name, scheduler, ids, self._clock.now())
+        return await engine.requests.adopt([job for job, _ in found])
 
     async def wait(self, name: str) -> JobRecord:
         """Returns when the job has ended or paused."""
         while True:
-            if self._database and (record := await self.get(name)).state not in LIVE_STATES:
-                return record  # without waiting for the next look at other handlers' jobs
             await self._engine.until_at_rest(name)
-            if (record := await self.get(name)).state not in LIVE_STATES:
+            record = await self.get(name)
+            if record.state not in LIVE_STATES:
                 return record
 
     async def cancel(self, names: str | Iterable[str], *, timeout: float = 60) -> list[JobRecord]:
         """Returns when the jobs are gone, or after `timeout` seconds. The wish is stored and stands either way."""
-        listed = await self._order(Request("cancel", as_list(names)))
+        live = listed = await self._order(Request("cancel", as_list(names)))
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
-                while live := [job.name for job in await self._records(listed) if job.state in LIVE_STATES]:
+                while live := await self._store.still_live(live):
                     await self._engine.until_at_rest(live[-1])
                     await asyncio.sleep(_GATHERING_S * (len(live) > 1))
         return await self._records(listed)
@@ -158,16 +153,20 @@ class Runner(Queries):
         if (routing.database or self._usual_database) != self._database:
             raise InputError("it cannot change while the runner runs; put it back, or restart", "database")
         await self._engine.reload(routing)
-        self._routing = routing
 
     async def metrics(self) -> str:
         """In Prometheus' text format."""
         return await self._engine.metrics()
 
     async def _order(self, request: Request) -> list[str]:
-        await self._records(request.names)
-        await self._engine.desk.order(request)
+        await self._check_known(request.names)
+        await self._engine.requests.order(request)
         return request.names
+
+    @property
+    def _routing(self) -> Routing:
+        """The engine's alone, so that a reload that is cancelled midway cannot leave two."""
+        return self._engine.routing or self._first_routing
 
     @property
     def _engine(self) -> Engine:
@@ -185,10 +184,3 @@ async def _loaded(config: Config | str | os.PathLike[str] | None) -> Routing:
         return await asyncio.wait_for(in_a_daemon(lambda: routing_of(config), "asyncrunner-config"), _LOAD_S)
     except TimeoutError:
         raise InputError(f"it did not load within {_LOAD_S}s; see what its resolvers do when imported") from None
-
-
-async def _shut_down(engine: Engine, store: Store, *, drain: bool) -> None:
-    try:
-        await engine.stop(drain=drain)
-    finally:
-        await store.close()

@@ -10,9 +10,7 @@ from asyncrunner import backends
 from asyncrunner.api.queries import Queries, as_list
 from asyncrunner.backends.base import Backend
 from asyncrunner.config.jobs import read_resources
-from asyncrunner.model.clock import Clock
 from asyncrunner.model.records import JobRecord
-from asyncrunner.model.state import LIVE_STATES
 from asyncrunner.store.folder import Folder, Taken
 from asyncrunner.store.store import Request, Store
 
@@ -26,7 +24,7 @@ class StateFolder(Queries):
         super().__init__(state)
 
     async def __aenter__(self) -> Self:
-        store = Store(self._state, Folder(self._state).database_url())
+        store = Store(self._state, Folder(self._state).database_url(), self._clock)
         await store.open(as_runner=False)
         self._opened = store
         return self
@@ -49,7 +47,7 @@ class StateFolder(Queries):
 
     async def _order(self, order: Request, timeout: float) -> list[JobRecord]:
         """Leave the request for the runner, and stand in for it while there is none."""
-        await self._records(names := order.names)
+        await self._check_known(names := order.names)
         request = await self._store.post(order)
         if self._store.folder.database_url() and not await self.has_runner():
             timeout = 0  # only a handler can serve it
@@ -59,8 +57,8 @@ class StateFolder(Queries):
                 async with asyncio.timeout(timeout):
                     while True:
                         is_standing_in = is_standing_in or await self._stand_in(stack)
-                        if request not in await self._store.requests():
-                            pending = [job.name for job in await self._records(pending) if job.state in LIVE_STATES]
+                        if not await self._store.has_request(request):
+                            pending = await self._store.still_live(pending)
                             if not pending:
                                 break
                         await asyncio.sleep(_POLL_S)
@@ -70,21 +68,20 @@ class StateFolder(Queries):
         if self._store.folder.database_url() or await self.has_runner():
             return False
         from asyncrunner.engine.engine import Engine
+        from asyncrunner.engine.ownership import Ownership
 
-        store = Store(self._state)
         try:
-            await store.open(as_runner=True)
+            engine = await Engine.start(
+                Ownership(Store(self._state, None, self._clock)), None, self._clock, resume=False
+            )
         except Taken:
             return False
-        stack.push_async_callback(store.close)
-        engine = Engine(store, routing=None, resume=False)
         stack.push_async_callback(engine.stop, drain=False)
-        await engine.start()
         return True
 
     @asynccontextmanager
     async def _backend(self, name: str) -> AsyncIterator[Backend]:
-        backend = backends.create((await self._store.backends())[name], self._store.folder.path, Clock())
+        backend = backends.create((await self._store.backends())[name], self._store.folder.path, self._clock)
         try:
             yield backend
         finally:

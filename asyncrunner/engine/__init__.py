@@ -1,1 +1,1 @@
-"""The asyncio shell around the lifecycle: it stores each change, then does what the new step calls for."""
+"""The asyncio shell around the lifecycle: it stores each change, then does what the job's new step calls for."""

@@ -2,170 +2,210 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
+from typing import Self
 
 from asyncrunner import backends
 from asyncrunner.backends.base import Backend
 from asyncrunner.config.routing import Routing
-from asyncrunner.engine import adoption
-from asyncrunner.engine.crew import Crew, check_same_schedulers
-from asyncrunner.engine.mailbox import Mailbox
+from asyncrunner.engine.live_jobs import LiveJobs
 from asyncrunner.engine.metrics import Metrics
-from asyncrunner.engine.ownership import Team, describe
-from asyncrunner.engine.requests import Desk
-from asyncrunner.engine.stages.prune import Pruner
+from asyncrunner.engine.ownership import Ownership
+from asyncrunner.engine.pipeline import Pipeline
+from asyncrunner.engine.requests import Requests
+from asyncrunner.engine.stages.prune import PruneStage
+from asyncrunner.engine.worker import Worker, stop_all
 from asyncrunner.model.clock import Clock
-from asyncrunner.model.errors import StateError
-from asyncrunner.model.records import BackendHealth, JobRecord
-from asyncrunner.model.settings import BackendSettings
-from asyncrunner.model.state import LIVE_STATES
-from asyncrunner.store.roster import BEAT_S
-from asyncrunner.store.shared import SharedStore
+from asyncrunner.model.errors import Deposed, InputError, StateError
+from asyncrunner.model.records import BackendHealth
+from asyncrunner.model.settings import BackendSettings, address_of
+from asyncrunner.model.state import IN_FLIGHT, JobState
 from asyncrunner.store.store import Store
 
 log = logging.getLogger("asyncrunner")
 
 START_AGAIN_S = 2
+MAX_START_AGAIN_S = 300  # after an internal error that keeps coming back
 
 
 class Engine:
-    def __init__(self, store: Store, routing: Routing | None, *, resume: bool) -> None:
-        self._store = store
-        self._shared = store if isinstance(store, SharedStore) else None
-        self._routing = routing
+    """Owns the pipeline, and replaces it after a reload, an internal error or a takeover.
+
+    Each of those starts anew from the store, which is the one way of changing hands that a crash has to get right too.
+    """
+
+    def __init__(self, ownership: Ownership, routing: Routing | None, clock: Clock, resume: bool) -> None:
+        self.store: Store = ownership.store
+        self.ownership = ownership
+        self.routing = routing
+        self._clock = clock
         self._resume = resume
-        self._metrics = Metrics()
-        self._restart: asyncio.Task[None] | None = None
-        self._heartbeat: asyncio.Task[None] | None = None
-        self._is_stopped = False
-        self.desk = Desk(store, Crew(store, routing, self._metrics))
-
-    async def start(self) -> None:
         # A handler cannot leave jobs dormant, since no other would start them.
-        await self._take_up(lambda name: self._resume or self._shared is not None)
-        await Mailbox(self._store, self.desk.serve).turn()
-        if self._shared:
-            self._heartbeat = asyncio.create_task(self._beat(self._shared), name="asyncrunner heartbeat")
+        self._live = LiveJobs(self.store, clock, resume=resume or ownership.is_shared)
+        self._settings: dict[str, BackendSettings] = {}
+        self._metrics = Metrics()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._restart: asyncio.Task[None] | None = None
+        self._is_stopped = False
+        self.requests = Requests(self._live, self.store, ownership, self._settings)
+        self._pipeline = self._new_pipeline()
 
-    async def reload(self, routing: Routing) -> None:
-        """By starting anew from the store, which is the one way of changing hands that a crash has to get right too."""
-        await self._store.check()
-        if self._shared:
-            await self._shared.roster.check(describe(self._shared.handler, self._store.folder.path, routing))
-        await self._until_restarted()
-        check_same_schedulers(self._crew.board.jobs.values(), self._crew.settings, routing.backends)
-        self._restart = asyncio.create_task(self._start_anew(routing, drain=True), name="asyncrunner restart")
-        await asyncio.shield(self._restart)
+    @classmethod
+    async def start(cls, ownership: Ownership, routing: Routing | None, clock: Clock, *, resume: bool) -> Self:
+        await ownership.store.open(as_runner=True)
+        engine = cls(ownership, routing, clock, resume)
+        try:
+            async with engine._live.loading:
+                await engine._take_up()
+            await engine.requests.turn()
+        except BaseException:
+            await engine.stop(drain=False)
+            raise
+        engine._start_pipeline()
+        beats = ownership.keep_alive(engine._live)
+        for work in (engine.requests.run(), engine._recover_from_faults(), engine._yield_to_others(), beats):
+            engine._tasks.add(asyncio.create_task(work, name="asyncrunner engine"))
+        return engine
 
     async def stop(self, *, drain: bool) -> None:
-        self._is_stopped = True
-        if tasks := [task for task in (self._heartbeat, self._restart) if task]:
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
-        await self._crew.halt(drain)
-        await self.desk.close()
+        try:
+            await self._halt(drain)
+        finally:
+            await stop_all(self._tasks)
+            self._wake_all_waiters()
+            await self.store.close()
 
-    async def adopt(self, name: str, settings: BackendSettings, ids: adoption.Ids) -> list[JobRecord]:
-        await self._until_restarted()
-        self._crew.settings.setdefault(name, settings)
-        self._crew.station(name)
-        async with self.lend(name) as backend:
-            found = [job for job, _ in await adoption.find(name, backend, ids)]
-        return await self.desk.adopt(found)
+    async def reload(self, routing: Routing) -> None:
+        await self.store.check()
+        await self.ownership.check(routing)
+        _check_same_schedulers(self._live.jobs.values(), self._settings, routing.backends)
+        await self._start_anew(routing, drain=True)
 
     async def until_at_rest(self, name: str) -> None:
         """Also returns when the engine stops."""
-        while True:
-            await self._until_restarted()
-            crew, team = self._crew, self.desk.team
-            if self._is_stopped:
-                return
-            if name in crew.board.jobs:
-                await crew.board.until_at_rest(name)
-            elif not team or await team.is_at_rest(name):
-                return
+        with self._live.expecting_rest(name) as rested:
+            if not self._is_stopped and (name in self._live.jobs or await self.store.still_live([name])):
+                await rested
 
     @asynccontextmanager
-    async def lend(self, name: str) -> AsyncIterator[Backend]:
+    async def lend(self, name: str, settings: BackendSettings | None = None) -> AsyncIterator[Backend]:
+        """`settings` are for a backend that the config need not have."""
         await self._until_restarted()
-        station = self._crew.station(name) if self._has(name) else None
-        backend = (
-            station.backend
-            if station
-            else backends.create((await self._store.backends())[name], self._store.folder.path, Clock())
-        )
+        if settings:
+            self._settings.setdefault(name, settings)
+        stages = self._pipeline.stages_of(name) if settings or self._has(name) else None
+        if stages:
+            backend = stages.backend
+        else:
+            backend = backends.create((await self.store.backends())[name], self.store.folder.path, self._clock)
         try:
             yield backend
         finally:
-            if not station or self._crew.stations.get(name) is not station:  # it may have connected since it was closed
+            if not stages or self._pipeline.by_backend.get(name) is not stages:  # it may have connected anew
                 await backend.close()
 
     async def metrics(self) -> str:
         counts = {}
         with suppress(StateError):
-            counts = await self._store.counts(None)
-        names = {*self._crew.stations, *(self._routing.backends if self._routing else ())}
-        return self._metrics.render(counts, {name: self._crew.is_answering(name) for name in sorted(names)})
-
-    @property
-    def _crew(self) -> Crew:
-        return self.desk.crew
+            counts = await self.store.counts(None)
+        names = {*self._pipeline.by_backend, *(self.routing.backends if self.routing else ())}
+        return self._metrics.render(counts, {name: self._pipeline.is_answering(name) for name in sorted(names)})
 
     def _has(self, backend: str) -> bool:
-        """The store also remembers other handlers' backends."""
-        if self._shared:
-            return backend in self._crew.stations or backend in self._shared.roster.me.backends
-        return backend in self._crew.settings
+        is_ours = backend in self._settings and self.ownership.may_use(backend)
+        return not self._is_stopped and (is_ours or backend in self._pipeline.by_backend)
 
-    async def _take_up(self, is_wanted: Callable[[str], bool]) -> None:
-        crew, store, routing, admission = self._crew, self._store, self._routing, self.desk.admission
+    # Starting
+
+    def _new_pipeline(self) -> Pipeline:
+        return Pipeline(self._live, self.store, self.ownership, self.routing, self._settings, self._metrics)
+
+    async def _take_up(self) -> None:
+        store, pipeline, configured = self.store, self._pipeline, self.routing.backends if self.routing else {}
         stored = await store.backends()
-        jobs = await self._shared.own_jobs() if self._shared else await store.jobs(LIVE_STATES)
-        crew.settings = stored | (routing.backends if routing else {})
-        check_same_schedulers(jobs, stored, crew.settings)
-        if routing:
-            await self._reset_health(routing)
-        await crew.learner.load()
-        self.desk.team = team = Team(self._shared, crew, admission) if self._shared else None
-        await (team or crew).take_on(jobs)
-        await crew.board.pace.each([job for job in jobs if is_wanted(job.name)], crew.awaken)
-        crew.dormant = set(crew.dormant)  # a set does not shrink
-        crew.begin()
-        for worker in filter(None, (team, Mailbox(store, self.desk.serve))):
-            crew.start(worker)
-        if routing and routing.retention and self._resume:  # or a run would forget jobs that it has yet to sum up
-            crew.start(
-                Pruner(routing.retention, store, admission, lambda b: crew.station(b).backend if self._has(b) else None)
-            )
+        in_flight = await pipeline.read(await store.ids_in_flight())
+        _check_same_schedulers(in_flight, stored, configured)
+        self._settings |= stored | configured
+        if self.routing:
+            await self._reset_health({*configured, *filter(None, (job.flying_on for job in in_flight))})
+        await pipeline.size.load()
+        if self._live.has_any_awake:
+            pipeline.resume.take(self._live.awake_among(await store.ids_waiting()))
+        await pipeline.take_on(in_flight)
 
-    async def _reset_health(self, routing: Routing) -> None:
+    def _start_pipeline(self) -> None:
+        more: list[Worker] = self.ownership.workers(self._live, self._take_on)
+        if self.routing and self.routing.retention and self._resume:  # or a run would forget jobs before its summary
+            more.append(PruneStage(self.routing.retention, self._live, self.store, self._backend_to_prune))
+        self._pipeline.start(*more)
+
+    async def _take_on(self, ids: Sequence[int]) -> None:
+        """Another handler's jobs, perhaps on a backend that it has added."""
+        self._settings |= await self.store.backends() | self._settings
+        await self._pipeline.take_on(await self._pipeline.read(ids))
+
+    def _backend_to_prune(self, name: str) -> Backend | None:
+        return self._pipeline.stages_of(name).backend if self._has(name) else None
+
+    async def _reset_health(self, names: set[str]) -> None:
         """An outage that lasts is found again. One of a backend that is idle or gone would be shown for ever."""
-        for health in await self._store.health():
-            self._store.forget_health(health.name)
-        for name in routing.backends:
-            self._store.save_health(BackendHealth(name=name))
+        for health in await self.store.health():
+            if health.name not in names:
+                self.store.forget_health(health.name)
+        for name in names:
+            self.store.save_health(BackendHealth(name=name))
 
-    async def _start_anew(self, routing: Routing, drain: bool) -> None:
-        async with self.desk.admission:
-            crew = self._crew
-            await crew.halt(drain)
-            try:
-                check_same_schedulers(crew.board.jobs.values(), crew.settings, routing.backends)
-                self._routing = routing
-            finally:  # with the old routing, if a job has taken off since the new one was checked
-                while not await self._has_taken_up(lambda name: name not in crew.dormant):
-                    await self._crew.halt(drain=False)
-                    await asyncio.sleep(START_AGAIN_S)
+    # Starting anew
 
-    async def _has_taken_up(self, is_wanted: Callable[[str], bool]) -> bool:
+    async def _recover_from_faults(self) -> None:
+        pause, last = START_AGAIN_S, -float("inf")
+        while await self._live.has_fault.wait():
+            has_come_back = self._clock.monotonic() - last < MAX_START_AGAIN_S
+            pause = min(2 * pause, MAX_START_AGAIN_S) if has_come_back else START_AGAIN_S
+            await asyncio.sleep(pause)  # the other jobs go on meanwhile
+            self._live.has_fault.clear()
+            await self._start_anew(None, drain=False)
+            last = self._clock.monotonic()
+
+    async def _yield_to_others(self) -> None:
+        """A handler that was taken for dead comes back empty. The one runner of a SQLite file cannot."""
+        if not self.ownership.is_shared:
+            await self._give_up(await self._live.depositions.get())
+            return
+        while await self._live.depositions.get():
+            await self._until_restarted()
+            if self.ownership.is_deposed:
+                await self._start_anew(None, drain=False)
+
+    async def _start_anew(self, routing: Routing | None, drain: bool) -> None:
+        """A caller that is cancelled does not cut it short."""
+
+        async def restart() -> None:
+            async with self._live.loading:
+                await self._pipeline.halt(drain)
+                try:
+                    if routing:
+                        _check_same_schedulers(self._live.jobs.values(), self._settings, routing.backends)
+                        self.routing = routing
+                finally:  # with the old routing, if a job has taken off since the new one was checked
+                    while not await self._has_taken_up():
+                        await self._pipeline.halt(drain=False)
+                        await asyncio.sleep(START_AGAIN_S)
+                    self._start_pipeline()
+
+        await self._until_restarted()
+        if not self._is_stopped:
+            self._restart = asyncio.create_task(restart(), name="asyncrunner restart")
+            await asyncio.shield(self._restart)
+
+    async def _has_taken_up(self) -> bool:
         try:
-            if (shared := self._shared) and self._routing:
-                await shared.renew(describe(shared.handler, shared.folder.path, self._routing))
-            await self._store.flush()
-            self.desk.crew = Crew(self._store, self._routing, self._metrics)
-            await self._take_up(is_wanted)
+            await self.ownership.renew(self.routing)
+            await self.store.flush()
+            self._pipeline = self._new_pipeline()
+            await self._live.clear()
+            await self._take_up()
         except Exception as error:
             log.error("cannot take up the jobs again yet: %s", error, exc_info=not isinstance(error, StateError))
             return False
@@ -175,19 +215,42 @@ class Engine:
         while self._restart and not self._restart.done():
             await asyncio.wait([self._restart])
 
-    async def _beat(self, store: SharedStore) -> None:
-        """Apart from the crew, so that a long reload is not taken for death."""
-        problem = None
-        while True:
-            await asyncio.sleep(BEAT_S)
-            try:
-                await store.roster.beat()
-            except StateError as error:
-                if problem is None:
-                    log.warning("%s", problem := error)
-            else:
-                if problem:
-                    log.warning("handler %s is at work again", store.handler)
-                problem = None
-            if store.roster.is_deposed and self._routing and not (self._restart and not self._restart.done()):
-                self._restart = asyncio.create_task(self._start_anew(self._routing, False), name="asyncrunner restart")
+    # Stopping
+
+    async def _give_up(self, why: Deposed) -> None:
+        await self.store.abandon(why)
+        await self._halt(drain=False)
+        ids = [job.attempt.external_id for job in self._live.jobs.values() if job.step in IN_FLIGHT]
+        log.error("%s. This runner stops. Its jobs in flight: %s", why, " ".join(filter(None, ids)) or "none")
+        self._wake_all_waiters()
+
+    async def _halt(self, drain: bool) -> None:
+        is_running = not self._is_stopped and not (self._restart and not self._restart.done())
+        self._is_stopped = True
+        try:
+            await stop_all({self._restart} if self._restart else set())
+            await self.requests.close()
+        finally:
+            await self._pipeline.halt(drain and is_running)
+
+    def _wake_all_waiters(self) -> None:
+        for name in list(self._live.awaited):
+            self._live.wake_waiters(name)
+
+
+def _check_same_schedulers(
+    jobs: Iterable[JobState], old: dict[str, BackendSettings], new: dict[str, BackendSettings]
+) -> None:
+    """Another scheduler would not know the jobs in flight, so they would seem lost while they run."""
+    problems = {}
+    for name in old.keys() & new.keys():
+        if type(old[name]) is not type(new[name]):
+            problems[name] = f"as type {old[name].__struct_config__.tag}"
+        elif address_of(old[name]) != address_of(new[name]):
+            problems[name] = address_of(old[name])
+    for job in jobs if problems else ():
+        if job.step in IN_FLIGHT and (name := job.attempt.placement.destination.backend) in problems:
+            raise InputError(
+                f"the backend {name!r} has jobs in flight {problems[name]}; "
+                "give the new backend another name, or cancel those jobs first"
+            )

@@ -8,12 +8,21 @@ from functools import lru_cache
 
 from asyncrunner.backends.base import Site
 from asyncrunner.model.placement import digest
-from asyncrunner.model.state import STDOUT, Files, JobState
+from asyncrunner.model.resources import Resources
+from asyncrunner.model.state import STDOUT, Batch, Files, JobState
 
 
-def new_batch_key() -> str:
+def new_batch_key(now: float) -> str:
     """Random, because runners with different states share a queue. The date is for whoever cleans the workdir."""
-    return f"{time.strftime('%Y%m%d')}-{secrets.token_hex(6)}"
+    return f"{time.strftime('%Y%m%d', time.localtime(now))}-{secrets.token_hex(6)}"
+
+
+def new_batch(first: JobState, request: Resources, workdir: str, now: float) -> Batch:
+    """For jobs like this one. It has no member yet."""
+    key, placement = new_batch_key(now), first.plan.placement
+    assert placement
+    backend = placement.destination.backend
+    return Batch(key=key, backend=backend, size=0, folder=f"{workdir}/{key}", placement=placement, request=request)
 
 
 def files_for(job: JobState, site: Site, folder: str) -> Files:

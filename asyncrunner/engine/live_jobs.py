@@ -1,24 +1,45 @@
-"""The jobs that are not at rest, and the one place where a change to any job is made, saved and announced."""
+"""The live jobs that are in memory, and the one place where a change to any job is made, saved and announced."""
 
 import asyncio
-import time
-from collections import Counter
-from collections.abc import Callable
-from typing import ParamSpec, Protocol
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 from msgspec import Struct
 
 from asyncrunner.engine.pace import Pace
+from asyncrunner.model.clock import Clock
+from asyncrunner.model.errors import Deposed
+from asyncrunner.model.history import History
 from asyncrunner.model.outcome import Cause
-from asyncrunner.model.state import IN_FLIGHT, JobState, Plan, Step
+from asyncrunner.model.state import IN_FLIGHT, LIVE_STATES, JobState, Plan, Step
 from asyncrunner.policy.lifecycle import Transition
 
+if TYPE_CHECKING:
+    from asyncrunner.store.store import Store
+
+log = logging.getLogger("asyncrunner")
+
 P = ParamSpec("P")
+T = TypeVar("T")
+
+_GOES_WITH_ITS_BATCH = frozenset({Step.SUBMIT, Step.WATCH})  # which one stage gives straight to the next
+_IDS_PER_WORD = 256
 
 
-class Journal(Protocol):
-    def save_job(self, job: JobState) -> None: ...
-    def add_event(self, job: JobState, time: float, attempt: int, cause: Cause | None) -> None: ...
+class NoJournal:
+    """In place of the store, for jobs that are only reasoned about."""
+
+    def add_job(self, job: JobState) -> None:
+        pass
+
+    def save_status(self, job: JobState) -> None:
+        pass
+
+    def add_event(self, job: JobState, time: float, attempt: int, cause: Cause | None) -> None:
+        pass
 
 
 class Ticket(Struct, gc=False):
@@ -37,86 +58,173 @@ class Ticket(Struct, gc=False):
         return self.job.plan is self.plan and self.job.step is self.step
 
 
-class Board:
-    def __init__(
-        self, store: Journal, on_step: Callable[[JobState], None], on_free_slot: Callable[[str], None]
-    ) -> None:
-        self._store = store
-        self._on_step = on_step
-        self._on_free_slot = on_free_slot
-        self._waiters: dict[str, list[asyncio.Future[None]]] = {}
-        self.jobs: dict[str, JobState] = {}
-        self.pace = Pace()
-        # These hear of a job whose attempt has ended (True), or which has come to rest without that.
-        self.on_end: list[Callable[[JobState, bool], None]] = []
-        self.in_flight: Counter[str] = Counter()  # by backend
+class News(Struct):
+    """What has happened to jobs since the pipeline last looked."""
 
-    def restore(self, job: JobState) -> None:
+    moved: dict[str, JobState] = {}  # to a step for which a stage must take them
+    diagnosed: list[JobState] = []
+    rested: list[JobState] = []
+    awakened: list[JobState] = []  # an earlier runner's, which this one now sees through
+    retried: list[JobState] = []
+    withdrawn: list[JobState] = []  # no longer at work here for the tool that they had
+    histories: dict[str, History] = {}  # that other handlers have changed
+    with_free_slots: set[str] = set()  # backends
+
+
+class LiveJobs:
+    """It calls no stage. It notes the news, which the pipeline's loop hands on."""
+
+    def __init__(self, journal: "Store | NoJournal", clock: Clock, *, resume: bool = True) -> None:
+        self._journal = journal
+        self._waiters: dict[str, list[asyncio.Future[None]]] = {}
+        self._news = News()
+        # Without `resume`, a bit for the id of each job that was submitted to this runner.
+        self._awake: dict[int, int] | None = None if resume else defaultdict(int)
+        self.clock = clock
+        self.pace = Pace()
+        self.jobs: dict[str, JobState] = {}  # those in flight, and the waiting ones that are not left in the store
+        self.in_flight: Counter[str] = Counter()  # by backend
+        self.has_news = asyncio.Event()
+        self.has_fault = asyncio.Event()
+        self.depositions: asyncio.Queue[Deposed] = asyncio.Queue()
+        # Only its holder may bring jobs from the store into memory, so that no job is ever there twice.
+        self.loading = asyncio.Lock()
+
+    @property
+    def news(self) -> News:
+        """Add to it, and it will be handed on."""
+        self.has_news.set()
+        return self._news
+
+    def take_news(self) -> News:
+        news, self._news = self._news, News()
+        self.has_news.clear()
+        return news
+
+    # Coming and going
+
+    def add(self, job: JobState) -> None:
+        self.jobs[job.name] = self.news.moved[job.name] = job
+        self._journal.add_job(job)
+        self._journal.add_event(job, job.submitted_at, 0, None)
+        self.mark_awake(job)
+
+    def restore(self, job: JobState) -> bool:
+        """False if it is here already."""
+        if job.name in self.jobs:
+            return False
         self.jobs[job.name] = job
         if backend := job.flying_on:
             self.in_flight[backend] += 1
+        return True
 
-    def add(self, job: JobState) -> None:
+    def awaken(self, job: JobState) -> None:
+        self.mark_awake(job)
         self.jobs[job.name] = job
-        self._store.save_job(job)
-        self._store.add_event(job, job.submitted_at, 0, None)
-        self._on_step(job)
+        self.news.awakened.append(job)
 
-    def drop(self, job: JobState) -> None:
-        """A waiting job that is another handler's from now on."""
-        del self.jobs[job.name]
-        self._wake_waiters(job.name)
+    def leave_in_store(self, job: JobState) -> None:
+        """A waiting job. From now on this copy of it counts for nothing."""
+        if self.jobs.get(job.name) is job:
+            del self.jobs[job.name]
+
+    async def clear(self) -> None:
+        self.take_news()
+        self.in_flight.clear()
+        async for names in self.pace.slices(list(self.jobs)):  # freeing them all at once would block the loop
+            for name in names:
+                del self.jobs[name]
+
+    def is_dormant(self, job_id: int) -> bool:
+        """Left by an earlier runner, and to get no new attempt until it is submitted again."""
+        return self._awake is not None and not self._awake[job_id // _IDS_PER_WORD] >> job_id % _IDS_PER_WORD & 1
+
+    @property
+    def has_any_awake(self) -> bool:
+        return self._awake is None or any(self._awake.values())
+
+    def awake_among(self, ids: Sequence[int]) -> Sequence[int]:
+        return ids if self._awake is None else [each for each in ids if not self.is_dormant(each)]
+
+    def mark_awake(self, job: JobState) -> None:
+        if self._awake is not None:
+            self._awake[job.id // _IDS_PER_WORD] |= 1 << job.id % _IDS_PER_WORD
+
+    # Changing
 
     def apply(self, job: JobState, transition: Transition[P], *args: P.args, **kwargs: P.kwargs) -> None:
         """This runs several times in each job's life, so it asks as little as it can."""
-        now, state, step, plan, attempts = time.time(), job.state, job.step, job.plan, job.attempts
-        count, was_open = len(attempts), step in IN_FLIGHT
-        backend = attempts[-1].placement.destination.backend if was_open and not job.adopted else None
+        now, state, step, plan = self.clock.now(), job.state, job.step, job.plan
+        was_in_flight = step in IN_FLIGHT
+        ended_before = len(job.attempts) - was_in_flight
         transition(job, now, *args, **kwargs)
-        self._store.save_job(job)
-        has_moved = job.step is not step or job.plan is not plan
-        diagnosis = attempts[-1].diagnosis if has_moved and len(attempts) > count - was_open else None
+        self._journal.save_status(job)
+        new_step, attempts = job.step, job.attempts
+        has_moved = new_step is not step or job.plan is not plan
+        diagnosis = attempts[-1].diagnosis if has_moved and len(attempts) > ended_before else None
         if diagnosis:
-            self._store.add_event(job, now, len(attempts), diagnosis.cause)
+            self._journal.add_event(job, min(now, attempts[-1].ended_at or now), len(attempts), diagnosis.cause)
+            self.news.diagnosed.append(job)
         elif job.state != state:
-            self._store.add_event(job, now, len(attempts), None)
-        if not has_moved:
-            return
-        if (job.step in IN_FLIGHT) != was_open:
-            self._move_slot(backend, job.flying_on)
-        if is_at_rest := job.step is Step.REST:
+            self._journal.add_event(job, now, len(attempts), None)
+        if (new_step in IN_FLIGHT) != was_in_flight and not job.adopted:
+            self._count_slot(plan, -1 if was_in_flight else 1)
+        if new_step in _GOES_WITH_ITS_BATCH:
+            if job.cancelling:
+                self.news.moved[job.name] = job
+        elif has_moved and job.state not in LIVE_STATES:
             self.jobs.pop(job.name, None)
-            self._wake_waiters(job.name)
-        else:
-            self.jobs[job.name] = job
-            self._on_step(job)
-        if diagnosis or is_at_rest:
-            for listener in self.on_end:
-                listener(job, diagnosis is not None)
+            self.news.rested.append(job)
+            self.wake_waiters(job.name)
+        elif has_moved:
+            self.jobs[job.name] = self.news.moved[job.name] = job
 
-    async def until_at_rest(self, name: str) -> None:
-        """Also returns when the board is closed."""
-        if name in self.jobs:
-            waiter = asyncio.get_running_loop().create_future()
-            waiters = self._waiters.setdefault(name, [])
-            waiters.append(waiter)
+    def for_each(self, items: Iterable[T], work: Callable[[T], object]) -> None:
+        """A fault of ours with one job keeps no other from its turn."""
+        for item in items:
             try:
-                await waiter
-            finally:
-                waiters.remove(waiter)
+                work(item)
+            except Exception as error:
+                self.report_fault(error)
 
-    def close(self) -> None:
-        for name in list(self._waiters):
-            self._wake_waiters(name)
+    async def in_slices(self, items: Sequence[T], work: Callable[[T], object]) -> None:
+        """As `for_each`, letting the event loop run between slices."""
+        with self.pace.burst():
+            async for some in self.pace.slices(items):
+                self.for_each(some, work)
 
-    def _wake_waiters(self, name: str) -> None:
+    def report_fault(self, error: Exception) -> None:
+        """What is in memory can no longer be trusted, so the engine will start anew from the store."""
+        level = logging.DEBUG if self.has_fault.is_set() else logging.ERROR  # one fault may hit thousands of jobs
+        log.log(level, "internal error; the jobs are safe, and will be taken up again from the store", exc_info=error)
+        self.has_fault.set()
+
+    def _count_slot(self, plan: Plan, change: int) -> None:
+        assert plan.placement
+        backend = plan.placement.destination.backend
+        self.in_flight[backend] += change
+        if change < 0:
+            self.news.with_free_slots.add(backend)
+
+    # Waiting
+
+    @property
+    def awaited(self) -> Iterable[str]:
+        return self._waiters
+
+    @contextmanager
+    def expecting_rest(self, name: str) -> Iterator[asyncio.Future[None]]:
+        waiter = asyncio.get_running_loop().create_future()
+        waiters = self._waiters.setdefault(name, [])
+        waiters.append(waiter)
+        try:
+            yield waiter
+        finally:
+            waiters.remove(waiter)
+            if not waiters and self._waiters.get(name) is waiters:
+                del self._waiters[name]
+
+    def wake_waiters(self, name: str) -> None:
         for waiter in self._waiters.pop(name, ()):
             if not waiter.done():
                 waiter.set_result(None)
-
-    def _move_slot(self, old: str | None, new: str | None) -> None:
-        if new:
-            self.in_flight[new] += 1
-        if old:
-            self.in_flight[old] -= 1
-            self._on_free_slot(old)

@@ -1,7 +1,7 @@
 """What a runner has done since it started, for Prometheus. Labels are states, causes and names from the config."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
@@ -12,6 +12,8 @@ _LATENCIES = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 90)
 
 
 class Metrics:
+    """They last across reloads."""
+
     def __init__(self) -> None:
         self._registry = ours = CollectorRegistry()
         self._ended: dict[tuple[str, str], int] = defaultdict(int)  # since the last look: a Counter is slow
@@ -42,9 +44,11 @@ class Metrics:
     def call_listener(self, backend: str, purpose: str) -> Callable[[float], None]:
         return self._calls.labels(backend, purpose).observe
 
-    def note_end(self, job: JobState, has_new_result: bool) -> None:
-        if has_new_result and (diagnosis := job.attempt.diagnosis):
-            self._ended[job.attempt.placement.destination.backend, diagnosis.cause or "none"] += 1
+    def note_ends(self, diagnosed: Iterable[JobState]) -> None:
+        for job in diagnosed:
+            attempt = job.attempts[-1]
+            if attempt.diagnosis:
+                self._ended[attempt.placement.destination.backend, attempt.diagnosis.cause or "none"] += 1
 
     def note_answer(self, destination: str, askers: int) -> None:
         self._asked.labels(destination).inc()

@@ -1,98 +1,173 @@
-"""A handler among others: passes jobs on, picks up those passed to it, and takes over orphans.
+"""Which jobs are this runner's: all of them on SQLite, and a share of them as one of several handlers.
 
-A claim is given up only here, under the admission lock. So whoever holds that lock can count on keeping theirs.
+A handler gives up a claim only while it holds `live.loading`. So whoever holds that lock can count on keeping theirs.
 """
 
 import asyncio
 import itertools
 import logging
+import os
 import random
 import socket
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Awaitable, Callable, Collection, Sequence
 
 from asyncrunner.config.routing import Routing
-from asyncrunner.engine.crew import Crew
-from asyncrunner.engine.live_jobs import Ticket
+from asyncrunner.engine.live_jobs import LiveJobs, Ticket
 from asyncrunner.engine.worker import Worker
+from asyncrunner.model.clock import Clock
+from asyncrunner.model.errors import Deposed, StateError
 from asyncrunner.model.handler import Handler
-from asyncrunner.model.state import IN_FLIGHT, JobState, Step
+from asyncrunner.model.state import JobState, Step
 from asyncrunner.policy import lifecycle, sharing
+from asyncrunner.store.folder import Folder
+from asyncrunner.store.roster import BEAT_S
 from asyncrunner.store.shared import SharedStore
+from asyncrunner.store.store import Store
 
 log = logging.getLogger("asyncrunner")
 
 LOOK_S = 0.25
 
-
-def describe(name: str, folder: Path, routing: Routing) -> Handler:
-    types = {backend: str(settings.__struct_config__.tag) for backend, settings in routing.backends.items()}
-    return Handler(
-        name=name, host=socket.gethostname(), folder=str(folder), backends=types, destinations=routing.targets
-    )
+TakeOn = Callable[[Sequence[int]], Awaitable[None]]  # jobs, by their ids
 
 
-class Team(Worker):
-    def __init__(self, store: SharedStore, crew: Crew, admission: asyncio.Lock) -> None:
-        super().__init__()
-        self._store = store
-        self._roster = store.roster
-        self._crew = crew
-        self._board = crew.board
-        self._admission = admission
+class Ownership:
+    """That of the one runner of a SQLite file, which has nobody to ask."""
+
+    is_shared = False
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    @property
+    def others(self) -> list[Handler] | None:
+        """All handlers, whose destinations a job may name too."""
+        return None
+
+    @property
+    def is_deposed(self) -> bool:
+        return False
+
+    def may_use(self, backend: str) -> bool:
+        """Of the backends that the store remembers."""
+        return True
+
+    async def claim(self, names: Collection[str]) -> set[str] | None:
+        """The right to add or change these jobs. Returns those that live elsewhere, or None for "ask again"."""
+        return set()
+
+    def welcome(self, job: JobState) -> None:
+        """A job is about to come to life here."""
+
+    def picked_up(self, job: JobState, live: LiveJobs) -> None:
+        """A live job has been read from the store."""
+
+    def keep(self, waiting: list[JobState], live: LiveJobs) -> list[JobState]:
+        """Those that are to go on here."""
+        return waiting
+
+    def note_rested(self, jobs: Sequence[JobState]) -> None:
+        """They need no claim any more."""
+
+    def workers(self, live: LiveJobs, take_on: TakeOn) -> list[Worker]:
+        """To run beside a pipeline."""
+        return []
+
+    async def keep_alive(self, live: LiveJobs) -> None:
+        """Runs for as long as the engine does, so that a long reload is not taken for death."""
+
+    async def check(self, routing: Routing) -> None:
+        """Raises StateError for a config that is at odds with the other handlers'."""
+
+    async def renew(self, routing: Routing | None) -> None:
+        """Before starting anew from the store."""
+
+
+class SharedOwnership(Ownership):
+    """That of a handler: it deals new jobs out, picks up those passed to it, and takes over orphans."""
+
+    is_shared = True
+    store: SharedStore
+
+    def __init__(self, name: str, state: str | os.PathLike[str], url: str, routing: Routing, clock: Clock) -> None:
+        self._name, self._folder = name, Folder(state).path
+        super().__init__(SharedStore(state, url, self._describe(routing), clock))
+        self._roster = self.store.roster
         self._turns = itertools.count(random.randrange(1000))
+        self._forget()
+
+    def _forget(self) -> None:
         self._undealt: set[str] = set()
         self._leaving: list[tuple[Ticket, Handler]] = []
         self._stranded: list[Ticket] = []  # waiting for a handler that is absent
         self._stranded_among = self._roster.live, self._roster.absent
         self._spare_claims: set[str] = set()  # perhaps
         self._unfit: set[str] = set()  # orphans that we cannot take
-        self._awaited: set[str] = set()
-        self._next_answer: asyncio.Future[set[str]] | None = None
-        crew.is_leaving = self._is_leaving
-        crew.board.on_end.append(lambda job, _: self._spare_claims.add(job.name))
 
-    async def claim(self, names: set[str]) -> tuple[dict[str, JobState], set[str]] | None:
-        """As the store's, under the admission lock."""
-        self._spare_claims |= names
-        return await self._store.claim(names) if names else ({}, set())
+    def _describe(self, routing: Routing) -> Handler:
+        types = {backend: str(settings.__struct_config__.tag) for backend, settings in routing.backends.items()}
+        host, folder = socket.gethostname(), str(self._folder)
+        return Handler(name=self._name, host=host, folder=folder, backends=types, destinations=routing.targets)
+
+    @property
+    def others(self) -> list[Handler]:
+        return self._roster.live + self._roster.absent
+
+    @property
+    def is_deposed(self) -> bool:
+        return self._roster.is_deposed
+
+    def may_use(self, backend: str) -> bool:
+        return backend in self._roster.me.backends
+
+    async def claim(self, names: Collection[str]) -> set[str] | None:
+        self._spare_claims.update(names)
+        return await self.store.claim(names) if names else set()
 
     def welcome(self, job: JobState) -> None:
-        """A job that is about to come to life here."""
-        job.handler = self._store.handler
+        job.handler = self._name
         self._undealt.add(job.name)
 
-    async def take_on(self, jobs: Sequence[JobState]) -> None:
-        await self._crew.take_on(jobs)
-        for job in jobs:
-            self._store.picked_up(job)
-            if job.handler != self._store.handler:
-                self._board.apply(job, lifecycle.given_to, self._store.handler)
+    def picked_up(self, job: JobState, live: LiveJobs) -> None:
+        self.store.picked_up(job)
+        if job.handler != self._name:
+            live.apply(job, lifecycle.given_to, self._name)
 
-    async def is_at_rest(self, name: str) -> bool:
-        """For a job that is not ours. It answers at the next look, with one query for all who ask."""
-        self._awaited.add(name)
-        self._next_answer = self._next_answer or asyncio.get_running_loop().create_future()
-        answer = self._next_answer
-        await asyncio.wait([answer], timeout=4 * LOOK_S)
-        return answer.done() and name in answer.result()
+    def keep(self, waiting: list[JobState], live: LiveJobs) -> list[JobState]:
+        return [job for job in waiting if self._stays(job, live)]
 
-    async def turn(self) -> float:
-        async with self._admission:
-            self._pass_on()
-            await self._take_over()
-            jobs = [job for job in await self._store.own_jobs(only_new=True) if job.name not in self._board.jobs]
-            if jobs:
-                await self.take_on(jobs)
-            for job in jobs:
-                self._crew.awaken(job, reroute=False)
-        self._crew.learner.refresh(await self._store.changed_histories())
-        if answer := self._next_answer:
-            names, self._awaited, self._next_answer = self._awaited, set(), None
-            answer.set_result(names - await self._store.still_live(names))
-        return LOOK_S
+    def note_rested(self, jobs: Sequence[JobState]) -> None:
+        self._spare_claims.update(job.name for job in jobs)
 
-    def _is_leaving(self, job: JobState) -> bool:
+    def workers(self, live: LiveJobs, take_on: TakeOn) -> list[Worker]:
+        return [_Exchange(live, self, take_on)]
+
+    async def keep_alive(self, live: LiveJobs) -> None:
+        has_problem = False
+        while True:
+            await asyncio.sleep(BEAT_S)
+            try:
+                await self._roster.beat()
+            except StateError as error:
+                if not has_problem:
+                    log.warning("%s", error)
+                if isinstance(error, Deposed):
+                    live.depositions.put_nowait(error)
+                has_problem = True
+            else:
+                if has_problem:
+                    log.warning("handler %s is at work again", self._name)
+                has_problem = False
+
+    async def check(self, routing: Routing) -> None:
+        await self._roster.check(self._describe(routing))
+
+    async def renew(self, routing: Routing | None) -> None:
+        assert routing
+        await self.store.renew(self._describe(routing))
+        self._forget()
+
+    def _stays(self, job: JobState, live: LiveJobs) -> bool:
         roster, turn = self._roster, None
         if job.step is Step.DISPATCH and job.name in self._undealt:
             self._undealt.remove(job.name)
@@ -100,43 +175,64 @@ class Team(Worker):
         owner = sharing.owner_for(job, roster.me, roster.live, roster.absent, turn)
         if owner is None:
             able = " or ".join(repr(each.name) for each in roster.absent if sharing.can_take(each, job))
-            self._board.apply(job, lifecycle.held, f"waiting for the handler {able}, which has its destination")
+            live.apply(job, lifecycle.held, f"waiting for the handler {able}, which has its destination")
             self._stranded.append(Ticket.of(job))
             if self._stranded_among != (roster.live, roster.absent):
                 self._stranded_among = ([], [])
-        elif owner.name != roster.me.name:
+        elif owner.name != self._name:
             self._leaving.append((Ticket.of(job), owner))
-            self.wake()
-        return owner is None or owner.name != roster.me.name
+        return owner is not None and owner.name == self._name
 
-    def _pass_on(self) -> None:
-        if self._stranded_among != (everyone := (self._roster.live, self._roster.absent)):
-            stranded, self._stranded, self._stranded_among = self._stranded, [], everyone
-            for ticket in stranded:
-                if ticket.is_valid:
-                    self._crew.route(ticket.job)
+    async def pass_on(self, live: LiveJobs) -> None:
+        def hand_over(leaver: tuple[Ticket, Handler]) -> None:
+            job = leaver[0].job
+            if leaver[0].is_valid and live.jobs.get(job.name) is job:
+                live.apply(job, lifecycle.given_to, leaver[1].name)
+                self.store.hand_over(job)
+                live.leave_in_store(job)
+                live.news.withdrawn.append(job)
+
+        everyone = self._roster.live, self._roster.absent
+        if self._stranded_among != everyone:
+            live.news.moved |= {ticket.job.name: ticket.job for ticket in self._stranded if ticket.is_valid}
+            self._stranded, self._stranded_among = [], everyone
         leaving, self._leaving = self._leaving, []
-        for ticket, owner in leaving:
-            if ticket.is_valid and self._board.jobs.get((job := ticket.job).name) is job:
-                self._board.apply(job, lifecycle.given_to, owner.name)
-                self._store.hand_over(job)
-                self._board.drop(job)
-                self._crew.learner.forget(job)
-        if spare := self._spare_claims.difference(self._board.jobs):
-            self._store.let_go(spare)
+        await live.in_slices(leaving, hand_over)
+        if spare := self._spare_claims.difference(live.jobs):
+            self.store.let_go(spare)
             self._undealt -= spare
         self._spare_claims = set()
 
-    async def _take_over(self) -> None:
+    async def take_over(self) -> None:
         """Any handler can take a job that waits, and pass it on."""
-        orphans = await self._store.orphans()
-        self._unfit &= orphans
-        if not (unseen := orphans - self._unfit):
-            return
-        jobs = (await self._store.jobs_named(unseen)).values()
-        unfit = {job.name for job in jobs if job.step in IN_FLIGHT and not sharing.can_take(self._roster.me, job)}
-        self._unfit |= unfit
-        if fit := unseen - unfit:
-            self._crew.settings = await self._store.backends() | self._crew.settings
-            if taken := await self._store.take_over(fit):
-                log.warning("handler %s takes over %d jobs", self._store.handler, taken)
+        orphans = await self.store.orphans()
+        self._unfit &= orphans.keys()
+        unseen = orphans.keys() - self._unfit
+        if in_flight := [name for name in unseen if orphans[name]]:
+            jobs = (await self.store.jobs_named(in_flight)).values()
+            self._unfit |= {job.name for job in jobs if not sharing.can_take(self._roster.me, job)}
+        if (fit := unseen - self._unfit) and (taken := await self.store.take_over(fit)):
+            log.warning("handler %s takes over %d jobs", self._name, taken)
+
+
+class _Exchange(Worker):
+    """Looks several times a second for what the other handlers have done."""
+
+    def __init__(self, live: LiveJobs, ownership: SharedOwnership, take_on: TakeOn) -> None:
+        super().__init__(live)
+        self._ownership = ownership
+        self._take_on = take_on
+
+    async def turn(self) -> float:
+        live, store = self._live, self._ownership.store
+        async with live.loading:
+            await self._ownership.pass_on(live)
+            await self._ownership.take_over()
+            if ids := await store.ids_handed_to_us():
+                await self._take_on(ids)
+        if histories := await store.changed_histories():
+            live.news.histories |= histories
+        if awaited := {name for name in live.awaited if name not in live.jobs}:
+            for name in awaited.difference(await store.still_live(awaited)):
+                live.wake_waiters(name)
+        return LOOK_S

@@ -1,71 +1,138 @@
-"""Users' orders: submitting, adopting, cancelling and retrying."""
+"""What users ask for: submitting, adopting, cancelling and retrying, here or through the store."""
 
 import asyncio
 import os
-import time
-from collections.abc import AsyncIterator, Collection, Mapping, Sequence
-from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, nullcontext
 
-from asyncrunner.engine.crew import Crew
+from asyncrunner.engine.live_jobs import LiveJobs
+from asyncrunner.engine.ownership import Ownership
+from asyncrunner.engine.worker import Worker
 from asyncrunner.model.errors import InputError, StateError
 from asyncrunner.model.records import JobRecord, record_of
 from asyncrunner.model.resources import NOTHING, Resources
 from asyncrunner.model.settings import BackendSettings, is_here
-from asyncrunner.model.spec import Job, is_same_job
-from asyncrunner.model.state import JobState, Step
+from asyncrunner.model.spec import Job, is_same_job, length_of
+from asyncrunner.model.state import IN_FLIGHT, JobState, Step
 from asyncrunner.policy import lifecycle
+from asyncrunner.store.statements import portions
 from asyncrunner.store.store import Request, Store
 
-if TYPE_CHECKING:
-    from asyncrunner.engine.ownership import Team
+Named = tuple[str, Job]
 
+POLL_S = 1
 CONTENDED_S, CONTENDED_TRIES = 0.1, 300  # longer than it takes to find a handler dead
+JOBS_AT_ONCE = 2500  # of a larger request. Others get their turn in between
+CHARACTERS_AT_ONCE = 4_000_000  # of their commands
 SOUGHT_AT_ONCE = 500
 
 
-class Desk:
-    def __init__(self, store: Store, crew: Crew) -> None:
+class Requests(Worker):
+    """As a worker, it serves what other processes have left in the store."""
+
+    def __init__(
+        self, live: LiveJobs, store: Store, ownership: Ownership, backends: Mapping[str, BackendSettings]
+    ) -> None:
+        super().__init__(live)
         self._store = store
-        self.admission = asyncio.Lock()  # between finding a job at rest and waking it, nobody else may
-        # Replaced only under that lock.
-        self.crew = crew
-        self.team: Team | None = None
+        self._ownership = ownership
+        self._backends = backends
         self._is_closed = False
         self._sought: set[str] = set()
-        self._unused: set[str] = set()  # names that no job has; only the lock's holder can change that
+        self._unused: set[str] = set()  # names that no job has; only the holder of `live.loading` can change that
 
-    async def submit(self, specs: Sequence[tuple[str, Job]], origin: str | None, *, again: bool) -> list[JobRecord]:
-        folder = origin or _working_folder()
-        records: list[JobRecord] = []
+    async def turn(self) -> float:
+        if await self._store.requests():
+            await self._store.flush()  # so that none is still there only for want of a commit
+            for key, request in (await self._store.requests()).items():
+                served = set(request.names) - await self._serve(request)
+                if served or not request.names:
+                    self._store.mark_served(key, served)
+        return POLL_S
+
+    async def close(self) -> None:
+        """What is being served is finished first, so that the store's last commit has it."""
+        self._is_closed = True
+        async with self._live.loading:
+            pass
+
+    # Submitting
+
+    async def submit(
+        self, jobs: Iterable[Named], origin: str | None, again: bool, note: Callable[[JobState], object]
+    ) -> None:
+        """`note` gets each job as of its submission. Many jobs are gone through twice, and never held all at once."""
+        folder, parts = origin or _working_folder(), _in_parts(jobs)
+        first, second = next(parts, None), next(parts, None)
+        if second:  # so that an error in the last part keeps the first from being submitted
+            for start, part in _in_parts(jobs):
+                await self._check_all(await self._store.jobs_named([name for name, _ in part]), part, start, folder)
         amended: dict[str, Job] = {}
-
-        def admit(named: tuple[str, Job]) -> None:
-            name, spec = named
-            if (job := known.get(name)) is None:
-                known[name] = job = lifecycle.admitted(name, spec, folder, time.time())
-                records.append(record_of(job))  # while it still waits: it may be rejected at once
-                self._add(job)
-                return
-            if name not in elsewhere:
-                self._resubmit(job, spec, folder, again)
-            elif job.spec != spec:
-                amended[name] = job.spec = spec
-            records.append(record_of(job))
-
-        def check(position: int) -> None:
-            if job := known.get(specs[position][0]):
-                _check_is_same(job, specs[position][1], position)
-                if job.origin != folder:
-                    self._check_may_move(job, folder, position)
-
-        async with self._holding([name for name, _ in specs]) as (known, elsewhere):
-            await self.crew.board.pace.each(range(len(specs) if known else 0), check)
-            await self.crew.board.pace.each(specs, admit)
+        with self._live.pace.burst() if second else nullcontext():
+            for start, part in _in_parts(jobs) if second else filter(None, [first]):
+                if start:
+                    await self._store.flush(all_but_noted=True)  # or what is to be written would pile up
+                amended |= await self._submit_part(part, start, folder, again, note)
         await self._store.flush()
         if amended:
             await self._store.post(Request("amend", list(amended), specs=amended))
-        return records
+
+    async def _submit_part(
+        self, part: Sequence[Named], start: int, origin: str, again: bool, note: Callable[[JobState], object]
+    ) -> dict[str, Job]:
+        """Returns the changes to jobs that live on other handlers."""
+        amended = {}
+        async with self._holding([name for name, _ in part]) as (known, elsewhere):
+            await self._check_all(known, part, start, origin)
+            async for some in self._live.pace.slices(part):
+                now = self._clock.now()
+                for name, spec in some:
+                    job = known.get(name)
+                    if job is None:
+                        known[name] = job = lifecycle.admitted(name, spec, origin, now)
+                        self._add(job)
+                    elif name not in elsewhere:
+                        self._resubmit(job, spec, origin, again)
+                    elif job.spec != spec:
+                        amended[name] = job.spec = spec
+                    note(job)
+        return amended
+
+    async def _check_all(self, known: Mapping[str, JobState], part: Sequence[Named], start: int, origin: str) -> None:
+        for position, (name, spec) in enumerate(part if known else (), start):
+            if job := known.get(name):
+                _check_is_same(job, spec, position)
+                if job.origin != origin:
+                    await self._live.pace.take(1)
+                    self._check_may_move(job, origin, position)
+
+    def _check_may_move(self, job: JobState, origin: str, position: int) -> None:
+        """The same command in another folder is another job, though it has the same name."""
+        if _runs_in_its_origin(job, self._backends) and not self._store.folder.has_moved_with(job.origin, origin):
+            raise InputError(
+                f"the job {job.name!r} was submitted from {job.origin}, and runs there; "
+                "submit it from there, or give this one a `cwd`, another name or another state folder",
+                position,
+            )
+
+    def _add(self, job: JobState) -> None:
+        self._ownership.welcome(job)
+        self._live.add(job)
+
+    def _resubmit(self, job: JobState, spec: Job, origin: str, again: bool) -> None:
+        if job.spec != spec or job.origin != origin:
+            self._amend(job, spec, origin)
+        if job.step is Step.REST:
+            if again:
+                self._retry(job, NOTHING)
+        elif self._live.is_dormant(job.id):
+            self._live.awaken(job)
+
+    def _amend(self, job: JobState, spec: Job, origin: str) -> None:
+        if spec.tool != job.spec.tool:
+            self._live.news.withdrawn.append(job)
+        self._live.apply(job, lifecycle.amended, spec, origin)
+        self._store.save_spec(job)
 
     async def adopt(self, found: Sequence[JobState]) -> list[JobRecord]:
         async with self._holding([job.name for job in found]) as (known, _):
@@ -79,52 +146,65 @@ class Desk:
         await self._store.flush()
         return records
 
+    # Cancelling, retrying and amending
+
     async def order(self, request: Request) -> None:
         """What concerns another handler's jobs is left for it."""
-        if left := await self.serve(request):
+        if left := await self._serve(request):
             await self._store.post(Request(request.action, list(left)))
 
-    async def serve(self, request: Request) -> set[str]:
+    async def _serve(self, request: Request) -> set[str]:
         """Returns the names that are for other handlers."""
+        waiting: list[str] = []
+        in_flight: list[str] = []
+        async for some in self._live.pace.slices(list(dict.fromkeys(request.names))):
+            for name in some:
+                job = self._live.jobs.get(name)
+                (in_flight if job and job.step in IN_FLIGHT else waiting).append(name)
+        left: set[str] = set()
+        # Those that wait come first, or they would take the slots of the others that are cancelled.
+        for names in portions(waiting + in_flight, JOBS_AT_ONCE):
+            async with self._holding(names) as (known, elsewhere):
+                async for some in self._live.pace.slices(names):
+                    for name in some:
+                        if name in known and name not in elsewhere:
+                            self._obey(request, known[name])
+                left |= elsewhere
+        return set() if request.action == "retry" else left  # a live job is not retried
 
-        def obey(job: JobState) -> None:
-            if request.action == "cancel":
-                self.crew.board.apply(job, lifecycle.cancelled)
-            elif request.action == "amend":
-                self.crew.board.apply(job, lifecycle.amended, request.specs[job.name])
-            elif job.state in ("paused", "failed", "cancelled"):
-                self.crew.dormant.discard(job.name)
-                self._retry(job, request.resources)
+    def _obey(self, request: Request, job: JobState) -> None:
+        if request.action == "cancel":
+            self._live.apply(job, lifecycle.cancelled)
+        elif request.action == "amend":
+            self._amend(job, request.specs[job.name], job.origin)
+        elif job.state in ("paused", "failed", "cancelled"):
+            self._retry(job, request.resources)
 
-        async with self._holding(request.names) as (known, elsewhere):
-            ours = [known[name] for name in dict.fromkeys(request.names) if name in known and name not in elsewhere]
-            if request.action == "cancel":  # those that wait come first, or they would take the slots of the others
-                ours.sort(key=lambda job: job.state != "waiting")
-            await self.crew.board.pace.each(ours, obey)
-        return set() if request.action == "retry" else elsewhere  # a live job is not retried
+    def _retry(self, job: JobState, resources: Resources) -> None:
+        self._ownership.welcome(job)
+        self._live.mark_awake(job)
+        self._live.news.retried.append(job)
+        self._live.apply(job, lifecycle.retried, resources)
 
-    async def close(self) -> None:
-        """The order that is being served is finished first, so that the store's last commit has it."""
-        self._is_closed = True
-        async with self.admission:
-            pass
+    # Finding the jobs
 
     @asynccontextmanager
     async def _holding(self, names: Collection[str]) -> AsyncIterator[tuple[dict[str, JobState], set[str]]]:
         """The jobs that exist, and the names of those that live on other handlers. The rest may be changed."""
         await self._store.check()
-        if len(names) == 1 and not self.team and len(self._sought) < SOUGHT_AT_ONCE:
+        if len(names) == 1 and not self._ownership.is_shared and len(self._sought) < SOUGHT_AT_ONCE:
             self._sought.update(names)
         for _ in range(CONTENDED_TRIES):
-            async with self.admission:
+            async with self._live.loading:
                 if self._is_closed:
                     raise StateError("the runner is stopping; repeat this once it is back")
-                board = self.crew.board.jobs
-                live = {name: board[name] for name in names if name in board}
-                others = set(names).difference(live)
-                if found := await self.team.claim(others) if self.team else (await self._look_up(others), set()):
+                in_memory = self._live.jobs
+                known = {name: in_memory[name] for name in names if name in in_memory}
+                others = set(names).difference(known)
+                elsewhere = await self._ownership.claim(others)
+                if elsewhere is not None:
                     try:
-                        yield found[0] | live, found[1]
+                        yield await self._look_up(others) | known, elsewhere
                     finally:
                         self._unused.difference_update(names)
                     return
@@ -140,34 +220,19 @@ class Desk:
         self._unused = sought.difference(found)
         return {name: job for name, job in found.items() if name in names}
 
-    def _check_may_move(self, job: JobState, origin: str, position: int) -> None:
-        """The same command in another folder is another job, though it has the same name."""
-        if _runs_in_its_origin(job, self.crew.settings) and not self._store.folder.has_moved_with(job.origin, origin):
-            raise InputError(
-                f"the job {job.name!r} was submitted from {job.origin}, and runs there; "
-                "submit it from there, or give this one a `cwd`, another name or another state folder",
-                position,
-            )
 
-    def _add(self, job: JobState) -> None:
-        if self.team:
-            self.team.welcome(job)
-        self.crew.board.add(job)
-
-    def _resubmit(self, job: JobState, spec: Job, origin: str, again: bool) -> None:
-        if job.origin != origin:
-            self.crew.board.apply(job, lifecycle.moved, origin)
-        if job.spec != spec:
-            self.crew.board.apply(job, lifecycle.amended, spec)
-        self.crew.awaken(job)
-        if again and job.step is Step.REST:
-            self._retry(job, NOTHING)
-
-    def _retry(self, job: JobState, resources: Resources) -> None:
-        if self.team:
-            self.team.welcome(job)
-        self.crew.learner.release_brake(job)
-        self.crew.board.apply(job, lifecycle.retried, resources)
+def _in_parts(jobs: Iterable[Named]) -> Iterator[tuple[int, list[Named]]]:
+    """Each with the position of its first job."""
+    start, characters = 0, 0
+    part: list[Named] = []
+    for each in jobs:
+        part.append(each)
+        characters += length_of(each[1].command)
+        if len(part) == JOBS_AT_ONCE or characters > CHARACTERS_AT_ONCE:
+            yield start, part
+            start, characters, part = start + len(part), 0, []
+    if part:
+        yield start, part
 
 
 def _check_is_same(job: JobState, spec: Job, position: int) -> None:

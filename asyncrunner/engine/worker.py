@@ -1,70 +1,39 @@
-"""The engine's long-lived tasks, and what they say about their backend's health."""
+"""The engine's long-lived tasks."""
 
 import asyncio
-import logging
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Coroutine
 from contextlib import suppress
+from typing import Any
 
 from asyncrunner.backends.base import Forbidden, Misconfigured, Unreachable
-from asyncrunner.model.errors import StateError
-from asyncrunner.model.records import BackendHealth
-from asyncrunner.store.store import Store
-
-log = logging.getLogger("asyncrunner")
+from asyncrunner.engine.live_jobs import LiveJobs
+from asyncrunner.engine.outages import Outages
+from asyncrunner.model.errors import Deposed, StateError
 
 MAX_BACKOFF = 30
 MAX_BACKOFF_STORE = 2
 MAX_BACKOFF_MISCONFIGURED = 300  # sites ban hosts that keep failing to log in
+INSTANT = 0.001  # seconds. A timer may fire this much early
 
 
-class Health:
-    """One backend's troubles, kept in the store so that `status` can show them."""
-
-    def __init__(self, name: str, store: Store, on_outage: Callable[[], None]) -> None:
-        self._on_outage = on_outage
-        self._store = store
-        self._problems: dict[object, Unreachable] = {}
-        self._shown = BackendHealth(name=name)
-        self.has_answered = False
-        store.save_health(self._shown)
-
-    @property
-    def is_answering(self) -> bool:
-        return not self._problems
-
-    def report(self, reporter: object, problem: Unreachable | None) -> None:
-        if problem:
-            self._problems[reporter] = problem
-        elif self._problems.pop(reporter, None) is None:
-            return
-        name, problem = self._shown.name, next(iter(self._problems.values()), None)
-        health = BackendHealth(name=name)
-        if problem:
-            # A login that worked earlier is more likely in an outage than wrong.
-            needs_repair = isinstance(problem, Forbidden if self.has_answered else Misconfigured)
-            since = self._shown.since or time.time()
-            health = BackendHealth(name=name, problem=str(problem), since=since, needs_repair=needs_repair)
-        if health == self._shown:
-            return
-        if not problem:
-            log.warning("backend %s answers again", name)
-        elif not self._shown.problem:
-            self._on_outage()
-            log.warning("backend %s: %s; trying again", name, problem)
-        self._shown = health
-        self._store.save_health(health)
+def backoff(failures: int, error: Exception) -> float:
+    """Seconds to wait after so many failures in a row."""
+    longest = MAX_BACKOFF_STORE if isinstance(error, StateError) else MAX_BACKOFF
+    if isinstance(error, Misconfigured) and not isinstance(error, Forbidden):
+        longest = MAX_BACKOFF_MISCONFIGURED
+    return min(2.0 ** min(failures - 1, 10), longest)
 
 
 class Worker(ABC):
     """Takes turns for as long as the engine runs. A turn that fails is repeated, ever less often."""
 
-    longest_sleep: float = 60  # deadlines are by the wall clock, which a suspended machine makes jump
-
-    def __init__(self, health: Health | None = None) -> None:
-        self._health = health
-        self._woken = asyncio.Event()
+    def __init__(self, live: LiveJobs, outages: Outages | None = None, woken: asyncio.Event | None = None) -> None:
+        self._live = live
+        self._clock = live.clock
+        self._outages_to_report = outages
+        self._woken = woken or asyncio.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
         self._is_working = False
         self._is_backing_off = False
 
@@ -77,9 +46,29 @@ class Worker(ABC):
 
     @property
     def is_busy(self) -> bool:
-        return (self._is_working or self._woken.is_set()) and not self._is_backing_off
+        return (self._is_working or self._woken.is_set() or bool(self._tasks)) and not self._is_backing_off
 
     async def run(self) -> None:
+        try:
+            await self._take_turns()
+        finally:
+            await stop_all(self._tasks)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Work that goes on beside the turns. It ends with the worker, and its end brings a turn."""
+
+        def finish(task: asyncio.Task[None]) -> None:
+            self._tasks.remove(task)
+            self.wake()
+            if not task.cancelled() and isinstance(error := task.exception(), Exception):
+                self._live.report_fault(error)
+
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(finish)
+        return task
+
+    async def _take_turns(self) -> None:
         failures = 0
         while True:
             self._woken.clear()
@@ -87,30 +76,37 @@ class Worker(ABC):
             try:
                 pause = await self.turn()
             except Exception as error:
+                failures += 1
+                self._report(error, self)
                 self._is_backing_off = True
-                await asyncio.sleep(min(2 ** min(failures, 10), self._note(error)))
-                self._is_backing_off, failures = False, failures + 1
+                await asyncio.sleep(backoff(failures, error))
                 continue
             finally:
-                self._is_working = False
+                self._is_working = self._is_backing_off = False
             failures = 0
-            if self._health:
-                self._health.report(self, None)
-            if pause is not None and pause <= 0:
+            if self._outages_to_report:
+                self._outages_to_report.report(self, None)
+            if pause is None:
+                await self._woken.wait()
+            elif pause <= 0 or self._woken.is_set():
                 self.wake()
                 await asyncio.sleep(0)
-                continue
-            with suppress(TimeoutError):
-                async with asyncio.timeout(pause and min(pause, self.longest_sleep)):
-                    await self._woken.wait()
+            else:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(pause):
+                        await self._woken.wait()
 
-    def _note(self, error: Exception) -> float:
-        """Returns the longest back-off that suits the error."""
-        if isinstance(error, Unreachable) and self._health:
-            self._health.report(self, error)
-        elif isinstance(error, StateError):  # which the store has reported
-            return MAX_BACKOFF_STORE
-        else:
-            log.error("internal error; jobs are safe, and this will be tried again", exc_info=error)
-        may_be_a_login = isinstance(error, Misconfigured) and not isinstance(error, Forbidden)
-        return MAX_BACKOFF_MISCONFIGURED if may_be_a_login else MAX_BACKOFF
+    def _report(self, error: Exception, reporter: object) -> None:
+        if isinstance(error, Unreachable) and self._outages_to_report:
+            self._outages_to_report.report(reporter, error)
+        elif isinstance(error, Deposed):
+            self._live.depositions.put_nowait(error)
+        elif not isinstance(error, StateError):  # which the store has reported
+            self._live.report_fault(error)
+
+
+async def stop_all(tasks: set[asyncio.Task[None]]) -> None:
+    while running := [task for task in tasks if not task.done()]:
+        for task in running:
+            task.cancel()
+        await asyncio.wait(running)

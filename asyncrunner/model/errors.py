@@ -29,6 +29,10 @@ class StateError(AsyncrunnerError):
     """The state folder cannot be used: it is taken, damaged, too new, or cannot be written."""
 
 
+class Deposed(StateError):
+    """Another runner has our jobs, or the state is gone. Nothing that we write is stored any more."""
+
+
 class UnknownJob(AsyncrunnerError, LookupError):
     """No job has that name."""
 

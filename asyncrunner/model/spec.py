@@ -97,6 +97,10 @@ def copy_of(job: Job) -> Job:
     )
 
 
+def length_of(command: str | list[str]) -> int:
+    return len(command) if isinstance(command, str) else sum(map(len, command))
+
+
 def own_request(spec: Job | Destination) -> Resources:
     return parse_resources(
         spec.cores, None if spec.memory == AUTO else spec.memory, spec.walltime, spec.disk, spec.gpus

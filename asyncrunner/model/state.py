@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import Literal, get_args
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from asyncrunner.model.outcome import Decision, Diagnosis, Outcome
 from asyncrunner.model.placement import Placement, ResubmitRule
@@ -30,6 +30,7 @@ class Step(StrEnum):
     REST = "rest"  # nothing: the job has ended or paused
 
 
+WAITING = frozenset({Step.RESOLVE, Step.DISPATCH})
 IN_FLIGHT = frozenset({Step.SUBMIT, Step.WATCH, Step.REMOVE, Step.DIAGNOSE})
 
 
@@ -41,10 +42,12 @@ class Plan(Struct, kw_only=True, omit_defaults=True, gc=False):
     grown: Resources = NOTHING
     target: str | None = None  # the rule's destination
     not_before: float = 0
+    delay: float = 0  # the longest wait that `not_before` can mean, whatever is done to the clock
     placement: Placement | None = None
     answered: bool = False  # a resolver gave the placement, and must not be asked again
     deferrals: int = 0
     false_starts: int = 0  # how often the scheduler could not start its script, for a reason that may pass
+    is_turned_away: bool = False  # the scheduler was too busy for it
     alternatives: tuple[Placement, ...] = ()  # its tag's members on other backends, in case of an outage
 
 
@@ -62,7 +65,30 @@ class Files(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     host: str | None = None  # the only one from which the attempt can be followed
 
 
+class Batch(Struct, kw_only=True, omit_defaults=True):
+    """Attempts submitted in one call. It holds what they have in common, so that their rows need not."""
+
+    key: str
+    backend: str
+    size: int
+    folder: str
+    placement: Placement  # of any member: all have the same params
+    request: Resources
+    files: Files | None = None  # of the members that have none of their own
+    external_id: str | None = None
+    id_prefix: str | None = None  # before a member's index, in its id. Without one, its id is the batch's
+    cluster: str | None = None
+    cursor: str | None = None  # the backend's note of where its events begin
+    has_pipelines: bool = False  # so an exit 0 is no success until the exit record has been read
+    put_back: int = 0  # members that had a false start, and have gone to other batches
+    released: bool = False
+    abandoned: bool = False  # refused, or given up in an outage; its members have gone their ways
+    ended: bool = False  # every member has
+
+
 class AttemptState(Struct, kw_only=True, omit_defaults=True, gc=False):
+    """One try of a job."""
+
     number: int
     placement: Placement
     request: Resources
@@ -70,11 +96,11 @@ class AttemptState(Struct, kw_only=True, omit_defaults=True, gc=False):
     sized_by: str | None = None  # in words, where its memory came from
     is_learned: bool = False
     handler: str | None = None  # the one that made it
-    batch: str | None = None
+    batch_key: str | None = field(default=None, name="batch")
+    batch: Batch | None = field(default=None, name="loaded")  # never stored here: the store fills it in by its key
     index: int = 0
-    files: Files | None = None
-    external_id: str | None = None
-    cluster: str | None = None
+    own_files: Files | None = field(default=None, name="files")  # where the batch's do not apply
+    own_id: str | None = field(default=None, name="external_id")  # where none follows from a batch
     queued_at: float | None = None
     started_at: float | None = None
     ended_at: float | None = None
@@ -85,17 +111,29 @@ class AttemptState(Struct, kw_only=True, omit_defaults=True, gc=False):
     decision: Decision | None = None
     charged_to: ResubmitRule | None = None  # the rule whose `times` its retry used up
 
+    @property
+    def files(self) -> Files | None:
+        return self.own_files or (self.batch.files if self.batch else None)
 
-class JobState(Struct, kw_only=True, omit_defaults=True, gc=False):
-    name: str
-    spec: Job
-    origin: str  # the folder from which it was submitted
-    submitted_at: float
-    state: State
-    step: Step
+    @property
+    def external_id(self) -> str | None:
+        """The scheduler's, once it has accepted the attempt."""
+        batch = self.batch
+        if self.own_id or batch is None or self.queued_at is None:
+            return self.own_id
+        return f"{batch.id_prefix}{self.index}" if batch.id_prefix else batch.external_id
+
+    @property
+    def cluster(self) -> str | None:
+        return self.batch.cluster if self.batch and self.queued_at is not None else None
+
+
+class Progress(Struct, omit_defaults=True, gc=False):
+    """The part of a job that changes on its way, and is stored again each time."""
+
     plan: Plan
-    reason: str | None = None
     attempts: tuple[AttemptState, ...] = ()  # the garbage collector would visit a list
+    reason: str | None = None
     budget_from: int = 0  # attempts up to this one came before the last `retry`, and count against no budget
     cancelling: bool = False
     pausing: str | None = None  # why, if it is being cancelled only so as to pause
@@ -103,6 +141,21 @@ class JobState(Struct, kw_only=True, omit_defaults=True, gc=False):
     is_unlearned: bool = False  # its size is not to be taken from other jobs
     adopted: bool = False  # submitted by other means: its one attempt has no batch
     handler: str | None = None  # its owner, or the last one; None on SQLite
+
+
+class JobState(Progress, kw_only=True, gc=False):
+    """A job as the engine has it: what was submitted, and how far it has come."""
+
+    name: str
+    spec: Job
+    origin: str  # the folder from which it was submitted
+    submitted_at: float
+    state: State
+    step: Step
+    id: int = 0  # its place in the order of submission, which the store gives it
+    # Under which the store counts it.
+    counted_state: State | None = None
+    counted_tool: str | None = None
 
     @property
     def attempt(self) -> AttemptState:
@@ -136,25 +189,6 @@ class JobState(Struct, kw_only=True, omit_defaults=True, gc=False):
     def flying_on(self) -> str | None:
         """The backend on which the job holds a slot."""
         return self.attempt.placement.destination.backend if self.step in IN_FLIGHT and not self.adopted else None
-
-
-class Batch(Struct, kw_only=True, omit_defaults=True):
-    """Attempts submitted in one call."""
-
-    key: str
-    backend: str
-    size: int
-    folder: str
-    placement: Placement  # of any member: all have the same params
-    request: Resources
-    external_id: str | None = None
-    cluster: str | None = None
-    cursor: str | None = None  # the backend's note of where its events begin
-    has_pipelines: bool = False  # so an exit 0 is no success until the exit record has been read
-    put_back: int = 0  # members that had a false start, and have gone to other batches
-    released: bool = False
-    abandoned: bool = False  # refused, or given up in an outage; its members have gone their ways
-    ended: bool = False  # every member has
 
 
 class Cleanup(Struct, frozen=True, kw_only=True, omit_defaults=True):

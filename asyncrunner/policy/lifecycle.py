@@ -18,7 +18,7 @@ from asyncrunner.model.outcome import IN_WORDS, Decision, Diagnosis, Evidence, O
 from asyncrunner.model.placement import Placement
 from asyncrunner.model.resources import KEY_OF, NOTHING, Resources, excess, format_amount, format_resources, overlaid
 from asyncrunner.model.spec import Job, own_request
-from asyncrunner.model.state import AttemptState, Files, JobState, Plan, State, Step
+from asyncrunner.model.state import WAITING, AttemptState, Batch, Files, JobState, Plan, State, Step
 from asyncrunner.model.units import format_duration
 from asyncrunner.policy import rules, sizing
 from asyncrunner.policy.sizing import Sizing
@@ -65,19 +65,15 @@ def adopted(name: str, spec: Job, attempt: AttemptState, now: float) -> JobState
     )
 
 
-def amended(job: JobState, now: float, spec: Job) -> None:
+def amended(job: JobState, now: float, spec: Job, origin: str) -> None:
     """The same job was submitted again, with changes that apply from its next attempt."""
     rerouted = (spec.destination, spec.tool) != (job.spec.destination, job.spec.tool)
     if own_request(spec) != own_request(job.spec):
         job.override = NOTHING
-    job.spec = spec
-    if job.step in (Step.RESOLVE, Step.DISPATCH):
+    is_changed, job.spec, job.origin = spec != job.spec, spec, origin
+    if is_changed and job.step in WAITING:
         own_route = job.plan.rule is None
         _wait(job, Plan(after=job.plan.after) if rerouted and own_route else replace(job.plan), job.reason)
-
-
-def moved(job: JobState, now: float, origin: str) -> None:
-    job.origin = origin
 
 
 def given_to(job: JobState, now: float, handler: str) -> None:
@@ -85,7 +81,7 @@ def given_to(job: JobState, now: float, handler: str) -> None:
 
 
 def cancelled(job: JobState, now: float) -> None:
-    if job.step in (Step.RESOLVE, Step.DISPATCH) or job.state == "paused":
+    if job.step in WAITING or job.state == "paused":
         _rest(job, "cancelled", None)
     elif job.step is not Step.REST:
         job.cancelling, job.pausing, job.reason = True, None, "being cancelled"
@@ -107,17 +103,20 @@ def retried(job: JobState, now: float, resources: Resources = NOTHING) -> None:
 # Finding a destination
 
 
+def follows_the_config(job: JobState) -> bool:
+    """Whether another config can change its placement. Resolvers' answers and reused destinations stand."""
+    return job.step is Step.DISPATCH and not job.plan.answered and bool(job.plan.target or job.plan.rule is None)
+
+
 @_during(Step.DISPATCH)
 def reopened(job: JobState, now: float) -> None:
-    """A new runner has taken over, and may have another config. Resolvers' answers and reused destinations stand."""
-    if not job.plan.answered and (job.plan.target or job.plan.rule is None):
-        _wait(job, replace(job.plan, placement=None, alternatives=()), job.reason)
+    _wait(job, replace(job.plan, placement=None, alternatives=()), job.reason)
 
 
 @_during(Step.RESOLVE)
 def deferred(job: JobState, now: float, why: str) -> None:
     wait = min(2**job.plan.deferrals, MAX_DEFERRAL)
-    _wait(job, replace(job.plan, not_before=now + wait, deferrals=min(job.plan.deferrals + 1, 30)), why)
+    _wait(job, replace(job.plan, not_before=now + wait, delay=wait, deferrals=min(job.plan.deferrals + 1, 30)), why)
 
 
 @_during(Step.RESOLVE)
@@ -158,9 +157,9 @@ def diverted(job: JobState, now: float, alternative: Placement) -> None:
     _wait(job, replace(job.plan, placement=alternative, alternatives=others), job.reason)
 
 
-@_during(Step.RESOLVE, Step.DISPATCH)
+@_during(Step.RESOLVE, Step.DISPATCH, Step.SUBMIT, Step.WATCH)
 def held(job: JobState, now: float, why: str) -> None:
-    job.reason = why
+    _show(job, job.state, why)
 
 
 @_during(Step.DISPATCH, Step.SUBMIT, Step.WATCH)
@@ -177,7 +176,8 @@ def braked(job: JobState, now: float, why: str) -> None:
 
 
 @_during(Step.DISPATCH)
-def batched(job: JobState, now: float, size: Sizing, batch: str | None, index: int, files: Files | None) -> None:
+def batched(job: JobState, now: float, size: Sizing, batch: Batch, files: Files | None) -> None:
+    """It becomes the batch's next member."""
     assert job.plan.placement
     attempt = AttemptState(
         number=len(job.attempts) + 1,
@@ -187,22 +187,33 @@ def batched(job: JobState, now: float, size: Sizing, batch: str | None, index: i
         sized_by=size.source,
         is_learned=size.is_learned,
         handler=job.handler,
+        batch_key=batch.key,
         batch=batch,
-        index=index,
-        files=files,
+        index=batch.size,
+        own_files=None if files == batch.files else files,
     )
+    batch.size += 1
     job.attempts += (attempt,)
     job.step = Step.SUBMIT
 
 
 @_during(Step.SUBMIT)
-def turned_away(job: JobState, now: float, why: str | None) -> None:
-    """The scheduler will take it later. No attempt is spent."""
+def unbatched(job: JobState, now: float, why: str | None = None, delay: float = 0) -> None:
+    """Its batch was given up, and it goes in a later one. No attempt is spent."""
     job.attempts = job.attempts[:-1]
     if job.cancelling:
         _rest(job, "paused" if job.pausing else "cancelled", job.pausing)
+    elif delay:
+        _wait(job, replace(job.plan, not_before=now + delay, delay=delay), why)
     else:
-        job.step, job.reason = Step.DISPATCH, why
+        job.step, job.reason = Step.DISPATCH, why or job.reason
+
+
+@_during(Step.SUBMIT)
+def turned_away(job: JobState, now: float, why: str) -> None:
+    """The scheduler will take it later."""
+    job.plan.is_turned_away = True
+    unbatched(job, now, f"the scheduler takes no more for now: {why}")
 
 
 @_during(Step.SUBMIT)
@@ -211,9 +222,8 @@ def refused(job: JobState, now: float, outcome: Outcome) -> None:
 
 
 @_during(Step.SUBMIT)
-def accepted(job: JobState, now: float, external_id: str, cluster: str | None) -> None:
-    attempt = job.attempt
-    attempt.external_id, attempt.cluster, attempt.queued_at = external_id, cluster, now
+def accepted(job: JobState, now: float) -> None:
+    job.attempt.queued_at = now
     job.step = Step.REMOVE if job.cancelling else Step.WATCH
     _show(job, "queued", None)
 
@@ -248,7 +258,7 @@ def may_be_put_back(job: JobState) -> bool:
 def put_back(job: JobState, now: float, why: str) -> None:
     """After a false start. No command has run, so no attempt is spent."""
     delay, job.attempts = AFTER_FALSE_STARTS[job.plan.false_starts], job.attempts[:-1]
-    plan = replace(job.plan, not_before=now + delay, false_starts=job.plan.false_starts + 1)
+    plan = replace(job.plan, not_before=now + delay, delay=delay, false_starts=job.plan.false_starts + 1)
     _wait(job, plan, f"{why} Trying again after {format_duration(delay)}")
 
 

@@ -67,6 +67,7 @@ def _retry(
         grown=grown,
         target=rule.target,
         not_before=now + delay if delay else 0,
+        delay=delay,
         placement=None if rule.target else attempt.placement,
     )
     # As far as is known before the destination is resolved.

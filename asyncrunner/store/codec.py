@@ -1,4 +1,4 @@
-"""Jobs and batches as JSON. A placement is stored once, and referred to by its key."""
+"""Jobs and batches as rows. A placement or a batch is stored once, and attempts refer to it by its key."""
 
 import json
 import sys
@@ -8,14 +8,25 @@ from weakref import WeakValueDictionary
 
 import msgspec
 import sqlalchemy as sa
-from msgspec.structs import force_setattr
+from msgspec.structs import astuple, force_setattr, replace
 
 from asyncrunner.model.placement import Placement, ResolvedDestination
-from asyncrunner.model.spec import EMPTY
-from asyncrunner.model.state import JobState
+from asyncrunner.model.spec import EMPTY, Job
+from asyncrunner.model.state import STATES, Batch, JobState, Progress, Step
 from asyncrunner.store import schema
+from asyncrunner.store.statements import portions, rows_with
 
 T = TypeVar("T")
+
+jobs, statuses = schema.jobs.c, schema.statuses.c
+# The columns that `Codec.jobs` takes.
+WHOLE_JOBS = sa.select(
+    jobs.id, jobs.name, jobs.origin, jobs.submitted_at, jobs.body, statuses.state, statuses.step, statuses.body
+).join_from(schema.statuses, schema.jobs, statuses.id == jobs.id)
+
+_PROGRESS_FIELDS = len(Progress.__struct_fields__)
+_STATES, _STEPS = {str(state): state for state in STATES}, {step.value: step for step in Step}
+_decode_spec = msgspec.json.Decoder(Job).decode
 
 
 def encoder(used: dict[str, Placement]) -> Callable[[object], bytes]:
@@ -35,7 +46,17 @@ def encoder(used: dict[str, Placement]) -> Callable[[object], bytes]:
     return encode
 
 
+def progress_of(job: JobState) -> Progress:
+    """As it is stored."""
+    progress = Progress(*astuple(job)[:_PROGRESS_FIELDS])
+    if job.attempts:
+        progress.attempts = tuple([replace(attempt, batch=None) for attempt in job.attempts])
+    return progress
+
+
 class Codec:
+    """Decodes rows, and looks up what they refer to."""
+
     def __init__(self) -> None:
         self._known: WeakValueDictionary[str, Placement] = WeakValueDictionary()
 
@@ -43,24 +64,64 @@ class Codec:
         at_hand: dict[str, Placement] = {}
 
         def follow(_: type, key: Any) -> Placement:
-            if (placement := at_hand.get(key) or self._known.get(key)) is None:
+            placement = at_hand.get(key) or self._known.get(key)
+            if placement is None:
                 body = connection.scalar(sa.select(schema.placements.c.body).where(schema.placements.c.key == key))
-                placement = self._known[key] = Placement(
-                    msgspec.json.decode(body or b"", type=ResolvedDestination), key
-                )
+                placement = Placement(msgspec.json.decode(body or b"", type=ResolvedDestination), key)
+                self._known[key] = placement
             at_hand[key] = placement
             return placement
 
         return msgspec.json.Decoder(kind, dec_hook=follow).decode
 
+    def batches(self, connection: sa.Connection, keys: Iterable[str]) -> dict[str, Batch]:
+        decode = self.decoder(Batch, connection)
+        return {key: decode(body) for key, body in rows_with(connection, "SELECT key, body FROM batches", "key", keys)}
+
+    def jobs(self, connection: sa.Connection, rows: Iterable[Any]) -> Iterator[JobState]:
+        """From rows of WHOLE_JOBS."""
+        decode = self.decoder(Progress, connection)
+        for some in portions(rows, 500):
+            found = [_job(row, decode) for row in some]
+            attempts = [attempt for job in found for attempt in job.attempts if attempt.batch_key]
+            batches = self.batches(connection, {str(attempt.batch_key) for attempt in attempts})
+            for attempt in attempts:
+                if batch := batches.get(str(attempt.batch_key)):  # one that was refused may be pruned
+                    attempt.batch, attempt.batch_key = batch, batch.key
+            yield from found
+
+
+def _job(row: Any, decode: Callable[[bytes], Progress]) -> JobState:
+    number, name, origin, submitted_at, body, state, step, progress = row
+    spec = _decode_spec(body)
+    if state not in _STATES or step not in _STEPS:
+        raise msgspec.DecodeError(f"job {number} has an unknown state or step")
+    return JobState(
+        *astuple(decode(progress)),
+        id=number,
+        name=name,
+        spec=spec,
+        origin=sys.intern(origin),
+        submitted_at=submitted_at,
+        state=_STATES[state],
+        step=_STEPS[step],
+        counted_state=_STATES[state],
+        counted_tool=spec.tool,
+    )
+
 
 def sharing(jobs: Iterable[JobState]) -> Iterator[JobState]:
     """With one copy of what is equal, as they had before they were stored. It halves their memory."""
     seen: dict[Any, Any] = {}
+
+    def shared(value: T) -> T:
+        first: T = seen.setdefault((type(value), value), value)
+        return first
+
     for job in jobs:
         spec = job.spec
-        job.origin = sys.intern(job.origin)
-        force_setattr(spec, "tool", seen.setdefault(spec.tool, spec.tool))
+        force_setattr(spec, "tool", shared(spec.tool))
+        job.counted_tool = spec.tool
         for key, empty in EMPTY.items():
             force_setattr(spec, key, getattr(spec, key) or empty)
         if isinstance(spec.command, list):
@@ -68,13 +129,6 @@ def sharing(jobs: Iterable[JobState]) -> Iterator[JobState]:
         if spec.name == job.name:
             job.name = spec.name
         for each in job.attempts:
-            each.request, each.files = (
-                seen.setdefault(each.request, each.request),
-                seen.setdefault(each.files, each.files),
-            )
-            each.batch, each.sized_by = (
-                seen.setdefault(each.batch, each.batch),
-                seen.setdefault(each.sized_by, each.sized_by),
-            )
-            each.node = seen.setdefault(each.node, each.node)
+            each.request, each.sized_by, each.node = shared(each.request), shared(each.sized_by), shared(each.node)
+            each.queued_at, each.started_at = shared(each.queued_at), shared(each.started_at)
         yield job

@@ -1,12 +1,10 @@
 """What SQLite and PostgreSQL have in common: running work away from the event loop, and the format."""
 
 import asyncio
-import sqlite3
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain, islice
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 import sqlalchemy as sa
@@ -17,10 +15,6 @@ from asyncrunner.store.folder import Folder
 
 T = TypeVar("T")
 Work = Callable[[sa.Connection], T]
-Row = tuple[Any, ...]
-
-_ROWS_PER_STATEMENT = 2000
-_KEYS_PER_QUERY = 900  # old SQLite takes 999 parameters
 
 
 class Database(ABC):
@@ -38,6 +32,7 @@ class Database(ABC):
         self._writer = ThreadPoolExecutor(1, "asyncrunner-store-write")
         self._reader = ThreadPoolExecutor(1, "asyncrunner-store-read")
         self._scanner = ThreadPoolExecutor(1, "asyncrunner-store-scan")
+        self.fence: Work[None] = lambda connection: None  # comes first in every write, and may raise Deposed
 
     async def open(self, as_runner: bool) -> None:
         await self._on(self._writer, self._open_as_runner if as_runner else self._open_as_guest, None)
@@ -59,7 +54,19 @@ class Database(ABC):
         return await self._on(self._scanner, lambda: self.reading(work), None)
 
     async def write(self, work: Work[T]) -> T:
+        fence = self.fence  # as of now: a write that is under way when a handler starts anew stays the old one's
+
+        def fenced(connection: sa.Connection) -> T:
+            fence(connection)
+            return work(connection)
+
+        return await self.write_unfenced(fenced)
+
+    async def write_unfenced(self, work: Work[T]) -> T:
         return await self._on(self._writer, lambda: self.writing(work), self.patience)
+
+    def check_still_ours(self, connection: sa.Connection) -> None:  # noqa: B027
+        """Raises Deposed, without writing. Handlers have their beats for this."""
 
     @abstractmethod
     def reading(self, work: Work[T]) -> T:
@@ -114,50 +121,3 @@ class Database(ABC):
 
     @abstractmethod
     def _damaged(self, why: object) -> StateError: ...
-
-
-def insert_many(
-    connection: sa.Connection, table: sa.Table, columns: Sequence[str], rows: Sequence[Row], key: str | None = None
-) -> None:
-    """With a `key`, a row replaces the one that has it.
-
-    Many rows to a statement. With one for each, this thread would queue for Python's lock after every row.
-    """
-    quoted = [f'"{name}"' for name in columns]
-    mark = _mark(connection)
-    is_old = mark == "?" and sqlite3.sqlite_version_info < (3, 32)
-    values, step = f"({','.join(mark for _ in columns)})", 999 // len(columns) if is_old else _ROWS_PER_STATEMENT
-    others = ", ".join(f"{name} = excluded.{name}" for name in quoted if name != f'"{key}"')
-    conflict = f'ON CONFLICT ("{key}") DO UPDATE SET {others}' if key else ""
-    for start in range(0, len(rows), step):
-        some = rows[start : start + step]
-        statement = f"INSERT INTO {table.name} ({','.join(quoted)}) VALUES {','.join([values] * len(some))} {conflict}"
-        connection.exec_driver_sql(statement, tuple(chain.from_iterable(some)))
-
-
-def upsert(connection: sa.Connection, table: sa.Table, key: str, rows: Sequence[dict[str, Any]]) -> None:
-    """The rows have the same columns, in the same order."""
-    insert_many(connection, table, list(rows[0]), [tuple(row.values()) for row in rows], key)
-
-
-def bodies(connection: sa.Connection, column: sa.Column[Any], keys: Iterable[str]) -> Iterator[bytes]:
-    """Of the rows that have these keys. Spelt out, since building such a query takes longer than running it."""
-    for some in _portions(keys):
-        marks = ",".join([_mark(connection)] * len(some))
-        query = f'SELECT body FROM {column.table.name} WHERE "{column.name}" IN ({marks})'
-        yield from connection.exec_driver_sql(query, some).scalars().all()
-
-
-def among(column: sa.ColumnElement[Any], keys: Iterable[Any]) -> Iterator[sa.ColumnElement[bool]]:
-    """A condition for each query that it takes."""
-    return map(column.in_, _portions(keys))
-
-
-def _portions(keys: Iterable[T]) -> Iterator[tuple[T, ...]]:
-    left = iter(keys)
-    while some := tuple(islice(left, _KEYS_PER_QUERY)):
-        yield some
-
-
-def _mark(connection: sa.Connection) -> str:
-    return "%s" if connection.dialect.name == "postgresql" else "?"

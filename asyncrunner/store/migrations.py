@@ -5,9 +5,11 @@ Each step is spelt out, and not taken from schema.py, which goes on changing. Al
 
 import time
 
+import msgspec
 import sqlalchemy as sa
 
 from asyncrunner.store import schema
+from asyncrunner.store.statements import insert_many
 
 
 def create(connection: sa.Connection) -> None:
@@ -42,4 +44,50 @@ def _to_format_2(connection: sa.Connection) -> None:
         connection.exec_driver_sql(statement)
 
 
-_STEPS = (_to_format_2,)
+class _WholeJob(msgspec.Struct):
+    """What format 3 takes out of the body of a job of format 2. The rest of that body is its status."""
+
+    name: str
+    spec: msgspec.Raw
+    origin: str
+    submitted_at: float
+    state: str
+    step: str
+
+
+def _to_format_3(connection: sa.Connection) -> None:
+    """Earlier attempts keep their own ids and paths, so their batches need no change."""
+    is_sqlite = connection.dialect.name == "sqlite"
+    key, blob = ("INTEGER", "BLOB") if is_sqlite else ("BIGINT", "BYTEA")
+    for statement in (
+        "ALTER TABLE litter RENAME TO cleanups",
+        "ALTER TABLE jobs RENAME TO whole_jobs",
+        f"CREATE TABLE jobs (id {key} NOT NULL PRIMARY KEY, name TEXT NOT NULL UNIQUE, tool TEXT, "
+        f"origin TEXT NOT NULL, submitted_at FLOAT NOT NULL, body {blob} NOT NULL)",
+        f"CREATE TABLE statuses (id {key} NOT NULL PRIMARY KEY, state TEXT NOT NULL, step TEXT NOT NULL, "
+        f"body {blob} NOT NULL, saved_at FLOAT NOT NULL)",
+        "CREATE INDEX statuses_by_state ON statuses (state, id)",
+        "CREATE INDEX being_submitted ON statuses (id) WHERE step = 'submit'",
+        "CREATE TABLE counts (tool TEXT NOT NULL, state TEXT NOT NULL, jobs BIGINT NOT NULL, "
+        "PRIMARY KEY (tool, state))",
+        "INSERT INTO counts SELECT coalesce(tool, ''), state, count(*) FROM whole_jobs GROUP BY 1, 2",
+    ):
+        connection.exec_driver_sql(statement)
+    page = sa.text("SELECT id, name, tool, body, saved_at FROM whole_jobs WHERE id > :last ORDER BY id LIMIT 500")
+    last = 0
+    while rows := connection.execute(page, {"last": last}).all():
+        jobs, statuses = [], []
+        for last, name, tool, body, saved_at in rows:
+            job, fields = (
+                msgspec.json.decode(body, type=_WholeJob),
+                msgspec.json.decode(body, type=dict[str, msgspec.Raw]),
+            )
+            status = {field: value for field, value in fields.items() if field not in job.__struct_fields__}
+            jobs.append((last, name, tool, job.origin, job.submitted_at, bytes(job.spec)))
+            statuses.append((last, job.state, job.step, msgspec.json.encode(status), saved_at))
+        insert_many(connection, "jobs", ("id", "name", "tool", "origin", "submitted_at", "body"), jobs)
+        insert_many(connection, "statuses", ("id", "state", "step", "body", "saved_at"), statuses)
+    connection.exec_driver_sql("DROP TABLE whole_jobs")
+
+
+_STEPS = (_to_format_2, _to_format_3)

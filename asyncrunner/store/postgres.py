@@ -5,11 +5,11 @@ transaction makes still true at its commit.
 """
 
 import logging
-from collections.abc import Callable
 from typing import TypeVar
 
 import sqlalchemy as sa
 
+from asyncrunner.model.clock import Clock
 from asyncrunner.model.errors import InputError, StateError
 from asyncrunner.store import schema
 from asyncrunner.store.database import Database, Work
@@ -49,8 +49,9 @@ WHERE locktype = 'advisory' AND granted AND (classid, objid) = (0, {_LOCK}) AND 
 class Postgres(Database):
     patience: float | None = 60
 
-    def __init__(self, folder: Folder, url: str) -> None:
+    def __init__(self, folder: Folder, url: str, clock: Clock) -> None:
         self.url = url
+        self._clock = clock
         try:
             parsed = sa.make_url(url).set(drivername="postgresql+psycopg")
             engine = sa.create_engine(parsed.set(query=_CONNECTION | dict(parsed.query)), pool_pre_ping=True)
@@ -62,19 +63,6 @@ class Postgres(Database):
             raise InputError("the database's URL has a second @; in a password, write it as %40")
         host = parsed.host or parsed.query.get("host", "this host")
         super().__init__(folder, engine, f"the PostgreSQL database {parsed.database or parsed.username!r} on {host}")
-        self.fence: Callable[[sa.Connection], None] = lambda connection: None  # comes first in every write
-
-    async def write(self, work: Work[T]) -> T:
-        fence = self.fence  # as of now: a write that is under way when the handler starts anew stays the old one's
-
-        def fenced(connection: sa.Connection) -> T:
-            fence(connection)
-            return work(connection)
-
-        return await super().write(fenced)
-
-    async def write_unfenced(self, work: Work[T]) -> T:
-        return await super().write(work)
 
     def reading(self, work: Work[T]) -> T:
         with self._engine.begin() as connection:
@@ -96,7 +84,13 @@ class Postgres(Database):
         """Make the tables, or bring them up to date."""
         if (encoding := connection.exec_driver_sql("SHOW server_encoding").scalar()) != "UTF8":
             raise StateError(f"{self.name} has the encoding {encoding}; make one with `createdb -E UTF8 -T template0`")
-        if self._format(connection) != schema.FORMAT:
+        found = self._format(connection)
+        if 0 < found < schema.FORMAT and connection.scalar(schema.live_handlers(self._clock.now())):
+            raise StateError(
+                f"an earlier version of asyncrunner is running on {self.name}; stop all its handlers first, "
+                "and wait a minute if one was killed"
+            )
+        if found != schema.FORMAT:
             self._update(connection)
 
     def _open_as_runner(self) -> None:

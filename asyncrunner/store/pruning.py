@@ -5,58 +5,69 @@ A job's rows go first, and leave a note of its files, so that neither a crash no
 
 import re
 import secrets
-import time
 from collections import defaultdict
 from collections.abc import Callable
 
 import msgspec
 import sqlalchemy as sa
 
-from asyncrunner.model.state import ENDED_STATES, Batch, Cleanup, JobState
+from asyncrunner.model.clock import Clock
+from asyncrunner.model.state import ENDED_STATES, Batch, Cleanup
 from asyncrunner.store import schema
-from asyncrunner.store.codec import Codec
-from asyncrunner.store.database import Database, upsert
+from asyncrunner.store.codec import WHOLE_JOBS, Codec
+from asyncrunner.store.database import Database
+from asyncrunner.store.statements import add_to_counts, upsert
 
 ROWS_AT_ONCE = 500
 EVENTS_AT_ONCE = 20_000
 _PLACEMENT_KEY = re.compile(rb'"([0-9a-f]{24})"')
 
-jobs, batches, events, placements = schema.jobs, schema.batches, schema.events, schema.placements
+jobs, statuses = schema.jobs, schema.statuses
+batches, events, placements = schema.batches, schema.events, schema.placements
 
 
 class Pruning:
-    def __init__(self, database: Database, codec: Codec) -> None:
+    """The queries and deletions of the prune stage."""
+
+    def __init__(self, database: Database, codec: Codec, clock: Clock) -> None:
+        self._clock = clock
         self._database = database
         self._codec = codec
 
     async def ended_before(self, cutoff: float) -> list[str]:
         """Some of them."""
-        query = sa.select(jobs.c.name).where(_is_due(cutoff)).order_by(jobs.c.id).limit(ROWS_AT_ONCE)
+        query = (
+            WHOLE_JOBS.with_only_columns(jobs.c.name).where(_is_due(cutoff)).order_by(statuses.c.id).limit(ROWS_AT_ONCE)
+        )
         return await self._database.scan(lambda connection: list(connection.scalars(query)))
 
     async def forget_jobs(self, names: list[str], cutoff: float) -> None:
         """Those that have not been touched meanwhile."""
 
         def forget(connection: sa.Connection) -> None:
-            meant = (jobs.c.name.in_(names), _is_due(cutoff))
             members: dict[str, list[int]] = defaultdict(list)
-            bodies = connection.scalars(sa.select(jobs.c.body).where(*meant)).all()
-            for job in map(self._codec.decoder(JobState, connection), bodies):
+            rows = connection.execute(WHOLE_JOBS.where(jobs.c.name.in_(names), _is_due(cutoff))).all()
+            counts: dict[tuple[str | None, str], int] = defaultdict(int)
+            for job in self._codec.jobs(connection, rows):
+                counts[job.spec.tool, job.state] -= 1
                 for attempt in job.attempts:
-                    members[attempt.batch or ""].append(attempt.index)
-            connection.execute(jobs.delete().where(*meant))
+                    members[attempt.batch_key or ""].append(attempt.index)
+            for table in (jobs, statuses):
+                connection.execute(table.delete().where(table.c.id.in_([row.id for row in rows])))
+            add_to_counts(connection, counts)
+            connection.execute(schema.counts.delete().where(schema.counts.c.jobs == 0))
             decode = self._codec.decoder(Batch, connection)
             for key, indices in members.items():
                 row = connection.execute(sa.select(batches).where(batches.c.key == key)).first()
                 if row is None:
                     continue
                 if row.pruned + len(indices) >= (batch := decode(row.body)).size - batch.put_back:
-                    _forget_batch(connection, batch)
+                    self._forget_batch(connection, batch)
                 else:
                     connection.execute(
                         batches.update().where(batches.c.key == key).values(pruned=row.pruned + len(indices))
                     )
-                    _leave(connection, Cleanup(backend=batch.backend, folder=batch.folder, members=indices))
+                    self._leave(connection, Cleanup(backend=batch.backend, folder=batch.folder, members=indices))
 
         await self._database.write(forget)
 
@@ -70,17 +81,17 @@ class Pruning:
         while await self._database.write(lambda connection: _forget_events(connection, cutoff)):
             pass
 
-    async def litter(self) -> dict[str, Cleanup]:
-        query = sa.select(schema.litter.c.key, schema.litter.c.body)
+    async def cleanups(self) -> dict[str, Cleanup]:
+        query = sa.select(schema.cleanups.c.key, schema.cleanups.c.body)
         return await self._database.scan(
             lambda connection: {key: msgspec.json.decode(body, type=Cleanup) for key, body in connection.execute(query)}
         )
 
     async def note_swept(self, keys: list[str], left: dict[str, Cleanup]) -> None:
         def note(connection: sa.Connection) -> None:
-            connection.execute(schema.litter.delete().where(schema.litter.c.key.in_(keys)))
-            for key, litter in left.items():
-                _leave(connection, litter, key)
+            connection.execute(schema.cleanups.delete().where(schema.cleanups.c.key.in_(keys)))
+            for key, cleanup in left.items():
+                self._leave(connection, cleanup, key)
 
         await self._database.write(note)
 
@@ -95,7 +106,15 @@ class Pruning:
         bodies = connection.scalars(sa.select(batches.c.body).where(batches.c.saved_at < cutoff)).all()
         for batch in map(self._codec.decoder(Batch, connection), bodies):
             if batch.abandoned or batch.put_back == batch.size:
-                _forget_batch(connection, batch)
+                self._forget_batch(connection, batch)
+
+    def _forget_batch(self, connection: sa.Connection, batch: Batch) -> None:
+        connection.execute(batches.delete().where(batches.c.key == batch.key))
+        self._leave(connection, Cleanup(backend=batch.backend, folder=batch.folder, cursor=batch.cursor))
+
+    def _leave(self, connection: sa.Connection, cleanup: Cleanup, key: str | None = None) -> None:
+        row = {"key": key or secrets.token_hex(12), "body": msgspec.json.encode(cleanup), "saved_at": self._clock.now()}
+        upsert(connection, schema.cleanups, [row])
 
     async def _execute(self, statement: sa.Executable) -> None:
         await self._database.write(lambda connection: connection.execute(statement).close())
@@ -103,23 +122,13 @@ class Pruning:
 
 def _is_due(cutoff: float) -> sa.ColumnElement[bool]:
     is_being_woken = sa.exists().where(schema.claims.c.key == jobs.c.name)
-    return sa.and_(jobs.c.saved_at < cutoff, jobs.c.state.in_(ENDED_STATES), ~is_being_woken)
-
-
-def _forget_batch(connection: sa.Connection, batch: Batch) -> None:
-    connection.execute(batches.delete().where(batches.c.key == batch.key))
-    _leave(connection, Cleanup(backend=batch.backend, folder=batch.folder, cursor=batch.cursor))
-
-
-def _leave(connection: sa.Connection, litter: Cleanup, key: str | None = None) -> None:
-    row = {"key": key or secrets.token_hex(12), "body": msgspec.json.encode(litter), "saved_at": time.time()}
-    upsert(connection, schema.litter, "key", [row])
+    return sa.and_(statuses.c.saved_at < cutoff, statuses.c.state.in_(ENDED_STATES), ~is_being_woken)
 
 
 def _unused_placements(connection: sa.Connection, cutoff: float) -> list[str]:
     """A placement is saved with whatever refers to it, so only old rows can refer to an old one."""
     unused = set(connection.scalars(sa.select(placements.c.key).where(placements.c.saved_at < cutoff)))
-    for table in (jobs, batches) if unused else ():
+    for table in (statuses, batches) if unused else ():
         for body in connection.scalars(sa.select(table.c.body).where(table.c.saved_at < cutoff)):
             unused.difference_update(key.decode() for key in _PLACEMENT_KEY.findall(body))
     return list(unused)

@@ -10,19 +10,19 @@ everyone's, nor clocks that differ can depose a handler.
 import asyncio
 import logging
 import secrets
-import time
 from functools import partial
 
 import msgspec
 import sqlalchemy as sa
 
-from asyncrunner.model.errors import StateError
+from asyncrunner.model.clock import Clock
+from asyncrunner.model.errors import Deposed, StateError
 from asyncrunner.model.handler import Handler
 from asyncrunner.model.state import LIVE_STATES
 from asyncrunner.store import schema
-from asyncrunner.store.database import upsert
 from asyncrunner.store.folder import Taken
 from asyncrunner.store.postgres import Postgres
+from asyncrunner.store.statements import upsert
 from asyncrunner.store.store import health_key
 
 log = logging.getLogger("asyncrunner")
@@ -33,15 +33,20 @@ DEAD_S = 15
 FORGOTTEN_S = 3 * 86400  # after which no job waits for it
 
 handlers, claims = schema.handlers, schema.claims
-IS_LIVE = sa.exists().where(schema.jobs.c.name == claims.c.key, schema.jobs.c.state.in_(LIVE_STATES))  # a claim's job
+jobs, statuses = schema.jobs.c, schema.statuses.c
+# Of a claim's job.
+IS_LIVE = sa.exists().where(jobs.name == claims.c.key, statuses.id == jobs.id, statuses.state.in_(LIVE_STATES))
 
 
 class Roster:
-    def __init__(self, database: Postgres, me: Handler) -> None:
+    """One handler's view of all of them."""
+
+    def __init__(self, database: Postgres, me: Handler, clock: Clock) -> None:
         self._database = database
+        self._clock = clock
         self._token: str | None = None
         self._heard: dict[str, tuple[tuple[str, int], float]] = {}  # each one's token and beats, and silence since
-        self._last_beat = time.time()
+        self._last_beat = clock.monotonic()
         self.me = me
         self.live = [me]
         self.absent: list[Handler] = []
@@ -74,14 +79,14 @@ class Roster:
     async def publish(self, me: Handler) -> None:
         def update(connection: sa.Connection) -> None:
             connection.execute(handlers.update().where(handlers.c.key == me.name).values(body=msgspec.json.encode(me)))
-            _drop_passing_claims(connection, me.name)  # which the crew that has stopped would have let go of
+            _drop_passing_claims(connection, me.name)  # which the pipeline that has stopped would have let go of
 
         await self._database.write(update)
         self.me = me
         await self.beat()
 
     async def beat(self) -> None:
-        self.live, self.absent = await self._database.write(self._look_around)
+        self.live, self.absent = await self._database.write(partial(self._look_around, self._clock.monotonic()))
 
     def is_repeat(self, connection: sa.Connection, number: int) -> bool:
         is_new = sa.and_(handlers.c.key == self.me.name, handlers.c.commits < number)
@@ -89,10 +94,10 @@ class Roster:
 
     def _show_token(self, token: str, connection: sa.Connection) -> None:
         is_ours = sa.and_(handlers.c.key == self.me.name, handlers.c.token == token)
-        beat = handlers.update().where(is_ours).values(beats=handlers.c.beats + 1, saved_at=time.time())
+        beat = handlers.update().where(is_ours).values(beats=handlers.c.beats + 1, saved_at=self._clock.now())
         if not connection.execute(beat).rowcount:
             self._void.add(token)
-            raise StateError(f"handler {self.me.name!r} was taken for dead, and others have its jobs; it starts anew")
+            raise Deposed(f"handler {self.me.name!r} was taken for dead, and others have its jobs; it starts anew")
 
     def _enter(self, token: str, dead_at: int | None, connection: sa.Connection) -> int | None:
         """Returns the beats of a namesake that may be alive, instead of entering."""
@@ -104,17 +109,16 @@ class Roster:
             if (other.host, other.folder) != (me.host, me.folder):
                 return int(row.beats)
         _check_types(me, connection)
-        entry = {"key": me.name, "token": token, "beats": 0, "commits": 0, "saved_at": time.time()}
-        upsert(connection, handlers, "key", [entry | {"body": msgspec.json.encode(me)}])
+        entry = {"key": me.name, "token": token, "beats": 0, "commits": 0, "saved_at": self._clock.now()}
+        upsert(connection, handlers, [entry | {"body": msgspec.json.encode(me)}])
         _drop_passing_claims(connection, me.name)
         return None
 
-    def _look_around(self, connection: sa.Connection) -> tuple[list[Handler], list[Handler]]:
+    def _look_around(self, moment: float, connection: sa.Connection) -> tuple[list[Handler], list[Handler]]:
         live: list[Handler] = []
         absent: list[Handler] = []
-        now = time.time()
-        passed, self._last_beat = min(max(0, now - self._last_beat), 2 * BEAT_S), now
-        is_known = sa.or_(handlers.c.token.is_not(None), handlers.c.saved_at > now - FORGOTTEN_S)
+        passed, self._last_beat = min(moment - self._last_beat, 2 * BEAT_S), moment
+        is_known = sa.or_(handlers.c.token.is_not(None), handlers.c.saved_at > self._clock.now() - FORGOTTEN_S)
         for row in connection.execute(sa.select(handlers).where(is_known).order_by(handlers.c.key)).all():
             sign, silence = self._heard.get(row.key, (None, 0))
             silence = silence + passed if sign == (row.token, row.beats) else 0

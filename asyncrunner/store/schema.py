@@ -2,14 +2,28 @@
 
 from typing import Any
 
-from sqlalchemy import BigInteger, Boolean, Column, Float, Index, Integer, LargeBinary, MetaData, Table, Text, text
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Float,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Select,
+    Table,
+    Text,
+    text,
+)
 
 # Raise it with any change here or in the stored models that older code would misread, and add a migration.
-FORMAT = 2
+FORMAT = 3
 
 metadata = MetaData()
 _Serial = BigInteger().with_variant(Integer, "sqlite")
 _HAS_CAUSE = text("cause IS NOT NULL")
+IS_BEING_SUBMITTED = text("step = 'submit'")
 
 
 def _saved_at() -> Column[float]:
@@ -29,16 +43,36 @@ def _documents(name: str, *more: Column[Any]) -> Table:
 
 meta = Table("meta", metadata, Column("key", Text, primary_key=True), Column("value", Text, nullable=False))
 
+# What was submitted. It is written again only if the user changes it.
 jobs = Table(
     "jobs",
     metadata,
-    Column("id", _Serial, primary_key=True),
+    Column("id", _Serial, primary_key=True, autoincrement=False),
     Column("name", Text, nullable=False, unique=True),
     Column("tool", Text),
+    Column("origin", Text, nullable=False),
+    Column("submitted_at", Float, nullable=False),
+    Column("body", LargeBinary, nullable=False),  # a Job
+)
+
+statuses = Table(
+    "statuses",
+    metadata,
+    Column("id", _Serial, primary_key=True, autoincrement=False),  # the job's
     Column("state", Text, nullable=False),
-    Column("body", LargeBinary, nullable=False),
+    Column("step", Text, nullable=False),
+    Column("body", LargeBinary, nullable=False),  # a Progress
     _saved_at(),
-    Index("jobs_by_state", "state"),
+    Index("statuses_by_state", "state", "id"),
+    Index("being_submitted", "id", sqlite_where=IS_BEING_SUBMITTED, postgresql_where=IS_BEING_SUBMITTED),
+)
+
+counts = Table(
+    "counts",
+    metadata,
+    Column("tool", Text, primary_key=True),  # empty for the jobs that name none
+    Column("state", Text, primary_key=True),
+    Column("jobs", BigInteger, nullable=False),
 )
 
 events = Table(
@@ -68,7 +102,7 @@ batches = _documents("batches", Column("pruned", Integer, nullable=False, server
 backends = _documents("backends")
 health = _documents("health")
 histories = _documents("histories")
-litter = _documents("litter")
+cleanups = _documents("cleanups")
 
 # The rest is only for handlers, and stays empty on SQLite.
 handlers = Table(
@@ -105,3 +139,8 @@ reservations = Table(
     Column("slots", Integer, nullable=False),
     _saved_at(),
 )
+
+
+def live_handlers(now: float) -> Select[Any]:
+    """Those that have written within the last minute, and have not left."""
+    return handlers.select().where(handlers.c.token.is_not(None), handlers.c.saved_at > now - 60)

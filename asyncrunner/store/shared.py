@@ -1,8 +1,8 @@
 """The store of a handler. It may write a job only while it has the job's claim."""
 
 import os
-import time
-from collections.abc import Collection, Iterable
+from array import array
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from copy import copy
 from typing import Any
@@ -10,18 +10,20 @@ from typing import Any
 import msgspec
 import sqlalchemy as sa
 
+from asyncrunner.model.clock import Clock
 from asyncrunner.model.errors import StateError
 from asyncrunner.model.handler import Handler, pool_of
 from asyncrunner.model.history import History, Lesson
-from asyncrunner.model.state import LIVE_STATES, JobState
+from asyncrunner.model.state import IN_FLIGHT, LIVE_STATES, WAITING, JobState
 from asyncrunner.store import schema
-from asyncrunner.store.codec import sharing
-from asyncrunner.store.database import among, upsert
 from asyncrunner.store.postgres import Postgres
 from asyncrunner.store.roster import IS_LIVE, Roster
+from asyncrunner.store.statements import among, rows_with, upsert
 from asyncrunner.store.store import Store
 
 claims, jobs, histories, reservations = schema.claims, schema.jobs, schema.histories, schema.reservations
+_PICKED_UP_AT_ONCE = 5000
+_HAS_THE_CLAIM = sa.and_(claims.c.key == jobs.c.name, jobs.c.id == schema.statuses.c.id)
 # A job may also have been passed to a handler just as that one left.
 _IS_ORPHAN = sa.or_(
     claims.c.handler.is_(None),
@@ -30,13 +32,15 @@ _IS_ORPHAN = sa.or_(
 
 
 class SharedStore(Store):
+    """Adds what handlers need: claims on jobs, reserved slots, and histories that all of them change."""
+
     handler: str
 
-    def __init__(self, path: str | os.PathLike[str], url: str, me: Handler) -> None:
-        super().__init__(path, url)
+    def __init__(self, path: str | os.PathLike[str], url: str, me: Handler, clock: Clock) -> None:
+        super().__init__(path, url, clock)
         assert isinstance(self._database, Postgres)
         self.handler = me.name
-        self.roster = Roster(self._database, me)
+        self.roster = Roster(self._database, me, clock)
         self._writer.is_repeat = self.roster.is_repeat
         self._pools: dict[str, str] = {}  # of our jobs in flight, as last saved
         self._histories_seen: dict[str, float] = {}
@@ -60,41 +64,44 @@ class SharedStore(Store):
         if self.roster.is_deposed:
             await self._writer.discard()
             self._pools.clear()
+            self._last_saved.clear()
             self.roster.me = me
             await self.roster.join()
         else:
             await self.flush()
             await self.roster.publish(me)
 
-    def save_job(self, job: JobState) -> None:
-        super().save_job(job)
+    def save_status(self, job: JobState) -> None:
+        super().save_status(job)
         if (pool := slot_of(job)) != self._pools.get(job.name):
             self._note_claim(job.name, self.handler, pool)
 
     # Claims
 
-    async def claim(self, names: Collection[str]) -> tuple[dict[str, JobState], set[str]] | None:
-        """The jobs that exist, and the names of those that live on other handlers. The rest are ours now.
+    async def claim(self, names: Collection[str]) -> set[str] | None:
+        """Returns the names of the jobs that live on other handlers. The rest are ours now, and new ones have ids.
 
         None, with nothing claimed, while another handler is about to wake one of them or to let go of it.
         """
 
-        def take(connection: sa.Connection) -> tuple[dict[str, JobState], set[str]] | None:
-            found = {job.name: job for job in self._among(JobState, connection, jobs.c.name, names)}
-            owners: dict[str, Any] = {}
-            for some in among(claims.c.key, names):
-                owners.update(connection.execute(sa.select(claims.c.key, claims.c.handler).where(some)).all())
-            # One of ours that is live has been handed to us, and is still to be picked up.
-            elsewhere = {name for name in owners if name in found and found[name].state in LIVE_STATES}
-            if any(owner != self.handler for name, owner in owners.items() if name not in elsewhere):
+        def take(connection: sa.Connection) -> tuple[set[str], range] | None:
+            states = self._states_of(connection, names)
+            claimed = list(rows_with(connection, "SELECT key, handler, is_new FROM claims", "key", names))
+            # One of ours that is new has been handed to us, and is still to be picked up.
+            elsewhere = {name for name, owner, is_new in claimed if owner != self.handler or is_new}
+            if any(states.get(name) not in LIVE_STATES for name in elsewhere):
                 return None
-            row = {"handler": self.handler, "is_new": False, "saved_at": time.time()}
-            if rows := [row | {"key": name} for name in names if name not in owners]:
-                connection.execute(claims.insert(), rows)
-            return found, elsewhere
+            row = {"handler": self.handler, "is_new": False, "saved_at": self._clock.now()}
+            if unclaimed := set(names).difference(name for name, *_ in claimed):
+                upsert(connection, claims, [{"key": name} | row for name in unclaimed])
+            return elsewhere, _reserve_ids(connection, len(names) - len(states))
 
         await self.flush()
-        return await self._database.write(take)
+        taken = await self._database.write(take)
+        if taken is None:
+            return None
+        self._ids = iter(taken[1])
+        return taken[0]
 
     def let_go(self, names: Collection[str]) -> None:
         """Of those that are ours and not live."""
@@ -109,18 +116,29 @@ class SharedStore(Store):
         """To its `handler`, in the commit that saves it."""
         self._note_claim(job.name, job.handler, None)
 
-    async def own_jobs(self, *, only_new: bool = False) -> list[JobState]:
-        """Each that is taken up must be passed to `picked_up`."""
-        is_wanted = [claims.c.handler == self.handler, jobs.c.state.in_(LIVE_STATES), *[claims.c.is_new] * only_new]
-        query = sa.select(jobs.c.body).join(claims, claims.c.key == jobs.c.name).where(*is_wanted).order_by(jobs.c.id)
+    async def _own_ids(self, *conditions: Any) -> "array[int]":
+        is_ours = sa.exists().where(_HAS_THE_CLAIM, claims.c.handler == self.handler, ~claims.c.is_new)
+        return await super()._own_ids(*conditions, is_ours)
+
+    async def ids_handed_to_us(self) -> Sequence[int]:
+        """All that are in flight, so that a batch stays together, and some that wait. Pass each to `picked_up`."""
+        statuses = schema.statuses.c
+        query = sa.select(jobs.c.id).where(_HAS_THE_CLAIM, claims.c.handler == self.handler, claims.c.is_new)
+        query = query.order_by(jobs.c.id)
+        in_flight = query.where(statuses.step.in_(IN_FLIGHT))
+        waiting = query.where(statuses.step.in_(WAITING)).limit(_PICKED_UP_AT_ONCE)
         await self.flush()
-        return await self._database.read(lambda connection: list(sharing(self._decoded(JobState, connection, query))))
+        return await self._database.read(
+            lambda connection: [*connection.scalars(in_flight), *connection.scalars(waiting)]
+        )
 
     def picked_up(self, job: JobState) -> None:
         self._note_claim(job.name, self.handler, slot_of(job))
 
-    async def orphans(self) -> set[str]:
-        return {name for (name,) in await self._rows(sa.select(claims.c.key).where(_IS_ORPHAN))}
+    async def orphans(self) -> dict[str, bool]:
+        """Whether each is in flight."""
+        query = sa.select(claims.c.key, schema.statuses.c.step.in_(IN_FLIGHT)).where(_HAS_THE_CLAIM, _IS_ORPHAN)
+        return dict(await self._rows(query))
 
     async def take_over(self, orphans: Collection[str]) -> int:
         """Those that nobody has taken meanwhile. All at once, so that a batch stays together."""
@@ -130,12 +148,6 @@ class SharedStore(Store):
                 connection.execute(take.where(some)).rowcount for some in among(claims.c.key, orphans)
             )
         )
-
-    async def still_live(self, names: Iterable[str]) -> set[str]:
-        queries = [
-            sa.select(jobs.c.name).where(some, jobs.c.state.in_(LIVE_STATES)) for some in among(jobs.c.name, names)
-        ]
-        return {name for query in queries for (name,) in await self._rows(query)}
 
     def _note_claim(self, name: str, handler: str | None, pool: str | None) -> None:
         row = {"key": name, "handler": handler, "is_new": handler != self.handler, "pool": pool}
@@ -155,7 +167,7 @@ class SharedStore(Store):
             used = connection.scalar(sa.select(sa.func.count()).where(claims.c.pool == pool)) or 0
             used += connection.scalar(sa.select(sa.func.sum(reservations.c.slots)).where(others)) or 0
             slots = max(0, min(wanted, most - used))
-            upsert(connection, reservations, "key", [row | {"slots": slots, "saved_at": time.time()}])
+            upsert(connection, reservations, [row | {"slots": slots, "saved_at": self._clock.now()}])
             return slots
 
         await self.flush()
@@ -173,8 +185,8 @@ class SharedStore(Store):
         def teach(connection: sa.Connection) -> None:
             body = connection.scalar(sa.select(histories.c.body).where(histories.c.key == tool))
             lesson(stored := msgspec.json.decode(body or b"{}", type=History), as_now)
-            row = {"key": tool, "body": msgspec.json.encode(stored), "saved_at": time.time()}
-            upsert(connection, histories, "key", [row])
+            row = {"key": tool, "body": msgspec.json.encode(stored), "saved_at": self._clock.now()}
+            upsert(connection, histories, [row])
 
         self._writer.changes.edits.append(teach)
 
@@ -188,6 +200,15 @@ class SharedStore(Store):
         }
         self._histories_seen = stamps
         return found
+
+
+def _reserve_ids(connection: sa.Connection, count: int) -> range:
+    if not count:
+        return range(0)
+    reserved = connection.scalar(sa.select(schema.meta.c.value).where(schema.meta.c.key == "last job"))
+    last = max(int(reserved or 0), connection.scalar(sa.select(sa.func.max(jobs.c.id))) or 0)
+    upsert(connection, schema.meta, [{"key": "last job", "value": str(last + count)}])
+    return range(last + 1, last + count + 1)
 
 
 def slot_of(job: JobState) -> str | None:

@@ -9,27 +9,36 @@ from asyncrunner.model.history import History
 from asyncrunner.model.placement import ResolvedDestination
 from asyncrunner.model.records import BackendHealth
 from asyncrunner.model.settings import BackendSettings
-from asyncrunner.model.state import Batch, JobState
+from asyncrunner.model.spec import Job
+from asyncrunner.model.state import Batch, Progress
 from asyncrunner.store import schema
 from asyncrunner.store.codec import Codec
 
 _KINDS: dict[sa.Table, Any] = {
     schema.placements: ResolvedDestination,
-    schema.jobs: JobState,
+    schema.jobs: Job,
+    schema.statuses: Progress,
     schema.batches: Batch,
     schema.backends: BackendSettings,
     schema.health: BackendHealth,
     schema.histories: History,
     schema.requests: dict,
 }
+_IS_COMPLETE = """SELECT count(statuses.id) = count(*) AND count(*) = (SELECT coalesce(sum(jobs), 0) FROM counts)
+FROM jobs LEFT JOIN statuses USING (id)"""
 
 
 def find_damage(connection: sa.Connection, stored_format: int) -> str | None:
     """In words, the first that there is. Of an earlier format's rows, we know only that they are JSON."""
     if (verdict := connection.exec_driver_sql("PRAGMA integrity_check(1)").scalar_one()) != "ok":
         return str(verdict).splitlines()[-1]
+    is_current = stored_format == schema.FORMAT
+    if is_current and not connection.exec_driver_sql(_IS_COMPLETE).scalar():
+        return "its jobs, statuses and counts do not match"
     for table, kind in _KINDS.items():
-        decode = Codec().decoder(kind if stored_format == schema.FORMAT else dict, connection)
+        if table is schema.statuses and stored_format < 3:
+            continue
+        decode = Codec().decoder(kind if is_current else dict, connection)
         with connection.exec_driver_sql(f"SELECT rowid, CAST(body AS BLOB) FROM {table.name}") as rows:
             for number, body in rows:
                 try:

@@ -1,6 +1,7 @@
 """The default database: a file in the state folder, with one runner."""
 
 import os
+import secrets
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -8,17 +9,19 @@ from typing import TypeVar
 
 import sqlalchemy as sa
 
-from asyncrunner.model.errors import StateError
+from asyncrunner.model.errors import Deposed, StateError
 from asyncrunner.store import migrations, schema
 from asyncrunner.store.database import Database, Work
 from asyncrunner.store.folder import Folder, Taken
 from asyncrunner.store.soundness import find_damage
+from asyncrunner.store.statements import upsert
 
 T = TypeVar("T")
 
 BUSY_TIMEOUT_S = 30
 READ_THROUGH_UP_TO = 8 * 2**20  # bytes. Beyond that, every start would be slow
 _SMALLEST_PAGE = 512
+_RUNNER = "SELECT value FROM meta WHERE key = 'runner'"
 _SETTINGS = """
 PRAGMA synchronous = FULL;  -- an id that is stored, released and then lost in a power cut would run twice
 PRAGMA wal_autocheckpoint = 16000;  -- pages. A job's page changes several times, and is then copied once
@@ -52,6 +55,8 @@ def _once(path: Path, mode: str) -> Iterator[sa.Connection]:
 class Sqlite(Database):
     def __init__(self, folder: Folder) -> None:
         super().__init__(folder, engine_for(folder.database), str(folder.path))
+        self._token: str | None = None  # as its runner
+        self._file: os.stat_result | None = None
 
     def reading(self, work: Work[T]) -> T:
         return self._transaction("BEGIN", work)
@@ -60,9 +65,17 @@ class Sqlite(Database):
         return self._transaction("BEGIN IMMEDIATE", work)
 
     def _transaction(self, begin: str, work: Work[T]) -> T:
+        if self._file and not self._is_in_place(self._file):  # SQLite would go on with a file that nobody can find
+            raise Deposed(f"the state in {self.name} was deleted or moved while in use; put it back, or start afresh")
         with self._engine.begin() as connection:
             connection.exec_driver_sql(begin)
             return work(connection)
+
+    def _is_in_place(self, file: os.stat_result) -> bool:
+        try:
+            return file.st_ino == self._folder.database.stat().st_ino
+        except (FileNotFoundError, NotADirectoryError):
+            return False
 
     def _open_as_runner(self) -> None:
         on_network = self._folder.is_on_network()
@@ -80,6 +93,14 @@ class Sqlite(Database):
             connection.exec_driver_sql(f"PRAGMA journal_mode={'DELETE' if on_network else 'WAL'}")
         if found != schema.FORMAT:
             self.writing(self._update)
+        # The folder's lock is not enough, since its file can be deleted.
+        token = secrets.token_hex(16)
+        self.writing(lambda connection: upsert(connection, schema.meta, [{"key": "runner", "value": token}]))
+        self._token, self._file, self.fence = token, self._folder.database.stat(), self.check_still_ours
+
+    def check_still_ours(self, connection: sa.Connection) -> None:
+        if self._token and connection.exec_driver_sql(_RUNNER).scalar() != self._token:
+            raise Deposed(f"another runner has taken over {self.name}, whose runner.lock was deleted; use that one")
 
     def _open_as_guest(self) -> None:
         folder = self._folder

@@ -1,40 +1,69 @@
 """What the engine saves and asks. Saves return at once; `flush` waits until they are on disk."""
 
 import asyncio
+import itertools
 import os
-import time
-from collections.abc import Callable, Collection, Iterable, Iterator
+from array import array
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, Literal, TypeVar
 
 import msgspec
 import sqlalchemy as sa
 
+from asyncrunner.model.clock import Clock
+from asyncrunner.model.errors import Deposed
 from asyncrunner.model.history import History, Lesson
 from asyncrunner.model.outcome import Cause
 from asyncrunner.model.records import BackendHealth, Event, FailureCount
 from asyncrunner.model.resources import NOTHING, Resources
 from asyncrunner.model.settings import BackendSettings
 from asyncrunner.model.spec import Job
-from asyncrunner.model.state import STATES, Batch, JobState, State
+from asyncrunner.model.state import LIVE_STATES, STATES, Batch, JobState, State
 from asyncrunner.store import schema
-from asyncrunner.store.codec import Codec, sharing
-from asyncrunner.store.database import Database, bodies
+from asyncrunner.store.codec import WHOLE_JOBS, Codec, sharing
+from asyncrunner.store.database import Database
 from asyncrunner.store.folder import Folder
 from asyncrunner.store.postgres import Postgres
 from asyncrunner.store.pruning import Pruning
+from asyncrunner.store.schema import IS_BEING_SUBMITTED
 from asyncrunner.store.sqlite import Sqlite
+from asyncrunner.store.statements import rows_with
 from asyncrunner.store.writer import Writer
 
 T = TypeVar("T")
 Order = Literal["cancel", "retry", "amend"]
 
-# Counting each range of the index is several times quicker than grouping.
-_COUNTS = sa.select(
-    *(sa.select(sa.func.count()).where(schema.jobs.c.state == state).scalar_subquery() for state in STATES)
-)
+jobs, statuses = schema.jobs.c, schema.statuses.c
+_WHOLE_JOBS = str(WHOLE_JOBS)
+_LONG_READ = 1000  # jobs
+
+
+class Listing(msgspec.Struct, frozen=True, kw_only=True):
+    """Which jobs to list."""
+
+    states: Collection[str] | None = None
+    tool: str | None = None
+    search: str | None = None  # in names and tools
+    past: int | None = None  # the id of the last job of the page before
+    limit: int | None = None
+    oldest_first: bool = True
+
+    def query(self) -> sa.Select[Any]:
+        query = WHOLE_JOBS.order_by(statuses.id if self.oldest_first else statuses.id.desc()).limit(self.limit)
+        if self.states is not None:
+            query = query.where(statuses.state.in_(self.states))
+        if self.tool is not None:
+            query = query.where(jobs.tool == self.tool)
+        if self.search:
+            query = query.where(sa.or_(*(c.icontains(self.search, autoescape=True) for c in (jobs.name, jobs.tool))))
+        if self.past is not None:
+            query = query.where(statuses.id > self.past if self.oldest_first else statuses.id < self.past)
+        return query
 
 
 class Request(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a user wants done to jobs that exist."""
+
     action: Order
     names: list[str]
     resources: Resources = NOTHING
@@ -46,16 +75,22 @@ class Store:
 
     handler: str | None = None
 
-    def __init__(self, path: str | os.PathLike[str], url: str | None = None) -> None:
+    def __init__(self, path: str | os.PathLike[str], url: str | None, clock: Clock) -> None:
         self.folder = Folder(path)
-        self._database: Database = Sqlite(self.folder) if url is None else Postgres(self.folder, url)
-        self._writer = Writer(self._database)
+        self._clock = clock
+        self._database: Database = Sqlite(self.folder) if url is None else Postgres(self.folder, url, clock)
+        self._writer = Writer(self._database, clock)
         self._codec = Codec()
-        self.pruning = Pruning(self._database, self._codec)
+        self._ids: Iterator[int] = iter(())  # for new jobs
+        self._last_saved: dict[tuple[sa.Table, str], object] = {}  # backends and their health
+        self._end: Deposed | None = None
+        self.pruning = Pruning(self._database, self._codec, clock)
 
     async def open(self, *, as_runner: bool) -> None:
         try:
             await self._database.open(as_runner)
+            if as_runner:
+                self._ids = itertools.count(((await self._rows(sa.select(sa.func.max(jobs.id))))[0][0] or 0) + 1)
         except BaseException:
             await self._database.close()
             raise
@@ -66,12 +101,23 @@ class Store:
         finally:
             await self._database.close()
 
-    async def flush(self) -> None:
-        await self._writer.flush()
+    async def abandon(self, why: Deposed) -> None:
+        """Drop what is not committed, and raise this to all who ask from now on."""
+        self._end = self._writer.problem = why
+        await self._writer.discard()
+
+    async def flush(self, *, all_but_noted: bool = False) -> None:
+        """With `all_but_noted`, only the commit that is under way is waited for."""
+        self.check_not_deposed()
+        await self._writer.flush(all_but_noted=all_but_noted)
+
+    def check_not_deposed(self) -> None:
+        if self._end:
+            raise Deposed(str(self._end))
 
     async def check(self) -> None:
         """Raises StateError while commits fail."""
-        if self._writer.problem:
+        if self._writer.problem or self._end:
             await self.flush()
 
     @property
@@ -81,57 +127,87 @@ class Store:
 
     # Jobs
 
-    def save_job(self, job: JobState) -> None:
-        self._writer.changes.add_job(job)
+    def add_job(self, job: JobState) -> None:
+        job.id = next(self._ids)
+        self.save_spec(job)
 
-    async def jobs_named(self, names: Iterable[str]) -> dict[str, JobState]:
+    def save_spec(self, job: JobState) -> None:
+        self._writer.changes.add_spec(job)
+        self.save_status(job)
+
+    def save_status(self, job: JobState) -> None:
+        self._writer.changes.add_status(job)
+
+    async def jobs_named(self, names: Collection[str]) -> dict[str, JobState]:
         """As last saved, whether or not that is committed yet."""
-        wanted = set(names)
-        recent = self._writer.uncommitted(wanted)
-        older = list(wanted - recent.keys())
-        found = await self._by_keys(JobState, schema.jobs.c.name, older) if older else []
-        return {job.name: job for job in found} | recent
+        return await self._latest("jobs.name", names, names)
 
-    async def jobs(
-        self, states: Collection[str] | None, tool: str | None = None, limit: int | None = None
-    ) -> list[JobState]:
-        query = sa.select(schema.jobs.c.body).where(*_filters(states, tool)).order_by(schema.jobs.c.id).limit(limit)
-        return await self._database.read(lambda connection: list(sharing(self._decoded(JobState, connection, query))))
+    async def jobs_numbered(self, ids: Collection[int]) -> list[JobState]:
+        """Likewise, in the order given."""
+        found = await self._latest("statuses.id", ids, None)
+        if len(found) < len(ids):  # a job whose first commit is still to come is known only by its name
+            await self.flush()
+            found = await self._latest("statuses.id", ids, None)
+        by_id = {job.id: job for job in found.values()}
+        return [by_id[each] for each in dict.fromkeys(ids) if each in by_id]
 
-    async def page(
-        self,
-        states: Collection[str] | None,
-        tool: str | None,
-        search: str | None,
-        past: int | None,
-        limit: int,
-        oldest_first: bool,
-    ) -> dict[int, JobState]:
-        """By row."""
-        jobs = schema.jobs.c
-        query = sa.select(jobs.id, jobs.body).where(*_filters(states, tool)).limit(limit)
-        query = query.order_by(jobs.id if oldest_first else jobs.id.desc())
-        if search:
-            query = query.where(sa.or_(*(each.icontains(search, autoescape=True) for each in (jobs.name, jobs.tool))))
-        if past is not None:
-            query = query.where(jobs.id > past if oldest_first else jobs.id < past)
+    async def _latest(self, column: str, keys: Collection[Any], names: Collection[str] | None) -> dict[str, JobState]:
+        def fetch(connection: sa.Connection) -> dict[str, JobState]:
+            rows = rows_with(connection, _WHOLE_JOBS, column, keys)
+            return {job.name: job for job in sharing(self._codec.jobs(connection, rows))}
 
-        def fetch(connection: sa.Connection) -> dict[int, JobState]:
-            decode = self._codec.decoder(JobState, connection)
-            return {row: decode(body) for row, body in connection.execute(query).all()}
+        with self._writer.overlapping() as unseen:
+            found = await self._database.read(fetch)
+        for changes in unseen:
+            found |= {name: changes.jobs[name] for name in names or found if name in changes.jobs}
+        return found
 
-        return await self._database.read(fetch)
+    async def ids_in_flight(self) -> Sequence[int]:
+        """Of this runner's jobs, like the next two."""
+        return await self._own_ids(statuses.state.in_(("queued", "running"))) + await self._own_ids(IS_BEING_SUBMITTED)
 
-    async def fold_jobs(self, tool: str | None, fold: Callable[[Iterator[JobState]], T]) -> T:
-        """Off the event loop, since there may be millions."""
-        query = sa.select(schema.jobs.c.body).where(*_filters(None, tool)).order_by(schema.jobs.c.id)
-        return await self._database.scan(lambda connection: fold(self._decoded(JobState, connection, query)))
+    async def ids_waiting(self) -> Sequence[int]:
+        """With those that are being submitted."""
+        return await self._own_ids(statuses.state == "waiting")
+
+    async def ids_not_started(self, tool: str) -> Sequence[int]:
+        is_of_tool = sa.exists().where(jobs.id == statuses.id, jobs.tool == tool).correlate(schema.statuses)
+        return await self._own_ids(statuses.state.in_(("waiting", "queued")), is_of_tool)
+
+    async def _own_ids(self, *conditions: Any) -> "array[int]":
+        query = sa.select(statuses.id).where(*conditions).order_by(statuses.id).execution_options(yield_per=10_000)
+        await self.flush()
+        return await self._database.scan(lambda connection: array("q", connection.scalars(query)))
+
+    async def states_of(self, names: Collection[str]) -> dict[str, State]:
+        """As committed."""
+        return await self._database.read(lambda connection: self._states_of(connection, filter(is_storable, names)))
+
+    async def still_live(self, names: Collection[str]) -> list[str]:
+        await self.flush()
+        states = await self.states_of(names)
+        return [name for name in names if states.get(name) in LIVE_STATES]
+
+    @staticmethod
+    def _states_of(connection: sa.Connection, names: Iterable[str]) -> dict[str, State]:
+        return dict(rows_with(connection, "SELECT name, state FROM jobs JOIN statuses USING (id)", "name", names))
+
+    async def list_jobs(self, listing: Listing, consume: Callable[[Iterator[JobState]], T]) -> T:
+        """`consume` runs off the event loop and gets a few at a time, since there may be millions."""
+        query = listing.query().execution_options(yield_per=500)
+        run = (
+            self._database.read
+            if listing.limit is not None and listing.limit <= _LONG_READ + 1
+            else self._database.scan
+        )
+        return await run(lambda connection: consume(self._codec.jobs(connection, connection.execute(query))))
 
     async def counts(self, tool: str | None) -> dict[State, int]:
+        counts = schema.counts.c
+        query = sa.select(counts.state, sa.func.sum(counts.jobs)).group_by(counts.state)
         if tool is not None:
-            query = sa.select(schema.jobs.c.state, sa.func.count()).where(*_filters(None, tool)).group_by("state")
-            return dict.fromkeys(STATES, 0) | dict(await self._rows(query))
-        return dict(zip(STATES, (await self._rows(_COUNTS))[0], strict=True))
+            query = query.where(counts.tool == tool, counts.tool != "")
+        return dict.fromkeys(STATES, 0) | {state: int(number) for state, number in await self._rows(query)}
 
     # Events
 
@@ -159,27 +235,26 @@ class Store:
         self._put(schema.batches, batch.key, batch)
 
     async def batches(self, keys: Iterable[str]) -> dict[str, Batch]:
-        return {batch.key: batch for batch in await self._by_keys(Batch, schema.batches.c.key, list(keys))}
+        return await self._database.read(lambda connection: self._codec.batches(connection, keys))
 
     def save_backend(self, name: str, settings: BackendSettings) -> None:
-        self._put(schema.backends, name, settings)
+        self._put_if_changed(schema.backends, name, settings)
 
     async def backends(self) -> dict[str, BackendSettings]:
         return await self._documents(schema.backends, BackendSettings)
 
     def save_health(self, health: BackendHealth) -> None:
         health = msgspec.structs.replace(health, handler=self.handler)
-        self._put(schema.health, health_key(self.handler, health.name), health)
+        self._put_if_changed(schema.health, health_key(self.handler, health.name), health)
 
     def forget_health(self, backend: str) -> None:
-        self._writer.changes.rows[schema.health][health_key(self.handler, backend)] = None
+        self._put_if_changed(schema.health, health_key(self.handler, backend), None)
 
     async def health(self) -> list[BackendHealth]:
         return list((await self._documents(schema.health, BackendHealth)).values())
 
     async def has_runner(self) -> bool:
-        handlers = schema.handlers.c
-        query = sa.select(handlers.key).where(handlers.token.is_not(None), handlers.saved_at > time.time() - 60)
+        query = schema.live_handlers(self._clock.now())
         return await asyncio.to_thread(self.folder.runner) is not None or bool(await self._rows(query))
 
     # Slots
@@ -208,7 +283,17 @@ class Store:
         return int(key[0])
 
     async def requests(self) -> dict[int, Request]:
-        return await self._documents(schema.requests, Request)
+        """A runner asks every second, so this is also where an idle one learns that it is Deposed."""
+
+        def fetch(connection: sa.Connection) -> dict[int, Request]:
+            self._database.check_still_ours(connection)
+            rows = connection.exec_driver_sql("SELECT id, body FROM requests ORDER BY id")
+            return {key: msgspec.json.decode(body, type=Request) for key, body in rows}
+
+        return await self._database.read(fetch)
+
+    async def has_request(self, key: int) -> bool:
+        return bool(await self._rows(sa.select(schema.requests.c.id).where(schema.requests.c.id == key)))
 
     def mark_served(self, request: int, names: Collection[str]) -> None:
         """Its other names are other handlers'."""
@@ -229,39 +314,30 @@ class Store:
 
     def _put(self, table: sa.Table, key: str, value: object) -> None:
         changes = self._writer.changes
-        changes.rows[table][key] = {"key": key, "body": changes.encode(value)}
+        changes.rows[table][key] = None if value is None else {"key": key, "body": changes.encode(value)}
+
+    def _put_if_changed(self, table: sa.Table, key: str, value: object) -> None:
+        if (table, key) not in self._last_saved or self._last_saved[table, key] != value:
+            self._last_saved[table, key] = value
+            self._put(table, key, value)
 
     async def _rows(self, query: sa.Executable) -> list[Any]:
         return await self._database.read(lambda connection: list(connection.execute(query)))
 
     async def _documents(self, table: sa.Table, kind: Any) -> dict[Any, Any]:
-        key_column = table.primary_key.columns[0]
-        query = sa.select(key_column, table.c.body).order_by(key_column)
+        query = sa.select(table.c.key, table.c.body).order_by(table.c.key)
         return await self._database.read(
             lambda connection: {key: msgspec.json.decode(body, type=kind) for key, body in connection.execute(query)}
         )
-
-    async def _by_keys(self, kind: type[T], column: sa.Column[Any], keys: list[str]) -> list[T]:
-        return await self._database.read(lambda connection: self._among(kind, connection, column, keys))
-
-    def _among(self, kind: type[T], connection: sa.Connection, column: sa.Column[Any], keys: Iterable[str]) -> list[T]:
-        return list(map(self._codec.decoder(kind, connection), bodies(connection, column, keys)))
-
-    def _decoded(self, kind: type[T], connection: sa.Connection, query: sa.Select[Any]) -> Iterator[T]:
-        """A few at a time. What all the bodies took together would not be given back to the system."""
-        return map(self._codec.decoder(kind, connection), connection.scalars(query.execution_options(yield_per=1000)))
 
 
 def health_key(handler: str | None, backend: str) -> str:
     return f"{handler}/{backend}" if handler else backend
 
 
+def is_storable(name: str) -> bool:
+    return "\0" not in name and (name.isascii() or _storable(name) == name)
+
+
 def _storable(text: str) -> str:
     return text.encode(errors="replace").decode().replace("\0", "")
-
-
-def _filters(states: Collection[str] | None, tool: str | None) -> Iterator[sa.ColumnElement[bool]]:
-    if states is not None:
-        yield schema.jobs.c.state.in_(states)
-    if tool is not None:
-        yield schema.jobs.c.tool == tool

@@ -7,90 +7,105 @@ saved between two awaits is stored together or not at all.
 import asyncio
 import itertools
 import logging
-import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import msgspec
 import sqlalchemy as sa
 
-from asyncrunner.model.errors import StateError
+from asyncrunner.model.clock import Clock
+from asyncrunner.model.errors import Deposed, StateError
 from asyncrunner.model.history import History
 from asyncrunner.model.placement import Placement
 from asyncrunner.model.state import JobState
 from asyncrunner.store import schema
-from asyncrunner.store.codec import encoder
-from asyncrunner.store.database import Database, Work, among, insert_many, upsert
+from asyncrunner.store.codec import encoder, progress_of
+from asyncrunner.store.database import Database, Work
+from asyncrunner.store.statements import Row, add_to_counts, among, insert_many, replace_many, upsert
 
 log = logging.getLogger("asyncrunner")
 
 RETRY_S = 2
-Row = dict[str, Any]
-
-
-_JOB_COLUMNS = ("name", "tool", "state", "body", "saved_at")
-_EVENT_COLUMNS = ("id", "time", "name", "state", "attempt", "cause", "reason")
 _ENCODED_AT_ONCE = 2000
 
 
 class Changes:
-    def __init__(self) -> None:
+    """What one commit writes."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
         self.jobs: dict[str, JobState] = {}
         self.histories: dict[str, History] = {}
-        self.rows: dict[sa.Table, dict[str, Row | None]] = defaultdict(dict)  # by key; None deletes
-        self.events: list[tuple[Any, ...]] = []  # but for the id
+        self.rows: dict[sa.Table, dict[str, dict[str, Any] | None]] = defaultdict(dict)  # by key; None deletes
+        self.events: list[Row] = []  # but for the id
+        self.counts: dict[tuple[str | None, str], int] = defaultdict(int)  # to add, by tool and state
         self.edits: list[Work[None]] = []  # of rows that other processes write too
-        self.placements: dict[str, Placement] = {}  # that what was encoded refers to
-        self.encode = encoder(self.placements)
+        self._placements: dict[str, Placement] = {}  # that what was encoded refers to
+        self.encode = encoder(self._placements)
         self._unencoded: dict[str, JobState] = {}  # since a job often changes twice in a row
-        self._job_rows: dict[str, tuple[Any, ...]] = {}
+        self._specs: dict[int, Row] = {}
+        self._statuses: dict[int, Row] = {}
 
     def __bool__(self) -> bool:
         return bool(self.jobs or self.histories or self.rows or self.events or self.edits)
 
-    def add_job(self, job: JobState) -> None:
+    def add_spec(self, job: JobState) -> None:
+        self._specs[job.id] = (job.id, job.name, job.spec.tool, job.origin, job.submitted_at, self.encode(job.spec))
+
+    def add_status(self, job: JobState) -> None:
         self.jobs[job.name] = self._unencoded[job.name] = job
         if len(self._unencoded) > _ENCODED_AT_ONCE:
-            self.settle()
+            self.encode_all()
 
-    def settle(self) -> None:
-        """Encode what is still an object, on the event loop, where it is changed."""
+    def encode_all(self) -> None:
+        """On the event loop, where the objects are changed."""
         while self.histories:
             tool, history = self.histories.popitem()
             self.rows[schema.histories][tool] = {"key": tool, "body": self.encode(history)}
-        now, encode = time.time(), self.encode
-        for name, job in self._unencoded.items():
-            self._job_rows[name] = (name, job.spec.tool, job.state, encode(job), now)
+        now, encode, counts = self._clock.now(), self.encode, self.counts
+        for job in self._unencoded.values():
+            self._statuses[job.id] = (job.id, job.state, str(job.step), encode(progress_of(job)), now)
+            if job.counted_state:
+                counts[job.counted_tool, job.counted_state] -= 1
+            job.counted_tool, job.counted_state = job.spec.tool, job.state
+            counts[job.counted_tool, job.state] += 1
         self._unencoded = {}
 
     def write(self, connection: sa.Connection) -> None:
-        insert_many(connection, schema.jobs, _JOB_COLUMNS, list(self._job_rows.values()), "name")
-        placements: dict[str, Row | None] = {
-            key: {"key": key, "body": msgspec.json.encode(each.destination)} for key, each in self.placements.items()
+        for table, rows in ((schema.jobs, self._specs), (schema.statuses, self._statuses)):
+            replace_many(connection, table, table.c.keys(), list(rows.values()))
+        add_to_counts(connection, self.counts)
+        placements: dict[str, dict[str, Any] | None] = {
+            key: {"key": key, "body": msgspec.json.encode(each.destination)} for key, each in self._placements.items()
         }
-        now = time.time()
-        for table, rows in (self.rows | {schema.placements: placements}).items():
-            if stamped := [row | {"saved_at": now} for row in rows.values() if row]:
-                upsert(connection, table, "key", stamped)
-            for some in among(table.c.key, [key for key, row in rows.items() if row is None]):
+        now = self._clock.now()
+        for table, by_key in (self.rows | {schema.placements: placements}).items():
+            if stamped := [row | {"saved_at": now} for row in by_key.values() if row]:
+                upsert(connection, table, stamped)
+            for some in among(table.c.key, [key for key, row in by_key.items() if row is None]):
                 connection.execute(table.delete().where(some))
         if self.events:
             last = connection.exec_driver_sql("SELECT max(id) FROM events").scalar() or 0
             numbered = [(number, *event) for number, event in enumerate(self.events, last + 1)]
-            insert_many(connection, schema.events, _EVENT_COLUMNS, numbered)
+            insert_many(connection, "events", schema.events.c.keys(), numbered)
         for edit in self.edits:
             edit(connection)
 
 
 class Writer:
-    def __init__(self, database: Database) -> None:
+    """Commits what is noted, one transaction after another, and repeats one that fails."""
+
+    def __init__(self, database: Database, clock: Clock) -> None:
         self._database = database
-        self._noted = Changes()
-        self._committing = Changes()
+        self._clock = clock
+        self._noted = Changes(clock)
+        self._committing = Changes(clock)
         self._numbers = itertools.count(1)
         self._waiting: list[asyncio.Future[None]] = []  # for what is noted
         self._served: list[asyncio.Future[None]] = []  # by the present commit
+        self._overlaps: dict[object, list[Changes]] = {}  # with each read that is under way
         self._task: asyncio.Task[None] | None = None
         self.problem: StateError | None = None  # while commits fail
         self.committed = asyncio.Event()  # set once, and replaced, at each commit
@@ -104,14 +119,21 @@ class Writer:
             self._task = asyncio.create_task(self._commit_all(), name="asyncrunner store")
         return self._noted
 
-    def uncommitted(self, names: set[str]) -> dict[str, JobState]:
-        return {name: each.jobs[name] for each in (self._committing, self._noted) for name in each.jobs.keys() & names}
+    @contextmanager
+    def overlapping(self) -> Iterator[list[Changes]]:
+        """The changes that a read within this block may not see, the oldest first."""
+        self._overlaps[key := object()] = [self._committing, self._noted]
+        try:
+            yield self._overlaps[key]
+        finally:
+            del self._overlaps[key]
 
-    async def flush(self) -> None:
+    async def flush(self, *, all_but_noted: bool = False) -> None:
         """Return once all that was saved so far is on disk. After a StateError it is kept, and tried again."""
         if self._task:
             waiter = asyncio.get_running_loop().create_future()
-            (self._waiting if self._noted or not self._committing else self._served).append(waiter)
+            needs_next = not self._committing or (self._noted and not all_but_noted)
+            (self._waiting if needs_next else self._served).append(waiter)
             await waiter
 
     async def close(self) -> None:
@@ -127,15 +149,17 @@ class Writer:
             await asyncio.wait([self._task])
         for waiting in (self._served, self._waiting):
             _wake(waiting, self.problem or StateError("the state was closed; repeat the request"))
-        self._noted, self._committing, self._task, self.problem = Changes(), Changes(), None, None
+        self._noted, self._committing, self._task, self.problem = Changes(self._clock), Changes(self._clock), None, None
 
     async def _commit_all(self) -> None:
         while self._noted or self._waiting:
-            self._committing, self._noted = self._noted, Changes()
+            self._committing, self._noted = self._noted, Changes(self._clock)
             self._served, self._waiting = self._waiting, []
+            for overlap in self._overlaps.values():
+                overlap.append(self._noted)
             if self._committing:
                 await self._commit(self._committing, next(self._numbers))
-            self.problem, self._committing = None, Changes()
+            self.problem, self._committing = None, Changes(self._clock)
             _wake(self._served, None)
             self.committed.set()
             self.committed = asyncio.Event()
@@ -148,11 +172,12 @@ class Writer:
 
         while True:
             try:
-                changes.settle()
+                changes.encode_all()
                 return await self._database.write(write)
             except Exception as error:
-                if not self.problem:
-                    log.error("%s; nothing is submitted until it can be written", error)
+                if not self.problem and not isinstance(error, Deposed):  # which the engine reports
+                    is_ours = not isinstance(error, StateError)
+                    log.error("%s; nothing is submitted until it can be written", error, exc_info=is_ours)
                 self.problem = StateError(str(error))
             for waiting in (self._served, self._waiting):
                 _wake(waiting, self.problem)

@@ -153,7 +153,7 @@ async def test_a_handler_that_comes_back_after_a_takeover_starts_and_writes_noth
         await frozen.wait()
         since = time.time()
         async with handler("b") as b:
-            await until(lambda: b._engine.desk.crew.board.jobs)
+            await until(lambda: b._engine._live.jobs)
             assert 15 <= time.time() - since < 20
             records = [await b.wait(f"j{n}") for n in range(3)]
             assert {(each.state, len(each.attempts), each.handler) for each in records} == {("succeeded", 1, "b")}
@@ -184,10 +184,10 @@ async def test_a_write_that_was_queued_before_a_takeover_is_refused_after_the_ha
 async def test_a_reload_leaves_no_claim_on_jobs_that_have_ended(slurm, handler, postgres):
     async with handler("a") as a:
         await a.submit(job(destination="hpc"))
-        async with a._engine.desk.admission:  # so that the claim is not let go of first
+        async with a._engine._live.loading:  # so that the claim is not let go of first
             await until_state(a, "j", "succeeded")
             reloading = asyncio.create_task(a.reload(Config(backends={"hpc": SLURM}, database=postgres.url)))
-            await a._engine.desk.crew.halt(drain=False)
+            await a._engine._pipeline.halt(drain=False)
         await reloading
         assert not postgres.rows("SELECT * FROM claims")
 
@@ -280,7 +280,7 @@ async def test_what_cannot_work_is_refused_with_its_cure(slurm, handler, postgre
         Runner(handler="a")
 
 
-@pytest.mark.parametrize("number", [1, 2])
+@pytest.mark.parametrize("number", [1, 2, 3])
 async def test_a_stored_state_of_any_format_moves_whole(slurm, postgres, number):
     os.mkdir("state")
     with closing(sqlite3.connect("state/state.sqlite")) as connection:

@@ -83,10 +83,12 @@ class World:
                 # So that a few jobs meet the pauses that thousands would.
                 "asyncrunner.engine.pace.JOBS_PER_TURN": self.random.choice([1, 1000]),
                 "asyncrunner.engine.stages.batch.LARGEST_BATCH": self.random.choice([2, 1000]),
+                "asyncrunner.engine.backlog.PAGE": self.random.choice([1, 500]),
+                "asyncrunner.engine.requests.JOBS_AT_ONCE": self.random.choice([2, 2500]),
                 "asyncrunner.store.writer._ENCODED_AT_ONCE": self.random.choice([1, 1000]),
                 "asyncrunner.backends.slurm.watcher.LARGE": self.random.choice([0, 100]),
                 "asyncrunner.backends.transport.connect": self.slurm.connect,
-                "asyncrunner.engine.layout.new_batch_key": lambda: f"{next(keys)}x",
+                "asyncrunner.engine.layout.new_batch_key": lambda now: f"{next(keys)}x",
                 "asyncrunner.engine.stages.resolver_calls.in_a_daemon": lambda work, name: asyncio.to_thread(work),
                 "asyncrunner.store.database.Database.write": self._around_commits(Database.write),
                 "asyncrunner.store.folder.Folder.claim": lambda folder: folder.path.mkdir(exist_ok=True),  # no lock

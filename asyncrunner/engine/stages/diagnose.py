@@ -1,66 +1,101 @@
-"""Diagnoses one backend's ended attempts. It works apart from the monitor, so that reading logs delays no poll."""
+"""Diagnoses one backend's ended attempts. It works apart from the poll stage, so that reading logs delays no poll."""
 
+import asyncio
 import heapq
 import itertools
-import time
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from contextlib import aclosing
 
-from asyncrunner.backends.base import Backend, LogFile
+from asyncrunner.backends.base import Backend, LogFile, Unreachable
 from asyncrunner.diagnosis import weighing
 from asyncrunner.diagnosis.scanner import Clues
-from asyncrunner.engine.live_jobs import Board
-from asyncrunner.engine.worker import Health, Worker
+from asyncrunner.engine.live_jobs import LiveJobs
+from asyncrunner.engine.outages import Outages
+from asyncrunner.engine.worker import INSTANT, Worker, backoff
 from asyncrunner.model.outcome import Diagnosis
 from asyncrunner.model.records import batch_file
 from asyncrunner.model.state import JobState
 from asyncrunner.policy import lifecycle
 
-JOBS_AT_ONCE = 64
+JOBS_AT_ONCE, READS_AT_ONCE = 64, 4
 LOOKS_AGAIN = (1, 2, 4, 8, 15, 30)  # seconds. NFS may go on denying a new file for a minute
 
 
-class Diagnoser(Worker):
-    def __init__(self, backend: Backend, board: Board, health: Health) -> None:
-        super().__init__(health)
+class DiagnoseStage(Worker):
+    """Each job is diagnosed as soon as its own logs are read."""
+
+    def __init__(self, backend: Backend, live: LiveJobs, outages: Outages) -> None:
+        super().__init__(live, outages)
         self._backend = backend
-        self._board = board
+        self._outages = outages
         self._unread: list[tuple[float, int, int, JobState]] = []  # a heap: when, order, looks so far
         self._order = itertools.count()
+        self._failures = 0
 
-    def add(self, job: JobState) -> None:
-        if _logs_to_read(job):
-            heapq.heappush(self._unread, (0, next(self._order), 0, job))
-            self.wake()
-        else:
-            self._board.apply(job, lifecycle.diagnosed, diagnosis_of(job, {}))
+    def take(self, jobs: Iterable[JobState]) -> None:
+        self._live.for_each(jobs, self._diagnose_or_queue)
 
     async def turn(self) -> float | None:
-        current: list[tuple[float, int, int, JobState]] = []
-        while self._unread and len(current) < JOBS_AT_ONCE and self._unread[0][0] - time.time() < 0.001:
-            current.append(heapq.heappop(self._unread))
-        if not current:
-            return min(self._unread[0][0] - time.time(), max(LOOKS_AGAIN)) if self._unread else None
-        try:
-            read = await read_logs(self._backend, [job for *_, job in current])
-        except BaseException:
-            for entry in current:
-                heapq.heappush(self._unread, entry)
-            raise
-        for (_, order, looks, job), clues in zip(current, read, strict=True):
-            if looks < len(LOOKS_AGAIN) and _may_be_late(job, clues):
-                heapq.heappush(self._unread, (time.time() + LOOKS_AGAIN[looks], order, looks + 1, job))
+        now = self._clock.monotonic()
+        while self._unread and len(self._tasks) < (1 if self._failures else READS_AT_ONCE):
+            looks: dict[str, tuple[int, JobState]] = {}
+            while self._unread and len(looks) < JOBS_AT_ONCE and self._unread[0][0] - now < INSTANT:
+                _, _, so_far, job = heapq.heappop(self._unread)
+                looks[job.name] = so_far, job
+            if not looks:
+                return self._unread[0][0] - now
+            self._spawn(self._read(looks))
+        return None
+
+    def _diagnose_or_queue(self, job: JobState) -> None:
+        if _logs_to_read(job):
+            self._queue(job, 0, 0)
+        else:
+            self._live.apply(job, lifecycle.diagnosed, diagnosis_of(job, {}))
+
+    def _queue(self, job: JobState, looks: int, due: float) -> None:
+        heapq.heappush(self._unread, (due, next(self._order), looks, job))
+        self.wake()
+
+    async def _read(self, looks: dict[str, tuple[int, JobState]]) -> None:
+        def judge(read: tuple[JobState, dict[str, Clues]]) -> None:
+            job, clues = read
+            so_far = looks.pop(job.name)[0]
+            if so_far < len(LOOKS_AGAIN) and _may_be_late(job, clues):
+                self._queue(job, so_far + 1, self._clock.monotonic() + LOOKS_AGAIN[so_far])
             else:
-                self._board.apply(job, lifecycle.diagnosed, diagnosis_of(job, clues))
-        return 0
+                self._live.apply(job, lifecycle.diagnosed, diagnosis_of(job, clues))
+
+        try:
+            async with aclosing(read_logs(self._backend, [job for _, job in looks.values()])) as results:
+                async for read in results:
+                    self._live.for_each([read], judge)
+        except Unreachable as error:
+            self._failures += 1
+            self._outages.report(self._backend.logs, error)
+            await asyncio.sleep(backoff(self._failures, error))
+            for so_far, job in looks.values():
+                self._queue(job, so_far, self._clock.monotonic())
+        else:
+            self._failures = 0
+            self._outages.report(self._backend.logs, None)
 
 
-async def read_logs(backend: Backend, jobs: Sequence[JobState]) -> list[dict[str, Clues]]:
-    """For each job, by the name that evidence gives the log."""
+async def read_logs(
+    backend: Backend, jobs: Sequence[JobState]
+) -> AsyncGenerator[tuple[JobState, dict[str, Clues]], None]:
+    """Each job once all its logs are read, with their clues by the name that evidence gives the log."""
     wanted = [_logs_to_read(job) for job in jobs]
-    files = [file for logs in wanted for file in logs.values()]
-    found = {position: each async for position, each in backend.logs.inspect(files)}
-    clues = (found[position] for position in range(len(files)))
-    return [{name: next(clues) for name in logs} for logs in wanted]
+    found: list[dict[str, Clues]] = [{} for _ in jobs]
+    for job in (job for job, logs in zip(jobs, wanted, strict=True) if not logs):
+        yield job, {}
+    places = [(number, name) for number, logs in enumerate(wanted) for name in logs]
+    async with aclosing(backend.logs.inspect([wanted[number][name] for number, name in places])) as results:
+        async for position, clues in results:
+            number, name = places[position]
+            found[number][name] = clues
+            if len(found[number]) == len(wanted[number]):
+                yield jobs[number], {name: found[number][name] for name in wanted[number]}
 
 
 def diagnosis_of(job: JobState, clues: dict[str, Clues]) -> Diagnosis:

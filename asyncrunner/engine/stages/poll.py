@@ -1,7 +1,7 @@
 """Watches one backend: polls it, applies what changed, and has it remove what should not be there."""
 
 import asyncio
-import time
+from collections.abc import Iterable
 
 from asyncrunner.backends.base import (
     Backend,
@@ -9,14 +9,15 @@ from asyncrunner.backends.base import (
     Forbidden,
     Misconfigured,
     Observation,
-    Over,
     Queued,
     Receipt,
     Running,
     Unreachable,
 )
-from asyncrunner.engine.live_jobs import Board
-from asyncrunner.engine.worker import Health, Worker
+from asyncrunner.engine.adopted import AdoptedAttempts
+from asyncrunner.engine.live_jobs import LiveJobs
+from asyncrunner.engine.outages import Outages
+from asyncrunner.engine.worker import INSTANT, Worker
 from asyncrunner.model.state import Batch, JobState, Step
 from asyncrunner.policy import lifecycle
 from asyncrunner.store.store import Store
@@ -25,112 +26,145 @@ FIRST_POLL = 1  # seconds after a batch is released to an idle backend
 SOON = 0.25  # seconds to the poll that should confirm a removal or settle an end; doubled until it does
 
 
-class _Followed:
+class _Watched:
+    """A released batch, and those of its members that have not ended."""
+
     def __init__(self, batch: Batch, members: list[JobState]) -> None:
         self.batch = batch
-        self.jobs = {job.attempt.index: job for job in members}
+        self.jobs: list[JobState | None] = [None] * batch.size  # by index
+        for job in members:
+            self.jobs[job.attempt.index] = job
+        self.left = len(members)
 
 
-class Monitor(Worker):
-    def __init__(self, backend: Backend, board: Board, store: Store, health: Health) -> None:
-        super().__init__(health)
+class PollStage(Worker):
+    """A poll costs the same for any number of quiet jobs, since a backend reports only changes."""
+
+    def __init__(self, backend: Backend, live: LiveJobs, store: Store, outages: Outages) -> None:
+        super().__init__(live, outages)
         self._backend = backend
-        self._board = board
         self._store = store
-        self._outages = health
-        self._followed: dict[str, _Followed] = {}
+        self._outages = outages
+        self._watched: dict[str, _Watched] = {}
         self._removing: dict[str, set[int]] = {}  # by batch
+        self._adopted = AdoptedAttempts(backend.foreign, live.clock) if backend.foreign else None
         self._next_poll = 0.0
         self._soon = SOON
 
     def watch(self, batch: Batch, members: list[JobState]) -> None:
-        if not self._followed:
-            self._poll_within(min(FIRST_POLL, self._backend.poll_interval), is_first=True)
-        self._followed[batch.key] = followed = _Followed(batch, members)
-        self._backend.watch(batch, followed.jobs.keys())
-        if removing := {index for index, job in followed.jobs.items() if job.step is Step.REMOVE}:
-            self._removing[batch.key] = removing
-            self.poll_now()
+        if not self._watched:
+            self._next_poll = self._clock.monotonic() + min(FIRST_POLL, self._backend.poll_interval)
+        self._watched[batch.key] = _Watched(batch, members)
+        self._backend.watch(batch, [job.attempt.index for job in members])
+        self.take(members)
+        self.wake()
+
+    def take(self, jobs: Iterable[JobState]) -> None:
+        """Those that are to be removed, and adopted ones."""
+        for job in jobs:
+            if job.adopted and self._adopted is not None:
+                self._adopted.add(job)
+                self.wake()
+            elif job.step is Step.REMOVE and (key := job.attempt.batch_key) in self._watched:  # else it is not released
+                self._removing.setdefault(key, set()).add(job.attempt.index)
+                self._soon = SOON
+                self.poll_now()
 
     def poll_now(self) -> None:
-        self._poll_within(0)
-
-    def remove(self, job: JobState) -> None:
-        if (key := job.attempt.batch or "") in self._followed:  # else the dispatcher has it still
-            self._removing.setdefault(key, set()).add(job.attempt.index)
-            self._soon = SOON
-            self.poll_now()
+        self._next_poll = 0
+        self.wake()
 
     async def turn(self) -> float | None:
-        if self._backend.is_idle:
-            self._outages.report(self._backend, None)
+        waits = [await self._poll_our_own(), await self._poll_adopted()]
+        return min((wait for wait in waits if wait is not None), default=None)
+
+    async def _poll_our_own(self) -> float | None:
+        backend = self._backend
+        if backend.is_idle:
+            self._outages.report(backend, None)
             return None
-        # No longer than the interval, in case the clock was put back.
-        if 0.001 < (wait := self._next_poll - time.time()) <= self._backend.poll_interval + 1:
+        if (wait := self._next_poll - self._clock.monotonic()) > INSTANT:
             return wait
-        self._next_poll = time.time() + self._backend.poll_interval
+        self._next_poll = self._clock.monotonic() + backend.poll_interval
         problem = await self._remove()
-        report = await self._backend.poll()
-        await self._board.pace.each(report.changes, self._apply)
-        self._outages.has_answered |= report.problem is None
-        self._outages.report(self._backend, problem := report.problem or problem)
+        result = await backend.poll()
+        await self._live.in_slices(result.changes, self._apply_to_member)
+        self._outages.has_answered |= result.problem is None
+        problem = result.problem or problem
+        self._outages.report(backend, problem)
         if isinstance(problem, Misconfigured) and not isinstance(problem, Forbidden):
             raise problem
-        await self._discard_duplicates(report.strays)
-        if report.unsettled or self._removing:
-            self._poll_within(self._soon)
-            self._soon = min(2 * self._soon, self._backend.poll_interval)
+        await self._discard_duplicates(result.strays)
+        if result.unsettled or self._removing:
+            self._next_poll = min(self._next_poll, self._clock.monotonic() + self._soon)
+            self._soon = min(2 * self._soon, backend.poll_interval)
         else:
             self._soon = SOON
         return 0
 
-    def _poll_within(self, seconds: float, is_first: bool = False) -> None:
-        moment = time.time() + seconds
-        self._next_poll = moment if is_first else min(self._next_poll, moment)
-        self.wake()
+    async def _poll_adopted(self) -> float | None:
+        adopted = self._adopted
+        if not adopted:
+            return None
+        if adopted.wait < INSTANT:
+            try:
+                await self._live.in_slices(await adopted.poll(), lambda change: self._apply(*change))
+                await adopted.remove_cancelled()
+            except Unreachable as error:  # which need not keep our own jobs from being polled
+                self._outages.report(adopted, error)
+                if isinstance(error, Misconfigured):
+                    raise
+            else:
+                self._outages.report(adopted, None)
+        return adopted.wait if adopted else None
 
     async def _remove(self) -> Unreachable | None:
         """Asked again before each poll, until one shows the attempts gone."""
-        doomed = [(self._followed[key].batch, set(indices)) for key, indices in self._removing.items()]
+        doomed = [(self._watched[key].batch, set(indices)) for key, indices in self._removing.items()]
         if doomed:
             await self._store.flush()  # or a restart would take our own removal for someone else's
-        for start in range(0, len(doomed), step := self._backend.batches_at_once):
-            calls = (self._backend.remove(*each) for each in doomed[start : start + step])
-            for result in await asyncio.gather(*calls, return_exceptions=True):
-                if isinstance(result, Unreachable):
-                    return result
-                if result:
-                    raise result
-        return None
+        problem, at_once = None, self._backend.batches_at_once
+        for start in range(0, len(doomed), at_once):
+            calls = (self._backend.remove(*each) for each in doomed[start : start + at_once])
+            errors = [error for error in await asyncio.gather(*calls, return_exceptions=True) if error]
+            for error in errors:
+                if not isinstance(error, Unreachable):
+                    raise error
+                problem = error
+            if len(errors) == at_once:  # an outage, most likely. If not, the others come first next time
+                for batch, _ in doomed[: start + at_once]:
+                    self._removing[batch.key] = self._removing.pop(batch.key)
+                break
+        return problem
 
-    def _apply(self, change: tuple[str, int, Observation]) -> None:
+    def _apply_to_member(self, change: tuple[str, int, Observation]) -> None:
         key, index, observation = change
-        job = (followed := self._followed[key]).jobs[index]
-        if _is_known(job, observation):  # as nearly all are after a restart
-            return
-        match observation:
-            case Queued(reason, restarts):
-                self._board.apply(job, lifecycle.queued, reason, restarts)
-            case Running(since, node, restarts):
-                self._board.apply(job, lifecycle.running, since, node, restarts)
-            case Over(outcome) if job.step is Step.WATCH:
-                self._board.apply(job, lifecycle.over, outcome)
-            case Ended(outcome, is_false_start):
-                del followed.jobs[index]
-                if removing := self._removing.get(key):
-                    removing.discard(index)
-                    if not removing:
-                        del self._removing[key]
-                if not followed.jobs:
-                    del self._followed[followed.batch.key]
-                    followed.batch.ended = True
-                    self._store.save_batch(followed.batch)
-                if is_false_start and lifecycle.may_be_put_back(job):
-                    followed.batch.put_back += 1
-                    self._store.save_batch(followed.batch)
-                    self._board.apply(job, lifecycle.put_back, outcome.evidence[0].text)
-                else:
-                    self._board.apply(job, lifecycle.ended, outcome, self._backend.sampling_s)
+        watched = self._watched[key]
+        job = watched.jobs[index]
+        assert job
+        if type(observation) is Ended:
+            self._forget(watched, index)
+            if observation.is_false_start and lifecycle.may_be_put_back(job):
+                watched.batch.put_back += 1
+                self._store.save_batch(watched.batch)
+                self._live.apply(job, lifecycle.put_back, observation.outcome.evidence[0].text)
+                return
+        self._apply(job, observation)
+
+    def _apply(self, job: JobState, observation: Observation) -> None:
+        apply_observation(self._live, job, observation, self._backend.sampling_s)
+
+    def _forget(self, watched: _Watched, index: int) -> None:
+        batch = watched.batch
+        watched.jobs[index], watched.left = None, watched.left - 1
+        if removing := self._removing.get(batch.key):
+            removing.discard(index)
+            if not removing:
+                del self._removing[batch.key]
+        if not watched.left:
+            del self._watched[batch.key]
+            batch.ended = True
+            self._store.save_batch(batch)
 
     async def _discard_duplicates(self, strays: list[tuple[str, Receipt]]) -> None:
         """A stray whose key is not in our store belongs to another runner."""
@@ -145,8 +179,17 @@ class Monitor(Worker):
                     await self._backend.discard(key, stray)
 
 
-def _is_known(job: JobState, observation: Observation) -> bool:
+def apply_observation(live: LiveJobs, job: JobState, seen: Observation, sampling_s: float) -> None:
+    """What is known already is not saved again. After a restart, nearly all is."""
     attempt = job.attempts[-1]
-    if type(observation) is Running:
-        return job.state == "running" and observation == Running(attempt.started_at, attempt.node, attempt.restarts)
-    return job.state == "queued" and observation == Queued(job.reason, attempt.restarts)
+    if isinstance(seen, Ended):
+        live.apply(job, lifecycle.ended, seen.outcome, sampling_s)
+    elif isinstance(seen, Running):
+        is_known = job.state == "running" and seen.since in (None, attempt.started_at) and seen.node == attempt.node
+        if not is_known or seen.restarts != attempt.restarts:
+            live.apply(job, lifecycle.running, seen.since, seen.node, seen.restarts)
+    elif isinstance(seen, Queued):
+        if job.state != "queued" or seen != Queued(job.reason, attempt.restarts):
+            live.apply(job, lifecycle.queued, seen.reason, seen.restarts)
+    elif job.step is Step.WATCH:
+        live.apply(job, lifecycle.over, seen.outcome)

@@ -1,12 +1,11 @@
 """Removes the jobs that ended longer ago than the retention, with their scripts and logs."""
 
-import asyncio
-import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 
 from asyncrunner.backends.base import Backend, Unreachable
+from asyncrunner.engine.live_jobs import LiveJobs
 from asyncrunner.engine.worker import Worker
 from asyncrunner.model.state import Cleanup
 from asyncrunner.store.store import Store
@@ -15,49 +14,48 @@ SHARED_FOR = 2 * 86400  # seconds after which no new batch can be using a shared
 SWEPT_AT_ONCE = 100
 
 
-class Pruner(Worker):
-    longest_sleep = 3600
+class PruneStage(Worker):
+    """Rows go first, and leave a note of the files, which are removed when their backend answers."""
 
     def __init__(
-        self, retention: float, store: Store, admission: asyncio.Lock, backend: Callable[[str], Backend | None]
+        self, retention: float, live: LiveJobs, store: Store, backend: Callable[[str], Backend | None]
     ) -> None:
-        super().__init__()
+        super().__init__(live)
         self._retention = retention
         self._store = store
-        self._admission = admission
         self._backend = backend
 
     async def turn(self) -> float:
-        pruning, cutoff = self._store.pruning, time.time() - self._retention
+        pruning, cutoff = self._store.pruning, self._clock.now() - self._retention
         while names := await pruning.ended_before(cutoff):
-            async with self._admission:  # so that none is just being retried
+            async with self._live.loading:  # so that none is just being retried
                 await self._store.flush()
                 await pruning.forget_jobs(names, cutoff)
         await pruning.forget_the_rest(cutoff)
         due: dict[str, dict[str, Cleanup]] = defaultdict(dict)
-        for key, litter in (await pruning.litter()).items():
-            if litter.not_before <= time.time():
-                due[litter.backend][key] = litter
-        for name, heap in due.items():
-            with suppress(Unreachable):  # its litter waits for the next turn
-                for start in range(0, len(keys := list(heap)), SWEPT_AT_ONCE):
+        for key, cleanup in (await pruning.cleanups()).items():
+            if cleanup.not_before <= self._clock.now():
+                due[cleanup.backend][key] = cleanup
+        for name, cleanups in due.items():
+            with suppress(Unreachable):  # its files wait for the next turn
+                for start in range(0, len(keys := list(cleanups)), SWEPT_AT_ONCE):
                     if backend := self._backend(name):
-                        await self._sweep(backend, {key: heap[key] for key in keys[start : start + SWEPT_AT_ONCE]})
-        return max(self._retention / 10, 1)
+                        await self._sweep(backend, {key: cleanups[key] for key in keys[start : start + SWEPT_AT_ONCE]})
+        return min(max(self._retention / 10, 1), 3600)
 
-    async def _sweep(self, backend: Backend, heap: dict[str, Cleanup]) -> None:
-        await backend.sweep([litter for litter in heap.values() if not await self._is_in_use(backend, litter)])
+    async def _sweep(self, backend: Backend, cleanups: dict[str, Cleanup]) -> None:
+        await backend.sweep([cleanup for cleanup in cleanups.values() if not await self._is_in_use(backend, cleanup)])
         left = {
-            f"{litter.backend} {path}": Cleanup(
-                backend=litter.backend, shared_file=path, not_before=time.time() + SHARED_FOR
+            f"{cleanup.backend} {path}": Cleanup(
+                backend=cleanup.backend, shared_file=path, not_before=self._clock.now() + SHARED_FOR
             )
-            for litter in heap.values()
-            if litter.cursor and (path := backend.shared_file(litter.cursor))
+            for cleanup in cleanups.values()
+            if cleanup.cursor and (path := backend.shared_file(cleanup.cursor))
         }
-        await self._store.pruning.note_swept(list(heap), left)
+        await self._store.pruning.note_swept(list(cleanups), left)
 
-    async def _is_in_use(self, backend: Backend, litter: Cleanup) -> bool:
-        """If so, the last batch to use it will leave it as litter again."""
-        return bool(litter.shared_file) and await self._store.pruning.has_batch(
-            lambda batch: backend.shared_file(batch.cursor or "") == litter.shared_file
+    async def _is_in_use(self, backend: Backend, cleanup: Cleanup) -> bool:
+        """If so, the last batch to use it will have it cleaned up."""
+        return bool(cleanup.shared_file) and await self._store.pruning.has_batch(
+            lambda batch: backend.shared_file(batch.cursor or "") == cleanup.shared_file
         )

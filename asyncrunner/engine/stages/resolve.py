@@ -3,9 +3,7 @@
 import heapq
 import itertools
 import random
-import time
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -14,9 +12,9 @@ from asyncrunner.config.galaxy import answers
 from asyncrunner.config.galaxy.arguments import ALIKE_FOR_ALL, argument
 from asyncrunner.config.resolvers import describe
 from asyncrunner.config.routing import Routing
-from asyncrunner.engine.live_jobs import Board, Ticket
-from asyncrunner.engine.stages.resolver_calls import Debouncer, NoAnswer
-from asyncrunner.engine.worker import Worker
+from asyncrunner.engine.live_jobs import LiveJobs, Ticket
+from asyncrunner.engine.stages.resolver_calls import NoAnswer, ResolverCalls
+from asyncrunner.engine.worker import INSTANT, Worker
 from asyncrunner.model.errors import InputError, NotReady, Refused
 from asyncrunner.model.galaxy import JobDestination
 from asyncrunner.model.placement import Placement
@@ -30,74 +28,88 @@ MAX_CHAIN = 20  # resolvers in a row for one attempt; more is a circle
 Via = tuple[Dynamic, ...]  # the dynamic destinations that have been passed
 
 
-class Coordinator(Worker):
-    def __init__(
-        self, board: Board, routing: Routing, start: Callable[[Worker], None], is_answering: Callable[[str], bool]
-    ) -> None:
-        super().__init__()
-        self._board = board
-        self._routing = routing
-        self._start = start
-        self._is_answering = is_answering
-        self._due: deque[Ticket] = deque()
-        self._delayed: list[tuple[float, int, Ticket]] = []
-        self._order = itertools.count()
-        self._debouncers: dict[Dynamic, Debouncer[tuple[Ticket, Via]]] = {}
-        self.on_answer: Callable[[str, int], None] = lambda destination, askers: None
+class ResubmitCoordinator(Worker):
+    """The resolve stage. A job with a static destination and no delay is placed at once."""
 
-    def add(self, job: JobState) -> None:
-        if job.plan.not_before:
-            heapq.heappush(self._delayed, (job.plan.not_before, next(self._order), Ticket.of(job)))
-        elif job.attempts or self._due:
-            self._due.append(Ticket.of(job))
-        else:  # at once, so that a new job is stored once and not twice
-            self._resolve(Ticket.of(job))
-            return
-        self.wake()
+    def __init__(
+        self,
+        live: LiveJobs,
+        routing: Routing,
+        is_answering: Callable[[str], bool],
+        count_answer: Callable[[str, int], None],
+    ) -> None:
+        super().__init__(live)
+        self._routing = routing
+        self._is_answering = is_answering
+        self._count_answer = count_answer
+        self._delayed: list[tuple[float, int, Ticket]] = []  # a heap
+        self._order = itertools.count()
+        self._calls: dict[Dynamic, ResolverCalls[tuple[Ticket, Via]]] = {}
+
+    def take(self, jobs: Iterable[JobState]) -> None:
+        self._live.for_each(jobs, self._resolve_or_delay)
+
+    def would_move(self, job: JobState) -> bool:
+        """Whether the job has a placement that this config would not give it."""
+        if not lifecycle.follows_the_config(job):
+            return False
+        try:
+            candidates = self._candidates(job)
+        except InputError:
+            return True
+        tool, plan = self._routing.tool(job.spec), job.plan
+        offered = {member.placement((), tool).key for member in candidates if isinstance(member, Static)}
+        return any(each is None or each.key not in offered for each in (plan.placement, *plan.alternatives))
 
     @property
     def is_busy(self) -> bool:
-        return super().is_busy or any(debouncer.is_busy for debouncer in self._debouncers.values())
+        return self._woken.is_set() or self._is_working or any(calls.is_busy for calls in self._calls.values())
 
     async def turn(self) -> float | None:
-        now = time.time()
-        while self._delayed and self._delayed[0][0] - now < 0.001:
-            self._due.append(heapq.heappop(self._delayed)[2])
-        if self._due:
-            await self._board.pace.each(range(len(self._due)), self._resolve_next)
-        return self._delayed[0][0] - time.time() if self._delayed else None
+        due = []
+        while self._delayed and self._delayed[0][0] - self._clock.monotonic() < INSTANT:
+            due.append(heapq.heappop(self._delayed)[2])
+        await self._live.in_slices(due, lambda ticket: self._resolve(ticket.job) if ticket.is_valid else None)
+        return self._delayed[0][0] - self._clock.monotonic() if self._delayed else None
 
-    def _resolve_next(self, _: int) -> None:
-        if (ticket := self._due.popleft()).is_valid:
-            self._resolve(ticket)
+    def _resolve_or_delay(self, job: JobState) -> None:
+        plan = job.plan
+        if plan.not_before and (left := plan.not_before - self._clock.now()) > 0:
+            due = self._clock.monotonic() + min(left, plan.delay or left)
+            heapq.heappush(self._delayed, (due, next(self._order), Ticket.of(job)))
+            self.wake()
+        else:
+            self._resolve(job)
 
-    def _resolve(self, ticket: Ticket) -> None:
-        job, plan = ticket.job, ticket.job.plan
+    def _candidates(self, job: JobState) -> list[Static | Dynamic]:
+        return self._routing.members(job.plan.target) if job.plan.target else self._routing.route(job.spec)
+
+    def _resolve(self, job: JobState) -> None:
+        plan = job.plan
         if plan.placement:
-            self._board.apply(job, lifecycle.placed, plan.placement, plan.answered, plan.alternatives)
+            self._live.apply(job, lifecycle.placed, plan.placement, plan.answered, plan.alternatives)
             return
         try:
-            candidates = self._routing.members(plan.target) if plan.target else self._routing.route(job.spec)
+            candidates = self._candidates(job)
         except InputError as error:  # it was there when the job came, so the config has changed
-            self._board.apply(job, lifecycle.unresolved, "paused", f"under the present config, {error.problem}")
+            self._live.apply(job, lifecycle.unresolved, "paused", f"under the present config, {error.problem}")
         else:
-            self._go_to(candidates, ticket, ())
+            self._go_to(candidates, job, ())
 
-    def _go_to(self, candidates: list[Static | Dynamic], ticket: Ticket, via: Via) -> None:
-        job = ticket.job
+    def _go_to(self, candidates: list[Static | Dynamic], job: JobState, via: Via) -> None:
         destination, others = (candidates[0], ()) if len(candidates) == 1 else self._choose(candidates, job, via)
         if isinstance(destination, Static):
-            self._board.apply(
+            self._live.apply(
                 job, lifecycle.placed, destination.placement(via, self._routing.tool(job.spec)), bool(via), others
             )
         elif len(via) == MAX_CHAIN:
             circle = ", ".join(dict.fromkeys(dynamic.name for dynamic in via))
-            self._board.apply(job, lifecycle.unresolved, "failed", f"resolvers pass the job in a circle: {circle}")
+            self._live.apply(job, lifecycle.unresolved, "failed", f"resolvers pass the job in a circle: {circle}")
         else:
             arguments = _arguments(job, destination)
             standard = (name for name in arguments if name not in destination.spec.params and name not in ALIKE_FOR_ALL)
             question = tuple((job.name, job.plan.after) if name == "job" else arguments[name] for name in standard)
-            self._debouncer(destination).ask((ticket, (*via, destination)), arguments, question)
+            self._calls_to(destination).ask((Ticket.of(job), (*via, destination)), arguments, question)
 
     def _choose(
         self, candidates: list[Static | Dynamic], job: JobState, via: Via
@@ -123,14 +135,14 @@ class Coordinator(Worker):
     def _pick(equals: list[Static | Dynamic]) -> Static | Dynamic:
         return random.choice(equals)
 
-    def _debouncer(self, dynamic: Dynamic) -> Debouncer[tuple[Ticket, Via]]:
-        if dynamic not in self._debouncers:
-            self._debouncers[dynamic] = Debouncer(dynamic, partial(self._answered, dynamic))
-            self._start(self._debouncers[dynamic])
-        return self._debouncers[dynamic]
+    def _calls_to(self, dynamic: Dynamic) -> ResolverCalls[tuple[Ticket, Via]]:
+        if dynamic not in self._calls:
+            self._calls[dynamic] = ResolverCalls(self._live, dynamic, partial(self._answered, dynamic))
+            self._spawn(self._calls[dynamic].run())
+        return self._calls[dynamic]
 
     async def _answered(self, dynamic: Dynamic, askers: list[tuple[Ticket, Via]], answer: object) -> None:
-        self.on_answer(dynamic.name, len(askers))
+        self._count_answer(dynamic.name, len(askers))
         candidates, trouble = self._understand(dynamic, answer)
         why = f"the resolver of {dynamic.name!r} {trouble}".encode(errors="replace").decode()
 
@@ -139,13 +151,13 @@ class Coordinator(Worker):
             if not ticket.is_valid:
                 return
             if candidates:
-                self._go_to(candidates, ticket, via)
+                self._go_to(candidates, ticket.job, via)
             elif isinstance(answer, NotReady):
-                self._board.apply(ticket.job, lifecycle.deferred, why)
+                self._live.apply(ticket.job, lifecycle.deferred, why)
             else:
-                self._board.apply(ticket.job, lifecycle.unresolved, "failed", why)
+                self._live.apply(ticket.job, lifecycle.unresolved, "failed", why)
 
-        await self._board.pace.each(askers, follow)
+        await self._live.in_slices(askers, follow)
 
     def _understand(self, dynamic: Dynamic, answer: object) -> tuple[list[Static | Dynamic], str | None]:
         try:

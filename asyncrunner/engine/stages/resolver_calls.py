@@ -3,15 +3,15 @@
 import asyncio
 import inspect
 import threading
-import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Hashable
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from asyncrunner.config.destinations import Dynamic
+from asyncrunner.engine.live_jobs import LiveJobs
 from asyncrunner.engine.threads import in_a_daemon
-from asyncrunner.engine.worker import Worker
+from asyncrunner.engine.worker import INSTANT, Worker
 from asyncrunner.model.errors import NotReady
 from asyncrunner.model.units import format_duration
 
@@ -24,13 +24,17 @@ LONGEST_GATHERING = 10  # times `debounce`
 
 
 class NoAnswer(Exception):
-    pass
+    """The resolver could not be called, or took too long."""
 
 
-class Debouncer(Worker, Generic[Asker]):
-    def __init__(self, dynamic: Dynamic, deliver: Callable[[list[Asker], object], Awaitable[None]]) -> None:
+class ResolverCalls(Worker, Generic[Asker]):
+    """Debounces the questions for one dynamic destination, and calls its function on threads."""
+
+    def __init__(
+        self, live: LiveJobs, dynamic: Dynamic, deliver: Callable[[list[Asker], object], Awaitable[None]]
+    ) -> None:
         """`deliver` gets what the function returned or raised, with all who asked that question."""
-        super().__init__()
+        super().__init__(live)
         self._dynamic = dynamic
         self._deliver = deliver
         self._gathered: dict[Hashable, tuple[dict[str, Any], list[Asker]]] = {}
@@ -47,7 +51,7 @@ class Debouncer(Worker, Generic[Asker]):
             self._due.append((arguments, [asker]))
             self.wake()
             return
-        self._last_at = time.time()
+        self._last_at = self._clock.monotonic()
         if not self._gathered:
             self._first_at = self._last_at
             self.wake()
@@ -59,17 +63,17 @@ class Debouncer(Worker, Generic[Asker]):
 
     async def turn(self) -> float | None:
         debounce = self._dynamic.debounce
-        left = min(self._last_at + debounce, self._first_at + LONGEST_GATHERING * debounce) - time.time()
-        if left < 0.001:
+        left = min(self._last_at + debounce, self._first_at + LONGEST_GATHERING * debounce) - self._clock.monotonic()
+        if left < INSTANT:
             self._due += self._gathered.values()
             self._gathered = {}
-        now = time.time()
-        quick = [slow_at for slow_at in self._calls.values() if slow_at - now > 0.001]
+        now = self._clock.monotonic()
+        quick = [slow_at for slow_at in self._calls.values() if slow_at - now > INSTANT]
         while self._due and len(quick) < CALLS_AT_ONCE and len(self._calls) < MAX_THREADS:
-            call = asyncio.create_task(self._call(*self._due.popleft()))
+            call = self._spawn(self._call(*self._due.popleft()))
             self._calls[call] = now + SLOW
             quick.append(now + SLOW)
-            call.add_done_callback(self._finished)
+            call.add_done_callback(self._calls.pop)
         waits = [left] if self._gathered else []
         return min(waits + [slow_at - now for slow_at in quick if self._due], default=None)
 
@@ -77,14 +81,8 @@ class Debouncer(Worker, Generic[Asker]):
         try:
             await super().run()
         finally:
-            for call in self._calls:
-                call.cancel()
             if self._loop:
                 self._loop.call_soon_threadsafe(self._loop.stop)
-
-    def _finished(self, call: asyncio.Task[None]) -> None:
-        del self._calls[call]
-        self.wake()
 
     async def _call(self, arguments: dict[str, Any], askers: list[Asker]) -> None:
         if len(self._unreturned) >= MAX_THREADS:

@@ -1,125 +1,181 @@
 """Keeps each tool's history, and by it sizes, holds back or pauses the jobs that are about to be submitted."""
 
-import time
-from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections import Counter, defaultdict
+from collections.abc import Hashable
 
-from asyncrunner.engine.live_jobs import Board, Ticket
-from asyncrunner.engine.worker import Worker
+from asyncrunner.engine import backlog
+from asyncrunner.engine.backlog import PAGE, Backlog
+from asyncrunner.engine.live_jobs import LiveJobs, News
+from asyncrunner.engine.worker import INSTANT, Worker
 from asyncrunner.model.history import History, Lesson
 from asyncrunner.model.state import JobState, Step
 from asyncrunner.policy import learning, lifecycle
 from asyncrunner.policy.sizing import Sizing
+from asyncrunner.store.statements import portions
 from asyncrunner.store.store import Store
 
+_SIZES_KEPT = 1000  # for each tool
 
-class Learner(Worker):
-    def __init__(self, board: Board, store: Store, dispatch: Callable[[JobState], None]) -> None:
-        super().__init__()
-        self._board = board
+
+class _Held:
+    """A tool's jobs that wait for its scouts."""
+
+    def __init__(self, jobs: Backlog) -> None:
+        self.jobs = jobs
+        self.deadline = float("inf")  # the earliest of theirs
+        self.due = float("inf")  # the same, on the monotonic clock
+
+
+class SizeStage(Worker):
+    """The batch stage asks it about each job at the last moment, when there is a slot, so that it knows the most."""
+
+    def __init__(self, live: LiveJobs, store: Store) -> None:
+        super().__init__(live)
         self._store = store
-        self._dispatch = dispatch
         self._histories: dict[str, History] = defaultdict(History)
-        self._sizes: dict[str, dict[Hashable, Sizing]] = defaultdict(dict)  # of first attempts, until a history changes
-        self._scouts: dict[str, set[str]] = defaultdict(set)
-        self._held: dict[str, list[Ticket]] = defaultdict(list)
-        self._deadlines: dict[str, float] = {}  # the earliest of those held
+        # Of first attempts, until the tool's history changes.
+        self._sizes: dict[str | None, dict[Hashable, Sizing]] = defaultdict(dict)
+        self._scouts: dict[str, str] = {}  # the tool of each, by its name
+        self._scouts_out: Counter[str] = Counter()
+        self._held: dict[str, _Held] = {}
+        self._waited_until = 0.0  # deadlines up to this one have passed, whatever the wall clock says now
+        self._let_go: list[Backlog] = []
         self._braked: set[str] = set()
-        board.on_end.append(self._learn_from)
+        self._to_brake: list[str] = []
 
     async def load(self) -> None:
         self._histories |= await self._store.histories()
 
-    def refresh(self, histories: dict[str, History]) -> None:
-        """With what other handlers have learned too."""
-        self._histories |= histories
-        for tool in histories:
-            self._sizes.pop(tool, None)
-            self._braked.discard(tool)
-            self._let_go(tool)
-
-    def forget(self, job: JobState) -> None:
-        """It is under way here no longer."""
-        if (tool := job.spec.tool) and job.name in self._scouts[tool]:
-            self._scouts[tool].remove(job.name)
-            self._let_go(tool)
+    def admit(self, job: JobState) -> Sizing | None:
+        """The size of its next attempt. None if it is not to start now, in which case it is in our hands."""
+        tool, placement = job.spec.tool, job.plan.placement
+        assert placement
+        history = None if tool is None else self._histories[tool]
+        if tool and history:
+            if placement.destination.brake and (why := learning.why_braked(job, history)):
+                self._live.apply(job, lifecycle.braked, why)
+                return None
+            if placement.destination.scouts and self._waits_for_scouts(job, tool, history):
+                return None
+        if job.attempts or job.is_unlearned:
+            return learning.size(job, history)
+        sizes, alike = self._sizes[tool], (placement, job.asked)
+        if alike not in sizes:
+            if len(sizes) > _SIZES_KEPT:
+                sizes.clear()
+            sizes[alike] = learning.size(job, history)
+        return sizes[alike]
 
     def resume(self, job: JobState) -> None:
         """A job of an earlier run is a scout only once this runner sees it through. Else it might never end."""
         if job.attempts and job.step is not Step.REST:
             self._enlist(job)
 
-    def admit(self, job: JobState) -> Sizing | None:
-        """The size of its next attempt. None if it is not to start now, in which case it is in our hands."""
-        if (tool := job.spec.tool) is None:
-            return learning.size(job, None)
-        history = self._histories[tool]
-        if why := learning.why_braked(job, history):
-            self._board.apply(job, lifecycle.braked, why)
-            return None
-        scouts = self._scouts[tool]
-        deadline = learning.scouts_deadline(job, history, len(scouts) - (job.name in scouts))
-        if deadline and deadline - time.time() > 0.001:
-            self._hold(job, tool, deadline)
-            return None
-        self._enlist(job)
-        if job.attempts or job.is_unlearned:
-            return learning.size(job, history)
-        sizes, alike = self._sizes[tool], (job.plan.placement, job.asked)
-        return sizes.get(alike) or sizes.setdefault(alike, learning.size(job, history))
-
-    def release_brake(self, job: JobState) -> None:
-        """Whoever retries a job has looked into it."""
-        if (tool := job.spec.tool) and self._histories[tool].failed:
+    def learn(self, news: News) -> None:
+        self._histories |= news.histories
+        for tool in news.histories:
+            self._sizes.pop(tool, None)
             self._braked.discard(tool)
-            self._teach(tool, lambda history, _: history.failed.clear(), job)
+            self._release(tool)
+        for jobs, work in (
+            (news.diagnosed, self._learn_from_attempt),
+            (news.rested, self._learn_from_end),
+            (news.withdrawn, self._discharge),
+            (news.retried, self._release_brake),
+            (news.awakened, self.resume),
+        ):
+            self._live.for_each(jobs, work)
 
     async def turn(self) -> float | None:
-        now = time.time()
-        for tool in [tool for tool, deadline in self._deadlines.items() if deadline - now <= 0.001]:
-            self._let_go(tool)
-        return min(self._deadlines.values()) - now if self._deadlines else None
+        live = self._live
+        for tool, held in list(self._held.items()):
+            if held.due - self._clock.monotonic() <= INSTANT:
+                self._waited_until = max(self._waited_until, held.deadline)
+                self._release(tool)
+        while self._to_brake:
+            await self._brake(self._to_brake[0])
+            del self._to_brake[0]
+        with live.pace.burst():
+            while self._let_go:
+                while self._let_go[0]:  # they are judged afresh when their turn comes
+                    jobs = await self._let_go[0].take(PAGE)
+                    live.news.moved |= {job.name: job for job in jobs if job.step is Step.DISPATCH}
+                del self._let_go[0]
+        return min((held.due - self._clock.monotonic() for held in self._held.values()), default=None)
 
-    def _enlist(self, job: JobState) -> None:
-        scouts = job.plan.placement and job.plan.placement.destination.scouts
-        if job.spec.tool and scouts and self._histories[job.spec.tool].successes < scouts.jobs:
-            self._scouts[job.spec.tool].add(job.name)
+    # Histories
 
-    def _hold(self, job: JobState, tool: str, deadline: float) -> None:
-        if job.reason != (why := f"waiting for the scouts of tool {tool!r}"):
-            self._board.apply(job, lifecycle.held, why)
-        self._held[tool].append(Ticket.of(job))
-        if deadline < self._deadlines.get(tool, float("inf")):
-            self._deadlines[tool] = deadline
-            self.wake()
-
-    def _let_go(self, tool: str) -> None:
-        """They are judged afresh when their turn comes."""
-        self._deadlines.pop(tool, None)
-        for ticket in self._held.pop(tool, ()):
-            if ticket.is_valid:
-                self._dispatch(ticket.job)
-
-    def _learn_from(self, job: JobState, has_new_result: bool) -> None:
-        if (tool := job.spec.tool) is None:
-            return
-        history = self._histories[tool]
-        if has_new_result:
+    def _learn_from_attempt(self, job: JobState) -> None:
+        if tool := job.spec.tool:
             self._teach(tool, learning.note_attempt, job)
             self._sizes.pop(tool, None)
-        if job.state in ("succeeded", "failed") and job.plan.placement and job.plan.placement.destination.brake:
+
+    def _learn_from_end(self, job: JobState) -> None:
+        self._discharge(job)
+        tool, placement = job.spec.tool, job.plan.placement
+        if tool and placement and placement.destination.brake and job.state in ("succeeded", "failed"):
             self._teach(tool, learning.note_end, job)
-        if job.step is Step.REST:
-            self.forget(job)
-        if job.state == "failed" and tool not in self._braked and learning.why_braked(job, history):
-            self._brake(tool, history)
+            if job.state == "failed" and tool not in self._braked and learning.why_braked(job, self._histories[tool]):
+                self._braked.add(tool)
+                self._to_brake.append(tool)
+                self.wake()
 
     def _teach(self, tool: str, lesson: Lesson, job: JobState) -> None:
         lesson(self._histories[tool], job)
         self._store.change_history(tool, self._histories[tool], lesson, job)
 
-    def _brake(self, tool: str, history: History) -> None:
-        self._braked.add(tool)
-        for job in [job for job in self._board.jobs.values() if job.spec.tool == tool]:
-            if why := learning.why_braked(job, history):
-                self._board.apply(job, lifecycle.braked, why)
+    # The brake
+
+    async def _brake(self, tool: str) -> None:
+        def brake(job: JobState) -> None:
+            why = learning.why_braked(job, self._histories[tool])
+            if why and job.handler == self._store.handler:
+                self._live.apply(job, lifecycle.braked, why)
+
+        for ids in portions(await self._store.ids_not_started(tool), PAGE):
+            async with self._live.loading:
+                await self._live.in_slices(await backlog.load(self._live, self._store, ids), brake)
+
+    def _release_brake(self, job: JobState) -> None:
+        """Whoever retries a job has looked into it."""
+        tool = job.spec.tool
+        if tool and self._histories[tool].failed:
+            self._braked.discard(tool)
+            self._teach(tool, lambda history, _: history.failed.clear(), job)
+
+    # Scouts
+
+    def _waits_for_scouts(self, job: JobState, tool: str, history: History) -> bool:
+        others_out = self._scouts_out[tool] - (self._scouts.get(job.name) == tool)
+        deadline = learning.scouts_deadline(job, history, others_out) or 0
+        left = min(deadline - self._clock.now(), deadline - job.submitted_at)
+        if deadline <= self._waited_until or left <= INSTANT:
+            self._enlist(job)
+            return False
+        why = f"waiting for the scouts of tool {tool!r}"
+        if job.reason != why:
+            self._live.apply(job, lifecycle.held, why)
+        if tool not in self._held:
+            self._held[tool] = _Held(Backlog(self._live, self._store))
+        held = self._held[tool]
+        held.jobs.add(job)
+        if deadline < held.deadline:
+            held.deadline, held.due = deadline, self._clock.monotonic() + left
+            self.wake()
+        return True
+
+    def _enlist(self, job: JobState) -> None:
+        tool, scouts = job.spec.tool, job.plan.placement and job.plan.placement.destination.scouts
+        if tool and scouts and self._histories[tool].successes < scouts.jobs and job.name not in self._scouts:
+            self._scouts[job.name] = tool
+            self._scouts_out[tool] += 1
+
+    def _discharge(self, job: JobState) -> None:
+        if tool := self._scouts.pop(job.name, None):
+            self._scouts_out[tool] -= 1
+            self._release(tool)
+
+    def _release(self, tool: str) -> None:
+        if tool in self._held:
+            self._let_go.append(self._held.pop(tool).jobs)
+            self.wake()

@@ -1,0 +1,56 @@
+"""A queue of waiting jobs, of which only the front is in memory."""
+
+from array import array
+from collections import deque
+from collections.abc import Iterable, Sequence
+
+from asyncrunner.engine.live_jobs import LiveJobs
+from asyncrunner.model.state import LIVE_STATES, WAITING, JobState
+from asyncrunner.store.store import Store
+
+PAGE = 500  # jobs read from the store at once
+
+
+async def load(live: LiveJobs, store: Store, ids: Sequence[int]) -> list[JobState]:
+    """Those that are still live and ours. The caller holds `live.loading`."""
+    found = (live.jobs.get(job.name, job) for job in await store.jobs_numbered(ids))
+    return [job for job in found if job.state in LIVE_STATES]
+
+
+class Backlog:
+    """A job that is cancelled or changed stays in the queue, so whoever takes one checks that it still belongs."""
+
+    def __init__(self, live: LiveJobs, store: Store, ids: Iterable[int] = ()) -> None:
+        self._live = live
+        self._store = store
+        self._front: deque[JobState] = deque()
+        self._rest = array("q", ids)
+
+    def __len__(self) -> int:
+        return len(self._front) + len(self._rest)
+
+    def add(self, job: JobState, needed_soon: int = 0) -> None:
+        """So many stay in memory, and a page more."""
+        if self._rest or len(self._front) >= needed_soon + PAGE:
+            self._rest.append(job.id)
+            self._live.leave_in_store(job)
+        else:
+            self._front.append(job)
+
+    async def take(self, most: int) -> list[JobState]:
+        """It takes a turn of the event loop for them, so work on them before the next `await`."""
+        if self._rest and not self._front:
+            await self._read_page()
+        count = min(most, len(self._front), PAGE)
+        await self._live.pace.take(count)
+        in_memory, taken = self._live.jobs, [self._front.popleft() for _ in range(count)]
+        return [job for job in taken if in_memory.get(job.name) is job]
+
+    async def _read_page(self) -> None:
+        async with self._live.loading:
+            ids = self._rest[:PAGE]
+            for job in await load(self._live, self._store, ids):
+                if job.step in WAITING and job.handler == self._store.handler:  # else it was passed on meanwhile
+                    self._live.jobs[job.name] = job
+                    self._front.append(job)
+            del self._rest[: len(ids)]

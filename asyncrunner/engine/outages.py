@@ -1,0 +1,50 @@
+"""Whether a backend answers."""
+
+import logging
+from collections.abc import Callable
+
+from asyncrunner.backends.base import Forbidden, Misconfigured, Unreachable
+from asyncrunner.model.clock import Clock
+from asyncrunner.model.records import BackendHealth
+from asyncrunner.store.store import Store
+
+log = logging.getLogger("asyncrunner")
+
+
+class Outages:
+    """One backend's troubles, as its stages report them. They are stored, so that `status` can show them."""
+
+    def __init__(self, name: str, store: Store, clock: Clock, count_outage: Callable[[], None]) -> None:
+        self._count_outage = count_outage
+        self._store = store
+        self._clock = clock
+        self._problems: dict[object, Unreachable] = {}
+        self._shown = BackendHealth(name=name)
+        self.has_answered = False
+        store.save_health(self._shown)
+
+    @property
+    def is_answering(self) -> bool:
+        return not self._problems
+
+    def report(self, reporter: object, problem: Unreachable | None) -> None:
+        if problem:
+            self._problems[reporter] = problem
+        elif self._problems.pop(reporter, None) is None:
+            return
+        name, problem = self._shown.name, next(iter(self._problems.values()), None)
+        health = BackendHealth(name=name)
+        if problem:
+            # A login that worked earlier is more likely in an outage than wrong.
+            needs_repair = isinstance(problem, Forbidden if self.has_answered else Misconfigured)
+            since = self._shown.since or self._clock.now()
+            health = BackendHealth(name=name, problem=str(problem), since=since, needs_repair=needs_repair)
+        if health == self._shown:
+            return
+        if not problem:
+            log.warning("backend %s answers again", name)
+        elif not self._shown.problem:
+            self._count_outage()
+            log.warning("backend %s: %s; trying again", name, problem)
+        self._shown = health
+        self._store.save_health(health)
