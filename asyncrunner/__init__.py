@@ -13,10 +13,10 @@ if TYPE_CHECKING:
     from asyncrunner.api.runner import Runner
     from asyncrunner.api.state_folder import StateFolder
     from asyncrunner.config.config import Config
-    from asyncrunner.config.galaxy.importing import import_job_conf
     from asyncrunner.config.jobs_file import load_jobs
     from asyncrunner.diagnosis.scanner import Finding, scan_file
     from asyncrunner.engine.adoption import diagnose
+    from asyncrunner.galaxy.job_conf.importing import import_job_conf
     from asyncrunner.model.errors import (
         AsyncrunnerError,
         InputError,
@@ -82,7 +82,7 @@ __all__ = [
 # Imported on first use, so that `asyncrunner scan` does not wait for a database library.
 _HOMES = {
     "config.config": ("Config",),
-    "config.galaxy.importing": ("import_job_conf",),
+    "galaxy.job_conf.importing": ("import_job_conf",),
     "config.jobs_file": ("load_jobs",),
     "diagnosis.scanner": ("Finding", "scan_file"),
     "engine.adoption": ("diagnose",),

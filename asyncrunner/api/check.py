@@ -15,14 +15,14 @@ from asyncrunner import backends
 from asyncrunner.api.dry_run import outcome_of, rehearse
 from asyncrunner.backends.base import Backend, Busy, Rejected, Unreachable
 from asyncrunner.backends.launch import OUR_VARIABLE
+from asyncrunner.config.config import read_despite_errors
 from asyncrunner.config.destinations import Dynamic, Static
-from asyncrunner.config.galaxy.lint import examine
-from asyncrunner.config.galaxy.reading import is_job_conf
+from asyncrunner.config.galaxy.detection import is_job_conf
 from asyncrunner.config.routing import Routing
 from asyncrunner.config.rules import compile_rules
-from asyncrunner.config.salvage import salvage
 from asyncrunner.config.text_file import Keys, TextFile
 from asyncrunner.engine import layout
+from asyncrunner.galaxy.job_conf.lint import examine
 from asyncrunner.model.clock import Clock
 from asyncrunner.model.errors import InputError
 from asyncrunner.model.outcome import CAUSES
@@ -48,7 +48,7 @@ async def check_config(path: str | os.PathLike[str], *, connect: bool = False) -
         if connect:
             raise InputError("a job_conf has no backends to connect to; check what `asyncrunner import` makes of it")
         return _check_job_conf(file)
-    routing, errors = salvage(file)
+    routing, errors = read_despite_errors(file)
     problems = [_problem("error", file, error) for error in errors]
     if routing is None:
         return ConfigReport(destinations=0, rules=0, problems=sorted(problems, key=_line))

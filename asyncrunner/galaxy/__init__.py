@@ -2,8 +2,8 @@
 
 from typing import NoReturn
 
+from asyncrunner.config.galaxy.answers import JobDestination, JobMappingException, JobNotReadyException
 from asyncrunner.model.errors import Refused
-from asyncrunner.model.galaxy import JobDestination, JobMappingException, JobNotReadyException
 
 __all__ = ["JobDestination", "JobMappingException", "JobNotReadyException", "refuse"]
 

@@ -1,1 +1,1 @@
-"""Galaxy's ways of saying things: a destination's params, rule functions, and job_conf files."""
+"""What a config may say in Galaxy's terms: `galaxy_params`, and the arguments and answers of rule functions."""

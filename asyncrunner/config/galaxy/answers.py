@@ -1,15 +1,58 @@
-"""A rule function's JobDestination, as one of our destinations."""
+"""What Galaxy's rule functions return and raise. They import it from asyncrunner.galaxy."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 from asyncrunner.config import fields
 from asyncrunner.config.galaxy.entries import env_and_setup, read_env_entry, read_resubmit
-from asyncrunner.model.errors import InputError
-from asyncrunner.model.galaxy import JobDestination
+from asyncrunner.model.errors import InputError, NotReady, Refused
+
+
+@dataclass(kw_only=True)
+class JobDestination:
+    """A destination in Galaxy's terms. It is read once it is returned, so until then it may be changed."""
+
+    id: str | None = None
+    runner: str | None = None
+    params: dict[str, Any] = field(default_factory=dict)
+    env: list[dict[str, Any]] = field(default_factory=list)
+    resubmit: list[dict[str, Any]] = field(default_factory=list)
+    # Accepted, and of no effect.
+    tags: list[str] | None = None
+    shell: str | None = None
+    url: str | None = None
+    legacy: bool = False
+    converted: bool = False
+
+    # In older versions of Galaxy it was also a dictionary.
+    def __getitem__(self, key: str) -> Any:
+        return vars(self)[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        setattr(self, key, value)
+
+    def __contains__(self, key: str) -> bool:
+        return key in vars(self)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return vars(self).get(key, default)
+
+
+class JobMappingException(Refused):
+    def __init__(self, failure_message: str) -> None:
+        super().__init__(failure_message)
+        self.failure_message = failure_message
+
+
+class JobNotReadyException(NotReady):
+    def __init__(self, job_state: str | None = None, message: str | None = None) -> None:
+        super().__init__(message or "")
+        self.job_state = job_state
+        self.message = message
 
 
 def as_ours(answer: JobDestination) -> dict[str, Any]:
-    """For `read_static`."""
+    """The keys of one of our destinations, for `read_static`."""
     readers = dict.fromkeys(JobDestination.__dataclass_fields__, fields.anything) | {
         "env": fields.list_of(read_env_entry),
         "resubmit": fields.list_of(read_resubmit),

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from copy import deepcopy
 from typing import Any
 
-from asyncrunner.model import galaxy
+from asyncrunner.config.galaxy import answers
 from asyncrunner.model.spec import copy_of
 from asyncrunner.model.state import JobState
 
@@ -74,7 +74,7 @@ def is_galaxys(function: Callable[..., Any], arguments: Collection[str]) -> bool
     homes = (
         each.__name__ if inspect.ismodule(each) else inspect.isclass(each) and each.__module__ for each in imported
     )
-    return any(name in NAMES for name in arguments) or any(h in (galaxy.__name__, "asyncrunner.galaxy") for h in homes)
+    return any(name in NAMES for name in arguments) or any(h in (answers.__name__, "asyncrunner.galaxy") for h in homes)
 
 
 def argument(name: str, job: JobState, referrer: str, params: dict[str, Any]) -> Any:
@@ -93,7 +93,7 @@ def argument(name: str, job: JobState, referrer: str, params: dict[str, Any]) ->
         case "user_email":
             return job.spec.user
         case "referrer":
-            return galaxy.JobDestination(id=referrer, runner="dynamic", params=deepcopy(params))
+            return answers.JobDestination(id=referrer, runner="dynamic", params=deepcopy(params))
         case "resource_params" | "workflow_resource_params":
             return {}
     return _Absent(name) if name in _GALAXYS_OWN else None

@@ -18,7 +18,6 @@ from asyncrunner.engine.live_jobs import Board, Ticket
 from asyncrunner.engine.stages.resolver_calls import Debouncer, NoAnswer
 from asyncrunner.engine.worker import Worker
 from asyncrunner.model.errors import InputError, NotReady, Refused
-from asyncrunner.model.galaxy import JobDestination
 from asyncrunner.model.placement import Placement
 from asyncrunner.model.resources import excess
 from asyncrunner.model.spec import Destination, copy_of
@@ -154,7 +153,7 @@ class Coordinator(Worker):
                     return self._routing.members(answer), None
                 case Destination():
                     return [self._routing.inline(read_static(answer), dynamic.name)], None
-                case JobDestination():
+                case answers.JobDestination():
                     return [self._routing.inline(read_static(answers.as_ours(answer)), dynamic.name)], None
                 case NotReady():
                     return [], f"is not ready: {answer}".removesuffix(": ")

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from os.path import dirname, expanduser, isfile, join
 
-from asyncrunner.config.galaxy.xml_file import MAX_DEPTH, Element, read_xml
 from asyncrunner.config.text_file import TextFile
+from asyncrunner.galaxy.job_conf.xml_file import MAX_DEPTH, Element, read_xml
 from asyncrunner.model.errors import suggest
 
 MAX_IMPORTS = 100

@@ -9,15 +9,15 @@ from typing import Any
 from asyncrunner import backends
 from asyncrunner.config.backends import read_backend
 from asyncrunner.config.galaxy.entries import env_and_setup
-from asyncrunner.config.galaxy.functions import function_of, modules_of, unmet_arguments
-from asyncrunner.config.galaxy.job_conf import Environment, JobConf
-from asyncrunner.config.galaxy.lint import examine
 from asyncrunner.config.galaxy.params import translate
-from asyncrunner.config.galaxy.printing import comments, entry
-from asyncrunner.config.galaxy.runners import backend_for, inherited_params
 from asyncrunner.config.resolvers import ARGUMENTS
 from asyncrunner.config.rules import read_rule
 from asyncrunner.config.text_file import TextFile
+from asyncrunner.galaxy.job_conf.contents import Environment, JobConf
+from asyncrunner.galaxy.job_conf.functions import function_of, modules_of, unmet_arguments
+from asyncrunner.galaxy.job_conf.lint import examine
+from asyncrunner.galaxy.job_conf.printing import comments, entry
+from asyncrunner.galaxy.job_conf.runners import backend_for, inherited_params
 from asyncrunner.model.errors import InputError
 from asyncrunner.model.settings import KubernetesSettings
 from asyncrunner.model.units import format_duration

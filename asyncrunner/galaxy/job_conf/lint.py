@@ -1,12 +1,12 @@
 """What is wrong with a job_conf, most of which Galaxy passes in silence."""
 
 from asyncrunner.config.backends import TYPES
-from asyncrunner.config.galaxy.conditions import FAILURES, check_expression, holds_for_ever
-from asyncrunner.config.galaxy.functions import function_of, modules_of, unmet_arguments
-from asyncrunner.config.galaxy.job_conf import Environment, JobConf
 from asyncrunner.config.galaxy.params import translate
-from asyncrunner.config.galaxy.reading import read_job_conf
 from asyncrunner.config.text_file import Keys, TextFile
+from asyncrunner.galaxy.job_conf.conditions import FAILURES, check_expression, holds_for_ever
+from asyncrunner.galaxy.job_conf.contents import Environment, JobConf
+from asyncrunner.galaxy.job_conf.functions import function_of, modules_of, unmet_arguments
+from asyncrunner.galaxy.job_conf.reading import read_job_conf
 from asyncrunner.model.errors import InputError, suggest, under
 from asyncrunner.model.placement import ResubmitRule
 from asyncrunner.policy import reachability

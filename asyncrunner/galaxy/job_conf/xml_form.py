@@ -4,9 +4,9 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from asyncrunner.config.galaxy.macros import expand_macros
-from asyncrunner.config.galaxy.xml_file import Element, read_xml
 from asyncrunner.config.text_file import Keys, TextFile
+from asyncrunner.galaxy.job_conf.macros import expand_macros
+from asyncrunner.galaxy.job_conf.xml_file import Element, read_xml
 
 # Each form ignores the other's word for a target, so the two change places.
 _TARGETS = {"destination": "environment", "environment": "destination"}

@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from asyncrunner.config import fields
+from asyncrunner.config.galaxy.detection import has_sections, is_xml
 from asyncrunner.config.galaxy.entries import is_true, read_env_entry, read_resubmit
-from asyncrunner.config.galaxy.job_conf import Environment, JobConf, Runner, ToolMapping
-from asyncrunner.config.galaxy.xml_form import read_as_yaml
-from asyncrunner.config.text_file import Keys, Text, TextFile
+from asyncrunner.config.text_file import Keys, TextFile
 from asyncrunner.config.yaml_file import read_yaml
+from asyncrunner.galaxy.job_conf.contents import Environment, JobConf, Runner, ToolMapping
+from asyncrunner.galaxy.job_conf.xml_form import read_as_yaml
 from asyncrunner.model.errors import InputError, under
 
 _NO_PARAMS = ("id", "tags", "runner", "shell", "env", "resubmit", "params", "metrics")
@@ -18,16 +18,6 @@ _COMMENT = re.compile(r"<!--.*?(?:-->|\Z)|(?:^|[ \t])#[^\n]*", re.S | re.M)
 _JINJA = re.compile(r"\{%[-+ ]|\{\{ |(?<!\$)\{\{\w+\}\}")
 _mapping = fields.map_of(fields.anything)
 _list = fields.list_of(fields.anything)
-
-
-def is_job_conf(file: TextFile) -> bool:
-    """By its content. One that is broken, or a template, is still one."""
-    with suppress(InputError):
-        text = file.read()
-        if _is_xml(text) or file.name.endswith(".xml") or re.search(r"^(runners|execution):|^<job_conf", text, re.M):
-            return True
-        return ("runners" in text or "execution" in text) and _has_sections(read_yaml(Text(text)))
-    return False
 
 
 def read_job_conf(file: TextFile) -> JobConf:
@@ -39,10 +29,10 @@ def read_job_conf(file: TextFile) -> JobConf:
     if match := _JINJA.search(uncommented):
         problem = "this is a Jinja template; give the rendered file, as it is on Galaxy's server"
         raise file.error(problem, uncommented.count("\n", 0, match.start()) + 1)
-    conf = JobConf(file=file, is_xml=_is_xml(text))
+    conf = JobConf(file=file, is_xml=is_xml(text))
     with file.locating():
         value = read_as_yaml(file) if conf.is_xml else read_yaml(file)
-        if not _has_sections(value):
+        if not has_sections(value):
             raise InputError("this is no job_conf, as it has neither `runners` nor `execution`; give Galaxy's own file")
         _read_runners(conf, value)
         execution = _optional(value, "execution", _mapping, {})
@@ -61,14 +51,6 @@ def read_job_conf(file: TextFile) -> JobConf:
         with conf.noting(("limits", position), "a limit"):
             conf.limits.append(_required(_mapping(item), "type"))
     return conf
-
-
-def _is_xml(text: str) -> bool:
-    return bool(re.match(r"\s*<(?!<)", text))
-
-
-def _has_sections(value: Any) -> bool:
-    return isinstance(value, Mapping) and ("runners" in value or "execution" in value)
 
 
 def _optional(given: Mapping[str, Any], key: str, reader: fields.Reader[Any], default: Any = None) -> Any:

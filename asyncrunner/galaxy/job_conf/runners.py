@@ -5,14 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from asyncrunner.config.backends import read_backend
-from asyncrunner.config.galaxy import cli_runner, kubernetes, slurm
-from asyncrunner.config.galaxy.job_conf import JobConf, Runner
+from asyncrunner.config.galaxy import kubernetes, slurm
+from asyncrunner.galaxy.job_conf.contents import JobConf, Runner
 from asyncrunner.model.errors import InputError
 
 _SETTINGS = {
     "local": {"workers": "max_active"},
     "kubernetes": {"k8s_namespace": "namespace", "k8s_config_path": "kubeconfig"},
 }
+_SSH_KEYS = {"shell_hostname": "host", "shell_username": "user", "shell_port": "port", "shell_private_key": "key"}
 # Grid Engine, PBS and LSF have no long options, and none has a -p that takes a name.
 _SBATCH_OPTION = re.compile(r"(^|\s)(--[a-z]|-p\s+[A-Za-z])")
 
@@ -21,7 +22,7 @@ def backend_for(conf: JobConf, name: str, params: dict[str, Any]) -> tuple[dict[
     """Its keys and comments, for a destination with these params. Raises InputError if we have no such backend."""
     runner = conf.runners.get(name, Runner(name, {}))
     if runner.module == "cli":
-        return cli_runner.backend_for(params)
+        return _backend_of_cli_runner(params)
     kind, notes = runner.backend_type, []
     if runner.module == "drmaa" and not _leads_to_slurm(conf, name):
         raise InputError(
@@ -45,6 +46,29 @@ def backend_for(conf: JobConf, name: str, params: dict[str, Any]) -> tuple[dict[
             backend |= {ours: value} if value else {}
     if unused := [key for key in rest if key not in ("load", "workers", "enabled")]:
         notes.append(f"Left out: {', '.join(unused)}.")
+    return backend, notes
+
+
+def _backend_of_cli_runner(params: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Each of its destinations says in `shell_*` params how the scheduler is reached."""
+    if not (scheduler := params.get("job_plugin")):
+        raise InputError("no destination gives it `job_plugin: Slurm`")
+    if scheduler != "Slurm":
+        raise InputError(f"its job_plugin is {scheduler}, and only Slurm's has a backend")
+    shell = params.get("shell_plugin") or "LocalShell"
+    if shell == "LocalShell":
+        return {"type": "slurm"}, []
+    ssh: dict[str, Any] = {"host": "localhost"}
+    ssh |= {ours: params[theirs] for theirs, ours in _SSH_KEYS.items() if params.get(theirs)}
+    if "@" in str(ssh["host"]):
+        user, _, ssh["host"] = str(ssh["host"]).rpartition("@")
+        ssh.setdefault("user", user)
+    if str(ssh.get("port")).isdecimal():
+        ssh["port"] = int(ssh["port"])
+    read_backend(backend := {"type": "slurm", "ssh": ssh}, Path())
+    notes = [] if shell in ("SecureShell", "ParamikoShell") else [f"Galaxy's {shell} is replaced by plain SSH."]
+    if unused := [key for key in params if key.startswith("shell_") and key not in (*_SSH_KEYS, "shell_plugin")]:
+        notes.append(f"Left out: {', '.join(unused)}. The login needs a key, and a host that is in known_hosts.")
     return backend, notes
 
 

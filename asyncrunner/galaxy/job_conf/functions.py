@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from asyncrunner.config.galaxy.arguments import NAMES
-from asyncrunner.config.galaxy.job_conf import Environment, JobConf
+from asyncrunner.galaxy.job_conf.contents import Environment, JobConf
 
 
 class Module(Struct, frozen=True):
