@@ -1,0 +1,36 @@
+"""The public API. Type checkers read this file, and so does __init__.py, to find each name on first use."""
+
+from asyncrunner.api.check import check_config as check_config
+from asyncrunner.api.dry_run import dry_run as dry_run
+from asyncrunner.api.migrate import migrate as migrate
+from asyncrunner.api.runner import Runner as Runner
+from asyncrunner.api.state_folder import StateFolder as StateFolder
+from asyncrunner.config.config import Config as Config
+from asyncrunner.config.jobs_file import load_jobs as load_jobs
+from asyncrunner.diagnosis.scanner import Finding as Finding
+from asyncrunner.diagnosis.scanner import scan_file as scan_file
+from asyncrunner.engine.adoption import diagnose as diagnose
+from asyncrunner.galaxy.job_conf.importing import import_job_conf as import_job_conf
+from asyncrunner.model.errors import AsyncrunnerError as AsyncrunnerError
+from asyncrunner.model.errors import InputError as InputError
+from asyncrunner.model.errors import NotReady as NotReady
+from asyncrunner.model.errors import Refused as Refused
+from asyncrunner.model.errors import StateError as StateError
+from asyncrunner.model.errors import Unavailable as Unavailable
+from asyncrunner.model.errors import UnknownJob as UnknownJob
+from asyncrunner.model.outcome import Decision as Decision
+from asyncrunner.model.outcome import Evidence as Evidence
+from asyncrunner.model.records import AttemptRecord as AttemptRecord
+from asyncrunner.model.records import BackendHealth as BackendHealth
+from asyncrunner.model.records import ConfigReport as ConfigReport
+from asyncrunner.model.records import Event as Event
+from asyncrunner.model.records import FailureCount as FailureCount
+from asyncrunner.model.records import JobPage as JobPage
+from asyncrunner.model.records import JobRecord as JobRecord
+from asyncrunner.model.records import Problem as Problem
+from asyncrunner.model.records import ToolReport as ToolReport
+from asyncrunner.model.resources import Resources as Resources
+from asyncrunner.model.spec import Destination as Destination
+from asyncrunner.model.spec import Job as Job
+from asyncrunner.model.spec import Rule as Rule
+from asyncrunner.sidecar.client import Client as Client
