@@ -34,9 +34,7 @@ class Config:
         retention: str | None = None,
         database: str | None = None,
     ) -> None:
-        sections = {"backends": backends, "destinations": destinations, "default": default, "tools": tools}
-        policies = {"max_attempts": max_attempts, "learn": learn, "scouts": scouts, "brake": brake}
-        self._routing = Routing({**sections, **policies, "retention": retention, "database": database}, Path.cwd())
+        self._routing = Routing({key: value for key, value in locals().items() if key != "self"}, Path.cwd())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

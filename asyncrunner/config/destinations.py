@@ -1,11 +1,15 @@
-"""One destination, static or dynamic: from the config, a job, or a resolver's answer."""
+"""One destination, static or dynamic: from the config, a job, or a resolver's answer. And a tool's exceptions to it.
 
-from collections.abc import Callable, Mapping, Sequence
+A key is a field of `Destination`. A field of `ResolvedDestination` with the same name and type receives its value.
+"""
+
+from collections import ChainMap
+from collections.abc import Callable, Mapping
 from functools import reduce
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from asyncrunner import backends
 from asyncrunner.backends.base import Params
@@ -15,45 +19,48 @@ from asyncrunner.config.galaxy.params import TYPE_OF_RUNNER, translate
 from asyncrunner.config.galaxy.translation import Translation
 from asyncrunner.config.resolvers import ARGUMENTS, ResolverLoader, arguments_of
 from asyncrunner.config.rules import compile_rules, read_rule
-from asyncrunner.config.tools import ANY_TOOL, Tool
 from asyncrunner.model.errors import InputError, suggest, under
 from asyncrunner.model.placement import Hints, Placement, ResolvedDestination
 from asyncrunner.model.resources import KEY_OF, Resources, excess, parse_resources
 from asyncrunner.model.settings import BackendSettings
-from asyncrunner.model.spec import AUTO, Destination, own_request
+from asyncrunner.model.spec import AUTO, Destination, Rule, own_request
 from asyncrunner.policy.rules import DEFAULT_MAX_ATTEMPTS, DEFAULT_RULES
 
-_INHERITABLE: dict[str, fields.Reader[Any]] = {
-    "limits": lambda value: fields.read_fields(value, fields.RESOURCES, "{memory: 256G}"),
-    "resubmit": fields.list_of(read_rule),
-    "max_attempts": fields.whole(),
-}
+_STATIC = fields.readers_of(
+    Destination,
+    **fields.RESOURCES | {"memory": lambda value: AUTO if value == AUTO else fields.size(value)},
+    **hints.READERS,
+    **learning.READERS,
+    auto=learning.read_auto,
+    limits=lambda value: fields.read_fields(value, fields.RESOURCES, "{memory: 256G}"),
+    resubmit=fields.list_of(read_rule),
+    env=fields.environment,
+    tags=fields.list_of(fields.name),
+)
+# Those that a tool, or a dynamic destination, may also have.
+_OF_TOOL = {key: _STATIC[key] for key in ("resubmit", *hints.READERS, *learning.READERS)}
+_OF_DYNAMIC = _OF_TOOL | {key: _STATIC[key] for key in ("limits", "max_attempts", "params", "tags")}
+_TIMING = {"debounce": fields.seconds, "timeout": fields.interval}
 _IF_BARE = {
     "limits": "indent the limits under it, or remove it",
     "resubmit": "write `resubmit: []` for no rules, or remove it for the default ones",
 }
-_SHARED = (
-    _INHERITABLE
-    | hints.READERS
-    | learning.READERS
-    | {"params": fields.map_of(fields.typed), "tags": fields.list_of(fields.name)}
-)
-_STATIC = {
-    "name": fields.name,
-    "backend": fields.name,
-    **fields.RESOURCES,
-    "memory": lambda value: AUTO if value == AUTO else fields.size(value),
-    "auto": learning.read_auto,
-    **_SHARED,
-    "galaxy_params": fields.map_of(fields.typed),
-    "env": fields.environment,
-    "setup": fields.list_of(fields.text),
-    "tolerate_oom": fields.flag,
-    "pipefail": fields.flag,
-}
+
+
+class Tool(Struct, frozen=True, kw_only=True, eq=False):
+    """An entry under `tools`: where a tool's jobs go, and what holds for them wherever they run."""
+
+    destination: str | None = None
+    resubmit: list[Rule] = []  # tried before the destination's
+    overrides: Destination = Destination()
+
+
+ANY_TOOL = Tool()
 
 
 class Dynamic(Struct, frozen=True, kw_only=True, eq=False):
+    """A destination whose resolver, a function of the user's, says where each attempt goes."""
+
     name: str
     function: Callable[..., Any]
     arguments: tuple[str, ...]
@@ -64,6 +71,8 @@ class Dynamic(Struct, frozen=True, kw_only=True, eq=False):
 
 
 class Static:
+    """A destination on one backend, checked against that backend."""
+
     def __init__(
         self, spec: Destination, name: str, known: Mapping[str, BackendSettings], top: Mapping[str, Any]
     ) -> None:
@@ -84,42 +93,35 @@ class Static:
             raise InputError("it has no effect without `memory: auto`; add that, or remove this", "auto")
         self.spec = spec
         self._top = top
-        self._terms = ResolvedDestination(
-            name=name,
-            backend=backend,
-            request=request,
-            memory_per_core_mb=params.memory_per_core_mb,
-            params=galaxy.expressions | params.options,
-            galaxy_params=spec.galaxy_params,
-            env=spec.env,
-            setup=tuple(spec.setup),
-            tolerate_oom=spec.tolerate_oom,
-            pipefail=spec.pipefail,
-            rules=DEFAULT_RULES,
-            max_attempts=top.get("max_attempts", DEFAULT_MAX_ATTEMPTS),
-            auto=auto,
-        )
+        self._own: dict[str, Any] = fields.carried_over(spec, ResolvedDestination) | {
+            "name": name,
+            "backend": backend,
+            "request": request,
+            "memory_per_core_mb": params.memory_per_core_mb,
+            "params": galaxy.expressions | params.options,
+            "setup": tuple(spec.setup),
+            "auto": auto,
+        }
         self._placements: dict[tuple[tuple[Dynamic, ...], Tool], Placement] = {}
 
     def placement(self, via: tuple[Dynamic, ...] = (), tool: Tool = ANY_TOOL) -> Placement:
-        """What it lacks, it takes from the nearest of the dynamic destinations that led to it."""
+        """The tool's keys win, then its own, then those of each dynamic destination passed, then the config's."""
         if (via, tool) not in self._placements:
-            specs, destination = (self.spec, *(dynamic.spec for dynamic in reversed(via))), self._terms
-            rules = _first(specs, "resubmit")
-            known = reduce(
-                Hints.over, (hints.compile_hints(s.markers, s.exit_codes, s.scan) for s in specs), tool.hints
+            specs = (tool.overrides, self.spec, *(dynamic.spec for dynamic in reversed(via)))
+            given = ChainMap(*map(fields.set_in, specs), dict(self._top))
+            rules = compile_rules(given["resubmit"]) if "resubmit" in given else DEFAULT_RULES
+            destination = ResolvedDestination(
+                **self._own,
+                rules=compile_rules(tool.resubmit) + rules,
+                limits=parse_resources(**given.get("limits", {})),
+                max_attempts=given.get("max_attempts", DEFAULT_MAX_ATTEMPTS),
+                hints=reduce(Hints.over, map(hints.compile_hints, specs)),
+                is_answer=bool(via),
+                learn=given.get("learn", True),
+                scouts=learning.compile_scouts(given.get("scouts")),
+                brake=learning.compile_brake(given.get("brake")),
             )
-            self._placements[via, tool] = Placement(
-                replace(
-                    destination,
-                    rules=compile_rules(tool.resubmit) + (destination.rules if rules is None else compile_rules(rules)),
-                    limits=parse_resources(**_first(specs, "limits") or {}),
-                    max_attempts=_first(specs, "max_attempts") or destination.max_attempts,
-                    hints=known,
-                    is_answer=bool(via),
-                    **learning.compile_learning(tool.learning, *map(asdict, specs), self._top),
-                )
-            )
+            self._placements[via, tool] = Placement(destination)
         return self._placements[via, tool]
 
     def check_within_limits(self) -> None:
@@ -136,13 +138,13 @@ def read_static(value: Any) -> Destination:
 
 
 def read_dynamic(value: Mapping[str, Any], name: str, loader: ResolverLoader) -> Dynamic:
-    for key in sorted(value.keys() & _STATIC.keys() - _SHARED.keys()):
+    for key in sorted(value.keys() & _STATIC.keys() - _OF_DYNAMIC.keys()):
         raise InputError("it has no effect beside `resolver`; set it in the Destination that the resolver returns", key)
     fields.refuse_bare(value, **_IF_BARE)
-    readers = _SHARED | {"resolver": loader.load, "debounce": fields.seconds, "timeout": fields.interval}
+    readers = _OF_DYNAMIC | _TIMING | {"resolver": loader.load}
     given = fields.read_fields(value, readers, "{resolver: site_rules.py:route}")
     fields.require(given, "resolver", "site_rules.py:route")
-    function, timing = given.pop("resolver"), {key: given.pop(key) for key in ("debounce", "timeout") if key in given}
+    function, timing = given.pop("resolver"), {key: given.pop(key) for key in _TIMING if key in given}
     spec = Destination(**given)
     for key in sorted(spec.params.keys() & ARGUMENTS):
         raise InputError("every resolver already has an argument of that name; rename the param", "params", key)
@@ -150,6 +152,15 @@ def read_dynamic(value: Mapping[str, Any], name: str, loader: ResolverLoader) ->
         arguments = arguments_of(function, spec.params)
     in_galaxys_style = is_galaxys(function, set(arguments) - spec.params.keys())
     return Dynamic(name=name, function=function, arguments=arguments, is_galaxys=in_galaxys_style, spec=spec, **timing)
+
+
+def read_tool(value: Any) -> Tool:
+    """A name alone is its destination."""
+    if not isinstance(value, Mapping):
+        return Tool(destination=fields.name(value))
+    given = fields.read_fields(value, _OF_TOOL | {"destination": fields.name}, "{destination: large}")
+    destination, rules = given.pop("destination", None), given.pop("resubmit", [])
+    return Tool(destination=destination, resubmit=rules, overrides=Destination(**given))
 
 
 def _backend(spec: Destination, known: Mapping[str, BackendSettings]) -> str:
@@ -177,7 +188,3 @@ def _combined(own: Resources, params: Params) -> Resources:
             raise InputError(f"one of them sets {key}, and so does `{key}`; remove one")
         amounts[field] = theirs if mine is None else mine
     return Resources(**amounts)
-
-
-def _first(specs: Sequence[Destination], key: str) -> Any:
-    return next((value for spec in specs if (value := getattr(spec, key)) is not None), None)

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 import msgspec
@@ -40,7 +41,7 @@ def is_absent(value: Any) -> bool:
 def read_fields(value: Any, readers: Mapping[str, Reader[Any]], example: str) -> dict[str, Any]:
     """The keys that are present, each through its reader."""
     if isinstance(value, msgspec.Struct):
-        value = {key: item for key, item in msgspec.structs.asdict(value).items() if item is not None}
+        value = set_in(value)
     elif not isinstance(value, Mapping):
         raise InputError(f"expected keys and values, as in `{example}`, but found {_kind(value)}")
     fields = {}
@@ -50,6 +51,10 @@ def read_fields(value: Any, readers: Mapping[str, Reader[Any]], example: str) ->
         if not is_absent(item):
             fields[key] = _under(key, readers[key], item)
     return fields
+
+
+def set_in(struct: msgspec.Struct) -> dict[str, Any]:
+    return {key: item for key, item in msgspec.structs.asdict(struct).items() if item is not None}
 
 
 def require(fields: Mapping[str, Any], key: str, example: str) -> None:
@@ -238,6 +243,34 @@ RESOURCES: dict[str, Reader[Any]] = {
     "disk": size,
     "gpus": whole(least=0),
 }
+_READER_OF_TYPE: dict[object, Reader[Any]] = {
+    bool: flag,
+    bool | None: flag,
+    int | None: whole(),
+    str | None: name,
+    list[str]: list_of(text),
+    dict[str, Any]: map_of(typed),
+}
+
+
+def readers_of(struct: type[msgspec.Struct], **special: Reader[Any]) -> dict[str, Reader[Any]]:
+    """A struct's fields are its keys. Each is read as is usual for its type, unless it has a special reader."""
+    types = _types_in(struct)
+    readers = {key: _READER_OF_TYPE[kind] for key, kind in types.items() if kind in _READER_OF_TYPE} | special
+    if readers.keys() != types.keys():
+        raise TypeError(f"{struct.__name__} and its readers differ in {sorted(readers.keys() ^ types.keys())}")
+    return readers
+
+
+def carried_over(source: msgspec.Struct, target: type[msgspec.Struct]) -> dict[str, Any]:
+    """The fields that `target` has under the same name and type, which need no converting."""
+    ours, theirs = _types_in(type(source)), _types_in(target)
+    return {key: getattr(source, key) for key, kind in ours.items() if theirs.get(key) == kind}
+
+
+@cache
+def _types_in(struct: type[msgspec.Struct]) -> dict[str, Any]:
+    return {field.name: field.type for field in msgspec.structs.fields(struct)}
 
 
 def _under(key: str | int, reader: Reader[T], value: Any) -> T:

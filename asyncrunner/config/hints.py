@@ -8,6 +8,7 @@ from asyncrunner.diagnosis.search import MAX_LITERAL
 from asyncrunner.model.errors import InputError
 from asyncrunner.model.outcome import CAUSES, Cause
 from asyncrunner.model.placement import Hints
+from asyncrunner.model.spec import Destination
 
 SHORTEST_MARKER = 3
 _CAUSE = fields.one_of(*(cause for cause in CAUSES if cause not in ("cancelled", "rejected", "lost")))
@@ -41,10 +42,9 @@ READERS: dict[str, fields.Reader[Any]] = {
 }
 
 
-def compile_hints(markers: dict[str, list[str]], exit_codes: dict[str, list[int]], scan: list[str]) -> Hints:
-    """Of what READERS returned."""
+def compile_hints(spec: Destination) -> Hints:
     return Hints(
-        markers=tuple((text, cast(Cause, cause)) for cause, texts in markers.items() for text in texts),
-        exit_codes=tuple((code, cast(Cause, cause)) for cause, codes in exit_codes.items() for code in codes),
-        scan=tuple(scan),
+        markers=tuple((text, cast(Cause, cause)) for cause, texts in spec.markers.items() for text in texts),
+        exit_codes=tuple((code, cast(Cause, cause)) for cause, codes in spec.exit_codes.items() for code in codes),
+        scan=tuple(spec.scan),
     )

@@ -14,10 +14,11 @@ DEFAULT_BRAKE_JOBS, LONGEST_BRAKE = 20, 1000
 
 
 def _scouts(value: Any) -> dict[str, Any]:
-    readers: dict[str, fields.Reader[Any]] = {"jobs": fields.whole(least=0), "wait": fields.walltime}
+    count = fields.whole(least=0)
     if not isinstance(value, Mapping):
-        return {"jobs": readers["jobs"](value)}
-    fields.require(given := fields.read_fields(value, readers, "{jobs: 5, wait: 1h}"), "jobs", "5")
+        return {"jobs": count(value)}
+    given = fields.read_fields(value, {"jobs": count, "wait": fields.walltime}, "{jobs: 5, wait: 1h}")
+    fields.require(given, "jobs", "5")
     return given
 
 
@@ -44,16 +45,14 @@ def read_auto(value: Any) -> dict[str, str]:
 READERS: dict[str, fields.Reader[Any]] = {"learn": fields.flag, "scouts": _scouts, "brake": _brake}
 
 
-def compile_learning(*levels: Mapping[str, Any]) -> dict[str, Any]:
-    """Fields of ResolvedDestination, from what READERS returned. For each key, the first level that has it wins."""
-    learn, scouts, brake = (next((each[key] for each in levels if each.get(key) is not None), None) for key in READERS)
-    return {
-        "learn": learn is not False,
-        "scouts": Scouts(scouts["jobs"], parse_duration(scouts.get("wait", DEFAULT_SCOUTS_WAIT)))
-        if scouts and scouts["jobs"]
-        else None,
-        "brake": Brake(brake["share"], brake.get("of", DEFAULT_BRAKE_JOBS)) if brake else None,
-    }
+def compile_scouts(given: Mapping[str, Any] | None) -> Scouts | None:
+    if not (given and given["jobs"]):
+        return None
+    return Scouts(given["jobs"], parse_duration(given.get("wait", DEFAULT_SCOUTS_WAIT)))
+
+
+def compile_brake(given: Mapping[str, Any] | None) -> Brake | None:
+    return Brake(given["share"], given.get("of", DEFAULT_BRAKE_JOBS)) if given else None
 
 
 def compile_auto(given: Mapping[str, str], limit_mb: int | None) -> tuple[Auto, int]:

@@ -8,10 +8,9 @@ from typing import Any
 from asyncrunner.config import fields, learning
 from asyncrunner.config.backends import TYPES, read_backend
 from asyncrunner.config.database import database_url
-from asyncrunner.config.destinations import Dynamic, Static, read_dynamic, read_static
+from asyncrunner.config.destinations import ANY_TOOL, Dynamic, Static, Tool, read_dynamic, read_static, read_tool
 from asyncrunner.config.resolvers import ResolverLoader
 from asyncrunner.config.text_file import TextFile
-from asyncrunner.config.tools import ANY_TOOL, Tool, read_tool
 from asyncrunner.model.errors import InputError, suggest, under
 from asyncrunner.model.placement import digest
 from asyncrunner.model.settings import BackendSettings, KubernetesSettings, LocalSettings
@@ -21,6 +20,8 @@ _INLINE_KEPT = 1000
 
 
 class Routing:
+    """A checked config, which the engine asks where each job may go."""
+
     def __init__(self, value: Any, base: Path) -> None:
         readers: dict[str, fields.Reader[Any]] = {
             "backends": fields.map_of(lambda backend: read_backend(backend, base)),

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, get_args
 
 from asyncrunner.config import fields
-from asyncrunner.model.errors import InputError, under
+from asyncrunner.model.errors import InputError
 from asyncrunner.model.placement import Growth, ResubmitRule
 from asyncrunner.model.resources import FIELD_OF
-from asyncrunner.model.spec import Rule
+from asyncrunner.model.spec import Action, Rule
 from asyncrunner.model.units import parse_duration, parse_size, parse_walltime
 from asyncrunner.policy.conditions import checked
 
@@ -20,21 +20,10 @@ _GROWING: dict[str, tuple[fields.Reader[str], Callable[[str], int]]] = {
 
 
 def read_rule(value: Any) -> Rule:
-    readers: dict[str, fields.Reader[Any]] = {
-        "condition": _condition,
-        "action": fields.one_of("retry", "pause", "fail"),
-        "destination": fields.name,
-        "handler": fields.name,
-        "delay": _delay,
-        "jitter": fields.share,
-        "times": fields.whole(),
-        **{key: _growth(amount) for key, (amount, _) in _GROWING.items()},
-    }
-    given = fields.read_fields(value, readers, "condition: memory_limit_reached")
+    given = fields.read_fields(value, _READERS, "condition: memory_limit_reached")
     if (action := given.get("action", "retry")) != "retry":
         for key in sorted(given.keys() - {"condition", "action", "times"}):
-            with under(key):
-                raise InputError(f"it has no effect with `action: {action}`; remove one of the two")
+            raise InputError(f"it has no effect with `action: {action}`; remove one of the two", key)
     if "jitter" in given and "delay" not in given:
         raise InputError("it varies the `delay`, and there is none; add one", "jitter")
     return Rule(**given)
@@ -44,13 +33,11 @@ def compile_rules(rules: list[Rule]) -> tuple[ResubmitRule, ...]:
     """Of rules that `read_rule` returned."""
     return tuple(
         ResubmitRule(
+            **fields.carried_over(rule, ResubmitRule),
             condition=rule.condition or "any_failure",
-            action=rule.action,
             target=rule.destination,
-            handler=rule.handler,
             delay=None if rule.delay is None else str(rule.delay),
             jitter=float(rule.jitter or 0),
-            times=rule.times,
             growth={
                 FIELD_OF[key]: Growth(**growth | {how: parse(growth[how]) for how in ("add", "max") if how in growth})
                 for key, (_, parse) in _GROWING.items()
@@ -90,3 +77,13 @@ def _factor(value: Any) -> float:
     if (factor := fields.number(value)) <= 1:
         raise InputError(f"a factor of {factor:g} would not grow it; use more than 1, as in 1.5")
     return factor
+
+
+_READERS = fields.readers_of(
+    Rule,
+    condition=_condition,
+    action=fields.one_of(*get_args(Action)),
+    delay=_delay,
+    jitter=fields.share,
+    **{key: _growth(amount) for key, (amount, _) in _GROWING.items()},
+)
