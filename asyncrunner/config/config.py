@@ -74,7 +74,7 @@ def read_despite_errors(file: TextFile) -> tuple[Routing | None, list[InputError
             if any(_is_within(error.keys, earlier.keys) or _is_within(earlier.keys, error.keys) for earlier in errors):
                 break  # it comes of what was taken out
             errors.append(error)
-            if not _mend(value, error.keys):
+            if not _take_out_error(value, error.keys):
                 break
     return None, errors
 
@@ -83,7 +83,7 @@ def _is_within(keys: Keys, others: Keys) -> bool:
     return keys[: len(others)] == others
 
 
-def _mend(value: Any, keys: Keys) -> bool:
+def _take_out_error(value: Any, keys: Keys) -> bool:
     match keys:
         case ("destinations" | "tools", _, "resubmit", int(), *_):
             return _put(value, keys[:4], {"condition": _NEVER})

@@ -20,8 +20,9 @@ def database_url(value: Any) -> str:
 
 
 def database_from_environment() -> str | None:
+    url = os.environ.get(DATABASE_VARIABLE)
     with under(DATABASE_VARIABLE):
-        return database_url(url) if (url := os.environ.get(DATABASE_VARIABLE)) else None
+        return database_url(url) if url else None
 
 
 def check_fits_an_index(job: Job) -> None:

@@ -89,13 +89,15 @@ def text(value: Any) -> str:
 
 
 def filled(value: Any) -> str:
-    if not (result := text(value)).strip():
+    result = text(value)
+    if not result.strip():
         raise InputError("it is empty; give it a value, or leave the key out")
     return result
 
 
 def name(value: Any) -> str:
-    if len(result := filled(value)) > MAX_NAME:
+    result = filled(value)
+    if len(result) > MAX_NAME:
         raise InputError(f"it is longer than {MAX_NAME} characters; shorten it")
     return result
 
@@ -108,7 +110,8 @@ def argument(value: Any) -> str:
 
 
 def flag(value: Any) -> bool:
-    if (word := text(value).lower()) not in ("true", "false"):
+    word = text(value).lower()
+    if word not in ("true", "false"):
         raise InputError(f"expected true or false, but found {text(value)!r}")
     return word == "true"
 
@@ -124,7 +127,8 @@ def whole(least: int = 1, most: int = 10**9) -> Reader[int]:
 
 
 def number(value: Any) -> float:
-    if not _DECIMAL.fullmatch(word := text(value).strip()):
+    word = text(value).strip()
+    if not _DECIMAL.fullmatch(word):
         raise InputError(f"expected a number, as in 1.5, but found {word!r}")
     return float(word)
 
@@ -139,12 +143,14 @@ def share(value: Any) -> float:
 
 
 def size(value: Any) -> str:
-    parse_size(result := text(value))
+    result = text(value)
+    parse_size(result)
     return result
 
 
 def walltime(value: Any) -> str:
-    parse_walltime(result := f"{math.ceil(value.total_seconds())}s" if isinstance(value, timedelta) else text(value))
+    result = f"{math.ceil(value.total_seconds())}s" if isinstance(value, timedelta) else text(value)
+    parse_walltime(result)
     return result
 
 
@@ -153,14 +159,16 @@ def seconds(value: Any) -> float:
 
 
 def interval(value: Any) -> float:
-    if (result := seconds(value)) <= 0:
+    result = seconds(value)
+    if result <= 0:
         raise InputError("it must be more than no time, as in 10s")
     return result
 
 
 def one_of(*choices: str) -> Reader[str]:
     def read(value: Any) -> str:
-        if (word := text(value)) not in choices:
+        word = text(value)
+        if word not in choices:
             raise InputError(f"{word!r} is not known; {suggest(word, choices)}")
         return word
 
@@ -210,7 +218,8 @@ def typed(value: Any, depth: int = 0) -> Any:
 
 
 def _variable_name(value: Any) -> str:
-    if not _VARIABLE_NAME.fullmatch(result := text(value)):
+    result = text(value)
+    if not _VARIABLE_NAME.fullmatch(result):
         raise InputError("a variable's name has only letters, digits and _, and does not start with a digit")
     if _BASH_S_OWN.fullmatch(result):
         raise InputError("the shell that starts the job sets this variable itself; use another name")
@@ -228,7 +237,8 @@ def environment(value: Any) -> dict[str, str]:
 def check_room(variables: Mapping[str, str], words: Sequence[str] = ()) -> None:
     """Beside its own bytes, each takes a NUL and a pointer."""
     texts = [*words, *map("=".join, variables.items())]
-    if (size := len("".join(texts).encode()) + 9 * len(texts)) > MAX_WORDS:
+    size = len("".join(texts).encode()) + 9 * len(texts)
+    if size > MAX_WORDS:
         what = " and ".join(["arguments"] * bool(words) + ["variables"] * bool(variables))
         raise InputError(
             f"its {len(texts):,} {what} take {size:,} bytes, and Linux starts no program with over {MAX_WORDS:,}; "

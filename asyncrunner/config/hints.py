@@ -28,7 +28,8 @@ def _by_cause(item: fields.Reader[Any], example: str) -> fields.Reader[dict[str,
         given, seen = fields.map_of(fields.list_of(item), _CAUSE)(value), dict[str, str]()
         for cause, items in given.items():
             for each in items:
-                if (other := seen.setdefault(str(each).lower(), cause)) != cause:
+                other = seen.setdefault(str(each).lower(), cause)
+                if other != cause:
                     raise InputError(f"{each!r} is also under {other}; remove one", cause)
         return given
 

@@ -19,7 +19,7 @@ ARGUMENTS = ("job", "tool", "user", "attempt", "cause", "previous")
 
 
 class ResolverLoader:
-    """Runs each file once, however many destinations name it."""
+    """Finds the function that `resolver` names. It runs each file once, however many destinations name it."""
 
     def __init__(self, base: Path) -> None:
         self._base = base

@@ -91,7 +91,8 @@ class Routing:
     def inline(self, spec: Destination, name: str) -> Static:
         """A destination that is not in the config. `spec` is from `read_static`."""
         key = digest((spec, name))
-        if not (static := self._inline.get(key)):
+        static = self._inline.get(key)
+        if not static:
             static = Static(spec, spec.name or name, self.backends, self.top)
             self._check_targets(spec.resubmit)
             if len(self._inline) >= _INLINE_KEPT:

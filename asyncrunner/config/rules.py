@@ -21,7 +21,8 @@ _GROWING: dict[str, tuple[fields.Reader[str], Callable[[str], int]]] = {
 
 def read_rule(value: Any) -> Rule:
     given = fields.read_fields(value, _READERS, "condition: memory_limit_reached")
-    if (action := given.get("action", "retry")) != "retry":
+    action = given.get("action", "retry")
+    if action != "retry":
         for key in sorted(given.keys() - {"condition", "action", "times"}):
             raise InputError(f"it has no effect with `action: {action}`; remove one of the two", key)
     if "jitter" in given and "delay" not in given:
@@ -74,7 +75,8 @@ def _growth(amount: fields.Reader[str]) -> fields.Reader[dict[str, Any]]:
 
 
 def _factor(value: Any) -> float:
-    if (factor := fields.number(value)) <= 1:
+    factor = fields.number(value)
+    if factor <= 1:
         raise InputError(f"a factor of {factor:g} would not grow it; use more than 1, as in 1.5")
     return factor
 

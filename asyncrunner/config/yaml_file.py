@@ -49,7 +49,7 @@ def read_yaml(file: TextFile, free_text: Collection[str] = ()) -> Any:
 
 
 class _ShallowScanner(Scanner):
-    """The usual one looks back over every open bracket at each token, and so takes seconds to give up."""
+    """Stops at brackets nested too deeply. The usual scanner looks back over all at each token, which takes seconds."""
 
     def fetch_flow_collection_start(self, *arguments: Any, **named: Any) -> None:
         if self.flow_level > MAX_DEPTH:
@@ -58,6 +58,8 @@ class _ShallowScanner(Scanner):
 
 
 class _Converter:
+    """Turns YAML's nodes into plain values, and notes each key's line in the file."""
+
     def __init__(self, file: TextFile, text: str, free_text: Collection[str]) -> None:
         self._file = file
         self._text = text
@@ -130,7 +132,8 @@ class _Converter:
             raise self._file.error(f"it contains itself, or is nested over {MAX_DEPTH} deep", node.start_mark.line + 1)
         if isinstance(node, ScalarNode):
             return 1 + len(node.value) // _CHARACTERS_PER_VALUE
-        if (place := (id(node), depth)) not in self._sizes:
+        place = (id(node), depth)
+        if place not in self._sizes:
             children = chain.from_iterable(node.value) if isinstance(node, MappingNode) else node.value
             self._sizes[place] = 1 + sum(self._size(child, depth + 1) for child in children)
         return self._sizes[place]

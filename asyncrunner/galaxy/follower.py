@@ -13,28 +13,28 @@ from asyncrunner.model.state import ENDED_STATES, STATES
 from asyncrunner.sidecar.client import Client
 
 JOBS_PER_REQUEST = 500
-ROLL_CALL_S = 600
+LISTING_INTERVAL_S = 600
 
 # How a job ended: its record, why the sidecar refused it, or that the sidecar does not have it.
 End = JobRecord | InputError | UnknownJob
 
 
 class Follower:
-    """A turn that raises has lost nothing, and the next one carries on."""
+    """Keeps a sidecar's jobs in step with the caller's. If `turn` raises, nothing is lost: the next one carries on."""
 
     def __init__(self, client: Client, prefix: str) -> None:
         self._client = client
         self._prefix = prefix  # of all the jobs' names
         self._unsent: dict[str, Job] = {}
         self._followed: set[str] = set()
-        self._doomed: set[str] = set()
+        self._to_cancel: set[str] = set()
         self._to_look_at: set[str] = set()
-        self._after: int | None = None  # the last event that was seen; None calls for a roll call
-        self._next_roll_call = 0.0
+        self._after: int | None = None  # the last event that was seen; None makes the next turn list all live jobs
+        self._next_listing = 0.0
         # For the caller to take from.
         self.started: set[str] = set()
         self.ended: dict[str, End] = {}
-        self.strangers: set[str] = set()  # live jobs with the prefix that are not followed here
+        self.unfollowed: set[str] = set()  # live jobs that have the prefix, but are not followed here
 
     def submit(self, job: Job) -> None:
         """The sidecar may have it already."""
@@ -48,13 +48,13 @@ class Follower:
     def cancel(self, name: str) -> None:
         if self._unsent.pop(name, None):  # it may have arrived all the same
             self._followed.add(name)
-        self._doomed.add(name)
+        self._to_cancel.add(name)
 
     async def turn(self) -> None:
         after, self._after = self._after, None
         last = await self._client.last_event_id()
-        if after is None or after > last or time.monotonic() > self._next_roll_call:
-            await self._call_the_roll()
+        if after is None or after > last or time.monotonic() > self._next_listing:
+            await self._list_live_jobs()
         elif after < last:
             await self._read_events(after, last)
         await self._cancel()
@@ -67,7 +67,7 @@ class Follower:
             self._to_look_at.discard(name)
         self._after = last
 
-    async def _call_the_roll(self) -> None:
+    async def _list_live_jobs(self) -> None:
         """Events cannot be relied on after an outage: the sidecar may have come back with another state."""
         live: set[str] = set()
         cursor, states = None, [state for state in STATES if state not in ENDED_STATES]
@@ -76,11 +76,12 @@ class Follower:
             for record in page.jobs:
                 live.add(record.name)
                 self._note(record)
-            if (cursor := page.next) is None:
+            cursor = page.next
+            if cursor is None:
                 break
         self._to_look_at |= self._followed - live
-        self.strangers = live - self._followed - self._unsent.keys()
-        self._next_roll_call = time.monotonic() + ROLL_CALL_S
+        self.unfollowed = live - self._followed - self._unsent.keys()
+        self._next_listing = time.monotonic() + LISTING_INTERVAL_S
 
     async def _read_events(self, after: int, last: int) -> None:
         async with aclosing(cast(AsyncGenerator[Event, None], self._client.events(after))) as events:
@@ -93,14 +94,14 @@ class Follower:
                     return
 
     async def _cancel(self) -> None:
-        while self._doomed:
-            names = list(islice(self._doomed, JOBS_PER_REQUEST))
+        while self._to_cancel:
+            names = list(islice(self._to_cancel, JOBS_PER_REQUEST))
             try:
                 await self._client.cancel(names, timeout=0)
             except UnknownJob as unknown:
                 names = [unknown.name]
                 self._end(unknown.name, unknown)
-            self._doomed.difference_update(names)
+            self._to_cancel.difference_update(names)
             self._to_look_at.update(self._followed.intersection(names))
 
     async def _submit(self) -> None:
@@ -110,7 +111,8 @@ class Follower:
             try:
                 records = await self._client.submit_many(jobs)
             except InputError as error:
-                if not (error.keys and isinstance(position := error.keys[0], int)):
+                position = error.keys[0] if error.keys else None
+                if not isinstance(position, int):
                     raise  # it is about the connection, and no job's fault
                 name, at_once = str(jobs[position].name), max(1, at_once // 2)  # its neighbours may be as wrong
                 self._followed.add(name)

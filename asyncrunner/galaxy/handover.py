@@ -27,6 +27,8 @@ _RUNNER_STATES = {"memory": "memory_limit_reached", "walltime": "walltime_reache
 
 
 class Files(NamedTuple):
+    """The paths of a Galaxy job's folder, script and outputs."""
+
     folder: str
     script: str
     exit_code: str
@@ -43,7 +45,7 @@ class Files(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """A failure. One that is not `is_final` stands only if the tool's own checks find it failed too."""
+    """The failure that Galaxy is told of. Unless `is_final`, it counts only if the tool's own checks fail too."""
 
     runner_state: str
     message: str
@@ -119,6 +121,6 @@ def _explained(attempt: AttemptRecord) -> str:
     assert attempt.cause
     message = f"This job {'probably ' * (attempt.certainty == 'probable')}{IN_WORDS[attempt.cause]}"
     field = {"memory": "memory_mb", "walltime": "walltime_s"}.get(attempt.cause)
-    if field and (amount := getattr(attempt, field)):
-        message += f" (it had {format_amount(field, amount)})"
+    if field and getattr(attempt, field):
+        message += f" (it had {format_amount(field, getattr(attempt, field))})"
     return f"{message}." + "".join(f"\n{each.source}: {each.text}" for each in attempt.evidence[:3])

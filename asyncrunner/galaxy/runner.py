@@ -30,6 +30,8 @@ _GIVEN_UP = ("deleting", "deleted", "stop", "stopped")
 
 
 class _Job(AsynchronousJobState):  # type: ignore[misc]
+    """Galaxy's state of one job, with the job that the sidecar is given for it and how that ended."""
+
     def __init__(self, wrapper: Any, name: str, settings: Any) -> None:
         folder = os.path.abspath(wrapper.working_directory)
         # By name, since Galaxy 26 has changed their order.
@@ -55,7 +57,7 @@ class _Job(AsynchronousJobState):  # type: ignore[misc]
 
 
 class SidecarRunner(AsynchronousJobRunner):  # type: ignore[misc]
-    """Only the monitor thread talks to the sidecar, so one that is down holds up nothing else in Galaxy."""
+    """Runs Galaxy's jobs through a sidecar. Only the monitor thread calls it, so an outage blocks nothing else."""
 
     runner_name = "SidecarRunner"
 
@@ -90,7 +92,8 @@ class SidecarRunner(AsynchronousJobRunner):  # type: ignore[misc]
         self.monitor_job(job)
 
     def recover(self, stored: Any, wrapper: Any) -> None:
-        if (name := stored.job_runner_external_id) is None:
+        name = stored.job_runner_external_id
+        if name is None:
             self.put(wrapper)
             return
         job, destination = _Job(wrapper, name, self.runner_params), wrapper.job_destination
@@ -116,22 +119,23 @@ class SidecarRunner(AsynchronousJobRunner):  # type: ignore[misc]
     def check_watched_items(self) -> None:
         follower = self._follower
         while self.watched:
-            self._guarded(self._take_on, self.watched.pop(0))
+            self._guarded(self._start_following, self.watched.pop(0))
         while self._to_cancel:
             follower.cancel(self._to_cancel.popleft())
         self._talk_to_sidecar()
         while follower.started:
-            if (job := self._jobs.get(follower.started.pop())) and not job.running:
+            job = self._jobs.get(follower.started.pop())
+            if job and not job.running:
                 self._guarded(self._note_start, job)
         while follower.ended:
             name, end = follower.ended.popitem()
             if job := self._jobs.pop(name, None):
                 job.end, job.ended_at = end, time.monotonic()
                 self._ended.append(job)
-        self._ended = [job for job in self._ended if not self._has_passed_on(job)]
+        self._ended = [job for job in self._ended if not self._hand_to_worker(job)]
         self._cancel_the_deleted()
         for job in [job for job in self._jobs.values() if job.running and not (job.over_limit or self._problem)]:
-            self._guarded(self._look_after, job)
+            self._guarded(self._check_running, job)
 
     def _talk_to_sidecar(self) -> None:
         try:
@@ -152,7 +156,7 @@ class SidecarRunner(AsynchronousJobRunner):  # type: ignore[misc]
         except Exception:
             log.exception("(%s) %s failed", job.job_id, action.__name__)
 
-    def _take_on(self, job: _Job) -> None:
+    def _start_following(self, job: _Job) -> None:
         self._jobs[job.job_id] = job
         if job.has_started:
             self._follower.follow(job.job_id)
@@ -166,13 +170,14 @@ class SidecarRunner(AsynchronousJobRunner):  # type: ignore[misc]
         if job.job_wrapper.get_state() == model.Job.states.QUEUED:
             job.job_wrapper.change_state(model.Job.states.RUNNING)
 
-    def _look_after(self, job: _Job) -> None:
+    def _check_running(self, job: _Job) -> None:
         job.job_wrapper.check_for_entry_points()
         if job.check_limits():  # it fails once it is gone, or a resubmission would run beside it
             job.over_limit = Verdict(job.runner_state, job.fail_message)
             self._follower.cancel(job.job_id)
 
-    def _has_passed_on(self, job: _Job) -> bool:
+    def _hand_to_worker(self, job: _Job) -> bool:
+        """False while the file with its exit code may still appear."""
         assert job.end
         if (
             handover.should_have_exit_code(job.end)
@@ -185,9 +190,10 @@ class SidecarRunner(AsynchronousJobRunner):  # type: ignore[misc]
 
     def _cancel_the_deleted(self) -> None:
         """Those whose cancellation had not reached the sidecar when Galaxy last stopped."""
-        while self._follower.strangers:
-            name = self._follower.strangers.pop()
-            if (number := name.removeprefix(self._prefix).partition("-")[0]).isdecimal():
+        while self._follower.unfollowed:
+            name = self._follower.unfollowed.pop()
+            number = name.removeprefix(self._prefix).partition("-")[0]
+            if number.isdecimal():
                 stored = self.sa_session.get(model.Job, int(number))
                 if stored and stored.job_runner_external_id == name and stored.state in (*_GIVEN_UP, "error"):
                     self._follower.cancel(name)

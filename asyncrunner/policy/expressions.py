@@ -21,7 +21,7 @@ MAX_ITEMS = 100_000  # `range(50000, 70000)` is a plausible set of exit codes
 
 
 class EvaluationError(Exception):
-    pass
+    """An expression has no value for these variables, as when it divides by zero."""
 
 
 def _require_small(size: float, limit: int) -> None:
@@ -132,6 +132,8 @@ _STRUCTURE = (ast.BoolOp, ast.BinOp, ast.UnaryOp, ast.Compare, ast.IfExp, ast.Li
 
 
 class Expression:
+    """A condition or delay, parsed and checked, that can be evaluated many times."""
+
     def __init__(self, text: str, variables: Collection[str]) -> None:
         """Raises InputError unless `text` is in the language and uses only these variables."""
         self._variables = variables

@@ -39,12 +39,16 @@ class JobDestination:
 
 
 class JobMappingException(Refused):
+    """Raised by a rule function to fail the job with this message."""
+
     def __init__(self, failure_message: str) -> None:
         super().__init__(failure_message)
         self.failure_message = failure_message
 
 
 class JobNotReadyException(NotReady):
+    """Raised by a rule function to be asked again later."""
+
     def __init__(self, job_state: str | None = None, message: str | None = None) -> None:
         super().__init__(message or "")
         self.job_state = job_state

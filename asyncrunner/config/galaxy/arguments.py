@@ -19,7 +19,7 @@ def _lacking(what: str) -> AttributeError:
 
 
 class _Absent:
-    """Functions often name these and never use them, so only a use is an error."""
+    """Stands in for an object that only Galaxy has. Functions often name one unused, so only a use is an error."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -29,7 +29,7 @@ class _Absent:
 
 
 class _Tool(str):
-    """Still the name, so that it serves both kinds of function."""
+    """A tool's name with the attributes of Galaxy's tool, so that it serves our resolvers and Galaxy's alike."""
 
     def __getattr__(self, name: str) -> Any:
         # A tool shed's ids read host/repos/owner/repository/tool/version.
@@ -44,6 +44,8 @@ class _Tool(str):
 
 
 class _User(str):
+    """A user's name with the attributes of Galaxy's user."""
+
     def __getattr__(self, name: str) -> str:
         if name not in ("email", "username"):
             raise _lacking(f"user.{name}")
@@ -51,7 +53,7 @@ class _User(str):
 
 
 class _Job:
-    """With a Job's fields too, since one file may have both kinds of function."""
+    """Stands in for Galaxy's job. It has our Job's fields too, since one file may have both kinds of function."""
 
     def __init__(self, job: JobState) -> None:
         before = job.basis.placement.destination if job.basis else None

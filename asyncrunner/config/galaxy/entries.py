@@ -12,6 +12,8 @@ _TRUTHS = ("true", "yes", "on", "y", "t", "1")
 
 
 class Resubmit(Struct, frozen=True, kw_only=True):
+    """One of Galaxy's resubmit rules, as it was written."""
+
     condition: str = ""
     environment: str = ""
     destination: str = ""  # the other spelling
@@ -26,6 +28,8 @@ class Resubmit(Struct, frozen=True, kw_only=True):
 
 
 class EnvEntry(Struct, frozen=True):
+    """One item of Galaxy's `env`: a variable, a file to source or a command."""
+
     line: str  # of shell
     plain: dict[str, str] = {}  # the variable, if a shell would make no difference to it
 

@@ -40,7 +40,8 @@ def translate(params: dict[str, Any], shared_filesystem: bool) -> Translation:
 
 
 def _walltime(text: str) -> dict[str, int]:
-    if (seconds := seconds_of(text, bare_unit=1)) is None:
+    seconds = seconds_of(text, bare_unit=1)
+    if seconds is None:
         raise InputError(f"{text!r} is not a time; write seconds, or as in 2:00:00 or 1-12:00:00")
     return {"allowed_job_duration": seconds} if seconds else {}
 

@@ -64,9 +64,8 @@ def _add(result: Translation, key: str, value: Any) -> None:
 def _memory(value: Any) -> str:
     """Galaxy takes a suffix in either case, so `500m` is 500M."""
     text = fields.text(value).strip()
-    if not (
-        match := re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]{0,18})?(?:e[0-9]{1,2})?) *(?:([kmgtp])(i?))?", text.lower())
-    ):
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]{0,18})?(?:e[0-9]{1,2})?) *(?:([kmgtp])(i?))?", text.lower())
+    if not match:
         raise InputError(f"{text!r} is not an amount of memory; write it as in 4Gi, or 4G for 4,000,000,000 bytes")
     suffix = (match[2] or "").upper() + (match[3] or "")
     return match[1] + ("k" if suffix == "K" else suffix)

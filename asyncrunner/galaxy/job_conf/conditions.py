@@ -13,12 +13,12 @@ FAILURES = (
     "unknown_error",
     "tool_timelimit_reached",
 )
-_LATE = {
+_AFTER_MANY_ATTEMPTS = {
     **dict.fromkeys(("any_failure", "any_potential_job_failure"), True),
     **dict.fromkeys(("seconds_running", "seconds_since_queued"), 0),
     "attempt": 10**6,
 }
-_VARIABLES = (*FAILURES, *_LATE)
+_VARIABLES = (*FAILURES, *_AFTER_MANY_ATTEMPTS)
 _REFUSED = {
     ast.USub: "a minus sign",
     ast.UAdd: "a plus sign",
@@ -34,7 +34,8 @@ def check_expression(text: str) -> None:
     """Raises InputError."""
     for node in ast.walk(Expression(text.strip(), _VARIABLES).tree):
         is_missing = isinstance(node, ast.Name) and node.id in ("log", "exp", "sqrt", "ceil", "floor")
-        if what := ast.unparse(node) if is_missing else _REFUSED.get(type(node)):
+        what = ast.unparse(node) if is_missing else _REFUSED.get(type(node))
+        if what:
             raise InputError(f"Galaxy cannot evaluate {what}, and fails the job; write it another way")
     if text[:1] in " \t":
         raise InputError("Galaxy cannot evaluate text that starts with a blank, and fails the job; remove it")
@@ -43,6 +44,6 @@ def check_expression(text: str) -> None:
 def holds_for_ever(condition: str, failure: str) -> bool:
     """For a job that has failed so, and at once, any number of times."""
     with suppress(InputError, EvaluationError):
-        values = _LATE | {each: each == failure for each in FAILURES}
+        values = _AFTER_MANY_ATTEMPTS | {each: each == failure for each in FAILURES}
         return bool(Expression(condition.strip() or "any_failure", _VARIABLES).evaluate(values))
     return False

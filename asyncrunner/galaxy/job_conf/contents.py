@@ -18,6 +18,8 @@ DYNAMIC_RUNNERS = ("dynamic", "dynamic_tpv")
 
 
 class Runner(Struct, frozen=True):
+    """A runner plug-in that the job_conf loads."""
+
     load: str
     params: dict[str, Any]
 
@@ -33,7 +35,7 @@ class Runner(Struct, frozen=True):
 
 
 class Environment(Struct, kw_only=True):
-    """A destination."""
+    """A destination, which Galaxy's YAML calls an environment."""
 
     id: str
     keys: Keys
@@ -53,6 +55,8 @@ class Environment(Struct, kw_only=True):
 
 
 class ToolMapping(Struct, frozen=True, kw_only=True):
+    """An entry under `tools`, which sends a tool or a class of tools to a destination."""
+
     keys: Keys
     name: str
     is_class: bool
@@ -60,6 +64,8 @@ class ToolMapping(Struct, frozen=True, kw_only=True):
 
 
 class JobConf(Struct, kw_only=True):
+    """All that was read from a job_conf, with the problems found so far."""
+
     file: TextFile
     is_xml: bool
     runners: dict[str, Runner] = {}

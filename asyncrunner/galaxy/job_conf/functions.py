@@ -13,6 +13,8 @@ from asyncrunner.galaxy.job_conf.contents import Environment, JobConf
 
 
 class Module(Struct, frozen=True):
+    """What one Python file of rule functions defines."""
+
     path: Path
     names: dict[str, list[str]]  # with the arguments that each needs, where they can be seen
     needs_galaxy: bool  # or its package around it, so it cannot be loaded as it is
@@ -28,11 +30,13 @@ def function_of(conf: JobConf, each: Environment) -> tuple[str, str] | None:
 def modules_of(conf: JobConf, package: str) -> list[Module] | None:
     """In the order in which Galaxy searches them. None if the package is not found."""
     home = Path(conf.file.name).expanduser().absolute().parent
-    if all(map(str.isidentifier, parts := package.split("."))):
+    parts = package.split(".")
+    if all(map(str.isidentifier, parts)):
         for root in (home, home / "lib", home.parent / "lib", *map(Path, sys.path)):
-            if os.path.isdir(folder := root.joinpath(*parts).absolute()):
+            folder = root.joinpath(*parts).absolute()
+            if os.path.isdir(folder):
                 paths = sorted([*folder.glob("[!_]*.py"), *folder.glob("[!_]*/__init__.py")], reverse=True)
-                return [module for path in paths if path.is_file() and (module := _read(path))]
+                return list(filter(None, (_read(path) for path in paths if path.is_file())))
     return None
 
 

@@ -71,7 +71,7 @@ def _destinations(conf: JobConf, found: _Backends) -> Iterator[str]:
 def _add_backend(conf: JobConf, each: Environment, found: _Backends) -> str:
     """Its name, which is the runner's. The CLI runner may lead to several hosts, so those are numbered."""
     backend, notes = backend_for(conf, each.runner, each.params)
-    numbered = (name for n in count(2) if (name := f"{each.runner}-{n}") not in conf.runners)
+    numbered = (f"{each.runner}-{n}" for n in count(2) if f"{each.runner}-{n}" not in conf.runners)
     name = each.runner
     while found.setdefault(name, (backend, []))[0] != backend:
         name = next(numbered)
@@ -122,7 +122,8 @@ def _size(mib: int | None) -> str | None:
 def _dynamic(conf: JobConf, each: Environment, notes: list[str]) -> dict[str, Any]:
     if each.env:
         notes.append("Left out: its env, which has no effect on a dynamic destination.")
-    if not (function := function_of(conf, each)):
+    function = function_of(conf, each)
+    if not function:
         return _refusing("it is routed by TPV, by a stock rule or by tool id, and only Galaxy can do that", notes)
     package, name = function
     params = {k: v for k, v in each.params.items() if k not in ("type", "function", "rules_module", *ARGUMENTS)}
@@ -130,7 +131,8 @@ def _dynamic(conf: JobConf, each: Environment, notes: list[str]) -> dict[str, An
         f"Left out: the param {key}, as every resolver has that argument." for key in ARGUMENTS if key in each.params
     ]
     module = next((module for module in modules_of(conf, package) or () if name in module.names), None)
-    if module and (unmet := unmet_arguments(module, name, each)):
+    unmet = unmet_arguments(module, name, each) if module else []
+    if unmet:
         return _refusing(f"its function {name} takes {unmet[0]}, which is not among its params", notes, params)
     if module and not module.needs_galaxy:
         return {"resolver": f"{module.path}:{name}", "params": params}

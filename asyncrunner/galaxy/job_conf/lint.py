@@ -1,4 +1,4 @@
-"""What is wrong with a job_conf, most of which Galaxy passes in silence."""
+"""What is wrong with a job_conf, most of which Galaxy does not report."""
 
 from asyncrunner.config.backends import TYPES
 from asyncrunner.config.galaxy.params import translate
@@ -41,7 +41,8 @@ def _check_target(conf: JobConf, keys: Keys, subject: str, target: str | None) -
 
 
 def _check_runner(conf: JobConf, each: Environment) -> None:
-    if not (runner := conf.runners.get(each.runner)):
+    runner = conf.runners.get(each.runner)
+    if not runner:
         problem = f"there is no runner {each.runner!r}; {suggest(each.runner, conf.runners)}"
         conf.note("error", (*each.keys, "runner"), f"{each.subject}: {problem}")
         return
@@ -54,7 +55,7 @@ def _check_runner(conf: JobConf, each: Environment) -> None:
 
 
 def _check_rules(conf: JobConf, each: Environment) -> None:
-    sound: list[ResubmitRule] = []
+    valid: list[ResubmitRule] = []
     for position, rule in each.rules.items():
         keys, subject = (*each.keys, "resubmit", position), f"{each.subject}, rule {position + 1}"
         if rule.destination and not rule.environment:
@@ -71,8 +72,8 @@ def _check_rules(conf: JobConf, each: Environment) -> None:
                 problem = "Galaxy never fires a dynamic destination's rules; put it in what the function returns"
                 conf.note("warning", keys, f"{subject}: {problem}")
             elif "tool_timelimit_reached" not in rule.condition:  # which for us never holds
-                sound.append(ResubmitRule(condition=rule.condition.strip() or "any_failure"))
-                if why := reachability.why_never(sound, len(sound) - 1, _NO_CEILING):
+                valid.append(ResubmitRule(condition=rule.condition.strip() or "any_failure"))
+                if why := reachability.why_never(valid, len(valid) - 1, _NO_CEILING):
                     conf.note("warning", keys, f"{subject}: it can never fire: {why}; change, move or remove it")
 
 
@@ -82,7 +83,8 @@ def _check_functions(conf: JobConf) -> None:
         if function := function_of(conf, each):
             users.setdefault(function[0], []).append((each, function[1]))
     for package, wanted in users.items():
-        if (modules := modules_of(conf, package)) is None:
+        modules = modules_of(conf, package)
+        if modules is None:
             problem = f"the package {package!r} is not found, so its functions may be missing"
             names = ", ".join(dict.fromkeys(name for _, name in wanted))
             conf.note("warning", wanted[0][0].keys, f"{problem} ({names}); put the folder that has it on PYTHONPATH")
@@ -92,9 +94,9 @@ def _check_functions(conf: JobConf) -> None:
             with conf.noting(each.keys, each.subject):
                 if not known & {name, "*"}:
                     raise InputError(f"no module of {package!r} has a function {name!r}; {suggest(name, known)}")
-                if (home := next((module for module in modules if name in module.names), None)) is not None:
-                    for argument in unmet_arguments(home, name, each):
-                        raise InputError(f"{name} takes {argument!r}, which Galaxy does not give; add it as a param")
+                home = next((module for module in modules if name in module.names), None)
+                for argument in unmet_arguments(home, name, each) if home else ():
+                    raise InputError(f"{name} takes {argument!r}, which Galaxy does not give; add it as a param")
 
 
 def _check_loops(conf: JobConf) -> None:

@@ -17,6 +17,8 @@ def expand_macros(file: TextFile, root: Element) -> Element:
 
 
 class _Expander:
+    """Expands the macros of one job_conf, and stops if the result grows too large."""
+
     def __init__(self, file: TextFile) -> None:
         self._file = file
         self._macros: dict[str, Element] = {}
@@ -27,7 +29,8 @@ class _Expander:
         for section in root.all("macros"):
             self._define(section, None)
             for name in self._tokens:  # which may be made of other tokens
-                if name in (text := self._tokens[name]):
+                text = self._tokens[name]
+                if name in text:
                     raise self._file.error(f"the token {name!r} contains itself; write its value out", section.line)
                 self._tokens |= {key: self._replace(v, {name: text}, section.line) for key, v in self._tokens.items()}
         root.children = [child for child in root.children if child.tag != "macros"]
@@ -42,7 +45,7 @@ class _Expander:
                 raise self._file.error(f"there are over {MAX_IMPORTS} imports; does a file import itself?", at)
             if not isfile(path):
                 raise self._file.error(f"there is no file {path}; an import's path is relative to the job_conf", at)
-            self._define(_at_line(read_xml(TextFile(path)), at), at)
+            self._define(read_xml(TextFile(path), at), at)
         for element in section.children:
             kind = element.attributes.get("type", "xml") if element.tag == "macro" else element.tag
             if kind in ("xml", "token") and not element.attributes.get("name"):
@@ -53,7 +56,7 @@ class _Expander:
                 self._tokens[element.attributes["name"]] = element.text
 
     def _expand(self, element: Element, within: tuple[str, ...], depth: int) -> Iterator[Element]:
-        self._charge(0, element.line, depth)
+        self._count(0, element.line, depth)
         children = [new for child in element.children for new in self._expand(child, within, depth + 1)]
         if element.tag != "expand":
             yield Element(element.tag, element.attributes, element.line, element.text, children)
@@ -80,7 +83,8 @@ class _Expander:
     def _copy(
         self, element: Element, tokens: dict[str, str], yields: dict[str | None, list[Element]], depth: int
     ) -> Element:
-        self._charge(_SIZE_OF_ELEMENT, line := element.line, depth)
+        line = element.line
+        self._count(_SIZE_OF_ELEMENT, line, depth)
         children = []
         for child in element.children:
             if child.tag == "yield" and yields:
@@ -92,19 +96,14 @@ class _Expander:
         return Element(element.tag, attributes, line, self._replace(element.text, tokens, line), children)
 
     def _replace(self, text: str, tokens: dict[str, str], line: int) -> str:
-        self._charge(len(text) + len(tokens), line)
+        self._count(len(text) + len(tokens), line)
         for token, value in tokens.items():
             if count := text.count(token):
-                self._charge(count * len(value), line)
+                self._count(count * len(value), line)
                 text = text.replace(token, value)
         return text
 
-    def _charge(self, size: int, line: int, depth: int = 0) -> None:
+    def _count(self, size: int, line: int, depth: int = 0) -> None:
         self._size += size
         if self._size > MAX_SIZE or depth > 2 * MAX_DEPTH:
             raise self._file.error("its macros expand too far; nest fewer of them", line)
-
-
-def _at_line(element: Element, line: int) -> Element:
-    children = [_at_line(child, line) for child in element.children]
-    return Element(element.tag, element.attributes, line, element.text, children)

@@ -59,7 +59,8 @@ def _optional(given: Mapping[str, Any], key: str, reader: fields.Reader[Any], de
 
 
 def _required(given: Mapping[str, Any], key: str) -> str:
-    if (name := _optional(given, key, fields.name)) is None:
+    name = _optional(given, key, fields.name)
+    if name is None:
         raise InputError(f"`{key}` is missing; add it")
     return str(name)
 

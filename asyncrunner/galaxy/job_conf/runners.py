@@ -32,14 +32,16 @@ def backend_for(conf: JobConf, name: str, params: dict[str, Any]) -> tuple[dict[
     if kind is None:
         is_ours = str(runner.load).startswith("asyncrunner.")
         lack = "the sidecar's own config has its backend" if is_ours else f"there is no backend like {runner.load}"
-        if not (kind := _guess(conf, name)):
+        kind = _guess(conf, name)
+        if not kind:
             raise InputError(lack)
         notes.append(f"NOT CARRIED OVER: {lack}. Its jobs go to this one instead.")
     backend: dict[str, Any] = {"type": kind}
     rest = {key: value for key, value in runner.params.items() if key not in inherited_params(conf, name)}
     for theirs, ours in _SETTINGS.get(runner.backend_type or "", {}).items():
+        value = rest.pop(theirs, None)
         try:
-            read_backend(backend | {ours: (value := rest.pop(theirs, None))}, Path())
+            read_backend(backend | {ours: value}, Path())
         except InputError as error:
             notes.append(f"Left out: {theirs} ({error.problem}).")
         else:
@@ -51,7 +53,8 @@ def backend_for(conf: JobConf, name: str, params: dict[str, Any]) -> tuple[dict[
 
 def _backend_of_cli_runner(params: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """Each of its destinations says in `shell_*` params how the scheduler is reached."""
-    if not (scheduler := params.get("job_plugin")):
+    scheduler = params.get("job_plugin")
+    if not scheduler:
         raise InputError("no destination gives it `job_plugin: Slurm`")
     if scheduler != "Slurm":
         raise InputError(f"its job_plugin is {scheduler}, and only Slurm's has a backend")
@@ -65,7 +68,8 @@ def _backend_of_cli_runner(params: dict[str, Any]) -> tuple[dict[str, Any], list
         ssh.setdefault("user", user)
     if str(ssh.get("port")).isdecimal():
         ssh["port"] = int(ssh["port"])
-    read_backend(backend := {"type": "slurm", "ssh": ssh}, Path())
+    backend = {"type": "slurm", "ssh": ssh}
+    read_backend(backend, Path())
     notes = [] if shell in ("SecureShell", "ParamikoShell") else [f"Galaxy's {shell} is replaced by plain SSH."]
     if unused := [key for key in params if key.startswith("shell_") and key not in (*_SSH_KEYS, "shell_plugin")]:
         notes.append(f"Left out: {', '.join(unused)}. The login needs a key, and a host that is in known_hosts.")

@@ -11,6 +11,8 @@ MAX_DEPTH = 50
 
 
 class Element(Struct):
+    """An XML element, with the line on which it starts."""
+
     tag: str
     attributes: dict[str, str]
     line: int
@@ -23,14 +25,16 @@ class Element(Struct):
                 yield from child.all(*path[1:]) if path[1:] else [child]
 
 
-def read_xml(file: TextFile) -> Element:
+def read_xml(file: TextFile, imported_at: int | None = None) -> Element:
+    """The elements of an imported file all get the line of the import."""
     parser = expat.ParserCreate()
     stack = [Element("", {}, 1)]
 
     def start(tag: str, attributes: dict[str, str]) -> None:
         if len(stack) > MAX_DEPTH:
             raise file.error(f"it is nested more than {MAX_DEPTH} deep", parser.CurrentLineNumber)
-        stack[-1].children.append(element := Element(tag, attributes, parser.CurrentLineNumber))
+        element = Element(tag, attributes, imported_at or parser.CurrentLineNumber)
+        stack[-1].children.append(element)
         stack.append(element)
 
     def text(data: str) -> None:
