@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from copy import deepcopy
 from typing import Any
 
-from asyncrunner.model import galaxy
+from asyncrunner.config.galaxy import answers
 from asyncrunner.model.spec import copy_of
 from asyncrunner.model.state import JobState
 
@@ -19,7 +19,7 @@ def _lacking(what: str) -> AttributeError:
 
 
 class _Absent:
-    """Functions often name these and never use them, so only a use is an error."""
+    """Stands in for an object that only Galaxy has. Functions often name one unused, so only a use is an error."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -29,7 +29,7 @@ class _Absent:
 
 
 class _Tool(str):
-    """Still the name, so that it serves both kinds of function."""
+    """A tool's name with the attributes of Galaxy's tool, so that it serves our resolvers and Galaxy's alike."""
 
     def __getattr__(self, name: str) -> Any:
         # A tool shed's ids read host/repos/owner/repository/tool/version.
@@ -44,6 +44,8 @@ class _Tool(str):
 
 
 class _User(str):
+    """A user's name with the attributes of Galaxy's user."""
+
     def __getattr__(self, name: str) -> str:
         if name not in ("email", "username"):
             raise _lacking(f"user.{name}")
@@ -51,7 +53,7 @@ class _User(str):
 
 
 class _Job:
-    """With a Job's fields too, since one file may have both kinds of function."""
+    """Stands in for Galaxy's job. It has our Job's fields too, since one file may have both kinds of function."""
 
     def __init__(self, job: JobState) -> None:
         before = job.basis.placement.destination if job.basis else None
@@ -74,7 +76,7 @@ def is_galaxys(function: Callable[..., Any], arguments: Collection[str]) -> bool
     homes = (
         each.__name__ if inspect.ismodule(each) else inspect.isclass(each) and each.__module__ for each in imported
     )
-    return any(name in NAMES for name in arguments) or any(h in (galaxy.__name__, "asyncrunner.galaxy") for h in homes)
+    return any(name in NAMES for name in arguments) or any(h in (answers.__name__, "asyncrunner.galaxy") for h in homes)
 
 
 def argument(name: str, job: JobState, referrer: str, params: dict[str, Any]) -> Any:
@@ -93,7 +95,7 @@ def argument(name: str, job: JobState, referrer: str, params: dict[str, Any]) ->
         case "user_email":
             return job.spec.user
         case "referrer":
-            return galaxy.JobDestination(id=referrer, runner="dynamic", params=deepcopy(params))
+            return answers.JobDestination(id=referrer, runner="dynamic", params=deepcopy(params))
         case "resource_params" | "workflow_resource_params":
             return {}
     return _Absent(name) if name in _GALAXYS_OWN else None

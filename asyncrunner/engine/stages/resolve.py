@@ -16,7 +16,6 @@ from asyncrunner.engine.live_jobs import LiveJobs, Ticket
 from asyncrunner.engine.stages.resolver_calls import NoAnswer, ResolverCalls
 from asyncrunner.engine.worker import INSTANT, Worker
 from asyncrunner.model.errors import InputError, NotReady, Refused
-from asyncrunner.model.galaxy import JobDestination
 from asyncrunner.model.placement import Placement
 from asyncrunner.model.resources import excess
 from asyncrunner.model.spec import Destination, copy_of
@@ -166,7 +165,7 @@ class ResubmitCoordinator(Worker):
                     return self._routing.members(answer), None
                 case Destination():
                     return [self._routing.inline(read_static(answer), dynamic.name)], None
-                case JobDestination():
+                case answers.JobDestination():
                     return [self._routing.inline(read_static(answers.as_ours(answer)), dynamic.name)], None
                 case NotReady():
                     return [], f"is not ready: {answer}".removesuffix(": ")
