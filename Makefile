@@ -48,7 +48,7 @@ soak: install
 cluster-group-%:
 	$(BIN)/pytest -m cluster --group=$* -p no:cacheprovider
 
-bench: install build/snakemake/installed
+bench: install build/snakemake/installed build/release/installed
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[bench]'
 	$(BIN)/python -m benchmarks $(ARGS)
 
@@ -56,6 +56,12 @@ bench: install build/snakemake/installed
 build/snakemake/installed:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check snakemake snakemake-executor-plugin-slurm
+	touch $@
+
+# The release that the benchmarks compare with, from this repository's history.
+build/release/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check 'git+file://$(CURDIR)@3797b6c'
 	touch $@
 
 FUZZ_SECONDS ?= 30

@@ -1,16 +1,56 @@
 """What the benchmarks share: taking turns, medians and tables."""
 
 import argparse
-import inspect
-import multiprocessing
+import math
+import pickle
 import statistics
+import subprocess
+import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
-from tempfile import TemporaryDirectory
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import NamedTemporaryFile, TemporaryDirectory
 
-import uvloop
+from benchmarks import child
 
 US = "asyncrunner"
+
+
+@dataclass
+class Version:
+    """An asyncrunner that contends: the working tree's, or one installed in an environment of its own."""
+
+    name: str
+    python: Path
+    source: str
+
+    def command(self, *words):
+        """The words that run its `asyncrunner` command."""
+        return [self.python, "-I", child.__file__, self.source, *words]
+
+    def call(self, work, *arguments):
+        """In a new process, so that no contender meets another's heap or threads. A coroutine gets uvloop."""
+        with NamedTemporaryFile() as file:
+            Path(file.name).write_bytes(pickle.dumps((work, arguments)))
+            subprocess.run(self.command("call", file.name), check=True)
+            return pickle.loads(Path(file.name).read_bytes())
+
+
+TREE = Version(US, Path(sys.executable), "tree")
+RELEASE = Version("release 3797b6c", child.ROOT / "build/release/bin/python", "installed")
+apart = TREE.call
+
+
+def add_release_option(parser):
+    parser.add_argument("--without-release", action="store_true", help=f"leave out {RELEASE.name}")
+
+
+def contending_versions(arguments):
+    if arguments.without_release:
+        return [TREE]
+    if not RELEASE.python.exists():
+        raise OSError(f"{RELEASE.name} is not installed; use `make bench`, or give --without-release")
+    return [TREE, RELEASE]
 
 
 def count(text):
@@ -27,16 +67,6 @@ def seconds(work, *arguments):
     start = time.perf_counter()
     work(*arguments)
     return time.perf_counter() - start
-
-
-def apart(work, *arguments):
-    """In a new process, so that no contender meets another's heap or threads. A coroutine gets the command's loop."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_call, work, *arguments).result()
-
-
-def _call(work, *arguments):
-    return uvloop.run(work(*arguments)) if inspect.iscoroutinefunction(work) else work(*arguments)
 
 
 def take_turns(contenders, rounds, warm_up=0):
@@ -58,11 +88,17 @@ def compare(samples, unit, scale=1):
             "median": scale * statistics.median(theirs),
             "least": scale * min(theirs),
             "most": scale * max(theirs),
-            "ratio": statistics.median(them / us for them, us in zip(theirs, first, strict=True)),
+            "ratio": statistics.median(_ratio(them, us) for them, us in zip(theirs, first, strict=True)),
         }
         for name, theirs in samples.items()
     }
     return {"unit": unit, "rounds": len(first), "rows": rows}
+
+
+def _ratio(them, us):
+    if us == 0:
+        return math.inf if them else 1
+    return them / us
 
 
 def figure(number):

@@ -3,7 +3,7 @@
 from functools import partial
 
 from benchmarks import clusters
-from benchmarks.harness import US, apart, compare, count, seconds, show_tables, take_turns
+from benchmarks.harness import add_release_option, compare, contending_versions, count, seconds, show_tables, take_turns
 
 NOWHERE = {"requirements": "false"}  # released, and yet they do not start
 IDLE = "1"
@@ -14,11 +14,13 @@ show = show_tables
 def add_arguments(parser):
     parser.add_argument("--jobs", type=count, default=5000)
     parser.add_argument("--rounds", type=count, default=3)
+    add_release_option(parser)
 
 
 def measure(arguments):
     size = arguments.jobs
-    contenders = {US: _ours, "bare condor_submit": _bare, "bare, with skip_filechecks": partial(_bare, check=False)}
+    contenders = {ours.name: partial(_ours, ours) for ours in contending_versions(arguments)}
+    contenders |= {"bare condor_submit": _bare, "bare, with skip_filechecks": partial(_bare, check=False)}
     with clusters.started("Htcondor") as bed:
         versions = clusters.versions() | {"HTCondor": bed.admin("condor_q", "-version").split()[1]}
         works = {name: partial(_turn, bed, work, size) for name, work in contenders.items()}
@@ -34,11 +36,11 @@ def _turn(bed, work, size):
     return took
 
 
-def _ours(bed, size):
+def _ours(ours, bed, size):
     """Over SSH, which makes us the pool's user. Its jobs could not read root's files."""
     backend = bed.backend(max_active=size)
     del backend["poll"]
-    return apart(clusters.submit, backend, NOWHERE, size, clusters.new_state())
+    return ours.call(clusters.submit, backend, NOWHERE, size, clusters.new_state())
 
 
 def _bare(bed, size, check=True):

@@ -12,7 +12,16 @@ import aiohttp
 
 from asyncrunner import Runner
 from benchmarks import clusters
-from benchmarks.harness import US, apart, compare, count, show_tables, take_turns
+from benchmarks.harness import (
+    US,
+    add_release_option,
+    apart,
+    compare,
+    contending_versions,
+    count,
+    show_tables,
+    take_turns,
+)
 
 GATED = {"schedulingGates": [{"name": "example.org/never"}]}  # each Job gets its Pod, which does not start
 AT_ONCE = 64  # as many as we send
@@ -25,6 +34,7 @@ def add_arguments(parser):
     parser.add_argument("--jobs", type=count, default=2000)
     parser.add_argument("--rounds", type=count, default=2)
     parser.add_argument("--part", action="append", choices=PARTS, help="default: all")
+    add_release_option(parser)
 
 
 def measure(arguments):
@@ -33,27 +43,32 @@ def measure(arguments):
         versions["Kubernetes"] = json.loads(bed.kubectl("get", "--raw", "/version"))["gitVersion"]
         backend = {"type": "kubernetes", "kubeconfig": bed.kubeconfig(), "image": bed.image}
         for part in arguments.part or PARTS:
-            tables[part] = PARTS[part](bed, backend | {"max_active": arguments.jobs}, arguments.jobs, arguments.rounds)
+            tables[part] = PARTS[part](bed, backend | {"max_active": arguments.jobs}, arguments)
     return {"versions": versions, "tables": tables}
 
 
-def _creation(bed, backend, size, rounds):
+def _creation(bed, backend, arguments):
+    size = arguments.jobs
+
+    def submit(ours):
+        return ours.call(clusters.submit, backend, GATED, size, clusters.new_state())
+
     def turn(work):
         _empty(bed, backend)
         took = work()
         assert [job["spec"]["suspend"] for job in _items(bed, "jobs")] == [False] * size, "Jobs are missing or held"
         return took
 
-    contenders = {
-        US: lambda: apart(clusters.submit, backend, GATED, size, clusters.new_state()),
+    contenders = {ours.name: partial(submit, ours) for ours in contending_versions(arguments)} | {
         "bare POSTs": partial(apart, _post, backend, size, False),
         "bare, suspended and resumed": partial(apart, _post, backend, size, True),
     }
-    samples = take_turns({name: partial(turn, work) for name, work in contenders.items()}, rounds)
+    samples = take_turns({name: partial(turn, work) for name, work in contenders.items()}, arguments.rounds)
     return {"title": f"Creating {size:,} Jobs on Kubernetes", **compare(samples, "s")}
 
 
-def _watching(bed, backend, size, rounds):
+def _watching(bed, backend, arguments):
+    size, rounds = arguments.jobs, arguments.rounds
     _empty(bed, backend)
     apart(clusters.submit, backend, GATED, size, state := clusters.new_state())
     while len(_items(bed, "pods")) < size:

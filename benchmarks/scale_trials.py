@@ -6,7 +6,7 @@ import os
 import sqlite3
 import statistics
 import time
-from contextlib import closing, contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -139,24 +139,50 @@ async def burst(folder, count, state):
     return figures | {"resolver calls": calls.count("memory")}
 
 
-def fill(folder, count):
-    """Repeats the jobs and events that `lives` has left, under other names, until there are that many jobs."""
-    with closing(sqlite3.connect(f"{folder}/state/state.sqlite")) as database, database:
-        jobs, events = (database.execute(f"SELECT max(id) FROM {table}").fetchone()[0] for table in ("jobs", "events"))
-        for copy in range(1, count // jobs):
-            name, body = (
-                f"replace(name, 'sample', 'copy{copy}')",
-                f"CAST(replace(body, 'sample', 'copy{copy}') AS BLOB)",
-            )
-            database.execute(
-                "INSERT INTO jobs (name, tool, state, body, saved_at) "
-                f"SELECT {name}, tool, state, {body}, saved_at FROM jobs WHERE id <= {jobs}"
-            )
-            database.execute(
-                "INSERT INTO events (id, time, name, state, attempt, cause, reason) "
-                f"SELECT id + {copy * events}, time, {name}, state, attempt, cause, reason "
-                f"FROM events WHERE id <= {events}"
-            )
+async def requests(folder, count):
+    """The longest block of the loop during each of some requests that concern every job. A tenth wait for a slot."""
+    figures, slots = {}, count - count // 10
+    config = _config(simulated_slurm.install(folder, "run") | {"max_active": slots})
+
+    async def timed(name, request):
+        blocks = {}
+        with _longest_block(blocks):
+            start = time.perf_counter()
+            result = await request
+            figures[f"{name}, s"] = time.perf_counter() - start
+            await asyncio.sleep(3)  # for the work that follows from it
+        figures[f"{name}: longest block, ms"] = blocks["longest block, ms"]
+        return result
+
+    async with Runner(config, f"{folder}/state") as runner:
+        for first in range(0, count, JOBS_PER_CALL):
+            await runner.submit_many(_jobs(min(JOBS_PER_CALL, count - first), first))
+        await _until(runner, "running", slots)
+        assert len(await timed("jobs()", runner.jobs())) == count
+        before = _rows_written()
+        await timed("reload", runner.reload(config))
+        await runner.counts()  # which waits for the commits
+        figures["reload: rows written"] = _rows_written() - before
+        await timed("cancel of one", runner.cancel("sample-0"))
+        await timed("cancel of all", runner.cancel([f"sample-{n}" for n in range(count)], timeout=600))
+        assert (await runner.counts())["cancelled"] == count
+    return figures
+
+
+def _rows_written():
+    """By SQLite's own count for this process's connections, so whatever the tables are."""
+    total = 0
+    for each in gc.get_objects():
+        if type(each) is sqlite3.Connection:
+            with suppress(sqlite3.ProgrammingError):  # it is closed
+                total += each.total_changes
+    assert total, "no connection that writes was found"
+    return total
+
+
+async def first_name(folder):
+    async with StateFolder(f"{folder}/state") as state:
+        return (await state.jobs(limit=1))[0].name
 
 
 async def start_up(folder):
@@ -165,7 +191,7 @@ async def start_up(folder):
         return {"start-up, ms": 1000 * (time.perf_counter() - start), "memory, MB": _memory() / 1e6}
 
 
-async def queries(folder, count):
+async def queries(folder, count, name):
     """What `explain` and `status` ask."""
 
     async def status():
@@ -179,5 +205,5 @@ async def queries(folder, count):
         return 1000 * (time.perf_counter() - start)
 
     async with StateFolder(f"{folder}/state") as state:
-        asked = {"explain, ms": lambda: state.get("sample-10"), "status, ms": status, "a page, ms": state.page}
-        return {name: statistics.median([await milliseconds(query) for _ in range(5)]) for name, query in asked.items()}
+        asked = {"explain, ms": lambda: state.get(name), "status, ms": status, "a page, ms": state.page}
+        return {what: statistics.median([await milliseconds(query) for _ in range(5)]) for what, query in asked.items()}

@@ -11,9 +11,22 @@ from contextlib import AsyncExitStack, contextmanager
 from functools import partial
 from importlib.metadata import version
 
+import psutil
+
 from asyncrunner import Client, Job, StateFolder
 from benchmarks import simulated_slurm
-from benchmarks.harness import US, apart, column, compare, count, on_disk, show_tables, take_turns
+from benchmarks.harness import (
+    US,
+    add_release_option,
+    apart,
+    column,
+    compare,
+    contending_versions,
+    count,
+    on_disk,
+    show_tables,
+    take_turns,
+)
 
 # It gives a record as the sidecar does, but checks and stores nothing.
 _ONLY_ANSWERS = """
@@ -34,11 +47,13 @@ def add_arguments(parser):
     parser.add_argument("--jobs", type=count, default=9600)
     parser.add_argument("--clients", type=count, default=32)
     parser.add_argument("--rounds", type=count, default=3)
+    add_release_option(parser)
 
 
 def measure(arguments):
     clients, each = arguments.clients, -(-arguments.jobs // arguments.clients)
-    turns = {US: partial(_ours, clients, each), "aiohttp that only answers": partial(_bare, clients, each)}
+    turns = {ours.name: partial(_ours, ours, clients, each) for ours in contending_versions(arguments)}
+    turns["aiohttp that only answers"] = partial(_bare, clients, each)
     samples = take_turns(turns, arguments.rounds)
     return {
         "versions": {name: version(name) for name in (US, "aiohttp")},
@@ -48,42 +63,51 @@ def measure(arguments):
                 **compare(column(samples, "rate"), "a second"),
             },
             "latency": {"title": "Time to the answer", **compare(column(samples, "latency"), "ms", 1000)},
+            "server": {"title": "The server's CPU for each", **compare(column(samples, "server"), "µs", 1e6)},
+            "client": {"title": "The client's CPU for each", **compare(column(samples, "client"), "µs", 1e6)},
         },
     }
 
 
-def _ours(clients, each):
+def _ours(ours, clients, each):
     """Meanwhile it sends the jobs on to a simulated Slurm. It ends with kill -9, and must have stored them all."""
     with on_disk() as folder:
         with open(config := f"{folder}/config.yaml", "w") as file:
             backend = simulated_slurm.install(folder, "run")
             json.dump({"backends": {"hpc": backend}, "destinations": {"d": {"memory": "1G"}}}, file)
-        with _running("-m", "asyncrunner", "serve", "--config", config, "--state", folder, folder=folder):
-            figures = apart(_submit, folder, clients, each)
-        assert apart(_stored, folder) == clients * each
+        with _running(ours.command("serve", "--config", config, "--state", folder), folder) as server:
+            figures = ours.call(_submit, folder, server, clients, each)
+        assert ours.call(_stored, folder) == clients * each
         time.sleep(1)  # for the last of its scheduler's commands, which write in the folder
     return figures
 
 
 def _bare(clients, each):
-    with on_disk() as folder, _running("-c", _ONLY_ANSWERS, f"{folder}/sidecar.sock", folder=folder):
-        return apart(_submit, folder, clients, each)
+    with (
+        on_disk() as folder,
+        _running([sys.executable, "-c", _ONLY_ANSWERS, f"{folder}/sidecar.sock"], folder) as server,
+    ):
+        return apart(_submit, folder, server, clients, each)
 
 
 @contextmanager
-def _running(*words, folder):
-    with subprocess.Popen([sys.executable, *words], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+def _running(words, folder):
+    """Gives the server's process id."""
+    with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
             while not os.path.exists(f"{folder}/sidecar.sock"):
                 assert server.poll() is None, "the server did not start"
                 time.sleep(0.05)
-            yield
+            yield server.pid
         finally:
             server.kill()
 
 
-async def _submit(folder, clients, each):
+async def _submit(folder, server, clients, each):
     latencies = []
+
+    def clocks():
+        return time.perf_counter(), sum(psutil.Process(server).cpu_times()[:2]), time.process_time()
 
     async def one_by_one(number, client):
         for n in range(each):
@@ -93,9 +117,10 @@ async def _submit(folder, clients, each):
 
     async with AsyncExitStack() as stack:
         opened = [await stack.enter_async_context(Client(state=folder)) for _ in range(clients)]
-        start = time.perf_counter()
+        before = clocks()
         await asyncio.gather(*(one_by_one(number, client) for number, client in enumerate(opened)))
-        return {"rate": clients * each / (time.perf_counter() - start), "latency": statistics.median(latencies)}
+        took, its_cpu, our_cpu = ((end - start) / len(latencies) for start, end in zip(before, clocks(), strict=True))
+    return {"rate": 1 / took, "latency": statistics.median(latencies), "server": its_cpu, "client": our_cpu}
 
 
 async def _stored(folder):

@@ -10,7 +10,8 @@ import sys
 import time
 
 COMMANDS = ("sbatch", "squeue", "sacct", "scontrol", "scancel")
-ENDS = {"COMPLETED": (0, "0:0"), "OUT_OF_MEMORY": (253, "0:125"), "FAILED": (256, "1:0")}
+ENDS = {"COMPLETED": (0, "0:0"), "OUT_OF_MEMORY": (253, "0:125"), "FAILED": (256, "1:0"), "CANCELLED": (15, "0:15")}
+NEWER_FIELDS = "N/A|lab|normal|"  # PreemptTime, Account and QOS, for which release 3797b6c does not ask
 
 
 def install(folder, mode):
@@ -42,7 +43,7 @@ def show(folder, batch, state_of):
         )
         queue.append(
             f"{job_id}|{task}|{state}|{status}|0|0|0|{times}|1:00:00|{tres}|1|main|node{index % 500}|"
-            f"N/A|lab|normal|None|{where}\n"
+            f"{NEWER_FIELDS}None|{where}\n"
         )
         accounts.append(
             f"{label}|{state}|{code}|{times}|60|{tres}||node{index % 500}|{where}\n"
@@ -75,6 +76,21 @@ def _release(folder, mode, job_id):
     show(folder, batch, lambda n: "RUNNING" if mode == "run" else "OUT_OF_MEMORY" if fails[n] else "COMPLETED")
 
 
+def _cancel(folder, labels):
+    """A label is `12`, `12_3` or `12_[3-5,8]`."""
+    chosen = {}
+    for label in labels:
+        job_id, _, tasks = label.partition("_")
+        indices = chosen.setdefault(job_id, set())
+        for span in (tasks or f"0-{_read(folder, job_id)['size']}").strip("[]").split(","):
+            first, _, last = span.partition("-")
+            indices.update(range(int(first), int(last or first) + 1))
+    for job_id, indices in chosen.items():
+        before = [line.split(b"|")[2].decode() for line in _print(folder, "queue", [job_id])]
+        after = ["CANCELLED" if index in indices else state for index, state in enumerate(before)]
+        show(folder, _read(folder, job_id), after.__getitem__)
+
+
 def _print(folder, name, ids):
     for job_id in filter(str.isdecimal, ids):
         with open(f"{folder}/{name}/{job_id}", "rb") as file:
@@ -85,7 +101,12 @@ def main(folder, mode, command, *words):
     if command == "sbatch":
         _sbatch(folder, words)
     elif command == "squeue":
-        sys.stdout.buffer.writelines(_print(folder, "queue", os.listdir(f"{folder}/queue")))
+        queue = b"".join(_print(folder, "queue", os.listdir(f"{folder}/queue")))
+        sys.stdout.buffer.write(
+            queue if "PreemptTime" in " ".join(words) else queue.replace(NEWER_FIELDS.encode(), b"")
+        )
+    elif command == "scancel":
+        _cancel(folder, [word for word in words if not word.startswith("-")])
     elif command == "sacct":
         wanted = set(words[-1].removeprefix("--jobs=").encode().split(b","))
         lines = _print(folder, "accounts", {each.partition(b"_")[0].decode() for each in wanted})

@@ -10,7 +10,18 @@ from pathlib import Path
 
 from asyncrunner import Runner
 from benchmarks import clusters, resubmission
-from benchmarks.harness import US, apart, column, compare, count, seconds, show_tables, take_turns
+from benchmarks.harness import (
+    TREE,
+    US,
+    add_release_option,
+    column,
+    compare,
+    contending_versions,
+    count,
+    seconds,
+    show_tables,
+    take_turns,
+)
 from benchmarks.proxy import Link
 from benchmarks.spy import spying
 
@@ -28,6 +39,8 @@ def add_arguments(parser):
     parser.add_argument("--kills", type=count, default=5, help="rounds of resubmission")
     parser.add_argument("--part", action="append", choices=PARTS, help="default: all")
     parser.add_argument("--snakemake", type=Path, default=Path(__file__).parents[1] / "build/snakemake/bin/snakemake")
+    parser.add_argument("--without-psij", action="store_true", help="it takes longer than all the others together")
+    add_release_option(parser)
 
 
 def measure(arguments):
@@ -45,13 +58,15 @@ def measure(arguments):
 def _submission(bed, arguments):
     size = arguments.jobs
     contenders = {
-        US: _ours,
         f"{US} over SSH": partial(_ours_over_ssh, bed.ssh),
         "submitit map_array": _submitit,
         "PSI/J": _psij,
         "bare sbatch --array": _bare,
     }
-    works = {name: partial(_turn, bed, work, size) for name, work in contenders.items()}
+    if arguments.without_psij:
+        del contenders["PSI/J"]
+    works = {ours.name: partial(_turn, bed, _ours, size, ours) for ours in contending_versions(arguments)}
+    works |= {name: partial(_turn, bed, work, size) for name, work in contenders.items()}
     samples = take_turns(works, arguments.rounds)
     poll = f"A quiet poll of {size:,} jobs"
     return {
@@ -76,9 +91,9 @@ def _slow_link(bed, arguments):
 PARTS = {"submission": _submission, "ssh": _slow_link, "resubmission": resubmission.measure}
 
 
-def _turn(bed, work, size):
+def _turn(bed, work, size, version=TREE):
     bed.begin_test()
-    figures = apart(work, bed.folder, size)
+    figures = version.call(work, bed.folder, size)
     priorities = bed.admin("squeue", "--noheader", "--array", "--states=pending", "--format=%Q").split()
     assert len(priorities) == size and "0" not in priorities, f"Slurm does not have {size} released jobs"
     bed.end_test()

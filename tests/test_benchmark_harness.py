@@ -1,9 +1,14 @@
 import asyncio
+import subprocess
+import sys
+import venv
 from itertools import count
+from pathlib import Path
 from xml.etree import ElementTree
 
+from benchmarks import child
 from benchmarks.charts import chart
-from benchmarks.harness import compare, take_turns
+from benchmarks.harness import Version, compare, take_turns
 from benchmarks.proxy import Link
 
 
@@ -15,6 +20,18 @@ def test_contenders_take_turns_after_warming_up():
 def test_a_ratio_is_taken_within_each_round():
     rows = compare({"us": [1, 2, 10], "them": [3, 20, 30]}, "s")["rows"]
     assert rows["them"] == {"median": 20, "least": 3, "most": 30, "ratio": 3}
+
+
+def test_the_release_is_never_the_working_tree(tmp_path):
+    venv.create(tmp_path, symlinks=True)
+    words = Version("release", tmp_path / "bin/python", "installed").command("--version")
+    tempting = {"cwd": child.ROOT, "env": {"PYTHONPATH": str(child.ROOT)}, "capture_output": True, "text": True}
+    assert "is not the installed asyncrunner" in subprocess.run(words, **tempting).stderr
+    package = tmp_path / f"lib/python3.{sys.version_info.minor}/site-packages/asyncrunner"
+    package.mkdir()
+    Path(package, "__init__.py").touch()
+    Path(package, "cli.py").write_text("def main(): print('the installed one')")
+    assert subprocess.run(words, **tempting).stdout == "the installed one\n"
 
 
 def test_a_chart_shows_names_and_medians():
