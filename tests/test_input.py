@@ -2,12 +2,15 @@
 
 import json
 import re
+import tracemalloc
 
 import pytest
 
-from asyncrunner import Config, InputError, Resources, import_job_conf, load_jobs
+from asyncrunner import Config, InputError, Job, Resources, Runner, import_job_conf, load_jobs
 from asyncrunner.config import text_file
 from asyncrunner.config.config import routing_of
+from asyncrunner.config.jobs import check_jobs
+from asyncrunner.config.jobs_file import CheckedFile
 from tests.support.helpers import write
 
 CONFIG = """\
@@ -34,6 +37,64 @@ def test_a_config_however_saved(encoding, newline, tmp_path):
     assert routing.backends["no"].workdir == str(tmp_path / "où ça/mes tâches")
     assert destination.request == Resources(memory_mb=4096, walltime_s=86400)
     assert destination.env == {"DEBUG": "no", "VERSION": "1.10"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("piece_bytes", [4, 7, 2**20])
+def test_a_file_reads_the_same_wherever_its_pieces_end(encoding, piece_bytes, monkeypatch):
+    monkeypatch.setattr(text_file, "_PIECE_BYTES", piece_bytes)
+    text = "\ufeffecho 😀\r\n\r\n# é\r\necho é\r\n"
+    assert [job.command for job in load_jobs(write("j.txt", text.encode(encoding)))] == ["echo 😀", "echo é"]
+    for line, complaint in (("a \\", "backslash"), ("#SBATCH -n 1", "a script"), ("a\0", "NUL")):
+        with pytest.raises(InputError, match=f"j.txt:5: .*{complaint}"):
+            load_jobs(write("j.txt", (text + line).encode(encoding)))
+
+
+async def test_a_submitted_file_gives_the_jobs_that_loading_it_would(slurm):
+    lines = [{"command": "a"}, {"command": "a"}, {"name": "n", "command": ["b", 1], "env": {"B": 2}}]
+    lines.append({"command": "c", "destination": {"memory": "2G", "resubmit": [{"delay": 3}]}})
+    path, defaults = write("j.jsonl", "\n".join(map(json.dumps, lines))), {"env": {"A": "1"}, "tool": "t"}
+    expected = check_jobs(load_jobs(path, **defaults), routing_of(slurm.config()))
+    async with Runner(slurm.config()) as runner:
+        states = await runner.submit_file(path, **defaults)
+        assert list(states.items()) == [(name, "waiting") for name, _ in expected]
+        assert [(record.name, record.job) for record in await runner.jobs()] == expected
+
+
+def test_unnamed_jobs_keep_the_names_that_they_had():
+    names = [name for name, _ in CheckedFile(write("j.txt", "a\nb\na"), {}, routing_of(None), None)]
+    assert names == ["d43173e4e729-1", "661a0bcff335-1", "d43173e4e729-2"]
+
+
+@pytest.mark.parametrize(
+    ("lines", "complaint"),
+    [
+        ([{"name": "n", "command": "a"}, {"name": "n", "command": ["a"]}], "3: name: an earlier job"),
+        ([{"command": "a"}, {"name": "d43173e4e729-1", "command": "b"}], "3: name: an earlier job"),
+        ([{"name": "d43173e4e729-1", "command": "b"}, {"command": "a"}], "3: name: an earlier job"),
+        ([{"command": "a", "destination": "nowhere"}, {"command": ""}], "3: command: it is empty"),
+    ],
+)
+def test_a_file_is_checked_whole_before_any_job_is_handed_on(lines, complaint):
+    with pytest.raises(InputError, match=f"/j.jsonl:{complaint}"):
+        CheckedFile(write("j.jsonl", "\n\n".join(map(json.dumps, lines))), {}, routing_of(None), None)
+
+
+def test_a_job_is_not_passed_for_being_like_the_one_before():
+    with pytest.raises(InputError, match=r"^\[1\].cores: expected a whole number"):
+        check_jobs([Job(command="a", cores=1), Job(command="b", cores=True)], routing_of(None))
+    with pytest.raises(InputError, match=r"^\[1\].command\[1\]: it has a NUL"):
+        check_jobs([Job(command="a"), Job(command=["b", "\0"])], routing_of(None))
+
+
+def test_a_file_of_long_commands_is_held_only_once():
+    path, routing = write("j.txt", "".join(f"echo {n} {'x' * 50_000}\n" for n in range(400))), routing_of(None)
+    tracemalloc.start()
+    try:
+        assert sum(1 for _ in CheckedFile(path, {}, routing, None)) == 400
+        assert tracemalloc.get_traced_memory()[1] < 1.5 * 400 * 50_000
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_pasted_condition_is_told_of_its_spaces():

@@ -1,6 +1,6 @@
 """Checking jobs, and naming those that have no name."""
 
-from collections import Counter
+import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -8,18 +8,30 @@ from msgspec.structs import asdict, replace
 
 from asyncrunner.config import fields
 from asyncrunner.config.database import check_fits_an_index
-from asyncrunner.config.destinations import Dynamic, Static, read_static
+from asyncrunner.config.destinations import read_static
 from asyncrunner.config.routing import Routing
-from asyncrunner.model.errors import InputError
+from asyncrunner.model.errors import InputError, under
 from asyncrunner.model.handler import Handler
 from asyncrunner.model.placement import digest
 from asyncrunner.model.resources import Resources, parse_resources
-from asyncrunner.model.spec import EMPTY, Destination, Job, is_same_job
+from asyncrunner.model.spec import EMPTY, Destination, Job
 
+_FEW_WORDS = 100_000  # whose pointers cannot take up the room that Linux has for arguments
+_GENERATED_NAME = re.compile(r"([0-9a-f]{12})-([1-9][0-9]*)")
 _read_words = fields.list_of(fields.argument)
 
 
+def _is_plain(text: str) -> bool:
+    """As nearly every command is, which then needs no closer look."""
+    return text.isascii() and len(text) <= fields.MAX_WORD and "\0" not in text and text.strip() != ""
+
+
 def _command(value: Any) -> str | list[str]:
+    if type(value) is str and _is_plain(value):
+        return value
+    is_words = type(value) is list and len(value) < _FEW_WORDS and {*map(type, value)} == {str}
+    if is_words and _is_plain("".join(value)) and value[0].strip():
+        return list(value)
     words = _read_words(value)
     if not words or not words[0].strip():
         raise InputError("it is empty; give a line of shell, or a list of a program and its arguments")
@@ -51,19 +63,42 @@ READERS: dict[str, fields.Reader[Any]] = {
 def _read(value: Any) -> dict[str, Any]:
     if type(value) is Job:
         value = {key: item for key, item in asdict(value).items() if item is not None and item != EMPTY.get(key)}
+    elif type(value) is dict and len(value) == 1 and type(value.get("command")) is str and _is_plain(value["command"]):
+        return value.copy()  # a line of a file of commands
     given = fields.read_fields(value, READERS, "command: bwa mem ref.fa s1.fq")
     fields.require(given, "command", "bwa mem ref.fa s1.fq")
     return given
 
 
+def _read_after(previous: Job, value: Any) -> Job:
+    """Most jobs differ from the one before them only in command and name. The rest has then been read already."""
+    is_alike = (
+        type(value) is Job
+        and value == replace(previous, command=value.command, name=value.name)
+        and not isinstance(value.destination, Destination)
+        # True equals 1, but is no number of cores.
+        and (value.cores is previous.cores and value.gpus is previous.gpus and value.pipefail is previous.pipefail)
+    )
+    if is_alike:
+        try:
+            name = None if value.name is None else fields.name(value.name)
+            return replace(previous, command=_command(value.command), name=name)
+        except InputError:
+            pass  # it comes again below, with its key
+    return Job(**EMPTY | _read(value))
+
+
 def read_job(value: Any, defaults: Mapping[str, Any] | None = None) -> Job:
     given = _read(value)
-    if defaults:
-        merged: dict[str, Any] = {
-            key: defaults[key] | given[key] for key in ("env", "labels") if key in defaults and key in given
-        }
-        given = {**defaults, **given, **merged}
-    return Job(**given)
+    if not defaults:
+        return Job(**given)
+    if "labels" in given and "labels" in defaults:
+        given["labels"] = defaults["labels"] | given["labels"]
+    if "env" in given and "env" in defaults:
+        given["env"] = defaults["env"] | given["env"]
+        with under("env"):
+            fields.check_room(given["env"])
+    return Job(**{**defaults, **given})
 
 
 def read_resources(given: Mapping[str, Any]) -> Resources:
@@ -75,41 +110,70 @@ def check_jobs(
 ) -> list[tuple[str, Job]]:
     """Each job with its name. An error's first key is the job's position. With PostgreSQL, there are `others`."""
     checked: list[tuple[str, Job]] = []
-    by_name: dict[str, Job] = {}
-    occurrences: Counter[str] = Counter()
-    writers: dict[tuple[str | None, str], str] = {}
-    for position, value in enumerate(jobs):
-        try:
-            job = Job(**EMPTY | _read(value))
-            if others is not None:
-                check_fits_an_index(job)
-            try:
-                destinations = routing.route(job)
-            except InputError:
-                if not any(_is_only_for(other, job, routing) for other in others or ()):
-                    raise
-            else:
-                _check_room_for_both(job, destinations)
-            if (name := job.name) is None:
-                identity = digest((job.command, job.cwd, job.env))[:12]
-                occurrences[identity] += 1
-                job = replace(job, name=(name := f"{identity}-{occurrences[identity]}"))
-            if not is_same_job(by_name.setdefault(name, job), job):
-                raise InputError(f"an earlier job is also named {name!r}; give each a name of its own", "name")
-            if (job.stdout or job.stderr) and routing.shares_files:
-                _claim_logs(job, name, writers, routing.is_all_here)
-        except InputError as error:
-            error.keys = (position, *error.keys)
-            raise
-        checked.append((name, job))
+    check, job = Checker(routing, others).check, Job(command="", **EMPTY)
+    try:
+        for value in jobs:
+            job = check(_read_after(job, value))
+            checked.append((job.name or "", job))
+    except InputError as error:
+        error.keys = (len(checked), *error.keys)
+        raise
     return checked
 
 
-def _check_room_for_both(job: Job, destinations: list[Static | Dynamic]) -> None:
-    """Its arguments and its variables have each been found to fit."""
-    for destination in destinations:
-        if variables := destination.spec.env | job.env:
-            fields.check_room(variables, [job.command] if isinstance(job.command, str) else job.command)
+class Checker:
+    """Checks the jobs of one submission against the config and each other. It keeps none of them."""
+
+    def __init__(self, routing: Routing, others: Collection[Handler] | None) -> None:
+        self._routing = routing
+        self._others = others
+        self._unnamed: dict[str, int] = {}  # how many have each identity
+        self._named: dict[str, int] = {}  # a hash of what runs under each name
+        self._writers: dict[tuple[str | None, str], str] = {}
+
+    def check(self, job: Job) -> Job:
+        """Its own fields have been read. Returns it with a name."""
+        routing = self._routing
+        if self._others is not None:
+            check_fits_an_index(job)
+        try:
+            destinations = routing.route(job)
+        except InputError:
+            if not any(_is_only_for(other, job, routing) for other in self._others or ()):
+                raise
+            destinations = []
+        for destination in destinations:
+            if destination.spec.env or job.env:  # its arguments alone have been found to fit
+                words = [job.command] if isinstance(job.command, str) else job.command
+                fields.check_room(destination.spec.env | job.env, words)
+        name = job.name
+        if name is None:
+            identity = _identity(job)
+            count = self._unnamed[identity] = self._unnamed.get(identity, 0) + 1
+            name = f"{identity}-{count}"
+            job = replace(job, name=name)
+            if name in self._named:
+                self._claim_name(job, name)
+        else:
+            self._claim_name(job, name)
+        if (job.stdout or job.stderr) and routing.shares_files:
+            _claim_logs(job, name, self._writers, routing.is_all_here)
+        return job
+
+    def _claim_name(self, job: Job, name: str) -> None:
+        """Jobs may share a name only if they are the same job, as `is_same_job` has it."""
+        command = job.command if isinstance(job.command, str) else tuple(job.command)
+        work = hash((command, job.cwd, frozenset(job.env.items()) if job.env else None))
+        is_taken = self._named.setdefault(name, work) != work
+        generated = self._unnamed and _GENERATED_NAME.fullmatch(name)
+        if generated and int(generated[2]) <= self._unnamed.get(generated[1], 0):
+            is_taken |= generated[1] != _identity(job)
+        if is_taken:
+            raise InputError(f"an earlier job is also named {name!r}; give each a name of its own", "name")
+
+
+def _identity(job: Job) -> str:
+    return digest((job.command, job.cwd, job.env))[:12]
 
 
 def _is_only_for(other: Handler, job: Job, routing: Routing) -> bool:

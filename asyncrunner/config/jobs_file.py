@@ -4,26 +4,30 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from asyncrunner.config import fields
-from asyncrunner.config.jobs import READERS, check_jobs, read_job
+from asyncrunner.config.jobs import READERS, Checker, read_job
 from asyncrunner.config.routing import Routing
 from asyncrunner.config.text_file import MAX_PARSED, TextFile
 from asyncrunner.model.errors import InputError, under
 from asyncrunner.model.handler import Handler
-from asyncrunner.model.spec import Job
+from asyncrunner.model.packed import PackedList
+from asyncrunner.model.spec import EMPTY, Job
 
 _FORMATS = "use .jsonl, .yaml, or plain text with one command a line"
 # Running such lines as commands would be a misreading.
-_DATA_NOT_COMMANDS = {
-    ".jsonl": re.compile(r'\[?\s*\{\s*"\w+"\s*:|\[$'),
-    ".yaml": re.compile(r"---$|- +\{?\s*\w+:( |$)|(backends|destinations|jobs):"),
-}
+_DATA_NOT_COMMANDS = re.compile(
+    r'(?P<jsonl>\[?\s*\{\s*"\w+"\s*:|\[$)|(?P<yaml>---$|- +\{?\s*\w+:(?: |$)|(?:backends|destinations|jobs):)'
+)
 _BEFORE_ITEM = re.compile(r"\s*[\[,]\s*")
-_SCRIPT = re.compile(r"\A#! ?/|^#(SBATCH|PBS|BSUB) +-", re.M)
+_SHEBANG = re.compile(r"#! ?/")
+_SCRIPT = re.compile(r"^#(SBATCH|PBS|BSUB) +-", re.M)
 # Of schedulers and of tools that run lists of commands. By name, since `#STAR --runMode` is only a comment.
 _DIRECTIVE = re.compile(
     r"^[ \t]*(#(?:(?i:DISBATCH)|SBATCH|SLURM|PBS|BSUB|MSUB|QSUB|SWARM|COBALT|OAR|PJM|HQ|CONDOR|FLUX:|flux:|DW|BB)"
@@ -42,64 +46,97 @@ class JobsFile(list[Job]):
 
 def load_jobs(path: str | os.PathLike[str], **defaults: Any) -> list[Job]:
     """The jobs in a file, with `defaults` for the fields that they leave out. Raises InputError with file and line."""
-    defaults = fields.read_fields(defaults, READERS, "memory='4G'")
-    file, suffix = TextFile(path), Path(path).suffix.lower()
-    if suffix in (".csv", ".tsv", ".xlsx", ".xls", ".ods", ".xml", ".toml"):
-        raise InputError(f"a {suffix} file is not a jobs file; {_FORMATS}", file=file.name)
-    with file.locating():
-        jobs = []
-        for position, value in enumerate(_values(file, suffix)):
-            with under(position):
-                jobs.append(read_job(value, defaults))
-        if not jobs:
-            raise InputError(f"there are no jobs in it; {_FORMATS}")
-    return JobsFile(file, jobs)
+    file = TextFile(path)
+    return JobsFile(file, list(_jobs(file, defaults)))
 
 
 class CheckedFile:
-    """The jobs in a file, each checked and named. Raises InputError with file and line."""
+    """The jobs in a file, each checked and named, in little memory. Raises InputError with file and line."""
 
     def __init__(
         self, path: str | os.PathLike[str], defaults: dict[str, Any], routing: Routing, others: list[Handler] | None
     ) -> None:
-        jobs = load_jobs(path, **defaults)
-        assert isinstance(jobs, JobsFile)
-        self.locating = jobs.locating
-        with self.locating():
-            self._jobs = check_jobs(jobs, routing, others)
+        file, check = TextFile(path), Checker(routing, others).check
+        self.locating = file.locating
+        self._jobs = PackedList(Job)
+        jobs = _jobs(file, defaults)
+        for position, job in enumerate(jobs):
+            try:
+                self._jobs.append(check(job))
+            except InputError as error:
+                for _ in jobs:  # a line that cannot be read comes first, as it does with `load_jobs`
+                    pass
+                with file.locating():
+                    raise InputError(error.problem, position, *error.keys) from None
 
     def __iter__(self) -> Iterator[tuple[str, Job]]:
-        return iter(self._jobs)
+        env, scan, labels = EMPTY["env"], EMPTY["scan"], EMPTY["labels"]
+        for job in self._jobs:
+            yield job.name or "", replace(job, env=job.env or env, scan=job.scan or scan, labels=job.labels or labels)
 
 
-def _values(file: TextFile, suffix: str) -> Iterator[Any]:
+def _jobs(file: TextFile, defaults: dict[str, Any]) -> Iterator[Job]:
+    defaults = fields.read_fields(defaults, READERS, "memory='4G'")
+    suffix = Path(file.name).suffix.lower()
+    if suffix in (".csv", ".tsv", ".xlsx", ".xls", ".ods", ".xml", ".toml"):
+        raise InputError(f"a {suffix} file is not a jobs file; {_FORMATS}", file=file.name)
+    with file.locating():
+        items, parse = _items(file, suffix)
+        position = 0
+        for item in items:
+            try:
+                job = read_job(parse(item), defaults)
+            except InputError as error:  # as `under` does, which costs as much as the rest of a line
+                error.keys = (position, *error.keys)
+                raise
+            position += 1
+            yield job
+        if not position:
+            raise InputError(f"there are no jobs in it; {_FORMATS}")
+
+
+def _items(file: TextFile, suffix: str) -> tuple[Iterable[Any], Callable[[Any], Any]]:
+    """One for each job, and what turns it into the job's keys and values."""
     if suffix in (".yaml", ".yml", ".json"):
-        yield from _from_json_list(file) if suffix == ".json" else _from_yaml(file)
-        return
-    parse = _from_json if suffix in (".jsonl", ".ndjson") else _from_command
-    text = file.read()
-    if parse is _from_command and (script := _SCRIPT.search(text)):
+        return _from_json_list(file) if suffix == ".json" else _from_yaml(file), fields.anything
+    pieces, is_json = file.read_pieces(), suffix in (".jsonl", ".ndjson")
+    script = ("#!", 1) if _SHEBANG.match(pieces[0]) else _find(_SCRIPT, pieces)
+    if script and not is_json:
         raise file.error(
             "this is a script, and its lines would run as separate jobs at once; "
             f"to run it as one job, write: asyncrunner run -- bash {shlex.quote(file.name)}",
-            text.count("\n", 0, script.start()) + 1,
+            script[1],
         )
-    if directive := _DIRECTIVE.search(text):
+    directive = _find(_DIRECTIVE, pieces)
+    if directive:
         raise file.error(
             f"`{directive[0].strip()[:60]}` is another tool's directive, which would not be obeyed; remove it, or "
             "if it is only a comment, begin it with ##",
-            text.count("\n", 0, directive.start()) + 1,
+            directive[1],
         )
-    lines = ((number, line) for number, line in enumerate(text.split("\n"), 1) if not _is_blank(line))
-    for position, (number, line) in enumerate(lines):
-        file.lines[(position,)] = number
-        with under(position):
-            value = parse(line)
-        yield value
+    return _lines(file, pieces), _from_json if is_json else _from_command
 
 
-def _is_blank(line: str) -> bool:
-    return line.lstrip("\ufeff").lstrip()[:1] in ("", "#")
+def _find(comment: re.Pattern[str], pieces: deque[str]) -> tuple[str, int] | None:
+    """The text of the first such comment, and its line."""
+    line = 1
+    for piece in pieces:
+        found = "#" in piece and comment.search(piece)
+        if found:
+            return found[0], line + piece.count("\n", 0, found.start())
+        line += piece.count("\n")
+    return None
+
+
+def _lines(file: TextFile, pieces: deque[str]) -> Iterator[str]:
+    """Those that are neither blank nor comments. It uses the pieces up."""
+    number = 0
+    while pieces:
+        for line in pieces.popleft().removesuffix("\n").split("\n"):
+            number += 1
+            if line.lstrip("\ufeff").lstrip()[:1] not in "#":
+                file.item_lines.append(number)
+                yield line
 
 
 def _from_yaml(file: TextFile) -> list[Any]:
@@ -132,7 +169,7 @@ def _from_json_list(file: TextFile) -> Iterator[Any]:
         gap = _BEFORE_ITEM.match(text, end)
         assert gap
         line, start = line + text.count("\n", start, gap.end()), gap.end()
-        file.lines[(position,)] = line
+        file.item_lines.append(line)
         with under(position):
             value, end = _JSON.raw_decode(text, start)
         yield value
@@ -169,9 +206,9 @@ _JSON = json.JSONDecoder(parse_int=fields.Unquoted, parse_float=fields.Unquoted,
 def _from_command(line: str) -> dict[str, str]:
     line = line.lstrip("\ufeff \t")
     command = line.rstrip(" \t")
-    for suffix, pattern in _DATA_NOT_COMMANDS.items():
-        if pattern.match(command):
-            raise InputError(f"this looks like data, not a command; if it is, end the file's name in {suffix}")
-    if (len(command) - len(command.rstrip("\\"))) % 2:
+    data = _DATA_NOT_COMMANDS.match(command)
+    if data:
+        raise InputError(f"this looks like data, not a command; if it is, end the file's name in .{data.lastgroup}")
+    if command.endswith("\\") and (len(command) - len(command.rstrip("\\"))) % 2:
         raise InputError("each line is a job of its own, so it cannot end in a backslash; join the lines")
     return {"command": command}
