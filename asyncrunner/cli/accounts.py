@@ -3,21 +3,19 @@
 import shlex
 import time
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from asyncrunner import AttemptRecord, Decision, JobRecord
 from asyncrunner.cli.text import coloured, plural, printable, table
 from asyncrunner.model.outcome import IN_WORDS
 from asyncrunner.model.resources import KEY_OF, Resources, format_amount, format_resources
 from asyncrunner.model.state import LIVE_STATES
 from asyncrunner.model.units import format_duration, format_size
 
-if TYPE_CHECKING:
-    from asyncrunner import AttemptRecord, Decision, JobRecord
 
-
-def summary(job: "JobRecord") -> dict[str, Any]:
+def summary(job: JobRecord) -> dict[str, Any]:
     cause = next((attempt.cause for attempt in job.attempts[-1:]), None)
     return {
         "name": job.name,
@@ -29,7 +27,7 @@ def summary(job: "JobRecord") -> dict[str, Any]:
     }
 
 
-def listing(jobs: Sequence["JobRecord"]) -> str:
+def listing(jobs: Sequence[JobRecord]) -> str:
     rows = [[click.style(title, bold=True) for title in ("NAME", "TOOL", "STATE", "ATTEMPTS", "NOTE")]]
     for job in jobs:
         note = job.reason or _shortened(_command(job))
@@ -45,7 +43,7 @@ def listing(jobs: Sequence["JobRecord"]) -> str:
     return table(rows)
 
 
-def story(job: "JobRecord") -> str:
+def story(job: JobRecord) -> str:
     tool = f" ({printable(job.tool)})" if job.tool else ""
     is_over = job.state not in LIVE_STATES
     verb = {"cancelled": "was ", "succeeded": "", "failed": ""}.get(job.state, "is ")
@@ -59,7 +57,7 @@ def story(job: "JobRecord") -> str:
     return "\n\n".join(parts)
 
 
-def _headline(attempt: "AttemptRecord", state: str) -> str:
+def _headline(attempt: AttemptRecord, state: str) -> str:
     if attempt.cause:
         fate = f"{'probably ' if attempt.certainty == 'probable' else ''}{IN_WORDS[attempt.cause]}"
     elif attempt.ended_at:
@@ -70,7 +68,7 @@ def _headline(attempt: "AttemptRecord", state: str) -> str:
     return f"Attempt {attempt.number} {fate}{f' after {format_duration(took)}' if took and took > 0 else ''}."
 
 
-def rehearsal(job: "JobRecord") -> str:
+def rehearsal(job: JobRecord) -> str:
     parts = []
     for attempt in job.attempts:
         rows = [[click.style(label, dim=True), printable(text)] for label, text in _details(attempt, False)]
@@ -80,7 +78,7 @@ def rehearsal(job: "JobRecord") -> str:
     return "\n\n".join([*parts, f"The job's state would be {coloured(job.state)}{reason}"])
 
 
-def _details(attempt: "AttemptRecord", adopted: bool) -> Iterator[tuple[str, str]]:
+def _details(attempt: AttemptRecord, adopted: bool) -> Iterator[tuple[str, str]]:
     request = format_resources(Resources(**{field: getattr(attempt, field) for field in KEY_OF}))
     yield "asked", f"{request or 'for nothing in particular'} on {attempt.destination}"
     if attempt.sized_by:
@@ -107,13 +105,13 @@ def _details(attempt: "AttemptRecord", adopted: bool) -> Iterator[tuple[str, str
         yield "stderr", attempt.stderr
 
 
-def _peak(attempt: "AttemptRecord") -> str:
+def _peak(attempt: AttemptRecord) -> str:
     if attempt.peak_memory_mb is None:
         return "not measured"
     return f"{'at least ' if attempt.cause == 'memory' else ''}{format_size(attempt.peak_memory_mb)}"
 
 
-def _decision(decision: "Decision") -> Iterator[tuple[str, str]]:
+def _decision(decision: Decision) -> Iterator[tuple[str, str]]:
     if decision.rule is None:
         if decision.action == "fail":
             yield "rule", f"no {'other rule' if decision.notes else 'rule'} matched, so the job ends here"
@@ -133,7 +131,7 @@ def _decision(decision: "Decision") -> Iterator[tuple[str, str]]:
     yield "decision", outcome[decision.action]
 
 
-def _command(job: "JobRecord") -> str:
+def _command(job: JobRecord) -> str:
     return job.job.command if isinstance(job.job.command, str) else shlex.join(job.job.command)
 
 

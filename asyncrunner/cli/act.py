@@ -1,19 +1,18 @@
 """`asyncrunner cancel` and `retry`."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from asyncrunner import JobRecord
+from asyncrunner.cli import accounts
 from asyncrunner.cli.common import SOME_FAILED, asynchronous, resource_options, shared_options
 from asyncrunner.cli.remote import Place, has_runner, place_options
 from asyncrunner.cli.text import plural, print_json, printable
+from asyncrunner.model.job_source import JobSource
 from asyncrunner.model.outcome import CAUSES
-
-if TYPE_CHECKING:
-    from asyncrunner import JobRecord
-    from asyncrunner.cli.remote import Jobs
-    from asyncrunner.model.state import State
+from asyncrunner.model.state import State
 
 
 def _selection(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -64,7 +63,7 @@ async def retry(
     Filters must all hold. Resources that are given replace the jobs' own.
     """
 
-    def is_meant(job: "JobRecord") -> bool:
+    def is_meant(job: JobRecord) -> bool:
         last = job.attempts[-1:]
         has_cause = not cause or any(attempt.cause in cause for attempt in last)
         return has_cause and (not exit_code or any(set(attempt.exit_codes) & set(exit_code) for attempt in last))
@@ -87,12 +86,11 @@ def _check_selection(names: tuple[str, ...], tool: str | None, everything: bool,
         raise click.UsageError(f"give either the jobs' names, or {filters} or --all")
 
 
-async def _named(folder: "Jobs", names: tuple[str, ...]) -> list["JobRecord"]:
+async def _named(folder: JobSource, names: tuple[str, ...]) -> list[JobRecord]:
     return [await folder.get(name) for name in names]
 
 
-def _report(jobs: list["JobRecord"], affected: list["JobRecord"], verb: str, as_json: bool) -> None:
-    from asyncrunner.cli import accounts
+def _report(jobs: list[JobRecord], affected: list[JobRecord], verb: str, as_json: bool) -> None:
 
     if as_json:
         print_json({"jobs": [accounts.summary(job) for job in jobs]})

@@ -3,8 +3,10 @@
 from typing import Any
 
 import click
+from msgspec.structs import asdict
 
 import asyncrunner
+from asyncrunner.cli import accounts
 from asyncrunner.cli.common import (
     BAD_INPUT,
     PATH,
@@ -33,9 +35,6 @@ async def check(
 
     Exit status: 2 for errors, 1 for warnings alone.
     """
-    from msgspec.structs import asdict
-
-    from asyncrunner.cli import accounts
 
     if failures is None and any(fields.values()):
         raise click.UsageError("a job's options need --failures, as in `--failures memory,memory`")

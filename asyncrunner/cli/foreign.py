@@ -1,17 +1,18 @@
 """`asyncrunner diagnose` and `adopt`, for jobs that were submitted by other means."""
 
+from collections import Counter
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
+from msgspec.structs import asdict
 
 import asyncrunner
+from asyncrunner import JobRecord
+from asyncrunner.cli import accounts
 from asyncrunner.cli.common import BAD_INPUT, asynchronous, complain, find_config, shared_options
 from asyncrunner.cli.remote import RESTARTING_S, Place, place_options
 from asyncrunner.cli.text import plural, print_json, tally
-
-if TYPE_CHECKING:
-    from asyncrunner import JobRecord
 
 IN_FULL = 5  # jobs; more are listed
 
@@ -56,7 +57,7 @@ async def adopt(backend: str, ids: tuple[str, ...], config: str | None, place: P
     """
     from asyncrunner.cli.watching import being_the_runner, watch
 
-    async def hand_over(_: object) -> list["JobRecord"]:
+    async def hand_over(_: object) -> list[JobRecord]:
         async with place.client() as client:
             return await client.adopt(backend, ids)
 
@@ -73,16 +74,12 @@ async def _is_taken(state: str) -> bool:
     return False
 
 
-def _flat(job: "JobRecord") -> dict[str, Any]:
-    from msgspec.structs import asdict
+def _flat(job: JobRecord) -> dict[str, Any]:
 
     return {"name": job.name, "state": job.state, "reason": job.reason} | asdict(job.attempts[0])
 
 
-def _show(jobs: list["JobRecord"]) -> None:
-    from collections import Counter
-
-    from asyncrunner.cli import accounts
+def _show(jobs: list[JobRecord]) -> None:
 
     if len(jobs) <= IN_FULL:
         click.echo("\n\n".join(map(accounts.story, jobs)))

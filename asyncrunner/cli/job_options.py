@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import asyncrunner
+from asyncrunner import Job, JobRecord
 from asyncrunner.cli.common import LISTED, PATH, resource_options
+from asyncrunner.cli.remote import Place
 from asyncrunner.cli.text import plural, printable
+from asyncrunner.model.state import LIVE_STATES
 
 if TYPE_CHECKING:
-    from asyncrunner import Client, Job, JobRecord, Runner
-    from asyncrunner.cli.remote import Place
+    from asyncrunner import Client, Runner
 
 
 class JobsCommand(click.Command):
@@ -46,11 +48,11 @@ def job_options(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-async def hand_over(jobs: "Job | list[Job]", to: "Runner | Client", again: bool) -> list["JobRecord"]:
+async def hand_over(jobs: Job | list[Job], to: "Runner | Client", again: bool) -> list[JobRecord]:
     return await to.submit_many(jobs, again=again) if isinstance(jobs, list) else [await to.submit(jobs, again=again)]
 
 
-def jobs_given(files: tuple[str, ...], command: list[str], fields: dict[str, Any]) -> "Job | list[Job]":
+def jobs_given(files: tuple[str, ...], command: list[str], fields: dict[str, Any]) -> Job | list[Job]:
     if len(files) + bool(command) != 1:
         example = f"asyncrunner {click.get_current_context().info_name} -- echo hello"
         raise click.UsageError(f"give one jobs file, or a command after `--`, as in: {example}")
@@ -66,8 +68,7 @@ def jobs_given(files: tuple[str, ...], command: list[str], fields: dict[str, Any
     return asyncrunner.load_jobs(files[0], **fields)
 
 
-def say_what_is_skipped(jobs: list["JobRecord"], place: "Place", to_stderr: bool) -> None:
-    from asyncrunner.model.state import LIVE_STATES
+def say_what_is_skipped(jobs: list[JobRecord], place: Place, to_stderr: bool) -> None:
 
     if skipped := list({job.name: job for job in jobs if job.state not in LIVE_STATES}.values()):
         names = ", ".join(f"{printable(job.name)} ({job.state})" for job in skipped[:LISTED])

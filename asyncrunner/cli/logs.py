@@ -2,16 +2,15 @@
 
 import codecs
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from asyncrunner.cli.common import asynchronous, shared_options
 from asyncrunner.cli.remote import Place, has_runner, place_options
 from asyncrunner.cli.text import print_json, printable
-
-if TYPE_CHECKING:
-    from asyncrunner.cli.remote import Jobs
+from asyncrunner.model.job_source import JobSource
+from asyncrunner.model.state import LIVE_STATES
 
 
 @click.command()
@@ -38,10 +37,8 @@ async def logs(name: str, stdout: bool, stderr: bool, place: Place, as_json: boo
     return 0
 
 
-async def _show(folder: "Jobs", name: str, streams: list[Any], how: dict[str, Any]) -> None:
+async def _show(folder: JobSource, name: str, streams: list[Any], how: dict[str, Any]) -> None:
     import asyncio
-
-    from asyncrunner.model.state import LIVE_STATES
 
     screen, job = _Screen(has_headings=len(streams) > 1), await folder.get(name)
     if how["follow"] and job.state in LIVE_STATES:

@@ -4,16 +4,18 @@ import time
 from typing import Any
 
 import click
+import msgspec
 
+from asyncrunner.cli import accounts
 from asyncrunner.cli.common import asynchronous, shared_options
 from asyncrunner.cli.remote import Place, has_runner, place_options
 from asyncrunner.cli.text import plural, print_json, printable, tally
+from asyncrunner.model.state import LIVE_STATES, STATES
 
 LISTED = 50
 
 
 def _states(_context: click.Context, _option: click.Parameter, typed: str) -> list[str]:
-    from asyncrunner.model.state import STATES
 
     return [state for state in STATES if state.startswith(typed)]
 
@@ -33,8 +35,6 @@ def _states(_context: click.Context, _option: click.Parameter, typed: str) -> li
 @asynchronous
 async def status(tool: str | None, only: Any, everything: bool, place: Place, as_json: bool) -> int:
     """Count and list the jobs, whether or not a runner is alive."""
-    from asyncrunner.cli import accounts
-    from asyncrunner.model.state import LIVE_STATES
 
     async with place.view() as folder:
         counts, backends, is_watched = (
@@ -80,13 +80,10 @@ async def status(tool: str | None, only: Any, everything: bool, place: Place, as
 @asynchronous
 async def explain(name: str, place: Place, as_json: bool) -> int:
     """Tell a job's story. That is each attempt, why it failed, and what was done about it."""
-    from asyncrunner.cli import accounts
 
     async with place.view() as folder:
         job = await folder.get(name)
     if as_json:
-        import msgspec
-
         print_json(msgspec.structs.asdict(job) | {"job": msgspec.structs.asdict(job.job)})
     else:
         click.echo(accounts.story(job))

@@ -6,25 +6,22 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 import click
 
 from asyncrunner import BackendHealth, Event, JobRecord, Unavailable
 from asyncrunner.cli.remote import RESTARTING_S, STARTING_S, has_runner
 from asyncrunner.cli.text import coloured, printable, tally
+from asyncrunner.model.job_source import JobSource
 from asyncrunner.model.state import LIVE_STATES, STATES
 from asyncrunner.model.units import format_duration
-
-if TYPE_CHECKING:
-    from asyncrunner.cli.remote import Jobs
 
 FEW = 10  # jobs: so few that each one's every step is of interest
 REFRESH_S = 0.25
 
 
 class Progress:
-    def __init__(self, runner: "Jobs", jobs: Sequence[JobRecord], *, to_stderr: bool) -> None:
+    def __init__(self, runner: JobSource, jobs: Sequence[JobRecord], *, to_stderr: bool) -> None:
         self._runner = runner
         self._stream = sys.stderr if to_stderr else sys.stdout
         self._is_live = self._stream.isatty()

@@ -2,19 +2,21 @@
 
 import os
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from functools import wraps
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import click
 
 import asyncrunner
 from asyncrunner.cli.common import command_line
 from asyncrunner.model.errors import InputError
+from asyncrunner.model.job_source import JobSource
 
 if TYPE_CHECKING:
     from asyncrunner import Client, Runner, StateFolder
 
-    Jobs: TypeAlias = Client | Runner | StateFolder
+    _SOURCES: tuple[type[JobSource], ...] = (Client, Runner, StateFolder)  # for mypy to check that each is one
 
 TOKEN_VARIABLE = "ASYNCRUNNER_TOKEN"
 STARTING_S = 5  # for which a command waits for a sidecar, as after `asyncrunner serve &`
@@ -22,6 +24,8 @@ RESTARTING_S = 120  # for which one that follows jobs does
 
 
 class Place:
+    """Where the user has said that the jobs are."""
+
     def __init__(self, state: str, url: str | None = None, token_file: str | None = None) -> None:
         self.state = state
         self.url = url
@@ -31,7 +35,7 @@ class Place:
         token = read_token(self._token_file) if self.url else None
         return asyncrunner.Client(self.url, self.state, token=token, patience=patience)
 
-    def view(self, patience: float = STARTING_S) -> "Client | StateFolder":
+    def view(self, patience: float = STARTING_S) -> AbstractAsyncContextManager[JobSource]:
         """A state folder can be looked at, and told to cancel and retry, with or without a runner."""
         return self.client(patience) if self.url else asyncrunner.StateFolder(self.state)
 
@@ -58,7 +62,7 @@ def place_options(function: Callable[..., Any]) -> Callable[..., Any]:
     return command
 
 
-async def has_runner(jobs: "Jobs") -> bool:
+async def has_runner(jobs: JobSource) -> bool:
     return not isinstance(jobs, asyncrunner.StateFolder) or await jobs.has_runner()
 
 

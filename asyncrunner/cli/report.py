@@ -2,19 +2,17 @@
 
 import csv
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 import asyncrunner
+from asyncrunner import ToolReport
 from asyncrunner.cli.common import asynchronous, shared_options
 from asyncrunner.cli.remote import Place, place_options
 from asyncrunner.cli.text import plural, print_json, printable, table
 from asyncrunner.model.outcome import CAUSES
 from asyncrunner.model.units import format_size
-
-if TYPE_CHECKING:
-    from asyncrunner import ToolReport
 
 
 @click.command()
@@ -38,7 +36,7 @@ async def report(tool: str | None, as_csv: bool, place: Place, as_json: bool) ->
     return 0
 
 
-def _table(tools: list["ToolReport"]) -> str:
+def _table(tools: list[ToolReport]) -> str:
     titles = (
         "TOOL",
         "JOBS",
@@ -80,7 +78,7 @@ def _hours(amount: float) -> str:
     return f"{amount:,.0f}" if amount >= 100 else f"{amount:.3f}" if amount < 1 else f"{amount:.1f}"
 
 
-def _print_csv(tools: list["ToolReport"]) -> None:
+def _print_csv(tools: list[ToolReport]) -> None:
     fields = [
         field for field in asyncrunner.ToolReport.__struct_fields__ if field not in ("failures", "peaks_at_limit")
     ]

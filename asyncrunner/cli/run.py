@@ -4,12 +4,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from asyncrunner import JobRecord
 from asyncrunner.cli.common import asynchronous, find_config, shared_options
 from asyncrunner.cli.job_options import JobsCommand, hand_over, job_options, jobs_given, say_what_is_skipped
 from asyncrunner.cli.remote import Place
 
 if TYPE_CHECKING:
-    from asyncrunner import JobRecord, Runner
+    from asyncrunner import Runner
 
 
 @click.command(cls=JobsCommand)
@@ -34,7 +35,7 @@ async def run(
 
     jobs, place = jobs_given(files, command, fields), Place(state)
 
-    async def submit(runner: "Runner") -> list["JobRecord"]:
+    async def submit(runner: "Runner") -> list[JobRecord]:
         records = await hand_over(jobs, runner, again)
         say_what_is_skipped(records, place, as_json)
         return records

@@ -1,17 +1,17 @@
 """`asyncrunner submit` and `wait`, for jobs that another process sees through."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from asyncrunner import JobRecord
+from asyncrunner.cli import accounts
 from asyncrunner.cli.common import asynchronous, shared_options
 from asyncrunner.cli.job_options import JobsCommand, hand_over, job_options, jobs_given, say_what_is_skipped
 from asyncrunner.cli.remote import RESTARTING_S, Place, place_options
 from asyncrunner.cli.text import plural, print_json, printable
-
-if TYPE_CHECKING:
-    from asyncrunner import JobRecord
-    from asyncrunner.cli.remote import Jobs
+from asyncrunner.model.job_source import JobSource
+from asyncrunner.model.state import LIVE_STATES
 
 
 @click.command(cls=JobsCommand)
@@ -26,8 +26,6 @@ async def submit(
 
     JOBS_FILE is .jsonl, .yaml, or text with one command a line; the options then fill in what its jobs leave out.
     """
-    from asyncrunner.cli import accounts
-    from asyncrunner.model.state import LIVE_STATES
 
     jobs = jobs_given(files, command, fields)
     async with place.client() as client:
@@ -55,7 +53,7 @@ async def wait(names: tuple[str, ...], tool: str | None, place: Place, as_json: 
     if names and tool is not None:
         raise click.UsageError("give either the jobs' names or --tool")
 
-    async def chosen(jobs: "Jobs") -> list["JobRecord"]:
+    async def chosen(jobs: JobSource) -> list[JobRecord]:
         return [await jobs.get(name) for name in names] or await jobs.jobs(tool=tool)
 
     return await watch(place.view(RESTARTING_S), chosen, place, as_json)

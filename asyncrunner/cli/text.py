@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import click
+import msgspec
 
 # Control characters, those that reverse the text's direction, and bytes that were not UTF-8.
 _ACTIVE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -40,6 +41,4 @@ def table(rows: Sequence[Sequence[str]], indent: str = "") -> str:
 
 
 def print_json(value: Any) -> None:
-    import msgspec
-
     click.echo(json.dumps(msgspec.to_builtins(value)))  # in ASCII, so no character in it is live

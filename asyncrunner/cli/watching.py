@@ -20,13 +20,13 @@ from asyncrunner.cli.progress import Progress
 from asyncrunner.cli.remote import Place
 from asyncrunner.cli.text import plural, print_json, tally
 from asyncrunner.model.handler import DATABASE_VARIABLE
+from asyncrunner.model.job_source import JobSource
 from asyncrunner.model.state import STATES, State
 
 if TYPE_CHECKING:
     from asyncrunner import Runner
-    from asyncrunner.cli.remote import Jobs
 
-J = TypeVar("J", bound="Jobs")
+J = TypeVar("J", bound=JobSource)
 
 
 @asynccontextmanager
@@ -76,7 +76,7 @@ async def watch(
     return BAD_INPUT if broken else 0 if all(job.state == "succeeded" for job in results) else SOME_FAILED
 
 
-async def _final_records(jobs: "Jobs", first: dict[str, JobRecord], states: dict[str, State]) -> list[JobRecord]:
+async def _final_records(jobs: JobSource, first: dict[str, JobRecord], states: dict[str, State]) -> list[JobRecord]:
     is_most = len(first) > LISTED and 50 * len(first) > sum((await jobs.counts()).values())
     found = {job.name: job for job in await jobs.jobs()} if is_most else {}
     for name in first.keys() - found.keys():

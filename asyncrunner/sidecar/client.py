@@ -8,6 +8,7 @@ from urllib.parse import quote
 import msgspec
 
 from asyncrunner.model.errors import InputError, Unavailable, UnknownJob, located, of_one_job
+from asyncrunner.model.job_source import JobSource
 from asyncrunner.model.records import (
     LARGEST_PAGE,
     BackendHealth,
@@ -25,7 +26,7 @@ from asyncrunner.sidecar.connection import ANSWER_S, BROKEN, Connection, Patienc
 from asyncrunner.sidecar.waiting import Waiting
 
 
-class Client:
+class Client(JobSource):
     """Talks to the sidecar at `url`, or else to the one whose socket is in the state folder.
 
     While the sidecar is away, each call keeps trying for `patience` seconds (None: for ever), then raises Unavailable.
@@ -86,7 +87,6 @@ class Client:
     async def jobs(
         self, *, state: State | Iterable[State] | None = None, tool: str | None = None, limit: int | None = None
     ) -> list[JobRecord]:
-        """In the order of their submission."""
         states, cursor = None if state is None else _as_list(state), None
         found: list[JobRecord] = []
         while limit is None or len(found) < limit:
@@ -132,7 +132,7 @@ class Client:
         return await self._connection.call(str, "GET", "/metrics")
 
     async def events(self, after: int = 0) -> AsyncIterator[Event]:
-        """Every event with a higher id, once and in order, however often the sidecar restarts."""
+        """As `Runner.events`, however often the sidecar restarts."""
         connection, patience = self._connection, Patience(self._connection.patience)
         while True:
             trouble: object = "the stream has ended"

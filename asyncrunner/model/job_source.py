@@ -1,0 +1,72 @@
+"""What `Runner`, `Client` and `StateFolder` have in common. The command is written against this."""
+
+from collections.abc import AsyncIterator, Iterable
+from typing import Protocol
+
+from asyncrunner.model.records import BackendHealth, Event, FailureCount, JobPage, JobRecord, Stream, ToolReport
+from asyncrunner.model.state import State
+
+
+class JobSource(Protocol):
+    """Whatever can be asked about jobs, and told to cancel and retry them, inside its `async with` block."""
+
+    async def get(self, name: str) -> JobRecord:
+        """Raises UnknownJob."""
+
+    async def jobs(
+        self, *, state: State | Iterable[State] | None = None, tool: str | None = None, limit: int | None = None
+    ) -> list[JobRecord]:
+        """In the order of their submission."""
+
+    async def page(
+        self,
+        *,
+        state: State | Iterable[State] | None = None,
+        tool: str | None = None,
+        search: str | None = None,
+        cursor: str | None = None,
+        limit: int = 100,
+        oldest_first: bool = False,
+    ) -> JobPage:
+        """The newest first. `search` is any part of a name or tool. New jobs do not shift the later pages."""
+
+    async def counts(self, *, tool: str | None = None) -> dict[State, int]:
+        """Every state is a key."""
+
+    async def report(self, *, tool: str | None = None) -> list[ToolReport]:
+        """One for each tool, the most wasteful first."""
+
+    async def failures(self, *, since: float = 0, step: float = 3600) -> list[FailureCount]:
+        """Failed attempts by cause, in periods of `step` seconds. Periods without any are left out."""
+
+    async def backends(self) -> list[BackendHealth]:
+        """As a runner last found them. One that has had no job shows no problem."""
+
+    async def last_event_id(self) -> int:
+        """Pass it to `events` to hear only of what happens from now on."""
+
+    def events(self, after: int = 0) -> AsyncIterator[Event]:
+        """Every event with a higher id, once and in order, stored ones first. It ends with the `async with` block."""
+
+    def logs(
+        self,
+        name: str,
+        *,
+        stream: Stream = "stderr",
+        attempt: int | None = None,
+        follow: bool = False,
+        raw: bool = False,
+    ) -> AsyncIterator[bytes]:
+        """The output of an attempt, by default the last that ran. Unless `raw`, without the scheduler's noise.
+
+        With `follow` it goes on as the log grows: until that attempt has ended, or else through the job's last.
+        """
+
+    async def cancel(self, names: str | Iterable[str], *, timeout: float = 60) -> list[JobRecord]:
+        """Returns when the jobs are gone, or after `timeout` seconds. The wish is stored and stands either way."""
+
+    async def retry(self, names: str | Iterable[str], **resources: str | int | None) -> list[JobRecord]:
+        """Give paused, failed or cancelled jobs a new attempt, and new budgets. Others are left as they are.
+
+        `cores`, `memory`, `walltime`, `disk` and `gpus` replace the jobs' own.
+        """
