@@ -2,45 +2,46 @@
 
 import shlex
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import click
 
 from asyncrunner import AttemptRecord, Decision, JobRecord
-from asyncrunner.cli.text import coloured, plural, printable, table
-from asyncrunner.model.outcome import IN_WORDS
+from asyncrunner.cli.text import coloured, plural, print_lines, printable, table
+from asyncrunner.model.outcome import IN_WORDS, Cause
+from asyncrunner.model.packed import PackedList
 from asyncrunner.model.resources import KEY_OF, Resources, format_amount, format_resources
 from asyncrunner.model.state import LIVE_STATES
 from asyncrunner.model.units import format_duration, format_size
 
 
 def summary(job: JobRecord) -> dict[str, Any]:
-    cause = next((attempt.cause for attempt in job.attempts[-1:]), None)
     return {
         "name": job.name,
         "tool": job.tool,
         "state": job.state,
         "attempt": len(job.attempts),
-        "cause": cause,
+        "cause": job.attempts[-1].cause if job.attempts else None,
         "reason": job.reason,
     }
 
 
-def listing(jobs: Sequence[JobRecord]) -> str:
-    rows = [[click.style(title, bold=True) for title in ("NAME", "TOOL", "STATE", "ATTEMPTS", "NOTE")]]
-    for job in jobs:
-        note = job.reason or _shortened(_command(job))
-        rows.append(
-            [
-                printable(job.name),
-                printable(job.tool or "-"),
-                coloured(job.state),
-                str(len(job.attempts)),
-                printable(note),
-            ]
-        )
-    return table(rows)
+class Listing:
+    """A table of any number of jobs. Its columns' widths are known only once all have been added."""
+
+    def __init__(self, jobs: Iterable[JobRecord] = ()) -> None:
+        self._rows = PackedList(list[str])
+        self._rows.append([click.style(title, bold=True) for title in ("NAME", "TOOL", "STATE", "ATTEMPTS", "NOTE")])
+        for job in jobs:
+            self.add(job)
+
+    def add(self, job: JobRecord) -> None:
+        name, tool, note = map(printable, (job.name, job.tool or "-", job.reason or _shortened(_command(job))))
+        self._rows.append([name, tool, coloured(job.state), str(len(job.attempts)), note])
+
+    def show(self) -> None:
+        print_lines(table(self._rows))
 
 
 def story(job: JobRecord) -> str:
@@ -51,15 +52,13 @@ def story(job: JobRecord) -> str:
     reason = f": {printable(job.reason)}" if job.reason and job.state != "cancelled" else "."
     parts = [f"{click.style(printable(job.name), bold=True)}{tool} {verb}{coloured(job.state)}{tries}{reason}"]
     parts[0] += f"\n  $ {printable(_command(job))}" if job.job.command else ""
-    for attempt in job.attempts:
-        rows = [[click.style(label, dim=True), printable(text)] for label, text in _details(attempt, job.adopted)]
-        parts.append(f"{click.style(_headline(attempt, job.state), bold=True)}\n{table(rows, indent='  ')}")
+    parts += [_paragraph(_headline(attempt, job.state), attempt, job.adopted) for attempt in job.attempts]
     return "\n\n".join(parts)
 
 
 def _headline(attempt: AttemptRecord, state: str) -> str:
     if attempt.cause:
-        fate = f"{'probably ' if attempt.certainty == 'probable' else ''}{IN_WORDS[attempt.cause]}"
+        fate = f"{'probably ' if attempt.certainty == 'probable' else ''}{_in_words(attempt.cause)}"
     elif attempt.ended_at:
         fate = "succeeded" if attempt.exit_code == 0 else "has ended"
     else:
@@ -69,13 +68,18 @@ def _headline(attempt: AttemptRecord, state: str) -> str:
 
 
 def rehearsal(job: JobRecord) -> str:
-    parts = []
-    for attempt in job.attempts:
-        rows = [[click.style(label, dim=True), printable(text)] for label, text in _details(attempt, False)]
-        fate = IN_WORDS[attempt.cause] if attempt.cause else "succeeded"
-        parts.append(f"{click.style(f'Attempt {attempt.number} {fate}.', bold=True)}\n{table(rows, indent='  ')}")
+    parts = [_paragraph(f"Attempt {each.number} {_in_words(each.cause)}.", each, False) for each in job.attempts]
     reason = f": {printable(job.reason)}" if job.reason else "."
     return "\n\n".join([*parts, f"The job's state would be {coloured(job.state)}{reason}"])
+
+
+def _in_words(cause: Cause | None) -> str:
+    return IN_WORDS.get(cause, f"failed ({cause})") if cause else "succeeded"
+
+
+def _paragraph(headline: str, attempt: AttemptRecord, adopted: bool) -> str:
+    rows = [[click.style(label, dim=True), printable(text)] for label, text in _details(attempt, adopted)]
+    return "\n".join([click.style(printable(headline), bold=True), *table(rows, indent="  ")])
 
 
 def _details(attempt: AttemptRecord, adopted: bool) -> Iterator[tuple[str, str]]:

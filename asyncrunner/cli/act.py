@@ -1,18 +1,37 @@
 """`asyncrunner cancel` and `retry`."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any, TypeVar
 
 import click
 
 from asyncrunner import JobRecord
 from asyncrunner.cli import accounts
 from asyncrunner.cli.common import SOME_FAILED, asynchronous, resource_options, shared_options
-from asyncrunner.cli.remote import Place, has_runner, place_options
-from asyncrunner.cli.text import plural, print_json, printable
-from asyncrunner.model.job_source import JobSource
+from asyncrunner.cli.remote import Place, each_job, has_runner, place_options
+from asyncrunner.cli.text import plural, print_json, print_lines, printable
 from asyncrunner.model.outcome import CAUSES
+from asyncrunner.model.packed import PackedList
 from asyncrunner.model.state import State
+
+T = TypeVar("T")
+
+AT_ONCE = 10_000  # jobs in one request
+CONFIRMING_S = 60  # for which `cancel` waits for the scheduler
+AFTER_SILENCE_S = 2  # the same, once it has waited in vain
+
+
+class _Answer:
+    """What one request has done to its jobs."""
+
+    def __init__(self, jobs: list[JobRecord], affected: set[str]) -> None:
+        self.affected = sum(job.name in affected for job in jobs)
+        self.summaries, self.unchanged = PackedList(dict[str, Any]), PackedList(str)
+        for job in jobs:
+            self.summaries.append(accounts.summary(job))
+            if job.name not in affected:
+                adopted = ", and adopted" if job.adopted else ""
+                self.unchanged.append(printable(f"{job.name} is unchanged: {job.state}{adopted}."))
 
 
 def _selection(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -29,13 +48,20 @@ async def cancel(names: tuple[str, ...], tool: str | None, everything: bool, pla
     """Cancel jobs, and wait until they are gone. No rule reruns them."""
     unfinished: tuple[State, ...] = ("waiting", "queued", "running", "paused")
     _check_selection(names, tool, everything)
+    answers: list[_Answer] = []
+    left = 0
     async with place.view() as folder:
-        jobs = await folder.cancel(names or [job.name for job in await folder.jobs(state=unfinished, tool=tool)])
-    left = [job for job in jobs if job.state in unfinished]
-    _report(jobs, [job for job in jobs if job.state == "cancelled"], "Cancelled", as_json)
+        # The newest first, or the slots that come free would go to jobs that are about to be cancelled.
+        found = (job.name async for job in each_job(folder, oldest_first=False, state=unfinished, tool=tool))
+        async for some in _in_requests(names[::-1], found):
+            timeout = AFTER_SILENCE_S if left else CONFIRMING_S
+            jobs = await folder.cancel(some[::-1], timeout=timeout)
+            left += sum(job.state in unfinished for job in jobs)
+            answers.insert(0, _Answer(jobs, {job.name for job in jobs if job.state == "cancelled"}))
+    _report(answers, "Cancelled", as_json)
     if left:
         click.echo(
-            f"The scheduler has not confirmed the end of {plural(len(left), 'job')} yet. The request is stored, "
+            f"The scheduler has not confirmed the end of {plural(left, 'job')} yet. The request is stored, "
             "and any runner on this state carries it on; so does repeating this line.",
             err=True,
         )
@@ -69,14 +95,14 @@ async def retry(
         return has_cause and (not exit_code or any(set(attempt.exit_codes) & set(exit_code) for attempt in last))
 
     _check_selection(names, tool, everything or bool(cause or exit_code), "--tool, --cause, --exit-code")
+    answers = []
     async with place.view() as folder:
-        chosen = await _named(folder, names) or [
-            *filter(is_meant, await folder.jobs(state=("paused", "failed"), tool=tool))
-        ]
-        stopped = {job.name for job in chosen if job.state in ("paused", "failed", "cancelled") and not job.adopted}
-        jobs = await folder.retry([job.name for job in chosen], **resources)
-        _report(jobs, [job for job in jobs if job.name in stopped], "Retrying", as_json)
-        if stopped and not await has_runner(folder):
+        found = (job async for job in each_job(folder, state=("paused", "failed"), tool=tool) if is_meant(job))
+        async for some in _in_requests([await folder.get(name) for name in names], found):
+            stopped = {job.name for job in some if job.state in ("paused", "failed", "cancelled") and not job.adopted}
+            answers.append(_Answer(await folder.retry([job.name for job in some], **resources), stopped))
+        _report(answers, "Retrying", as_json)
+        if any(answer.affected for answer in answers) and not await has_runner(folder):
             click.echo("No runner is alive. To start them, repeat the `run` or `serve` line.", err=as_json)
     return 0
 
@@ -86,17 +112,23 @@ def _check_selection(names: tuple[str, ...], tool: str | None, everything: bool,
         raise click.UsageError(f"give either the jobs' names, or {filters} or --all")
 
 
-async def _named(folder: JobSource, names: tuple[str, ...]) -> list[JobRecord]:
-    return [await folder.get(name) for name in names]
-
-
-def _report(jobs: list[JobRecord], affected: list[JobRecord], verb: str, as_json: bool) -> None:
-
-    if as_json:
-        print_json({"jobs": [accounts.summary(job) for job in jobs]})
+async def _in_requests(named: Sequence[T], found: AsyncIterator[T]) -> AsyncIterator[Sequence[T]]:
+    """The jobs that are named, or else those that are found. With none, there is still a request to be checked."""
+    if named:
+        yield named
         return
-    click.echo(f"{verb} {plural(len(affected), 'job')}.")
-    names = {job.name for job in affected}
-    for job in jobs:
-        if job.name not in names:
-            click.echo(f"{printable(job.name)} is unchanged: {job.state}{', and adopted' if job.adopted else ''}.")
+    some: list[T] = []
+    async for job in found:
+        if len(some) == AT_ONCE:
+            yield some
+            some = []
+        some.append(job)
+    yield some
+
+
+def _report(answers: list[_Answer], verb: str, as_json: bool) -> None:
+    if as_json:
+        print_json({"jobs": (summary for answer in answers for summary in answer.summaries)})
+    else:
+        click.echo(f"{verb} {plural(sum(answer.affected for answer in answers), 'job')}.")
+        print_lines(line for answer in answers for line in answer.unchanged)

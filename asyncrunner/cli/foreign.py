@@ -85,5 +85,6 @@ def _show(jobs: list[JobRecord]) -> None:
         click.echo("\n\n".join(map(accounts.story, jobs)))
         return
     if others := [job for job in jobs if job.state != "succeeded"]:
-        click.echo(f"{accounts.listing(others)}\n")
+        accounts.Listing(others).show()
+        click.echo()
     click.echo(f"{plural(len(jobs), 'job')}: {tally(Counter(job.state for job in jobs))}. Give one's id for more.")

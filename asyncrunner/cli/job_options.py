@@ -2,20 +2,16 @@
 
 import os
 import re
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import click
 
-import asyncrunner
 from asyncrunner import Job, JobRecord
 from asyncrunner.cli.common import LISTED, PATH, resource_options
 from asyncrunner.cli.remote import Place
 from asyncrunner.cli.text import plural, printable
-from asyncrunner.model.state import LIVE_STATES
-
-if TYPE_CHECKING:
-    from asyncrunner import Client, Runner
+from asyncrunner.model.state import LIVE_STATES, State
 
 
 class JobsCommand(click.Command):
@@ -48,11 +44,8 @@ def job_options(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-async def hand_over(jobs: Job | list[Job], to: "Runner | Client", again: bool) -> list[JobRecord]:
-    return await to.submit_many(jobs, again=again) if isinstance(jobs, list) else [await to.submit(jobs, again=again)]
-
-
-def jobs_given(files: tuple[str, ...], command: list[str], fields: dict[str, Any]) -> Job | list[Job]:
+def command_given(files: tuple[str, ...], command: list[str], fields: dict[str, Any]) -> Job | None:
+    """None for a jobs file, whose defaults are then in `fields`."""
     if len(files) + bool(command) != 1:
         example = f"asyncrunner {click.get_current_context().info_name} -- echo hello"
         raise click.UsageError(f"give one jobs file, or a command after `--`, as in: {example}")
@@ -62,21 +55,25 @@ def jobs_given(files: tuple[str, ...], command: list[str], fields: dict[str, Any
     fields["env"] = dict(setting.split("=", 1) for setting in fields["env"])
     if command:
         is_shell_line = len(command) == 1 and re.search(r"[\s;|&<>$]", command[0]) and not os.path.isfile(command[0])
-        return asyncrunner.Job(command=command[0] if is_shell_line else command, **fields)
+        return Job(command=command[0] if is_shell_line else command, **fields)
     if fields["name"]:
         raise click.UsageError("--name is for one command; name the jobs of a file in the file")
-    return asyncrunner.load_jobs(files[0], **fields)
+    return None
 
 
-def say_what_is_skipped(jobs: list[JobRecord], place: Place, to_stderr: bool) -> None:
+def states_of(jobs: Iterable[JobRecord]) -> dict[str, State]:
+    return {job.name: job.state for job in jobs}
 
-    if skipped := list({job.name: job for job in jobs if job.state not in LIVE_STATES}.values()):
-        names = ", ".join(f"{printable(job.name)} ({job.state})" for job in skipped[:LISTED])
+
+def say_what_is_skipped(states: dict[str, State], place: Place, to_stderr: bool) -> None:
+    skipped = [name for name, state in states.items() if state not in LIVE_STATES]
+    if skipped:
+        names = ", ".join(printable(f"{name} ({states[name]})") for name in skipped[:LISTED])
         more = f" and {len(skipped) - LISTED:,} more" if len(skipped) > LISTED else ""
         click.echo(
             f"Skipped {plural(len(skipped), 'job')} as finished: {names}{more}. To rerun, add --again.", err=to_stderr
         )
-        if len({job.state == "succeeded" for job in skipped}) == 2:
+        if len({states[name] == "succeeded" for name in skipped}) == 2:
             click.echo(
                 f"For the failed ones alone: {place.command_line('retry', '--all')}, then this line.", err=to_stderr
             )

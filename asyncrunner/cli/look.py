@@ -8,11 +8,13 @@ import msgspec
 
 from asyncrunner.cli import accounts
 from asyncrunner.cli.common import asynchronous, shared_options
-from asyncrunner.cli.remote import Place, has_runner, place_options
+from asyncrunner.cli.remote import Place, each_job, has_runner, place_options
 from asyncrunner.cli.text import plural, print_json, printable, tally
-from asyncrunner.model.state import LIVE_STATES, STATES
+from asyncrunner.model.packed import PackedList
+from asyncrunner.model.state import LIVE_STATES, STATES, State
 
 LISTED = 50
+_MOST_PRESSING: tuple[State, ...] = ("paused", "failed", "running", "queued", "waiting", "cancelled", "succeeded")
 
 
 def _states(_context: click.Context, _option: click.Parameter, typed: str) -> list[str]:
@@ -36,25 +38,29 @@ def _states(_context: click.Context, _option: click.Parameter, typed: str) -> li
 async def status(tool: str | None, only: Any, everything: bool, place: Place, as_json: bool) -> int:
     """Count and list the jobs, whether or not a runner is alive."""
 
+    summaries, listing, listed = PackedList(dict[str, Any]), accounts.Listing(), 0
     async with place.view() as folder:
-        counts, backends, is_watched = (
-            await folder.counts(tool=tool),
-            await folder.backends(),
-            await has_runner(folder),
-        )
+        counts, backends = await folder.counts(tool=tool), await folder.backends()
+        is_watched = await has_runner(folder)
         if everything or as_json or sum(counts.values()) <= LISTED:
-            jobs = await folder.jobs(state=only or None, tool=tool)
+            async for job in each_job(folder, state=only or None, tool=tool):
+                listed += 1
+                if as_json:
+                    summaries.append(accounts.summary(job))
+                else:
+                    listing.add(job)
         else:
-            jobs = []
-            for each in only or ("paused", "failed", "running", "queued", "waiting", "cancelled", "succeeded"):
-                jobs += await folder.jobs(state=each, tool=tool, limit=LISTED - len(jobs))
+            for each in only or dict.fromkeys([*_MOST_PRESSING, *counts]):
+                for job in await folder.jobs(state=each, tool=tool, limit=LISTED - listed):
+                    listed += 1
+                    listing.add(job)
     if as_json:
-        summaries = [accounts.summary(job) for job in jobs]
-        print_json({"counts": counts, "jobs": summaries, "backends": backends, "has_runner": is_watched})
+        print_json({"counts": counts, "jobs": iter(summaries), "backends": backends, "has_runner": is_watched})
         return 0
-    if jobs:
-        click.echo(accounts.listing(jobs))
-    if unlisted := sum(counts[each] for each in set(only or counts)) - len(jobs):
+    if listed:
+        listing.show()
+    unlisted = sum(counts[each] for each in set(only or counts)) - listed
+    if unlisted > 0:
         click.echo(f"... and {unlisted:,} more; --all lists them")
     click.echo(f"\n{plural(sum(counts.values()), 'job')}: {tally(counts) or 'none'}.")
     if any(counts[each] for each in LIVE_STATES):

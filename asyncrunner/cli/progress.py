@@ -4,16 +4,16 @@ import asyncio
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import click
 
-from asyncrunner import BackendHealth, Event, JobRecord, Unavailable
-from asyncrunner.cli.remote import RESTARTING_S, STARTING_S, has_runner
+from asyncrunner import BackendHealth, Event, Unavailable, UnknownJob
+from asyncrunner.cli.remote import RESTARTING_S, STARTING_S, each_job, has_runner
 from asyncrunner.cli.text import coloured, printable, tally
 from asyncrunner.model.job_source import JobSource
-from asyncrunner.model.state import LIVE_STATES, STATES
+from asyncrunner.model.state import LIVE_STATES, STATES, State
 from asyncrunner.model.units import format_duration
 
 FEW = 10  # jobs: so few that each one's every step is of interest
@@ -21,12 +21,16 @@ REFRESH_S = 0.25
 
 
 class Progress:
-    def __init__(self, runner: JobSource, jobs: Sequence[JobRecord], *, to_stderr: bool) -> None:
+    """Keeps the `states` of some jobs up to date from the events, and shows them."""
+
+    def __init__(self, runner: JobSource, states: dict[str, State], *, to_stderr: bool) -> None:
         self._runner = runner
         self._stream = sys.stderr if to_stderr else sys.stdout
         self._is_live = self._stream.isatty()
-        self.states = {job.name: job.state for job in jobs}
-        self._counts = Counter(self.states.values())
+        self.states = states
+        self._counts = Counter(dict.fromkeys(STATES, 0))
+        self._counts.update(states.values())
+        self._going_on: str | None = None  # a job that was last seen to need no broken backend
         self._began = time.monotonic()
         self._give_up_at = self._began + STARTING_S  # unless there is a runner by then
 
@@ -82,8 +86,19 @@ class Progress:
         broken = {health.name: health for health in await self._runner.backends() if health.needs_repair}
         if not broken:
             return []
-        needed = {job.backend for job in await self._runner.jobs(state=LIVE_STATES) if job.name in self.states}
-        return [health for name, health in broken.items() if name in needed] if needed <= broken.keys() else []
+        if self._going_on:  # which spares looking for another among a million
+            with suppress(UnknownJob):
+                job = await self._runner.get(self._going_on)
+                if job.state in LIVE_STATES and job.backend not in broken:
+                    return []
+        needed = set()
+        async for job in each_job(self._runner, state=LIVE_STATES):
+            if job.name in self.states:
+                if job.backend not in broken:
+                    self._going_on = job.name
+                    return []
+                needed.add(job.backend)
+        return [health for name, health in broken.items() if name in needed]
 
     def _print(self, line: str) -> None:
         if self._is_live:
@@ -112,8 +127,7 @@ class Progress:
         total = len(self.states)
         done = 24 * (total - self._unfinished) // total
         bar = click.style("#" * done, fg="green") + click.style("-" * (24 - done), dim=True)
-        counts = tally({state: self._counts[state] for state in STATES})
-        lines = [f"[{bar}] {counts}  {format_duration(round(time.monotonic() - self._began))}"]
+        lines = [f"[{bar}] {tally(self._counts)}  {format_duration(round(time.monotonic() - self._began))}"]
         if self._unfinished <= FEW:
             for name in [name for name, state in self.states.items() if state in LIVE_STATES]:
                 job = await self._runner.get(name)

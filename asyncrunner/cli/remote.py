@@ -1,7 +1,7 @@
 """Finding whom to ask: the sidecar at --url, or what there is in the state folder."""
 
 import os
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
 from functools import wraps
 from typing import TYPE_CHECKING, Any
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import asyncrunner
+from asyncrunner import JobRecord
 from asyncrunner.cli.common import command_line
 from asyncrunner.model.errors import InputError
 from asyncrunner.model.job_source import JobSource
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 TOKEN_VARIABLE = "ASYNCRUNNER_TOKEN"
 STARTING_S = 5  # for which a command waits for a sidecar, as after `asyncrunner serve &`
 RESTARTING_S = 120  # for which one that follows jobs does
+PAGE = 500  # jobs, whose commands may be long
 
 
 class Place:
@@ -64,6 +66,18 @@ def place_options(function: Callable[..., Any]) -> Callable[..., Any]:
 
 async def has_runner(jobs: JobSource) -> bool:
     return not isinstance(jobs, asyncrunner.StateFolder) or await jobs.has_runner()
+
+
+async def each_job(jobs: JobSource, oldest_first: bool = True, **filters: Any) -> AsyncIterator[JobRecord]:
+    """A page at a time, since there may be a million."""
+    cursor = None
+    while True:
+        page = await jobs.page(cursor=cursor, limit=PAGE, oldest_first=oldest_first, **filters)
+        for job in page.jobs:
+            yield job
+        cursor = page.next
+        if cursor is None:
+            return
 
 
 def read_token(file: str | None) -> str | None:

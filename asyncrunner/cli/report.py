@@ -71,7 +71,7 @@ def _table(tools: list[ToolReport]) -> str:
         for each in tools
         if each.peaks_at_limit
     ]
-    return "\n".join([table(rows), *([""] if notes else []), *notes])
+    return "\n".join([*table(rows), *([""] if notes else []), *notes])
 
 
 def _hours(amount: float) -> str:

@@ -4,9 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from asyncrunner import JobRecord
 from asyncrunner.cli.common import asynchronous, find_config, shared_options
-from asyncrunner.cli.job_options import JobsCommand, hand_over, job_options, jobs_given, say_what_is_skipped
+from asyncrunner.cli.job_options import JobsCommand, command_given, job_options, say_what_is_skipped, states_of
 from asyncrunner.cli.remote import Place
 
 if TYPE_CHECKING:
@@ -31,13 +30,16 @@ async def run(
     JOBS_FILE is .jsonl, .yaml, or text with one command a line; the options then fill in what its jobs leave out.
     Ctrl-C leaves the jobs running, and the same line resumes.
     """
-    from asyncrunner.cli.watching import being_the_runner, watch
+    from asyncrunner.cli.watching import Chosen, being_the_runner, watch
 
-    jobs, place = jobs_given(files, command, fields), Place(state)
+    job, place = command_given(files, command, fields), Place(state)
 
-    async def submit(runner: "Runner") -> list[JobRecord]:
-        records = await hand_over(jobs, runner, again)
-        say_what_is_skipped(records, place, as_json)
-        return records
+    async def submit(runner: "Runner") -> Chosen:
+        if job:
+            states = states_of([await runner.submit(job, again=again)])
+        else:
+            states = await runner.submit_file(files[0], again=again, **fields)
+        say_what_is_skipped(states, place, as_json)
+        return states
 
     return await watch(being_the_runner(find_config(config), state, as_json), submit, place, as_json, again)

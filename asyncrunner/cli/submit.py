@@ -4,11 +4,11 @@ from typing import Any
 
 import click
 
-from asyncrunner import JobRecord
+import asyncrunner
 from asyncrunner.cli import accounts
 from asyncrunner.cli.common import asynchronous, shared_options
-from asyncrunner.cli.job_options import JobsCommand, hand_over, job_options, jobs_given, say_what_is_skipped
-from asyncrunner.cli.remote import RESTARTING_S, Place, place_options
+from asyncrunner.cli.job_options import JobsCommand, command_given, job_options, say_what_is_skipped, states_of
+from asyncrunner.cli.remote import PAGE, RESTARTING_S, Place, each_job, place_options
 from asyncrunner.cli.text import plural, print_json, printable
 from asyncrunner.model.job_source import JobSource
 from asyncrunner.model.state import LIVE_STATES
@@ -27,10 +27,13 @@ async def submit(
     JOBS_FILE is .jsonl, .yaml, or text with one command a line; the options then fill in what its jobs leave out.
     """
 
-    jobs = jobs_given(files, command, fields)
+    job = command_given(files, command, fields)
     async with place.client() as client:
-        records = await hand_over(jobs, client, again)
-    say_what_is_skipped(records, place, as_json)
+        if job:
+            records = [await client.submit(job, again=again)]
+        else:
+            records = await client.submit_many(asyncrunner.load_jobs(files[0], **fields), again=again)
+    say_what_is_skipped(states_of(records), place, as_json)
     if as_json:
         print_json({"jobs": [accounts.summary(job) for job in records]})
     elif len(names := list({job.name: None for job in records if job.state in LIVE_STATES})) == 1:
@@ -48,12 +51,14 @@ async def submit(
 @asynchronous
 async def wait(names: tuple[str, ...], tool: str | None, place: Place, as_json: bool) -> int:
     """Wait until jobs have ended or paused. Without names, that is all that there are now."""
-    from asyncrunner.cli.watching import watch
+    from asyncrunner.cli.watching import Chosen, watch
 
     if names and tool is not None:
         raise click.UsageError("give either the jobs' names or --tool")
 
-    async def chosen(jobs: JobSource) -> list[JobRecord]:
-        return [await jobs.get(name) for name in names] or await jobs.jobs(tool=tool)
+    async def chosen(jobs: JobSource) -> Chosen:
+        if names or sum((await jobs.counts(tool=tool)).values()) <= PAGE:
+            return [await jobs.get(name) for name in names] or await jobs.jobs(tool=tool)
+        return {job.name: job.state async for job in each_job(jobs, tool=tool)}
 
     return await watch(place.view(RESTARTING_S), chosen, place, as_json)

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import click
@@ -19,7 +20,7 @@ def printable(text: str, keep: str = "") -> str:
 
 
 def coloured(state: str) -> str:
-    return click.style(state, fg=_COLOURS.get(state))
+    return click.style(printable(state), fg=_COLOURS.get(state))
 
 
 def plural(count: int, noun: str) -> str:
@@ -30,15 +31,39 @@ def tally(counts: Mapping[Any, int]) -> str:
     return ", ".join(f"{count:,} {coloured(state)}" for state, count in counts.items() if count)
 
 
-def table(rows: Sequence[Sequence[str]], indent: str = "") -> str:
-    """Nothing is cut: a name must be fit to copy."""
-    lengths = [[len(click.unstyle(cell)) for cell in row] for row in rows]
-    widths = [min(max(column), _WIDEST_COLUMN) for column in zip(*lengths, strict=True)]
-    return "\n".join(
-        indent + "  ".join(cell + " " * (width - n) for cell, n, width in zip(row, ns, widths, strict=True)).rstrip()
-        for row, ns in zip(rows, lengths, strict=True)
-    )
+def table(rows: Iterable[Sequence[str]], indent: str = "") -> Iterator[str]:
+    """Its lines. The rows are gone through twice. Nothing is cut: a name must be fit to copy."""
+    widths: list[int] = []
+    for row in rows:
+        lengths = [min(_length(cell), _WIDEST_COLUMN) for cell in row]
+        widths = list(map(max, widths or lengths, lengths))
+    for row in rows:
+        cells = (cell + " " * (width - _length(cell)) for cell, width in zip(row, widths, strict=True))
+        yield indent + "  ".join(cells).rstrip()
 
 
-def print_json(value: Any) -> None:
-    click.echo(json.dumps(msgspec.to_builtins(value)))  # in ASCII, so no character in it is live
+def _length(cell: str) -> int:
+    return len(click.unstyle(cell) if "\x1b" in cell else cell)
+
+
+def print_lines(lines: Iterator[str]) -> None:
+    for some in _slices(lines):
+        click.echo("\n".join(some))
+
+
+def print_json(document: Mapping[str, Any]) -> None:
+    """In ASCII, so no character in it is live. An iterator among its values is printed as a list, bit by bit."""
+    for position, (key, value) in enumerate(document.items()):
+        click.echo(f"{', ' if position else '{'}{json.dumps(key)}: ", nl=False)
+        if isinstance(value, Iterator):
+            click.echo("[", nl=False)
+            for number, some in enumerate(_slices(value)):
+                click.echo(f"{', ' if number else ''}{json.dumps(some)[1:-1]}", nl=False)
+            click.echo("]", nl=False)
+        else:
+            click.echo(json.dumps(msgspec.to_builtins(value)), nl=False)
+    click.echo("}")
+
+
+def _slices(items: Iterator[Any]) -> Iterator[list[Any]]:
+    return iter(lambda: list(islice(items, 1000)), [])
