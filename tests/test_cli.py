@@ -9,7 +9,7 @@ from collections import Counter
 
 import pytest
 
-from tests.support.helpers import background, cli, cli_json, lines_of, on_a_terminal, wait_for, write
+from tests.support.helpers import background, cli, cli_json, lines_of, on_a_terminal, sidecar, wait_for, write
 
 WAIT_FOR_GO = "echo ran >> log; until [ -e go ]; do sleep 0.05; done"
 NEEDS_300M = '[ "$ASYNCRUNNER_MEMORY_MB" -ge 300 ] || { echo MemoryError >&2; exit 1; }; echo fine'
@@ -199,3 +199,14 @@ def test_a_scheduler_that_does_not_answer_is_no_failed_job():
         os.symlink("squeue", f"bin/{name}")
     write("asyncrunner.yaml", f"backends: {{hpc: {{type: slurm, setup: 'PATH={os.getcwd()}/bin:$PATH'}}}}")
     assert "Unable to contact" in cli("diagnose", "hpc", "1", status=2).stderr
+
+
+def test_verbose_shows_the_debug_log_on_stderr_and_as_text():
+    write("route.py", "import logging\nlogging.getLogger('asyncrunner').debug('sent \\x1b[2J')\nroute = lambda: 'd'")
+    write("asyncrunner.yaml", "{destinations: {r: {resolver: 'route.py:route'}, d: {}}, default: r}")
+    assert "sent" not in cli("check").stderr
+    result = cli("run", "-v", "--json", "--", "true")
+    assert "asyncrunner: sent \\x1b[2J\n" in result.stderr
+    assert json.loads(result.stdout)["counts"]["succeeded"] == 1
+    with sidecar("--verbose"):
+        assert any(line.endswith(" debug sent \\x1b[2J") for line in lines_of("serve.log"))

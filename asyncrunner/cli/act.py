@@ -7,7 +7,7 @@ import click
 
 from asyncrunner import JobRecord
 from asyncrunner.cli import accounts
-from asyncrunner.cli.common import SOME_FAILED, asynchronous, resource_options, shared_options
+from asyncrunner.cli.common import SOME_FAILED, asynchronous, resource_options, shared_options, verbose_option
 from asyncrunner.cli.remote import Place, each_job, has_runner, place_options
 from asyncrunner.cli.text import plural, print_json, print_lines, printable
 from asyncrunner.model.outcome import CAUSES
@@ -43,6 +43,7 @@ def _selection(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @click.command()
 @_selection
+@verbose_option
 @asynchronous
 async def cancel(names: tuple[str, ...], tool: str | None, everything: bool, place: Place, as_json: bool) -> int:
     """Cancel jobs, and wait until they are gone. No rule reruns them."""
@@ -73,6 +74,7 @@ async def cancel(names: tuple[str, ...], tool: str | None, everything: bool, pla
 @click.option("--cause", type=click.Choice(CAUSES), multiple=True, help="Every such job whose last attempt failed so.")
 @click.option("--exit-code", type=int, multiple=True, metavar="N", help="Likewise, with this among its codes.")
 @resource_options
+@verbose_option
 @asynchronous
 async def retry(
     names: tuple[str, ...],

@@ -15,6 +15,7 @@ from asyncrunner.cli.common import (
     find_config,
     resource_options,
     shared_options,
+    verbose_option,
 )
 from asyncrunner.cli.text import plural, print_json, printable
 
@@ -27,6 +28,7 @@ from asyncrunner.cli.text import plural, print_json, printable
 @click.option("--destination", metavar="NAME", help="That job's.")
 @resource_options
 @shared_options(uses=("config", "as_json"))
+@verbose_option
 @asynchronous
 async def check(
     file: str | None, connect: bool, failures: str | None, config: str | None, as_json: bool, **fields: Any

@@ -21,7 +21,9 @@ PATH = click.Path(readable=False)  # for the shell to complete. Whoever opens it
 SOME_FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 
-class _Warnings(logging.Handler):
+class _ToStderr(logging.Handler):
+    """Shows the library's warnings, and with --verbose all that it logs."""
+
     def emit(self, record: logging.LogRecord) -> None:
         # Looked up each time, because the live display takes the stream over.
         print(*map(printable, f"asyncrunner: {self.format(record)}".split("\n")), sep="\n", file=sys.stderr)
@@ -54,6 +56,16 @@ def shared_options(
     return decorate
 
 
+def _log_commands(_context: click.Context, _option: click.Parameter, is_asked: bool) -> None:
+    if is_asked:
+        logging.getLogger("asyncrunner").setLevel(logging.DEBUG)
+
+
+verbose_option = click.option(
+    "--verbose", "-v", is_flag=True, expose_value=False, callback=_log_commands, help="Log the scheduler's commands."
+)
+
+
 def resource_options(function: Callable[..., Any]) -> Callable[..., Any]:
     helps = {"memory": "As in 500M or 4G.", "walltime": "As in 90m or 2:00:00."}
     for name, metavar in reversed(
@@ -83,7 +95,7 @@ def asynchronous(function: Callable[..., Coroutine[Any, Any, int]]) -> Callable[
     def command(**arguments: Any) -> None:
         import uvloop
 
-        logging.getLogger("asyncrunner").addHandler(_Warnings())
+        logging.getLogger("asyncrunner").addHandler(_ToStderr())
         try:
             sys.exit(uvloop.run(until_terminated(**arguments)))
         except AsyncrunnerError as error:

@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 import asyncrunner
 from asyncrunner import JobRecord
 from asyncrunner.cli import accounts
-from asyncrunner.cli.common import BAD_INPUT, asynchronous, complain, find_config, shared_options
+from asyncrunner.cli.common import BAD_INPUT, asynchronous, complain, find_config, shared_options, verbose_option
 from asyncrunner.cli.remote import RESTARTING_S, Place, place_options
 from asyncrunner.cli.text import plural, print_json, tally
 
@@ -21,6 +21,7 @@ IN_FULL = 5  # jobs; more are listed
 @click.argument("backend")
 @click.argument("ids", metavar="ID...", nargs=-1, required=True)
 @shared_options(uses=("config", "as_json"))
+@verbose_option
 @asynchronous
 async def diagnose(backend: str, ids: tuple[str, ...], config: str | None, as_json: bool) -> int:
     """Say why a scheduler's jobs failed. It changes nothing.
@@ -48,6 +49,7 @@ async def diagnose(backend: str, ids: tuple[str, ...], config: str | None, as_js
 @click.argument("ids", metavar="ID...", nargs=-1, required=True)
 @shared_options(uses=("config", "state", "as_json"))
 @place_options
+@verbose_option
 @asynchronous
 async def adopt(backend: str, ids: tuple[str, ...], config: str | None, place: Place, as_json: bool) -> int:
     """Watch a scheduler's jobs until they end, and diagnose them. None is resubmitted.

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from asyncrunner.cli.common import asynchronous, shared_options
+from asyncrunner.cli.common import asynchronous, shared_options, verbose_option
 from asyncrunner.cli.remote import Place, has_runner, place_options
 from asyncrunner.cli.text import print_json, printable
 from asyncrunner.model.job_source import JobSource
@@ -22,6 +22,7 @@ from asyncrunner.model.state import LIVE_STATES
 @click.option("--raw", is_flag=True, help="Keep the scheduler's noise.")
 @shared_options(uses=("state", "as_json"))
 @place_options
+@verbose_option
 @asynchronous
 async def logs(name: str, stdout: bool, stderr: bool, place: Place, as_json: bool, **how: Any) -> int:
     """Show an attempt's standard output, then its standard error."""

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from asyncrunner.cli.common import asynchronous, find_config, shared_options
+from asyncrunner.cli.common import asynchronous, find_config, shared_options, verbose_option
 from asyncrunner.cli.job_options import JobsCommand, command_given, job_options, say_what_is_skipped, states_of
 from asyncrunner.cli.remote import Place
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 @click.command(cls=JobsCommand)
 @job_options
 @shared_options(uses=("config", "state", "as_json"))
+@verbose_option
 @asynchronous
 async def run(
     files: tuple[str, ...],

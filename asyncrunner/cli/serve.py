@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from asyncrunner.cli.common import asynchronous, find_config, shared_options
+from asyncrunner.cli.common import asynchronous, find_config, shared_options, verbose_option
 from asyncrunner.cli.remote import TOKEN_VARIABLE, read_token
 
 
@@ -17,6 +17,7 @@ from asyncrunner.cli.remote import TOKEN_VARIABLE, read_token
 @click.option("--tls-key", metavar="FILE", help="Its key, unless that is in the same file.")
 @click.option("--allow-plain-http", is_flag=True, help="Listen off loopback without TLS.")
 @shared_options(uses=("config", "state", "as_json"), json_help="Log a JSON object a line.")
+@verbose_option
 @asynchronous
 async def serve(
     handler: str | None, listen: str | None, config: str | None, state: str, as_json: bool, **access: Any

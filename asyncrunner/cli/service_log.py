@@ -31,7 +31,7 @@ def logging_to_stderr(as_json: bool) -> Iterator[None]:
     ours, handler = logging.getLogger("asyncrunner"), logging.StreamHandler()
     handler.setFormatter(_Lines(as_json))
     usual, ours.handlers = ours.handlers, []
-    ours.setLevel(logging.INFO)
+    ours.setLevel(ours.level or logging.INFO)  # unless --verbose has set it
     logging.root.addHandler(handler)
     try:
         yield
