@@ -13,12 +13,12 @@ import aiohttp
 import pytest
 
 from asyncrunner import Client, Config, InputError, Runner, StateError, Unavailable
-from asyncrunner.sidecar import protocol
+from asyncrunner.sidecar import protocol, streams
 from asyncrunner.sidecar.access import open_port
 from asyncrunner.sidecar.app import ENDPOINTS, make_app
 from asyncrunner.store.database import Database
 from tests.support.doors import over_http, served
-from tests.support.helpers import job, sidecar, until, write
+from tests.support.helpers import job, sidecar, until, until_state, write
 from tests.support.simulated_slurm import FOREVER
 
 TOKEN = "a-token-that-is-long-enough"
@@ -171,14 +171,27 @@ async def test_a_reader_that_takes_nothing_holds_up_nobody_and_misses_nothing(sl
         assert [(await next_event(slow))["id"] for _ in jobs] == list(range(1, 1501))
 
 
+def streaming():
+    """The tasks that are somewhere in the code that streams answers."""
+
+    def is_there(waiting):
+        code = getattr(waiting, "cr_code", None)
+        return code is not None and (code.co_filename == streams.__file__ or is_there(waiting.cr_await))
+
+    return [task for task in asyncio.all_tasks() if is_there(task.get_coro())]
+
+
 async def test_a_reader_that_has_left_leaves_nothing_behind(slurm):
     slurm.fate = lambda task: FOREVER
     async with over_http(slurm.config()) as (runner, http):
         await runner.submit(job())
-        before = len(asyncio.all_tasks())
+        await until_state(runner, "j", "running")  # so that no write finds out that the reader has gone
         for path in ("/v1/events", "/v1/jobs/j/logs?follow=true"):
-            (await http.get(path)).close()
-        await until(lambda: len(asyncio.all_tasks()) <= before + 4)  # the backend's workers
+            response = await http.get(path)
+            await asyncio.sleep(1)
+            assert len(streaming()) == 2  # the request's task, and the one that copies
+            response.close()
+            await until(lambda: not streaming(), patience=protocol.HEARTBEAT_S / 2)
 
 
 async def test_while_the_state_cannot_be_written_it_is_not_ready_and_says_so(slurm, monkeypatch):
