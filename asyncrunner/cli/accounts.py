@@ -129,10 +129,12 @@ def _decision(decision: Decision) -> Iterator[tuple[str, str]]:
             changes.append(f"after {format_duration(change)}")
         elif key in KEY_OF:
             changes.append(f"{KEY_OF[key]} {format_amount(key, change['from'])} -> {format_amount(key, change['to'])}")
-        else:
+        elif isinstance(change, dict) and change.keys() >= {"from", "to"}:
             changes.append(f"{key} {change['from']} -> {change['to']}")
+        else:  # from a later sidecar
+            changes.append(f"{key} {change}")
     outcome = {"retry": f"try again: {', '.join(changes) or 'unchanged'}", "pause": "pause the job", "fail": "give up"}
-    yield "decision", outcome[decision.action]
+    yield "decision", outcome.get(decision.action, decision.action)
 
 
 def _command(job: JobRecord) -> str:

@@ -53,7 +53,7 @@ def _table(tools: list[ToolReport]) -> str:
         sizes = (each.requested_memory_mb, each.peak_memory_mb, each.max_peak_memory_mb, each.recommended_memory_mb)
         *measured, recommended = (format_size(size) if size else "-" for size in sizes)
         waste = f"{_hours(each.wasted_gb_hours)} of {_hours(each.reserved_gb_hours)}"
-        failures = ", ".join(f"{count:,} {cause}" for cause, count in each.failures.items())
+        failures = ", ".join(f"{count:,} {printable(cause)}" for cause, count in each.failures.items())
         rows.append(
             [
                 printable(each.tool or "(none)"),
@@ -82,10 +82,11 @@ def _print_csv(tools: list[ToolReport]) -> None:
     fields = [
         field for field in asyncrunner.ToolReport.__struct_fields__ if field not in ("failures", "peaks_at_limit")
     ]
+    causes = dict.fromkeys([*CAUSES, *(cause for each in tools for cause in each.failures)])  # a later sidecar's too
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow([*fields, *(f"failures_{cause}" for cause in CAUSES), "peaks_at_limit"])
+    writer.writerow([*fields, *(f"failures_{printable(cause)}" for cause in causes), "peaks_at_limit"])
     for each in tools:
-        failures = (each.failures.get(cause, 0) for cause in CAUSES)
+        failures = (each.failures.get(cause, 0) for cause in causes)
         writer.writerow([*(_inert(getattr(each, field)) for field in fields), *failures, each.peaks_at_limit])
 
 

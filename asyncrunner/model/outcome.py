@@ -4,6 +4,7 @@ from typing import Any, Literal, get_args
 
 from msgspec import Struct
 
+from asyncrunner.model.open_ended import Open
 from asyncrunner.model.resources import NOTHING, Resources
 from asyncrunner.model.spec import Action
 
@@ -88,7 +89,7 @@ class Diagnosis(Struct, frozen=True, gc=False):
 class Decision(Struct, frozen=True, kw_only=True):
     """What followed a failed attempt. `rule` is the condition that matched; `notes` say why others did not serve."""
 
-    action: Action
+    action: Open[Action]
     rule: str | None = None
     changes: dict[str, Any] = {}
     notes: tuple[str, ...] = ()

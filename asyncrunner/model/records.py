@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from asyncrunner.model.open_ended import Open
 from asyncrunner.model.outcome import Cause, Certainty, Decision, Diagnosis, Evidence, Outcome
 from asyncrunner.model.spec import Job, copy_of
 from asyncrunner.model.state import AttemptState, JobState, State
@@ -36,8 +37,8 @@ class AttemptRecord(Struct, frozen=True, kw_only=True, gc=False):
     exit_code: int | None
     exit_codes: list[int]
     peak_memory_mb: int | None
-    cause: Cause | None
-    certainty: Certainty | None
+    cause: Open[Cause] | None
+    certainty: Open[Certainty] | None
     evidence: list[Evidence]
     decision: Decision | None
     stdout: str | None
@@ -49,7 +50,7 @@ class JobRecord(Struct, frozen=True, kw_only=True, gc=False):
 
     name: str
     tool: str | None
-    state: State
+    state: Open[State]
     reason: str | None
     backend: str | None
     handler: str | None
@@ -70,7 +71,7 @@ class FailureCount(Struct, frozen=True, kw_only=True):
     """The attempts that failed of one cause, in the period that begins at `start`."""
 
     start: float
-    cause: Cause
+    cause: Open[Cause]
     count: int
 
 
@@ -80,9 +81,9 @@ class Event(Struct, frozen=True, kw_only=True):
     id: int
     time: float
     name: str
-    state: State
+    state: Open[State]
     attempt: int
-    cause: Cause | None
+    cause: Open[Cause] | None
     reason: str | None
 
 
@@ -104,7 +105,7 @@ class ToolReport(Struct, frozen=True, kw_only=True):
     succeeded: int
     failed: int
     attempts: int
-    failures: dict[Cause, int]
+    failures: dict[Open[Cause], int]
     requested_memory_mb: int | None
     peak_memory_mb: int | None
     max_peak_memory_mb: int | None

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from asyncrunner.model.open_ended import Open
 from asyncrunner.model.resources import Resources, parse_resources
 
 Action = Literal["retry", "pause", "fail"]
@@ -20,7 +21,7 @@ class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What to do about a failed attempt when `condition` holds. Growth reads `{"multiply": 2, "max": "64G"}`."""
 
     condition: str | None = None
-    action: Action = "retry"
+    action: Open[Action] = "retry"
     destination: str | None = None
     handler: str | None = None
     delay: str | float | None = None

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from asyncrunner.model.errors import AsyncrunnerError, InputError, StateError, UnknownJob
+from asyncrunner.model.open_ended import Open
 from asyncrunner.model.records import BackendHealth, FailureCount, JobRecord, Stream, ToolReport
 from asyncrunner.model.state import State
 
@@ -74,7 +75,7 @@ class Jobs(Struct):
 
 
 class Status(Struct):
-    counts: dict[State, int]
+    counts: dict[Open[State], int]
     backends: list[BackendHealth]
     last_event_id: int
 
