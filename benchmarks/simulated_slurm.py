@@ -109,7 +109,8 @@ def main(folder, mode, command, *words):
         _cancel(folder, [word for word in words if not word.startswith("-")])
     elif command == "sacct":
         wanted = set(words[-1].removeprefix("--jobs=").encode().split(b","))
-        lines = _print(folder, "accounts", {each.partition(b"_")[0].decode() for each in wanted})
+        released = set(os.listdir(f"{folder}/accounts"))
+        lines = _print(folder, "accounts", {each.partition(b"_")[0].decode() for each in wanted} & released)
         labels = ((line.partition(b"|")[0].removesuffix(b".batch"), line) for line in lines)
         sys.stdout.buffer.writelines(
             line for label, line in labels if label in wanted or label.partition(b"_")[0] in wanted
