@@ -15,7 +15,7 @@ from asyncrunner.config import fields
 from asyncrunner.config.jobs import READERS, Checker, read_job
 from asyncrunner.config.routing import Routing
 from asyncrunner.config.text_file import MAX_PARSED, TextFile
-from asyncrunner.model.errors import InputError, under
+from asyncrunner.model.errors import InputError, under, unique_keys
 from asyncrunner.model.handler import Handler
 from asyncrunner.model.packed import PackedList
 from asyncrunner.model.spec import EMPTY, Job
@@ -191,16 +191,7 @@ def _from_json(line: str) -> Any:
         ) from None
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    unique: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in unique:
-            raise InputError(f"{key!r} is set twice; remove one")
-        unique[key] = value
-    return unique
-
-
-_JSON = json.JSONDecoder(parse_int=fields.Unquoted, parse_float=fields.Unquoted, object_pairs_hook=_unique)
+_JSON = json.JSONDecoder(parse_int=fields.Unquoted, parse_float=fields.Unquoted, object_pairs_hook=unique_keys)
 
 
 def _from_command(line: str) -> dict[str, str]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from difflib import get_close_matches
+from typing import Any
 
 
 class AsyncrunnerError(Exception):
@@ -74,6 +75,16 @@ def of_one_job() -> Iterator[None]:
         if error.keys[:1] == (0,):
             error.keys = error.keys[1:]
         raise
+
+
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """For JSON parsers, which would silently keep the last of two."""
+    unique: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in unique:
+            raise InputError(f"{key!r} is set twice; remove one")
+        unique[key] = value
+    return unique
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

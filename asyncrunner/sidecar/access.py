@@ -8,6 +8,7 @@ import ipaddress
 import socket
 import ssl
 from contextlib import suppress
+from functools import lru_cache
 from urllib.parse import urlsplit
 
 from aiohttp import web
@@ -72,13 +73,18 @@ def check_origin(request: web.Request) -> None:
 
 def check_host(request: web.Request) -> None:
     """The socket has no token, and may be forwarded to a port. Any site could point a name of its own at that."""
+    if not _is_local(request.headers.get("Host", "")):
+        raise Refusal("forbidden", "through the socket, the host's name must be local; use http://localhost")
+
+
+@lru_cache(maxsize=16)  # it took a tenth of the server's time for a submission
+def _is_local(header: str) -> bool:
     host = "."
     with suppress(ValueError):
-        host = urlsplit(f"//{request.headers.get('Host', '')}").hostname or ""
+        host = urlsplit(f"//{header}").hostname or ""
         ipaddress.ip_address(host)
-        return
-    if "." in host and not host.endswith(".localhost"):
-        raise Refusal("forbidden", "through the socket, the host's name must be local; use http://localhost")
+        return True
+    return "." not in host or host.endswith(".localhost")
 
 
 def _is_loopback(host: str) -> bool:

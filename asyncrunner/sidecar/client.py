@@ -42,7 +42,7 @@ class Client(JobSource):
         patience: float | None = 60,
     ) -> None:
         self._connection = Connection(url, state, token or os.environ.get("ASYNCRUNNER_TOKEN"), ca_file, patience)
-        self._waiting = Waiting(self.get, self.last_event_id, self.events)
+        self._waiting = Waiting(self)
 
     async def __aenter__(self) -> Self:
         self._connection.is_open = True

@@ -10,14 +10,16 @@ import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import ExitStack, asynccontextmanager, suppress
 from datetime import timedelta
+from functools import lru_cache
 from typing import Any, TypeVar
-from urllib.parse import urlencode
+from urllib.parse import quote_plus, urlencode
 
 import aiohttp
 import msgspec
 from yarl import URL
 
 from asyncrunner.model.errors import AsyncrunnerError, InputError, StateError, Unavailable
+from asyncrunner.model.spec import EMPTY
 from asyncrunner.sidecar import socket_file
 from asyncrunner.sidecar.protocol import Error, check_size
 
@@ -27,6 +29,7 @@ CONNECT_S = 10
 ANSWER_S = 180  # adopting waits for a scheduler, which has its own time limit
 LONGEST_PAUSE_S = 2
 BROKEN = (aiohttp.ClientError, OSError)
+_quoted = lru_cache(maxsize=64)(quote_plus)  # each submission names the same folder
 
 
 class Patience:
@@ -50,6 +53,8 @@ class Patience:
 
 
 class Connection:
+    """Makes a client's requests, through the socket or to a URL, and turns the answers into records or errors."""
+
     def __init__(
         self,
         url: str | None,
@@ -201,7 +206,9 @@ def _trusting(ca_file: str) -> ssl.SSLContext:
 def _query_string(query: Mapping[str, Any]) -> str:
     given = {key: str(value).lower() if isinstance(value, bool) else value for key, value in query.items()}
     try:
-        return urlencode({key: value for key, value in given.items() if value is not None}, doseq=True)
+        return urlencode(
+            {key: value for key, value in given.items() if value is not None}, doseq=True, quote_via=_quoted
+        )
     except UnicodeError:
         raise InputError("a filter or a folder's name is not valid Unicode; write it in UTF-8") from None
 
@@ -215,7 +222,11 @@ def _encoded(body: Any) -> bytes:
         if isinstance(value, os.PathLike):
             return os.fsdecode(value)
         if isinstance(value, msgspec.Struct):
-            return {key: item for key, item in msgspec.structs.asdict(value).items() if not _is_unset(key, item)}
+            return {
+                key: item
+                for key, item in msgspec.structs.asdict(value).items()
+                if item is not None and not (key in EMPTY and item in ({}, []))
+            }
         if isinstance(value, Mapping):
             return dict(value)
         raise InputError(f"expected text, a number, a list or a dict, but found {value!r:.60}")
@@ -223,7 +234,3 @@ def _encoded(body: Any) -> bytes:
     data = json.dumps(body, default=plain, separators=(",", ":")).encode()
     check_size(len(data))
     return data
-
-
-def _is_unset(key: str, value: Any) -> bool:
-    return value is None or (key in ("env", "scan", "labels") and value in ({}, []))

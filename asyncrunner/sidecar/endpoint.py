@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 from aiohttp import web
 
-from asyncrunner.model.errors import InputError, suggest
+from asyncrunner.model.errors import InputError, suggest, unique_keys
 from asyncrunner.sidecar.protocol import MAX_BODY, Refusal, check_size, check_values
 
 T = TypeVar("T")
@@ -79,7 +79,7 @@ async def _read_json(request: web.Request) -> Any:
     try:
         check_values(body := await request.read())
         # Decimals are kept as they were typed, so that a version 1.10 does not become 1.1.
-        return json.loads(body, parse_float=str, parse_constant=str, object_pairs_hook=_unique)
+        return json.loads(body, parse_float=str, parse_constant=str, object_pairs_hook=unique_keys)
     except web.HTTPRequestEntityTooLarge:
         check_size(MAX_BODY + 1)
     except InputError:
@@ -88,13 +88,3 @@ async def _read_json(request: web.Request) -> Any:
         raise InputError(f"the body is not JSON ({str(error).partition(chr(10))[0]}); send it as UTF-8 JSON") from None
     except RecursionError:
         raise InputError("the body is nested too deeply; /v1/openapi.json says what is expected") from None
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(unique := dict(pairs)) < len(pairs):
-        seen: set[str] = set()
-        for key, _ in pairs:
-            if key in seen:
-                raise InputError(f"{key!r} is set twice; remove one")
-            seen.add(key)
-    return unique

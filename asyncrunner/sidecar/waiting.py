@@ -1,10 +1,11 @@
 """Waiting for any number of jobs on one stream of events."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 
-from asyncrunner.model.records import Event, JobRecord
+from asyncrunner.model.job_source import JobSource
+from asyncrunner.model.records import JobRecord
 from asyncrunner.model.state import LIVE_STATES
 from asyncrunner.sidecar.protocol import Refusal
 
@@ -12,15 +13,10 @@ Waiter = asyncio.Future[Exception | None]
 
 
 class Waiting:
-    def __init__(
-        self,
-        get: Callable[[str], Awaitable[JobRecord]],
-        last_id: Callable[[], Awaitable[int]],
-        events: Callable[[int], AsyncIterator[Event]],
-    ) -> None:
-        self._get = get
-        self._last_id = last_id
-        self._events = events
+    """Wakes whoever waits for a job when an event shows it at rest."""
+
+    def __init__(self, source: JobSource) -> None:
+        self._source = source
         self._waiters: dict[str, set[Waiter]] = {}
         self._following: asyncio.Task[None] | None = None
 
@@ -29,7 +25,7 @@ class Waiting:
             waiter: Waiter = asyncio.get_running_loop().create_future()
             self._waiters.setdefault(name, set()).add(waiter)  # before looking, so that no event falls in between
             try:
-                if (record := await self._get(name)).state not in LIVE_STATES:
+                if (record := await self._source.get(name)).state not in LIVE_STATES:
                     return record
                 if self._following is None or self._following.done():
                     self._following = asyncio.create_task(self._follow())
@@ -49,10 +45,10 @@ class Waiting:
     async def _follow(self) -> None:
         try:
             while True:
-                after = await self._last_id()
+                after = await self._source.last_event_id()
                 self._wake(self._waiters)  # for what has happened before
                 try:
-                    async for event in self._events(after):
+                    async for event in self._source.events(after):
                         if event.state not in LIVE_STATES:
                             self._wake([event.name])
                 except Refusal as refusal:
