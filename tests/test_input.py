@@ -11,6 +11,7 @@ from asyncrunner.config import text_file
 from asyncrunner.config.config import routing_of
 from asyncrunner.config.jobs import check_jobs
 from asyncrunner.config.jobs_file import CheckedFile
+from tests.support.doors import through_a_client
 from tests.support.helpers import write
 
 CONFIG = """\
@@ -50,15 +51,16 @@ def test_a_file_reads_the_same_wherever_its_pieces_end(encoding, piece_bytes, mo
             load_jobs(write("j.txt", (text + line).encode(encoding)))
 
 
-async def test_a_submitted_file_gives_the_jobs_that_loading_it_would(slurm):
+@pytest.mark.parametrize("door", [Runner, through_a_client])
+async def test_a_submitted_file_gives_the_jobs_that_loading_it_would(slurm, door):
     lines = [{"command": "a"}, {"command": "a"}, {"name": "n", "command": ["b", 1], "env": {"B": 2}}]
     lines.append({"command": "c", "destination": {"memory": "2G", "resubmit": [{"delay": 3}]}})
     path, defaults = write("j.jsonl", "\n".join(map(json.dumps, lines))), {"env": {"A": "1"}, "tool": "t"}
     expected = check_jobs(load_jobs(path, **defaults), routing_of(slurm.config()))
-    async with Runner(slurm.config()) as runner:
+    async with door(slurm.config()) as runner:
         states = await runner.submit_file(path, **defaults)
         assert list(states.items()) == [(name, "waiting") for name, _ in expected]
-        assert [(record.name, record.job) for record in await runner.jobs()] == expected
+        assert [(name, (await runner.get(name)).job) for name in states] == expected
 
 
 def test_unnamed_jobs_keep_the_names_that_they_had():

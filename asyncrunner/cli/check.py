@@ -37,7 +37,6 @@ async def check(
 
     Exit status: 2 for errors, 1 for warnings alone.
     """
-
     if failures is None and any(fields.values()):
         raise click.UsageError("a job's options need --failures, as in `--failures memory,memory`")
     if (path := find_config(file or config)) is None and failures is None:

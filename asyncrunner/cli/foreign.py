@@ -77,12 +77,10 @@ async def _is_taken(state: str) -> bool:
 
 
 def _flat(job: JobRecord) -> dict[str, Any]:
-
     return {"name": job.name, "state": job.state, "reason": job.reason} | asdict(job.attempts[0])
 
 
 def _show(jobs: list[JobRecord]) -> None:
-
     if len(jobs) <= IN_FULL:
         click.echo("\n\n".join(map(accounts.story, jobs)))
         return

@@ -18,7 +18,6 @@ _MOST_PRESSING: tuple[State, ...] = ("paused", "failed", "running", "queued", "w
 
 
 def _states(_context: click.Context, _option: click.Parameter, typed: str) -> list[str]:
-
     return [state for state in STATES if state.startswith(typed)]
 
 
@@ -37,7 +36,6 @@ def _states(_context: click.Context, _option: click.Parameter, typed: str) -> li
 @asynchronous
 async def status(tool: str | None, only: Any, everything: bool, place: Place, as_json: bool) -> int:
     """Count and list the jobs, whether or not a runner is alive."""
-
     summaries, listing, listed = PackedList(dict[str, Any]), accounts.Listing(), 0
     async with place.view() as folder:
         counts, backends = await folder.counts(tool=tool), await folder.backends()
@@ -86,7 +84,6 @@ async def status(tool: str | None, only: Any, everything: bool, place: Place, as
 @asynchronous
 async def explain(name: str, place: Place, as_json: bool) -> int:
     """Tell a job's story. That is each attempt, why it failed, and what was done about it."""
-
     async with place.view() as folder:
         job = await folder.get(name)
     if as_json:

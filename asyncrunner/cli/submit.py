@@ -26,7 +26,6 @@ async def submit(
 
     JOBS_FILE is .jsonl, .yaml, or text with one command a line; the options then fill in what its jobs leave out.
     """
-
     job = command_given(files, command, fields)
     async with place.client() as client:
         if job:

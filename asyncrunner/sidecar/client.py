@@ -1,5 +1,6 @@
 """The Runner's methods, against a sidecar."""
 
+import asyncio
 import os
 from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import Any, Self
@@ -7,6 +8,7 @@ from urllib.parse import quote
 
 import msgspec
 
+import asyncrunner
 from asyncrunner.model.errors import InputError, Unavailable, UnknownJob, located, of_one_job
 from asyncrunner.model.job_source import JobSource
 from asyncrunner.model.records import (
@@ -66,6 +68,13 @@ class Client(JobSource):
         query = {"again": again, "origin": origin or (_current_folder() if self._connection.is_local else None)}
         with located(jobs):
             return await self._post("/v1/jobs", listed, query=query, once=again)
+
+    async def submit_file(
+        self, path: str | os.PathLike[str], *, again: bool = False, **defaults: Any
+    ) -> dict[str, State]:
+        """As `Runner.submit_file`. The file is read here and sent in one request, whose limits apply."""
+        jobs = await asyncio.to_thread(asyncrunner.load_jobs, path, **defaults)
+        return {job.name: job.state for job in await self.submit_many(jobs, again=again)}
 
     async def adopt(self, backend: str, ids: str | int | Iterable[str | int]) -> list[JobRecord]:
         return await self._post("/v1/adopt", {"backend": backend, "ids": _as_list(ids)})
