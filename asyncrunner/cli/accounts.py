@@ -2,50 +2,49 @@
 
 import shlex
 import time
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import click
 
-from asyncrunner.cli.text import coloured, plural, printable, table
-from asyncrunner.model.outcome import IN_WORDS
+from asyncrunner import AttemptRecord, Decision, JobRecord
+from asyncrunner.cli.text import coloured, plural, print_lines, printable, table
+from asyncrunner.model.outcome import IN_WORDS, Cause
+from asyncrunner.model.packed import PackedList
 from asyncrunner.model.resources import KEY_OF, Resources, format_amount, format_resources
 from asyncrunner.model.state import LIVE_STATES
 from asyncrunner.model.units import format_duration, format_size
 
-if TYPE_CHECKING:
-    from asyncrunner import AttemptRecord, Decision, JobRecord
 
-
-def summary(job: "JobRecord") -> dict[str, Any]:
-    cause = next((attempt.cause for attempt in job.attempts[-1:]), None)
+def summary(job: JobRecord) -> dict[str, Any]:
     return {
         "name": job.name,
         "tool": job.tool,
         "state": job.state,
         "attempt": len(job.attempts),
-        "cause": cause,
+        "cause": job.attempts[-1].cause if job.attempts else None,
         "reason": job.reason,
     }
 
 
-def listing(jobs: Sequence["JobRecord"]) -> str:
-    rows = [[click.style(title, bold=True) for title in ("NAME", "TOOL", "STATE", "ATTEMPTS", "NOTE")]]
-    for job in jobs:
-        note = job.reason or _shortened(_command(job))
-        rows.append(
-            [
-                printable(job.name),
-                printable(job.tool or "-"),
-                coloured(job.state),
-                str(len(job.attempts)),
-                printable(note),
-            ]
-        )
-    return table(rows)
+class Listing:
+    """A table of any number of jobs. Its columns' widths are known only once all have been added."""
+
+    def __init__(self, jobs: Iterable[JobRecord] = ()) -> None:
+        self._rows = PackedList(list[str])
+        self._rows.append([click.style(title, bold=True) for title in ("NAME", "TOOL", "STATE", "ATTEMPTS", "NOTE")])
+        for job in jobs:
+            self.add(job)
+
+    def add(self, job: JobRecord) -> None:
+        name, tool, note = map(printable, (job.name, job.tool or "-", job.reason or _shortened(_command(job))))
+        self._rows.append([name, tool, coloured(job.state), str(len(job.attempts)), note])
+
+    def show(self) -> None:
+        print_lines(table(self._rows))
 
 
-def story(job: "JobRecord") -> str:
+def story(job: JobRecord) -> str:
     tool = f" ({printable(job.tool)})" if job.tool else ""
     is_over = job.state not in LIVE_STATES
     verb = {"cancelled": "was ", "succeeded": "", "failed": ""}.get(job.state, "is ")
@@ -53,15 +52,13 @@ def story(job: "JobRecord") -> str:
     reason = f": {printable(job.reason)}" if job.reason and job.state != "cancelled" else "."
     parts = [f"{click.style(printable(job.name), bold=True)}{tool} {verb}{coloured(job.state)}{tries}{reason}"]
     parts[0] += f"\n  $ {printable(_command(job))}" if job.job.command else ""
-    for attempt in job.attempts:
-        rows = [[click.style(label, dim=True), printable(text)] for label, text in _details(attempt, job.adopted)]
-        parts.append(f"{click.style(_headline(attempt, job.state), bold=True)}\n{table(rows, indent='  ')}")
+    parts += [_paragraph(_headline(attempt, job.state), attempt, job.adopted) for attempt in job.attempts]
     return "\n\n".join(parts)
 
 
-def _headline(attempt: "AttemptRecord", state: str) -> str:
+def _headline(attempt: AttemptRecord, state: str) -> str:
     if attempt.cause:
-        fate = f"{'probably ' if attempt.certainty == 'probable' else ''}{IN_WORDS[attempt.cause]}"
+        fate = f"{'probably ' if attempt.certainty == 'probable' else ''}{_in_words(attempt.cause)}"
     elif attempt.ended_at:
         fate = "succeeded" if attempt.exit_code == 0 else "has ended"
     else:
@@ -70,17 +67,22 @@ def _headline(attempt: "AttemptRecord", state: str) -> str:
     return f"Attempt {attempt.number} {fate}{f' after {format_duration(took)}' if took and took > 0 else ''}."
 
 
-def rehearsal(job: "JobRecord") -> str:
-    parts = []
-    for attempt in job.attempts:
-        rows = [[click.style(label, dim=True), printable(text)] for label, text in _details(attempt, False)]
-        fate = IN_WORDS[attempt.cause] if attempt.cause else "succeeded"
-        parts.append(f"{click.style(f'Attempt {attempt.number} {fate}.', bold=True)}\n{table(rows, indent='  ')}")
+def rehearsal(job: JobRecord) -> str:
+    parts = [_paragraph(f"Attempt {each.number} {_in_words(each.cause)}.", each, False) for each in job.attempts]
     reason = f": {printable(job.reason)}" if job.reason else "."
     return "\n\n".join([*parts, f"The job's state would be {coloured(job.state)}{reason}"])
 
 
-def _details(attempt: "AttemptRecord", adopted: bool) -> Iterator[tuple[str, str]]:
+def _in_words(cause: Cause | None) -> str:
+    return IN_WORDS.get(cause, f"failed ({cause})") if cause else "succeeded"
+
+
+def _paragraph(headline: str, attempt: AttemptRecord, adopted: bool) -> str:
+    rows = [[click.style(label, dim=True), printable(text)] for label, text in _details(attempt, adopted)]
+    return "\n".join([click.style(printable(headline), bold=True), *table(rows, indent="  ")])
+
+
+def _details(attempt: AttemptRecord, adopted: bool) -> Iterator[tuple[str, str]]:
     request = format_resources(Resources(**{field: getattr(attempt, field) for field in KEY_OF}))
     yield "asked", f"{request or 'for nothing in particular'} on {attempt.destination}"
     if attempt.sized_by:
@@ -107,13 +109,13 @@ def _details(attempt: "AttemptRecord", adopted: bool) -> Iterator[tuple[str, str
         yield "stderr", attempt.stderr
 
 
-def _peak(attempt: "AttemptRecord") -> str:
+def _peak(attempt: AttemptRecord) -> str:
     if attempt.peak_memory_mb is None:
         return "not measured"
     return f"{'at least ' if attempt.cause == 'memory' else ''}{format_size(attempt.peak_memory_mb)}"
 
 
-def _decision(decision: "Decision") -> Iterator[tuple[str, str]]:
+def _decision(decision: Decision) -> Iterator[tuple[str, str]]:
     if decision.rule is None:
         if decision.action == "fail":
             yield "rule", f"no {'other rule' if decision.notes else 'rule'} matched, so the job ends here"
@@ -127,13 +129,15 @@ def _decision(decision: "Decision") -> Iterator[tuple[str, str]]:
             changes.append(f"after {format_duration(change)}")
         elif key in KEY_OF:
             changes.append(f"{KEY_OF[key]} {format_amount(key, change['from'])} -> {format_amount(key, change['to'])}")
-        else:
+        elif isinstance(change, dict) and change.keys() >= {"from", "to"}:
             changes.append(f"{key} {change['from']} -> {change['to']}")
+        else:  # from a later sidecar
+            changes.append(f"{key} {change}")
     outcome = {"retry": f"try again: {', '.join(changes) or 'unchanged'}", "pause": "pause the job", "fail": "give up"}
-    yield "decision", outcome[decision.action]
+    yield "decision", outcome.get(decision.action, decision.action)
 
 
-def _command(job: "JobRecord") -> str:
+def _command(job: JobRecord) -> str:
     return job.job.command if isinstance(job.job.command, str) else shlex.join(job.job.command)
 
 

@@ -3,8 +3,10 @@
 from typing import Any
 
 import click
+from msgspec.structs import asdict
 
 import asyncrunner
+from asyncrunner.cli import accounts
 from asyncrunner.cli.common import (
     BAD_INPUT,
     PATH,
@@ -13,6 +15,7 @@ from asyncrunner.cli.common import (
     find_config,
     resource_options,
     shared_options,
+    verbose_option,
 )
 from asyncrunner.cli.text import plural, print_json, printable
 
@@ -25,6 +28,7 @@ from asyncrunner.cli.text import plural, print_json, printable
 @click.option("--destination", metavar="NAME", help="That job's.")
 @resource_options
 @shared_options(uses=("config", "as_json"))
+@verbose_option
 @asynchronous
 async def check(
     file: str | None, connect: bool, failures: str | None, config: str | None, as_json: bool, **fields: Any
@@ -33,10 +37,6 @@ async def check(
 
     Exit status: 2 for errors, 1 for warnings alone.
     """
-    from msgspec.structs import asdict
-
-    from asyncrunner.cli import accounts
-
     if failures is None and any(fields.values()):
         raise click.UsageError("a job's options need --failures, as in `--failures memory,memory`")
     if (path := find_config(file or config)) is None and failures is None:

@@ -1,17 +1,18 @@
 """`asyncrunner diagnose` and `adopt`, for jobs that were submitted by other means."""
 
+from collections import Counter
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
+from msgspec.structs import asdict
 
 import asyncrunner
-from asyncrunner.cli.common import BAD_INPUT, asynchronous, complain, find_config, shared_options
+from asyncrunner import JobRecord
+from asyncrunner.cli import accounts
+from asyncrunner.cli.common import BAD_INPUT, asynchronous, complain, find_config, shared_options, verbose_option
 from asyncrunner.cli.remote import RESTARTING_S, Place, place_options
 from asyncrunner.cli.text import plural, print_json, tally
-
-if TYPE_CHECKING:
-    from asyncrunner import JobRecord
 
 IN_FULL = 5  # jobs; more are listed
 
@@ -20,6 +21,7 @@ IN_FULL = 5  # jobs; more are listed
 @click.argument("backend")
 @click.argument("ids", metavar="ID...", nargs=-1, required=True)
 @shared_options(uses=("config", "as_json"))
+@verbose_option
 @asynchronous
 async def diagnose(backend: str, ids: tuple[str, ...], config: str | None, as_json: bool) -> int:
     """Say why a scheduler's jobs failed. It changes nothing.
@@ -47,6 +49,7 @@ async def diagnose(backend: str, ids: tuple[str, ...], config: str | None, as_js
 @click.argument("ids", metavar="ID...", nargs=-1, required=True)
 @shared_options(uses=("config", "state", "as_json"))
 @place_options
+@verbose_option
 @asynchronous
 async def adopt(backend: str, ids: tuple[str, ...], config: str | None, place: Place, as_json: bool) -> int:
     """Watch a scheduler's jobs until they end, and diagnose them. None is resubmitted.
@@ -56,7 +59,7 @@ async def adopt(backend: str, ids: tuple[str, ...], config: str | None, place: P
     """
     from asyncrunner.cli.watching import being_the_runner, watch
 
-    async def hand_over(_: object) -> list["JobRecord"]:
+    async def hand_over(_: object) -> list[JobRecord]:
         async with place.client() as client:
             return await client.adopt(backend, ids)
 
@@ -73,20 +76,15 @@ async def _is_taken(state: str) -> bool:
     return False
 
 
-def _flat(job: "JobRecord") -> dict[str, Any]:
-    from msgspec.structs import asdict
-
+def _flat(job: JobRecord) -> dict[str, Any]:
     return {"name": job.name, "state": job.state, "reason": job.reason} | asdict(job.attempts[0])
 
 
-def _show(jobs: list["JobRecord"]) -> None:
-    from collections import Counter
-
-    from asyncrunner.cli import accounts
-
+def _show(jobs: list[JobRecord]) -> None:
     if len(jobs) <= IN_FULL:
         click.echo("\n\n".join(map(accounts.story, jobs)))
         return
     if others := [job for job in jobs if job.state != "succeeded"]:
-        click.echo(f"{accounts.listing(others)}\n")
+        accounts.Listing(others).show()
+        click.echo()
     click.echo(f"{plural(len(jobs), 'job')}: {tally(Counter(job.state for job in jobs))}. Give one's id for more.")

@@ -1,5 +1,6 @@
 """The Runner's methods, against a sidecar."""
 
+import asyncio
 import os
 from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import Any, Self
@@ -7,7 +8,9 @@ from urllib.parse import quote
 
 import msgspec
 
+import asyncrunner
 from asyncrunner.model.errors import InputError, Unavailable, UnknownJob, located, of_one_job
+from asyncrunner.model.job_source import JobSource
 from asyncrunner.model.records import (
     LARGEST_PAGE,
     BackendHealth,
@@ -25,7 +28,7 @@ from asyncrunner.sidecar.connection import ANSWER_S, BROKEN, Connection, Patienc
 from asyncrunner.sidecar.waiting import Waiting
 
 
-class Client:
+class Client(JobSource):
     """Talks to the sidecar at `url`, or else to the one whose socket is in the state folder.
 
     While the sidecar is away, each call keeps trying for `patience` seconds (None: for ever), then raises Unavailable.
@@ -41,7 +44,7 @@ class Client:
         patience: float | None = 60,
     ) -> None:
         self._connection = Connection(url, state, token or os.environ.get("ASYNCRUNNER_TOKEN"), ca_file, patience)
-        self._waiting = Waiting(self.get, self.last_event_id, self.events)
+        self._waiting = Waiting(self)
 
     async def __aenter__(self) -> Self:
         self._connection.is_open = True
@@ -66,6 +69,13 @@ class Client:
         with located(jobs):
             return await self._post("/v1/jobs", listed, query=query, once=again)
 
+    async def submit_file(
+        self, path: str | os.PathLike[str], *, again: bool = False, **defaults: Any
+    ) -> dict[str, State]:
+        """As `Runner.submit_file`. The file is read here and sent in one request, whose limits apply."""
+        jobs = await asyncio.to_thread(asyncrunner.load_jobs, path, **defaults)
+        return {job.name: job.state for job in await self.submit_many(jobs, again=again)}
+
     async def adopt(self, backend: str, ids: str | int | Iterable[str | int]) -> list[JobRecord]:
         return await self._post("/v1/adopt", {"backend": backend, "ids": _as_list(ids)})
 
@@ -86,7 +96,6 @@ class Client:
     async def jobs(
         self, *, state: State | Iterable[State] | None = None, tool: str | None = None, limit: int | None = None
     ) -> list[JobRecord]:
-        """In the order of their submission."""
         states, cursor = None if state is None else _as_list(state), None
         found: list[JobRecord] = []
         while limit is None or len(found) < limit:
@@ -132,7 +141,7 @@ class Client:
         return await self._connection.call(str, "GET", "/metrics")
 
     async def events(self, after: int = 0) -> AsyncIterator[Event]:
-        """Every event with a higher id, once and in order, however often the sidecar restarts."""
+        """As `Runner.events`, however often the sidecar restarts."""
         connection, patience = self._connection, Patience(self._connection.patience)
         while True:
             trouble: object = "the stream has ended"
