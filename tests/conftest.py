@@ -37,7 +37,7 @@ def scratch_folder(tmp_path, monkeypatch, caplog):
 @pytest.fixture
 def slurm(monkeypatch):
     simulated = SimulatedSlurm()
-    monkeypatch.setattr("asyncrunner.backends.transport.connect", simulated.connect)
+    monkeypatch.setattr("asyncrunner.backends.shell.transport.connect", simulated.connect)
     yield simulated
     twice = [run for run, count in simulated.runs.items() if count > 1]
     assert not twice, "attempts were started twice"

@@ -6,9 +6,9 @@ import sys
 import pytest
 
 from asyncrunner import Config, Destination, InputError, Job, Resources, Runner, load_jobs
-from asyncrunner.backends import workdir
 from asyncrunner.backends.base import Misconfigured
-from asyncrunner.backends.transport.direct import DirectTransport
+from asyncrunner.backends.shell import workdir
+from asyncrunner.backends.shell.transport.direct import DirectTransport
 from asyncrunner.config.config import routing_of
 from tests.support.helpers import run_one, write
 

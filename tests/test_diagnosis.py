@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from asyncrunner import Config, Destination, InputError, Runner
-from asyncrunner.backends.logs import FIRST_LOOK
+from asyncrunner.backends.shell.logs import FIRST_LOOK
 from tests.support.helpers import column, evidence, job, run_all, run_one, until_state
 from tests.support.simulated_slurm import OUT_OF_MEMORY, SUCCESS, Fate
 

@@ -11,11 +11,11 @@ import pytest
 
 from asyncrunner import Config, InputError, Resources
 from asyncrunner.backends.base import Ended, Over, Queued, Running
-from asyncrunner.backends.exit_record import parse_record
 from asyncrunner.backends.htcondor import ads, events, params, submission, verdict
 from asyncrunner.backends.htcondor.ids import parse_ids
 from asyncrunner.backends.htcondor.machines import shortfall
 from asyncrunner.backends.htcondor.task import Task
+from asyncrunner.backends.shell.exit_record import parse_record
 from tests.support import virtual_time
 from tests.support.helpers import write
 

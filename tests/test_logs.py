@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asyncrunner import Runner
-from asyncrunner.backends import logs
-from asyncrunner.backends.transport.direct import DirectTransport
+from asyncrunner.backends.shell import logs
+from asyncrunner.backends.shell.transport.direct import DirectTransport
 from asyncrunner.diagnosis.noise import NoiseFilter
 from tests.support.helpers import background, cli, cli_json, job, read_log, wait_for, write
 from tests.support.simulated_slurm import Fate

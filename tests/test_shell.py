@@ -8,8 +8,8 @@ from contextlib import nullcontext
 import pytest
 
 from asyncrunner import Config, InputError, Runner
-from asyncrunner.backends import transport
 from asyncrunner.backends.base import Misconfigured
+from asyncrunner.backends.shell import transport
 from tests.support.helpers import cli, column, evidence, job, lines_of, read_log, run_all, run_one, write
 
 OUT_OF_HEAP = "(echo 'java.lang.OutOfMemoryError: Java heap space' >&2; exit 1)"

@@ -15,7 +15,7 @@ DOWN = dict.fromkeys(("sbatch", "squeue"), "sbatch: error: Unable to contact slu
 def other(slurm, monkeypatch):
     hosts = {"a": slurm, "b": SimulatedSlurm(runs=slurm.runs)}
     monkeypatch.setattr(
-        "asyncrunner.backends.transport.connect", lambda ssh, *rest: hosts[ssh.host].connect(ssh, *rest)
+        "asyncrunner.backends.shell.transport.connect", lambda ssh, *rest: hosts[ssh.host].connect(ssh, *rest)
     )
     return hosts["b"]
 

@@ -14,7 +14,7 @@ from msgspec.structs import force_setattr
 from asyncrunner import backends
 from asyncrunner.api.dry_run import outcome_of, rehearse
 from asyncrunner.backends.base import Backend, Busy, Rejected, Unreachable
-from asyncrunner.backends.launch import OUR_VARIABLE
+from asyncrunner.backends.shell.launch import OUR_VARIABLE
 from asyncrunner.config.destinations import Dynamic, Static
 from asyncrunner.config.galaxy.lint import examine
 from asyncrunner.config.galaxy.reading import is_job_conf

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, get_args
 
-from asyncrunner.backends.workdir import VARIABLE
+from asyncrunner.backends.shell.workdir import VARIABLE
 from asyncrunner.config import fields
 from asyncrunner.model.errors import InputError, under
 from asyncrunner.model.settings import BackendSettings, SshSettings

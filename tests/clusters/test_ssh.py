@@ -11,8 +11,8 @@ from contextlib import asynccontextmanager
 import psutil
 import pytest
 
-from asyncrunner.backends import transport
 from asyncrunner.backends.base import Misconfigured, Unreachable
+from asyncrunner.backends.shell import transport
 from asyncrunner.model.settings import SshSettings
 from tests.support.helpers import cli, until, wait_for, write
 

@@ -85,7 +85,7 @@ class World:
                 "asyncrunner.engine.stages.batch.LARGEST_BATCH": self.random.choice([2, 1000]),
                 "asyncrunner.store.writer._ENCODED_AT_ONCE": self.random.choice([1, 1000]),
                 "asyncrunner.backends.slurm.watcher.LARGE": self.random.choice([0, 100]),
-                "asyncrunner.backends.transport.connect": self.slurm.connect,
+                "asyncrunner.backends.shell.transport.connect": self.slurm.connect,
                 "asyncrunner.engine.layout.new_batch_key": lambda: f"{next(keys)}x",
                 "asyncrunner.engine.stages.resolver_calls.in_a_daemon": lambda work, name: asyncio.to_thread(work),
                 "asyncrunner.store.database.Database.write": self._around_commits(Database.write),

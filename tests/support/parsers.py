@@ -9,11 +9,11 @@ from typing import get_args
 import msgspec
 
 from asyncrunner import Config, InputError, Resources, import_job_conf, load_jobs
-from asyncrunner.backends.exit_record import ExitRecord
 from asyncrunner.backends.htcondor import ads, events
 from asyncrunner.backends.htcondor.task import Task
 from asyncrunner.backends.kubernetes import objects
 from asyncrunner.backends.kubernetes import verdict as kubernetes_verdict
+from asyncrunner.backends.shell.exit_record import ExitRecord
 from asyncrunner.backends.slurm import complaints, configuration, limits, output
 from asyncrunner.backends.slurm import verdict as slurm_verdict
 from asyncrunner.config.jobs import read_job

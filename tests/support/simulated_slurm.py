@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from asyncrunner import Config
-from asyncrunner.backends.transport import Transport
+from asyncrunner.backends.shell.transport import Transport
 
 TIMED_OUT = "Socket timed out on send/recv operation"
 

@@ -12,7 +12,6 @@ from posixpath import dirname
 from shlex import quote
 from typing import Any
 
-from asyncrunner.backends import sweeping, transport, workdir
 from asyncrunner.backends.base import (
     DUPLICATE_WATCH,
     Backend,
@@ -31,7 +30,8 @@ from asyncrunner.backends.htcondor.foreign import HtcondorForeign
 from asyncrunner.backends.htcondor.machines import NO_MACHINE, shortfall
 from asyncrunner.backends.htcondor.schedds import Schedds
 from asyncrunner.backends.htcondor.watcher import constraint
-from asyncrunner.backends.logs import LocalLogs, RemoteLogs
+from asyncrunner.backends.shell import sweeping, transport, workdir
+from asyncrunner.backends.shell.logs import LocalLogs, RemoteLogs
 from asyncrunner.model.resources import excess
 from asyncrunner.model.settings import HtcondorSettings
 from asyncrunner.model.state import Batch, Cleanup, JobState

@@ -6,12 +6,12 @@ from collections.abc import Collection, Mapping, Sequence
 from posixpath import dirname
 from shlex import quote
 
-from asyncrunner.backends import workdir
 from asyncrunner.backends.base import Busy, Rejected, Unreachable
-from asyncrunner.backends.exit_record import ExitRecord
 from asyncrunner.backends.htcondor import ads
 from asyncrunner.backends.htcondor.ads import Ad
-from asyncrunner.backends.transport import Result, Transport
+from asyncrunner.backends.shell import workdir
+from asyncrunner.backends.shell.exit_record import ExitRecord
+from asyncrunner.backends.shell.transport import Result, Transport
 from asyncrunner.model.resources import Resources
 from asyncrunner.model.state import Batch
 

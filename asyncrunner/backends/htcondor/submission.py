@@ -7,8 +7,8 @@ batch's list of tasks. Where HTCondor itself needs a job's path, it gets a link 
 from collections.abc import Iterator, Sequence
 from posixpath import dirname
 
-from asyncrunner.backends import launch, script
-from asyncrunner.backends.shell import word
+from asyncrunner.backends.shell import launch, script
+from asyncrunner.backends.shell.snippets import word
 from asyncrunner.model.records import batch_file
 from asyncrunner.model.state import Batch, JobState
 

@@ -5,9 +5,9 @@ import re
 from msgspec import Struct
 
 from asyncrunner.backends.base import Ended, Over, Queued, Running, note_unknown
-from asyncrunner.backends.exit_record import ExitRecord
 from asyncrunner.backends.htcondor.ads import Ad, Status
 from asyncrunner.backends.htcondor.holds import OUTPUT_NOT_SENT, machine_fault
+from asyncrunner.backends.shell.exit_record import ExitRecord
 from asyncrunner.model.outcome import Cause, Certainty, Evidence, Outcome
 from asyncrunner.model.resources import NOTHING, Resources
 

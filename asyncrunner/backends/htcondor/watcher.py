@@ -14,7 +14,6 @@ from shlex import quote
 from msgspec.structs import replace
 
 from asyncrunner.backends.base import DuplicateWatch, Ended, Over, PollResult, Queued, Receipt, Unreachable
-from asyncrunner.backends.exit_record import ExitRecord
 from asyncrunner.backends.htcondor import events, verdict
 from asyncrunner.backends.htcondor.ads import Ad, Status
 from asyncrunner.backends.htcondor.commands import MOST_READ, Commands
@@ -22,6 +21,7 @@ from asyncrunner.backends.htcondor.events import Event, Kind
 from asyncrunner.backends.htcondor.machines import NO_MACHINE, shortfall
 from asyncrunner.backends.htcondor.submission import KEY_ATTRIBUTE
 from asyncrunner.backends.htcondor.task import Task
+from asyncrunner.backends.shell.exit_record import ExitRecord
 from asyncrunner.model.resources import NOTHING, Resources
 from asyncrunner.model.settings import HtcondorSettings
 from asyncrunner.model.state import Batch

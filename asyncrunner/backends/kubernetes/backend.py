@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from asyncrunner.backends import sweeping
 from asyncrunner.backends.base import (
     Backend,
     Forbidden,
@@ -25,6 +24,7 @@ from asyncrunner.backends.kubernetes.logs import PodLogs
 from asyncrunner.backends.kubernetes.manifest import QUEUE_LABEL, job_name, manifest
 from asyncrunner.backends.kubernetes.objects import Job, Pod
 from asyncrunner.backends.kubernetes.watcher import Watcher
+from asyncrunner.backends.shell import sweeping
 from asyncrunner.model.records import batch_file
 from asyncrunner.model.settings import KubernetesSettings
 from asyncrunner.model.state import Batch, Cleanup, JobState

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from asyncrunner.backends import launch, script, shell
-from asyncrunner.backends.shell import word
+from asyncrunner.backends.shell import launch, script, snippets
+from asyncrunner.backends.shell.snippets import word
 from asyncrunner.model.records import has_started
 from asyncrunner.model.state import STDOUT, JobState
 
@@ -24,7 +24,7 @@ def container_command(job: JobState) -> list[str]:
     if isinstance(job.spec.command, list) and not lines:
         return job.spec.command
     program, arguments = launch.command_line(job)
-    helpers = script.HELPERS if lines else shell.NEWLINE
+    helpers = script.HELPERS if lines else snippets.NEWLINE
     text = "\n".join((helpers, f'set -- {program}"$@"', *(lines or ['exec "$@"'])))
     return ["/bin/sh", "-c", _IN_BASH_IF_THERE_IS_ONE, text, *arguments]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from asyncrunner.backends.base import LogFile, Shrunk, Unreachable
 from asyncrunner.backends.kubernetes.api import Api, Denied, pods_of
 from asyncrunner.backends.kubernetes.objects import CONTAINER, Pod
-from asyncrunner.backends.logs import LocalLogs
+from asyncrunner.backends.shell.logs import LocalLogs
 from asyncrunner.diagnosis import scanner
 from asyncrunner.diagnosis.scanner import Clues
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from asyncrunner.backends import launch
 from asyncrunner.backends.kubernetes.command import container_command
 from asyncrunner.backends.kubernetes.objects import CONTAINER, GPU
+from asyncrunner.backends.shell import launch
 from asyncrunner.model.state import Batch, JobState
 
 _MANAGED_BY, _US = "app.kubernetes.io/managed-by", "asyncrunner"

@@ -4,8 +4,8 @@ import re
 from datetime import datetime
 
 from asyncrunner.backends.base import Queued, Running, note_unknown
-from asyncrunner.backends.exit_record import parse_record
 from asyncrunner.backends.kubernetes.objects import CONTAINER, ContainerStatus, Job, Pod, Stage, resources_of
+from asyncrunner.backends.shell.exit_record import parse_record
 from asyncrunner.model.outcome import Cause, Certainty, Evidence, Outcome
 
 _NODE_TROUBLES = re.compile(r"DeletionByTaintManager|DeletionByPodGC|NodeLost|(Node)?Shutdown|Terminated")

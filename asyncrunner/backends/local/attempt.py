@@ -13,9 +13,9 @@ from typing import Literal
 import msgspec
 import psutil
 
-from asyncrunner.backends import script
 from asyncrunner.backends.base import Ended, Running
-from asyncrunner.backends.exit_record import MAX_RECORD, ExitRecord, parse_record
+from asyncrunner.backends.shell import script
+from asyncrunner.backends.shell.exit_record import MAX_RECORD, ExitRecord, parse_record
 from asyncrunner.model.outcome import Evidence, Outcome
 from asyncrunner.model.state import Batch
 from asyncrunner.model.units import format_duration, format_size

@@ -6,9 +6,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from asyncrunner.backends import sweeping, transport, workdir
 from asyncrunner.backends.base import Backend, Busy, Forbidden, PollResult, Receipt, Rejected, Site, Unreachable
-from asyncrunner.backends.logs import LocalLogs, RemoteLogs
+from asyncrunner.backends.shell import sweeping, transport, workdir
+from asyncrunner.backends.shell.logs import LocalLogs, RemoteLogs
 from asyncrunner.backends.slurm import complaints, configuration, script
 from asyncrunner.backends.slurm.commands import BEFORE_SETUP, Commands
 from asyncrunner.backends.slurm.configuration import Configuration

@@ -7,14 +7,14 @@ import time
 from collections.abc import Collection, Iterable
 from shlex import quote
 
-from asyncrunner.backends import workdir
 from asyncrunner.backends.base import Misconfigured, Unreachable
-from asyncrunner.backends.exit_record import ExitRecord
+from asyncrunner.backends.shell import workdir
+from asyncrunner.backends.shell.exit_record import ExitRecord
+from asyncrunner.backends.shell.transport import Result, Transport
 from asyncrunner.backends.slurm import complaints, configuration, limits, output
 from asyncrunner.backends.slurm.configuration import Configuration
 from asyncrunner.backends.slurm.limits import Limits
 from asyncrunner.backends.slurm.output import Account
-from asyncrunner.backends.transport import Result, Transport
 from asyncrunner.model.state import Batch
 
 # Inherited variables would silently override options. When we run inside a job ourselves, they describe that job.

@@ -11,13 +11,13 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from asyncrunner.backends import workdir
 from asyncrunner.backends.base import Ended, ForeignJob, Queued, Running, Unreachable
-from asyncrunner.backends.exit_record import ExitRecord
+from asyncrunner.backends.shell import workdir
+from asyncrunner.backends.shell.exit_record import ExitRecord
+from asyncrunner.backends.shell.transport import Transport
 from asyncrunner.backends.slurm import output, pending, verdict
 from asyncrunner.backends.slurm.commands import PLAIN, Commands, NoAccounting, chunks, on_cluster
 from asyncrunner.backends.slurm.output import Account, QueueRow
-from asyncrunner.backends.transport import Transport
 from asyncrunner.model.errors import InputError
 from asyncrunner.model.outcome import refusal
 

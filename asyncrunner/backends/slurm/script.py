@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from asyncrunner.backends import script
+from asyncrunner.backends.shell import script
 from asyncrunner.backends.slurm.configuration import Configuration
 from asyncrunner.model.state import Batch, JobState
 

@@ -7,15 +7,15 @@ from collections.abc import Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from asyncrunner.backends import workdir
 from asyncrunner.backends.base import Busy, Receipt, Rejected, Unreachable
-from asyncrunner.backends.script import SCRIPT_FILE
+from asyncrunner.backends.shell import workdir
+from asyncrunner.backends.shell.script import SCRIPT_FILE
+from asyncrunner.backends.shell.transport import Result
 from asyncrunner.backends.slurm import complaints
 from asyncrunner.backends.slurm.commands import Commands
 from asyncrunner.backends.slurm.limits import Request
 from asyncrunner.backends.slurm.options import job_name, sbatch_options
 from asyncrunner.backends.slurm.output import QueueRow, parse_queue_row
-from asyncrunner.backends.transport import Result
 from asyncrunner.model.resources import NOTHING, Resources, excess
 from asyncrunner.model.state import Batch
 

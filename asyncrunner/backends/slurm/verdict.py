@@ -1,7 +1,7 @@
 """How an attempt ended, from up to three witnesses: the queue, accounting, and the attempt's own exit record."""
 
 from asyncrunner.backends.base import Queued, Running, note_unknown
-from asyncrunner.backends.exit_record import ExitRecord
+from asyncrunner.backends.shell.exit_record import ExitRecord
 from asyncrunner.backends.slurm.output import CANNOT_OPEN_LOGS, Account, QueueRow, accounted_exit_code, exit_code_of
 from asyncrunner.backends.slurm.script import FOLDER_NOT_SHARED
 from asyncrunner.model.outcome import Cause, Certainty, Evidence, Outcome

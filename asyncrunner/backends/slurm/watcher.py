@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from asyncrunner.backends.base import DuplicateWatch, Ended, Forbidden, Over, PollResult, Receipt, Unreachable
-from asyncrunner.backends.exit_record import ExitRecord
+from asyncrunner.backends.shell.exit_record import ExitRecord
 from asyncrunner.backends.slurm import pending, queue, verdict
 from asyncrunner.backends.slurm.commands import Commands, NoAccounting
 from asyncrunner.backends.slurm.output import Account, QueueRow, task_indices

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from asyncrunner.backends.base import Backend, Busy, Misconfigured, Site, Unreachable
-from asyncrunner.backends.pipelines import has_pipeline
+from asyncrunner.backends.shell.pipelines import has_pipeline
 from asyncrunner.engine import layout
 from asyncrunner.engine.live_jobs import Board, Ticket
 from asyncrunner.engine.stages.poll import Monitor

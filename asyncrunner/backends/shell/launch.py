@@ -5,15 +5,15 @@ import shlex
 from collections.abc import Iterator
 from functools import lru_cache
 
-from asyncrunner.backends import pipelines, shell
-from asyncrunner.backends.shell import word
+from asyncrunner.backends.shell import pipelines, snippets
+from asyncrunner.backends.shell.snippets import word
 from asyncrunner.model.resources import Resources
 from asyncrunner.model.state import JobState
 
 OUR_VARIABLE = re.compile(r"\$(\{)?(ASYNCRUNNER_(?:JOB|ATTEMPT|CORES|MEMORY_MB|WALLTIME_S))(?(1)\}|\b)")
 
-HELPERS = f"""{shell.NEWLINE}
-{shell.NEED}
+HELPERS = f"""{snippets.NEWLINE}
+{snippets.NEED}
 _ar_check() {{ [ "$1" = 0 ] || {{ printf 'asyncrunner: setup failed: %s\\n' "$2" >&2; exit "$1"; }}; }}"""
 
 # For a string: bash, if that runs our script. A backend may set `_ar_launcher` to a command that starts it.
@@ -46,10 +46,10 @@ def steps(job: JobState) -> Iterator[str]:
 def setup(job: JobState) -> Iterator[str]:
     """Not under `set -e`, which a site's scripts are not written for, and which misses `a && b`."""
     for line in job.attempt.placement.destination.setup:
-        yield from (*shell.need_first_word(line), *shell.need_module(line))
+        yield from (*snippets.need_first_word(line), *snippets.need_module(line))
         yield f"set +e; eval {word(line)}; _ar_check $? {word(line)}"
     if isinstance(job.spec.command, str):
-        yield from shell.need_module(job.spec.command)
+        yield from snippets.need_module(job.spec.command)
         if preamble := _preamble(job.spec.command, _special_variables(job)):
             yield f"export _ar_preamble={word(preamble)}"
 

@@ -7,8 +7,8 @@ import shlex
 from collections.abc import Iterator, Sequence
 from posixpath import dirname
 
-from asyncrunner.backends import launch
-from asyncrunner.backends.shell import word
+from asyncrunner.backends.shell import launch
+from asyncrunner.backends.shell.snippets import word
 from asyncrunner.model.records import has_started, kept_log
 from asyncrunner.model.state import JobState
 

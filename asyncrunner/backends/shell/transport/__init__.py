@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from asyncrunner.backends.transport.base import Result, Transport
-from asyncrunner.backends.transport.direct import DirectTransport
+from asyncrunner.backends.shell.transport.base import Result, Transport
+from asyncrunner.backends.shell.transport.direct import DirectTransport
 from asyncrunner.model.settings import SshSettings
 
 __all__ = ["Result", "Transport", "connect"]
@@ -13,6 +13,6 @@ def connect(ssh: SshSettings | None, setup: Sequence[str], timeout: float, befor
     """`before_setup` is our own shell, which clears what is inherited. `setup` is the user's."""
     if ssh is None:
         return DirectTransport(setup, timeout, before_setup)
-    from asyncrunner.backends.transport.ssh import SshTransport
+    from asyncrunner.backends.shell.transport.ssh import SshTransport
 
     return SshTransport(ssh, setup, timeout, before_setup)

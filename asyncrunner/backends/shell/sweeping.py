@@ -8,8 +8,8 @@ from shlex import quote
 
 from msgspec.structs import replace
 
-from asyncrunner.backends.transport import Transport
-from asyncrunner.backends.transport.direct import DirectTransport
+from asyncrunner.backends.shell.transport import Transport
+from asyncrunner.backends.shell.transport.direct import DirectTransport
 from asyncrunner.model.state import Cleanup
 
 log = logging.getLogger("asyncrunner")

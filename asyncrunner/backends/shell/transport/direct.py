@@ -7,7 +7,7 @@ from asyncio.subprocess import PIPE
 from contextlib import suppress
 
 from asyncrunner.backends.base import Misconfigured, Unreachable
-from asyncrunner.backends.transport.base import INTERPRETER, Transport
+from asyncrunner.backends.shell.transport.base import INTERPRETER, Transport
 
 
 class DirectTransport(Transport):

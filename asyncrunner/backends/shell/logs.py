@@ -12,7 +12,7 @@ import aiofiles
 from msgspec.structs import replace
 
 from asyncrunner.backends.base import LogFile, Shrunk, Unreachable
-from asyncrunner.backends.transport import Transport
+from asyncrunner.backends.shell.transport import Transport
 from asyncrunner.diagnosis import scanner
 from asyncrunner.diagnosis.scanner import Clues
 

@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from shlex import quote
 
 from asyncrunner.backends.base import Misconfigured, Unreachable
-from asyncrunner.backends.exit_record import MAX_RECORD, ExitRecord, parse_record
-from asyncrunner.backends.transport import Transport
+from asyncrunner.backends.shell.exit_record import MAX_RECORD, ExitRecord, parse_record
+from asyncrunner.backends.shell.transport import Transport
 
 VARIABLE = re.compile(r"\$([A-Za-z_]\w*|\{[A-Za-z_]\w*\})", re.ASCII)
 _MISSING = "missing"

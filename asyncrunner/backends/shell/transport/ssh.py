@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from asyncrunner.backends import shell
 from asyncrunner.backends.base import Misconfigured, Unreachable
-from asyncrunner.backends.transport.base import INTERPRETER, Transport
+from asyncrunner.backends.shell import snippets
+from asyncrunner.backends.shell.transport.base import INTERPRETER, Transport
 from asyncrunner.model.settings import SshSettings
 
 with warnings.catch_warnings():
@@ -54,7 +54,7 @@ class SshTransport(Transport):
         sshd reads no profile for a command. It is read once, since at many sites that takes seconds.
         """
         limit = min(PROFILE_TIMEOUT_S, self.timeout / 3)
-        script = f"{shell.PRINT_PROFILE}\nprintf '\\0'; _ar_print_profile timeout -s KILL {limit:.1f}"
+        script = f"{snippets.PRINT_PROFILE}\nprintf '\\0'; _ar_print_profile timeout -s KILL {limit:.1f}"
         _, stdout, _ = await self._communicate(script.encode())
         profile = stdout.rpartition(b"\0")[2] if b"\0" in stdout else b""
         keep_path = "PATH=$PATH:$_ar_path"  # which may have what only ~/.bashrc adds

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from asyncrunner.backends import shell
 from asyncrunner.backends.base import Misconfigured, Unreachable
 from asyncrunner.backends.meter import timed_call
+from asyncrunner.backends.shell import snippets
 from asyncrunner.model.units import format_duration
 
 # The script arrives on standard input, so that neither the user's login shell nor a limit on arguments matters.
@@ -55,8 +55,8 @@ class Transport(ABC):
 
     def __init__(self, setup: Sequence[str], timeout: float, before_setup: str = "") -> None:
         self.timeout = timeout
-        needs = [need for line in setup for need in shell.need_module(line)][:1]
-        self._before_setup = "\n".join([before_setup, *([shell.NEED, *needs] if needs else ())])
+        needs = [need for line in setup for need in snippets.need_module(line)][:1]
+        self._before_setup = "\n".join([before_setup, *([snippets.NEED, *needs] if needs else ())])
         self._setup = "\n".join([self._before_setup, *setup, "set +eu"])
         self._unproved = tuple(setup)
         self._slots = asyncio.Semaphore(MAX_AT_ONCE)
