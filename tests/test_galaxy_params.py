@@ -3,9 +3,10 @@
 import pytest
 
 from asyncrunner import Config, InputError, Resources
+from asyncrunner.backends.htcondor.settings import HtcondorSettings
+from asyncrunner.backends.slurm.settings import SlurmSettings
 from asyncrunner.config.config import routing_of
 from asyncrunner.config.galaxy.params import translate
-from asyncrunner.model.settings import HtcondorSettings, SlurmSettings
 
 BACKENDS = {
     "hpc": {"type": "slurm"},

@@ -19,7 +19,7 @@ from asyncrunner.backends.kubernetes.api import Api
 from asyncrunner.backends.kubernetes.logs import PodLogs
 from asyncrunner.backends.kubernetes.mirror import Mirror
 from asyncrunner.backends.kubernetes.objects import Amounts, Container, Job, Pod, mebibytes
-from asyncrunner.model.settings import KubernetesSettings
+from asyncrunner.backends.kubernetes.settings import KubernetesSettings
 from tests.support.helpers import until, write
 
 CAPTURES = Path(__file__).parent / "captures/kubernetes"

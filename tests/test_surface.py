@@ -10,8 +10,8 @@ import msgspec
 import asyncrunner
 import asyncrunner.galaxy
 from asyncrunner import InputError
+from asyncrunner.backends.registry import TYPES
 from asyncrunner.cli import commands
-from asyncrunner.config.backends import TYPES
 from asyncrunner.config.routing import Routing
 from asyncrunner.sidecar.app import ENDPOINTS
 

@@ -8,6 +8,7 @@ from typing import Self
 
 from asyncrunner import backends
 from asyncrunner.api.queries import Queries, as_list
+from asyncrunner.backends import registry
 from asyncrunner.backends.base import Backend
 from asyncrunner.config.jobs import read_resources
 from asyncrunner.model.clock import Clock
@@ -84,7 +85,9 @@ class StateFolder(Queries):
 
     @asynccontextmanager
     async def _backend(self, name: str) -> AsyncIterator[Backend]:
-        backend = backends.create((await self._store.backends())[name], self._store.folder.path, Clock())
+        backend = backends.create(
+            (await self._store.backends(registry.decode_settings))[name], self._store.folder.path, Clock()
+        )
         try:
             yield backend
         finally:

@@ -9,16 +9,19 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Collection, Sequence
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, Protocol
 
 from msgspec import Struct
 
 from asyncrunner.diagnosis.catalogue import Authority
 from asyncrunner.diagnosis.scanner import Clues
+from asyncrunner.model.clock import Clock
 from asyncrunner.model.errors import AsyncrunnerError
 from asyncrunner.model.outcome import Outcome
 from asyncrunner.model.placement import Markers
 from asyncrunner.model.resources import NOTHING, Resources
+from asyncrunner.model.settings import BackendSettings
 from asyncrunner.model.state import Batch, Cleanup, JobState
 
 DUPLICATE_WATCH = 600  # seconds after a lost reply for which a backend is polled even with no job on it
@@ -232,3 +235,15 @@ class Backend(ABC):
 
     @abstractmethod
     async def close(self) -> None: ...
+
+
+class SchedulerSettings(BackendSettings, frozen=True, kw_only=True):
+    """What each scheduler's folder gives the registry. Its methods import the rest of that folder."""
+
+    def create(self, state: Path, clock: Clock) -> Backend:
+        """Connects to nothing yet. `state` is the state folder."""
+        raise NotImplementedError
+
+    def read_params(self, params: dict[str, Any]) -> Params:
+        """Check a destination's params, and take out those that set a resource. Raises InputError."""
+        raise NotImplementedError

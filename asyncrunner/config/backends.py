@@ -1,17 +1,23 @@
-"""The `backends` section."""
+"""The `backends` section. Its keys are the fields of each type's settings, and are read as they are annotated."""
 
 import os
 import re
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any, get_args
+from types import NoneType
+from typing import Annotated, Any, get_args, get_origin
 
+from msgspec import Meta
+from msgspec.structs import fields as fields_of
+
+from asyncrunner.backends.registry import TYPES
+from asyncrunner.backends.shell.settings import SshSettings
 from asyncrunner.backends.shell.workdir import VARIABLE
 from asyncrunner.config import fields
 from asyncrunner.model.errors import InputError, under
-from asyncrunner.model.settings import BackendSettings, SshSettings
+from asyncrunner.model.settings import BackendSettings, HostPath, LocalPath, TimeOrNever
 
-TYPES: dict[str, type[BackendSettings]] = {kind.__struct_config__.tag: kind for kind in get_args(BackendSettings)}
 _TYPE = fields.one_of(*TYPES)
 
 
@@ -22,54 +28,51 @@ def read_backend(value: Any, base: Path) -> BackendSettings:
         return os.path.abspath(base / os.path.expanduser(VARIABLE.sub(_variable, fields.filled(path))))
 
     def ssh(value: Any) -> SshSettings:
-        readers = {"host": _host, "port": fields.whole(most=65535), "user": fields.filled}
-        given = fields.read_fields(
-            {"host": value} if isinstance(value, str) else value,
-            readers | {"key": path_here, "known_hosts": path_here},
-            "{host: login.example.org}",
-        )
+        value = {"host": value} if isinstance(value, str) else value
+        given = fields.read_fields(value, readers_of(SshSettings), "{host: login.example.org}")
         fields.require(given, "host", "login.example.org")
         return SshSettings(**given)
+
+    def readers_of(struct: Any) -> dict[str, fields.Reader[Any]]:
+        return {field.name: partial(_read, field.type, readers) for field in fields_of(struct)}
 
     if not isinstance(value, Mapping) or fields.is_absent(value.get("type")):
         raise InputError("a backend needs its type, as in `{type: slurm}` or `{type: local}`")
     with under("type"):
-        kind = _TYPE(value["type"])
+        settings = TYPES[_TYPE(value["type"])]
     if value.get("ssh") == "":
         raise InputError("`host` is missing; add it, or remove `ssh` to run the commands here", "ssh")
-    readers: dict[str, fields.Reader[Any]] = {
-        "workdir": fields.filled if value.get("ssh") else path_here,
-        **dict.fromkeys(("poll", "timeout"), fields.interval),
-        "max_active": fields.whole(),
-        "ssh": ssh,
-        "setup": lambda lines: tuple(fields.list_of(fields.text)(lines)),
-        "shared_filesystem": fields.flag,
-        "reject_after": lambda time: None if time == "never" else fields.interval(time),
-        "kubeconfig": path_here,
-        **dict.fromkeys(("context", "image"), fields.filled),
-        "namespace": _namespace,
+    readers: dict[Any, fields.Reader[Any]] = {
+        str: fields.filled,
+        bool: fields.flag,
+        int: fields.whole(),
+        float: fields.interval,
+        tuple[str, ...]: lambda lines: tuple(fields.list_of(fields.text)(lines)),
+        TimeOrNever: lambda time: None if time == "never" else fields.interval(time),
+        LocalPath: path_here,
+        HostPath: fields.filled if value.get("ssh") else path_here,
+        SshSettings: ssh,
     }
-    settings = TYPES[kind]
-    its_own = {key: readers[key] for key in settings.__struct_fields__}
-    given = fields.read_fields(value, its_own | {"type": _TYPE}, "{type: slurm}")
+    given = fields.read_fields(value, readers_of(settings) | {"type": _TYPE}, "{type: slurm}")
     del given["type"]
     return settings(**given)
+
+
+def _read(annotation: Any, readers: Mapping[Any, fields.Reader[Any]], value: Any) -> Any:
+    if annotation in readers:
+        return readers[annotation](value)
+    inner, detail = get_args(annotation)
+    if detail is NoneType:
+        return _read(inner, readers, value)
+    assert get_origin(annotation) is Annotated
+    if isinstance(detail, Meta):
+        return fields.whole(most=int(detail.le or 0))(value)
+    result = _read(inner, readers, value)
+    detail(result)
+    return result
 
 
 def _variable(match: re.Match[str]) -> str:
     if not (value := os.environ.get(match[1].strip("{}"))):
         raise InputError(f"{match[0]} is not set; set it, or write the path in full")
     return value
-
-
-def _namespace(value: Any) -> str:
-    if not re.fullmatch(r"[a-z0-9-]{1,63}", name := fields.text(value)):
-        raise InputError(f"{name!r} is no namespace; its name has only small letters, digits and -")
-    return name
-
-
-def _host(value: Any) -> str:
-    host = fields.filled(value)
-    if "@" in host or host.count(":") == 1 or len(host.split()) > 1:
-        raise InputError("give the parts apart, as in `{host: login.example.org, user: me, port: 22}`")
-    return host

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from asyncrunner.backends.registry import DEFAULT, TYPES
 from asyncrunner.config import fields, learning
-from asyncrunner.config.backends import TYPES, read_backend
+from asyncrunner.config.backends import read_backend
 from asyncrunner.config.database import database_url
 from asyncrunner.config.destinations import Dynamic, Static, read_dynamic, read_static
 from asyncrunner.config.resolvers import ResolverLoader
@@ -14,7 +15,7 @@ from asyncrunner.config.text_file import TextFile
 from asyncrunner.config.tools import ANY_TOOL, Tool, read_tool
 from asyncrunner.model.errors import InputError, suggest, under
 from asyncrunner.model.placement import digest
-from asyncrunner.model.settings import BackendSettings, KubernetesSettings, LocalSettings
+from asyncrunner.model.settings import BackendSettings
 from asyncrunner.model.spec import Destination, Job, Rule
 
 _INLINE_KEPT = 1000
@@ -33,9 +34,9 @@ class Routing:
             **learning.READERS,
         }
         given = fields.read_fields(value, readers, "backends: {hpc: {type: slurm}}")
-        self.backends: dict[str, BackendSettings] = given.get("backends") or {"local": LocalSettings()}
-        self.shares_files = not any(isinstance(each, KubernetesSettings) for each in self.backends.values())
-        self.is_all_here = not any(getattr(each, "ssh", None) for each in self.backends.values())
+        self.backends: dict[str, BackendSettings] = given.get("backends") or {DEFAULT.type_name: DEFAULT}
+        self.shares_files = not any(each.in_containers for each in self.backends.values())
+        self.is_all_here = all(each.is_here or each.in_containers for each in self.backends.values())
         self.top = given
         self.retention: float | None = given.get("retention")
         self.database: str | None = given.get("database")

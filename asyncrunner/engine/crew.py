@@ -15,7 +15,7 @@ from asyncrunner.engine.stages.size import Learner
 from asyncrunner.engine.station import Station
 from asyncrunner.engine.worker import Health, Worker
 from asyncrunner.model.errors import InputError
-from asyncrunner.model.settings import BackendSettings, address_of
+from asyncrunner.model.settings import BackendSettings
 from asyncrunner.model.state import IN_FLIGHT, JobState, Step
 from asyncrunner.policy import lifecycle
 from asyncrunner.store.store import Store
@@ -162,7 +162,7 @@ def check_same_schedulers(
     for name in {job.attempt.placement.destination.backend for job in jobs if job.step in IN_FLIGHT} & new.keys():
         if type(old[name]) is not type(new[name]):
             place = f"as type {old[name].__struct_config__.tag}"
-        elif (place := address_of(old[name])) == address_of(new[name]):
+        elif (place := old[name].address) == new[name].address:
             continue
         raise InputError(
             f"the backend {name!r} has jobs in flight {place}; "

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
 from asyncrunner import backends
+from asyncrunner.backends import registry
 from asyncrunner.backends.base import Backend
 from asyncrunner.config.routing import Routing
 from asyncrunner.engine import adoption
@@ -94,7 +95,9 @@ class Engine:
         backend = (
             station.backend
             if station
-            else backends.create((await self._store.backends())[name], self._store.folder.path, Clock())
+            else backends.create(
+                (await self._store.backends(registry.decode_settings))[name], self._store.folder.path, Clock()
+            )
         )
         try:
             yield backend
@@ -121,7 +124,7 @@ class Engine:
 
     async def _take_up(self, is_wanted: Callable[[str], bool]) -> None:
         crew, store, routing, admission = self._crew, self._store, self._routing, self.desk.admission
-        stored = await store.backends()
+        stored = await store.backends(registry.decode_settings)
         jobs = await self._shared.own_jobs() if self._shared else await store.jobs(LIVE_STATES)
         crew.settings = stored | (routing.backends if routing else {})
         check_same_schedulers(jobs, stored, crew.settings)

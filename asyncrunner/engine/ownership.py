@@ -11,6 +11,7 @@ import socket
 from collections.abc import Sequence
 from pathlib import Path
 
+from asyncrunner.backends import registry
 from asyncrunner.config.routing import Routing
 from asyncrunner.engine.crew import Crew
 from asyncrunner.engine.live_jobs import Ticket
@@ -26,9 +27,14 @@ LOOK_S = 0.25
 
 
 def describe(name: str, folder: Path, routing: Routing) -> Handler:
-    types = {backend: str(settings.__struct_config__.tag) for backend, settings in routing.backends.items()}
+    types = {backend: settings.type_name for backend, settings in routing.backends.items()}
     return Handler(
-        name=name, host=socket.gethostname(), folder=str(folder), backends=types, destinations=routing.targets
+        types=frozenset(registry.TYPES),
+        name=name,
+        host=socket.gethostname(),
+        folder=str(folder),
+        backends=types,
+        destinations=routing.targets,
     )
 
 
@@ -137,6 +143,6 @@ class Team(Worker):
         unfit = {job.name for job in jobs if job.step in IN_FLIGHT and not sharing.can_take(self._roster.me, job)}
         self._unfit |= unfit
         if fit := unseen - unfit:
-            self._crew.settings = await self._store.backends() | self._crew.settings
+            self._crew.settings = await self._store.backends(registry.decode_settings) | self._crew.settings
             if taken := await self._store.take_over(fit):
                 log.warning("handler %s takes over %d jobs", self._store.handler, taken)

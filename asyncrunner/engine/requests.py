@@ -11,7 +11,7 @@ from asyncrunner.engine.crew import Crew
 from asyncrunner.model.errors import InputError, StateError
 from asyncrunner.model.records import JobRecord, record_of
 from asyncrunner.model.resources import NOTHING, Resources
-from asyncrunner.model.settings import BackendSettings, is_here
+from asyncrunner.model.settings import BackendSettings
 from asyncrunner.model.spec import Job, is_same_job
 from asyncrunner.model.state import JobState, Step
 from asyncrunner.policy import lifecycle
@@ -187,7 +187,7 @@ def _runs_in_its_origin(job: JobState, backends: Mapping[str, BackendSettings]) 
         return any(not each.make_cwd and f"{each.cwd}/".startswith(f"{job.origin.rstrip('/')}/") for each in files)
     placement = job.plan.placement
     return any(
-        is_here(each) for name, each in backends.items() if not placement or name == placement.destination.backend
+        each.is_here for name, each in backends.items() if not placement or name == placement.destination.backend
     )
 
 

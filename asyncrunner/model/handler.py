@@ -12,6 +12,7 @@ class Handler(Struct, frozen=True, kw_only=True):
     folder: str  # its state folder
     backends: dict[str, str]  # the type of each
     destinations: frozenset[str]  # with the tags
+    types: frozenset[str] = frozenset()  # of backend. It can follow an adopted job on any, with the default settings
 
 
 def pool_of(backend: str, host: str | None) -> str:

@@ -21,7 +21,7 @@ def can_take(handler: Handler, job: JobState) -> bool:
     backend = job.plan.placement.destination.backend
     if job.step in IN_FLIGHT and job.attempt.files and job.attempt.files.host not in (None, handler.host):
         return False
-    return backend in handler.backends or (job.adopted and backend in ("slurm", "htcondor", "kubernetes"))
+    return backend in handler.backends or (job.adopted and backend in handler.types)
 
 
 def owner_for(

@@ -8,7 +8,6 @@ import sqlalchemy as sa
 from asyncrunner.model.history import History
 from asyncrunner.model.placement import ResolvedDestination
 from asyncrunner.model.records import BackendHealth
-from asyncrunner.model.settings import BackendSettings
 from asyncrunner.model.state import Batch, JobState
 from asyncrunner.store import schema
 from asyncrunner.store.codec import Codec
@@ -17,7 +16,7 @@ _KINDS: dict[sa.Table, Any] = {
     schema.placements: ResolvedDestination,
     schema.jobs: JobState,
     schema.batches: Batch,
-    schema.backends: BackendSettings,
+    schema.backends: dict,  # only the backends know their keys
     schema.health: BackendHealth,
     schema.histories: History,
     schema.requests: dict,

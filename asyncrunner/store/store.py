@@ -164,8 +164,9 @@ class Store:
     def save_backend(self, name: str, settings: BackendSettings) -> None:
         self._put(schema.backends, name, settings)
 
-    async def backends(self) -> dict[str, BackendSettings]:
-        return await self._documents(schema.backends, BackendSettings)
+    async def backends(self, decode: Callable[[bytes], BackendSettings]) -> dict[str, BackendSettings]:
+        bodies = await self._documents(schema.backends, msgspec.Raw)
+        return {name: decode(bytes(body)) for name, body in bodies.items()}
 
     def save_health(self, health: BackendHealth) -> None:
         health = msgspec.structs.replace(health, handler=self.handler)

@@ -13,7 +13,7 @@ import pytest
 
 from asyncrunner.backends.base import Misconfigured, Unreachable
 from asyncrunner.backends.shell import transport
-from asyncrunner.model.settings import SshSettings
+from asyncrunner.backends.shell.settings import SshSettings
 from tests.support.helpers import cli, until, wait_for, write
 
 

@@ -29,11 +29,11 @@ from asyncrunner.backends.htcondor.commands import FORGET_OUTER_JOB, Commands
 from asyncrunner.backends.htcondor.foreign import HtcondorForeign
 from asyncrunner.backends.htcondor.machines import NO_MACHINE, shortfall
 from asyncrunner.backends.htcondor.schedds import Schedds
+from asyncrunner.backends.htcondor.settings import HtcondorSettings
 from asyncrunner.backends.htcondor.watcher import constraint
 from asyncrunner.backends.shell import sweeping, transport, workdir
 from asyncrunner.backends.shell.logs import LocalLogs, RemoteLogs
 from asyncrunner.model.resources import excess
-from asyncrunner.model.settings import HtcondorSettings
 from asyncrunner.model.state import Batch, Cleanup, JobState
 
 LARGEST_BATCH = 10_000  # takes the schedd some seconds, in which it answers nobody

@@ -13,9 +13,9 @@ from msgspec import Struct
 from asyncrunner.backends.base import Misconfigured, PollResult, Unreachable
 from asyncrunner.backends.htcondor.ads import Ad, Status
 from asyncrunner.backends.htcondor.commands import Commands
+from asyncrunner.backends.htcondor.settings import HtcondorSettings
 from asyncrunner.backends.htcondor.submission import KEY_ATTRIBUTE
 from asyncrunner.backends.htcondor.watcher import Watcher
-from asyncrunner.model.settings import HtcondorSettings
 
 
 class Search(Struct):

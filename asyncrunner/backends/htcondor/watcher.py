@@ -19,11 +19,11 @@ from asyncrunner.backends.htcondor.ads import Ad, Status
 from asyncrunner.backends.htcondor.commands import MOST_READ, Commands
 from asyncrunner.backends.htcondor.events import Event, Kind
 from asyncrunner.backends.htcondor.machines import NO_MACHINE, shortfall
+from asyncrunner.backends.htcondor.settings import HtcondorSettings
 from asyncrunner.backends.htcondor.submission import KEY_ATTRIBUTE
 from asyncrunner.backends.htcondor.task import Task
 from asyncrunner.backends.shell.exit_record import ExitRecord
 from asyncrunner.model.resources import NOTHING, Resources
-from asyncrunner.model.settings import HtcondorSettings
 from asyncrunner.model.state import Batch
 from asyncrunner.model.units import format_duration
 

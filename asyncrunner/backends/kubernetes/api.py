@@ -20,8 +20,8 @@ from kubernetes_asyncio.config import incluster_config
 from asyncrunner.backends.base import Busy, Misconfigured, Rejected, Unreachable
 from asyncrunner.backends.kubernetes.manifest import KEY_LABEL
 from asyncrunner.backends.kubernetes.objects import Page, Pod
+from asyncrunner.backends.kubernetes.settings import KubernetesSettings
 from asyncrunner.backends.meter import timed_call
-from asyncrunner.model.settings import KubernetesSettings
 from asyncrunner.model.units import format_duration
 
 T = TypeVar("T")

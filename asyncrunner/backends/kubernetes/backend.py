@@ -23,10 +23,10 @@ from asyncrunner.backends.kubernetes.foreign import KubernetesForeign
 from asyncrunner.backends.kubernetes.logs import PodLogs
 from asyncrunner.backends.kubernetes.manifest import QUEUE_LABEL, job_name, manifest
 from asyncrunner.backends.kubernetes.objects import Job, Pod
+from asyncrunner.backends.kubernetes.settings import KubernetesSettings
 from asyncrunner.backends.kubernetes.watcher import Watcher
 from asyncrunner.backends.shell import sweeping
 from asyncrunner.model.records import batch_file
-from asyncrunner.model.settings import KubernetesSettings
 from asyncrunner.model.state import Batch, Cleanup, JobState
 
 REMOVALS_AT_ONCE = 8

@@ -27,8 +27,8 @@ from asyncrunner.backends.kubernetes.api import Api, pods_of
 from asyncrunner.backends.kubernetes.manifest import KEY_LABEL, job_name
 from asyncrunner.backends.kubernetes.mirror import Mirror
 from asyncrunner.backends.kubernetes.objects import Job, Pod
+from asyncrunner.backends.kubernetes.settings import KubernetesSettings
 from asyncrunner.model.outcome import Evidence, Outcome, refusal
-from asyncrunner.model.settings import KubernetesSettings
 from asyncrunner.model.state import Batch
 from asyncrunner.model.units import format_duration
 

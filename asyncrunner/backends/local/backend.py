@@ -12,10 +12,10 @@ from msgspec.structs import replace
 
 from asyncrunner.backends.base import Backend, Ended, Misconfigured, PollResult, Receipt, Site, Unreachable
 from asyncrunner.backends.local.attempt import LocalAttempt
+from asyncrunner.backends.local.settings import LocalSettings
 from asyncrunner.backends.meter import timed_call
 from asyncrunner.backends.shell import script, sweeping
 from asyncrunner.backends.shell.logs import LocalLogs
-from asyncrunner.model.settings import LocalSettings
 from asyncrunner.model.state import Batch, Cleanup, JobState
 
 T = TypeVar("T")

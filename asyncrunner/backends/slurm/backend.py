@@ -14,9 +14,9 @@ from asyncrunner.backends.slurm.commands import BEFORE_SETUP, Commands
 from asyncrunner.backends.slurm.configuration import Configuration
 from asyncrunner.backends.slurm.foreign import SlurmForeign
 from asyncrunner.backends.slurm.options import job_name
+from asyncrunner.backends.slurm.settings import SlurmSettings
 from asyncrunner.backends.slurm.submission import Submitter
 from asyncrunner.backends.slurm.watcher import Watcher, task_id
-from asyncrunner.model.settings import SlurmSettings
 from asyncrunner.model.state import Batch, Cleanup, JobState
 
 

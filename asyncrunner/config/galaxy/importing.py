@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from asyncrunner import backends
+from asyncrunner.backends.kubernetes.settings import KubernetesSettings
 from asyncrunner.config.backends import read_backend
 from asyncrunner.config.galaxy.entries import env_and_setup
 from asyncrunner.config.galaxy.functions import function_of, modules_of, unmet_arguments
@@ -19,7 +20,6 @@ from asyncrunner.config.resolvers import ARGUMENTS
 from asyncrunner.config.rules import read_rule
 from asyncrunner.config.text_file import TextFile
 from asyncrunner.model.errors import InputError
-from asyncrunner.model.settings import KubernetesSettings
 from asyncrunner.model.units import format_duration
 
 _Backends = dict[str, tuple[dict[str, Any], list[str]]]  # by name: its keys, and comments

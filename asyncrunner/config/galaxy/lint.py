@@ -1,6 +1,6 @@
 """What is wrong with a job_conf, most of which Galaxy passes in silence."""
 
-from asyncrunner.config.backends import TYPES
+from asyncrunner.backends.registry import TYPES
 from asyncrunner.config.galaxy.conditions import FAILURES, check_expression, holds_for_ever
 from asyncrunner.config.galaxy.functions import function_of, modules_of, unmet_arguments
 from asyncrunner.config.galaxy.job_conf import Environment, JobConf

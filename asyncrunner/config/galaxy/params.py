@@ -3,9 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+from asyncrunner.backends.htcondor.settings import HtcondorSettings
+from asyncrunner.backends.kubernetes.settings import KubernetesSettings
+from asyncrunner.backends.slurm.settings import SlurmSettings
 from asyncrunner.config.galaxy import htcondor, kubernetes, slurm
 from asyncrunner.config.galaxy.translation import Translation
-from asyncrunner.model.settings import BackendSettings, HtcondorSettings, KubernetesSettings, SlurmSettings
+from asyncrunner.model.settings import BackendSettings
 
 TYPE_OF_RUNNER = {
     "local": "local",

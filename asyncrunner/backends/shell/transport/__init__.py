@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from asyncrunner.backends.shell.settings import SshSettings
 from asyncrunner.backends.shell.transport.base import Result, Transport
 from asyncrunner.backends.shell.transport.direct import DirectTransport
-from asyncrunner.model.settings import SshSettings
 
 __all__ = ["Result", "Transport", "connect"]
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from asyncrunner.backends.base import Misconfigured, Unreachable
 from asyncrunner.backends.shell import snippets
+from asyncrunner.backends.shell.settings import SshSettings
 from asyncrunner.backends.shell.transport.base import INTERPRETER, Transport
-from asyncrunner.model.settings import SshSettings
 
 with warnings.catch_warnings():
     # asyncssh names ciphers that cryptography is retiring, which is nothing that our users can mend.

@@ -1,0 +1,25 @@
+from pathlib import Path
+from typing import Any
+
+from asyncrunner.backends.base import Backend, Params
+from asyncrunner.backends.shell.settings import ShellSettings
+from asyncrunner.model.clock import Clock
+
+
+class HtcondorSettings(ShellSettings, frozen=True, kw_only=True, tag="htcondor"):
+    """The config keys of an HTCondor backend."""
+
+    poll: float = 2  # of a file, which costs the schedd nothing
+    shared_filesystem: bool = True
+
+    def create(self, state: Path, clock: Clock) -> Backend:
+        from asyncrunner.backends.htcondor.backend import HtcondorBackend
+
+        return HtcondorBackend(
+            self,
+        )
+
+    def read_params(self, params: dict[str, Any]) -> Params:
+        from asyncrunner.backends.htcondor.params import read_params
+
+        return read_params(params, self.shared_filesystem)

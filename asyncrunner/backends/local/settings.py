@@ -1,0 +1,25 @@
+from pathlib import Path
+from typing import Any
+
+from asyncrunner.backends.base import Backend, Params, SchedulerSettings
+from asyncrunner.model.clock import Clock
+from asyncrunner.model.errors import InputError
+from asyncrunner.model.settings import LocalPath
+
+
+class LocalSettings(SchedulerSettings, frozen=True, kw_only=True, tag="local"):
+    """The config keys of a local backend."""
+
+    workdir: LocalPath | None = None  # default: inside the state folder
+    poll: float = 0.05
+    max_active: int | None = None  # default: the number of cores
+
+    def create(self, state: Path, clock: Clock) -> Backend:
+        from asyncrunner.backends.local.backend import LocalBackend
+
+        return LocalBackend(self, state)
+
+    def read_params(self, params: dict[str, Any]) -> Params:
+        for key in params:
+            raise InputError("a local backend has no options; remove `params`", key)
+        return Params()
