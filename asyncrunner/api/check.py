@@ -13,7 +13,7 @@ from msgspec.structs import force_setattr
 
 from asyncrunner import backends
 from asyncrunner.api.dry_run import outcome_of, rehearse
-from asyncrunner.backends.base import Backend, Busy, Rejected, Unreachable
+from asyncrunner.backends.base import Backend, Busy, Member, Rejected, Unreachable
 from asyncrunner.backends.shell.launch import OUR_VARIABLE
 from asyncrunner.config.destinations import Dynamic, Static
 from asyncrunner.config.galaxy.lint import examine
@@ -185,7 +185,7 @@ async def _refusal_of_a_job(backend: Backend, placement: Placement) -> Rejected 
     )
     try:
         with suppress(Busy):
-            await backend.test_submit(batch, job)
+            await backend.test_submit(batch, Member.of(job))
     except Rejected as refusal:
         return refusal
     return None

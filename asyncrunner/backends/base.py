@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Collection, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from msgspec import Struct
 
@@ -19,10 +19,12 @@ from asyncrunner.diagnosis.scanner import Clues
 from asyncrunner.model.clock import Clock
 from asyncrunner.model.errors import AsyncrunnerError
 from asyncrunner.model.outcome import Outcome
-from asyncrunner.model.placement import Markers
+from asyncrunner.model.placement import Markers, ResolvedDestination
+from asyncrunner.model.records import has_started
 from asyncrunner.model.resources import NOTHING, Resources
 from asyncrunner.model.settings import BackendSettings
-from asyncrunner.model.state import Batch, Cleanup, JobState
+from asyncrunner.model.spec import Job
+from asyncrunner.model.state import Batch, Cleanup, Files, JobState
 
 DUPLICATE_WATCH = 600  # seconds after a lost reply for which a backend is polled even with no job on it
 
@@ -85,6 +87,29 @@ class Site(Struct, frozen=True):
     batch_limit: int
     in_containers: bool = False  # jobs have a file system of their own, of which we see only one log
     host: str | None = None  # if its jobs can be followed from there alone
+
+
+class Member(Struct, frozen=True, gc=False):
+    """One attempt of a batch: all that is needed to start it."""
+
+    name: str
+    spec: Job
+    number: int
+    request: Resources
+    destination: ResolvedDestination
+    files: Files
+    earlier: tuple[tuple[int, Files], ...] = ()  # by number, the attempts that started, and so may have left logs
+
+    @classmethod
+    def of(cls, job: JobState) -> Self:
+        """Its latest attempt."""
+        attempt = job.attempt
+        assert attempt.files
+        earlier: tuple[tuple[int, Files], ...] = ()
+        if attempt.number > 1:
+            earlier = tuple((each.number, each.files) for each in job.attempts[:-1] if each.files and has_started(each))
+        destination = attempt.placement.destination
+        return cls(job.name, job.spec, attempt.number, attempt.request, destination, attempt.files, earlier)
 
 
 class Receipt(Struct, frozen=True):
@@ -190,10 +215,10 @@ class Backend(ABC):
     async def prepare(self, params: dict[str, Any]) -> Site: ...
 
     @abstractmethod
-    async def submit(self, batch: Batch, members: Sequence[JobState]) -> Receipt:
+    async def submit(self, batch: Batch, members: Sequence[Member]) -> Receipt:
         """Submit the members' latest attempts, held. Raises Busy or Rejected."""
 
-    async def test_submit(self, batch: Batch, job: JobState) -> None:  # noqa: B027
+    async def test_submit(self, batch: Batch, job: Member) -> None:  # noqa: B027
         """Ask whether the scheduler would take this batch of one, and leave nothing behind. Raises Busy or Rejected."""
 
     @abstractmethod

@@ -17,6 +17,7 @@ from asyncrunner.backends.base import (
     Backend,
     Busy,
     Forbidden,
+    Member,
     PollResult,
     Receipt,
     Rejected,
@@ -34,7 +35,7 @@ from asyncrunner.backends.htcondor.watcher import constraint
 from asyncrunner.backends.shell import sweeping, transport, workdir
 from asyncrunner.backends.shell.logs import LocalLogs, RemoteLogs
 from asyncrunner.model.resources import excess
-from asyncrunner.model.state import Batch, Cleanup, JobState
+from asyncrunner.model.state import Batch, Cleanup
 
 LARGEST_BATCH = 10_000  # takes the schedd some seconds, in which it answers nobody
 LARGEST_BATCH_SENT = 500  # without a shared file system, each member is sent the whole list of tasks
@@ -74,7 +75,7 @@ class HtcondorBackend(Backend):
             self._site = Site(*folders, self._transport.is_here, min(ours, theirs))
         return self._site
 
-    async def submit(self, batch: Batch, members: Sequence[JobState]) -> Receipt:
+    async def submit(self, batch: Batch, members: Sequence[Member]) -> Receipt:
         log = self._log_for(batch)
         try:
             # A wrapper may hide an outage in words of its own. So only a second refusal counts, before and after
@@ -89,7 +90,7 @@ class HtcondorBackend(Backend):
             self._schedds.watcher(self._schedds.last_used).duplicates.start()
             raise
 
-    async def _offer(self, batch: Batch, members: Sequence[JobState], log: str) -> Receipt:
+    async def _offer(self, batch: Batch, members: Sequence[Member], log: str) -> Receipt:
         shared = self._settings.shared_filesystem
         files, links = submission.files(batch, members, shared), "" if shared else submission.links(batch, members)
         try:
@@ -110,7 +111,7 @@ class HtcondorBackend(Backend):
             raise search.doubt
         return Receipt(cluster, cursor=f"0:{log}")  # it has been removed already, and the log tells why
 
-    async def test_submit(self, batch: Batch, job: JobState) -> None:
+    async def test_submit(self, batch: Batch, job: Member) -> None:
         """A dry run does not reach the schedd, so it cannot show what a submit requirement would say."""
         shared = self._settings.shared_filesystem
         description = submission.description(batch, f"{batch.folder}/events.log", shared)

@@ -7,10 +7,11 @@ batch's list of tasks. Where HTCondor itself needs a job's path, it gets a link 
 from collections.abc import Iterator, Sequence
 from posixpath import dirname
 
+from asyncrunner.backends.base import Member
 from asyncrunner.backends.shell import launch, script
 from asyncrunner.backends.shell.snippets import word
 from asyncrunner.model.records import batch_file
-from asyncrunner.model.state import Batch, JobState
+from asyncrunner.model.state import Batch
 
 KEY_ATTRIBUTE = "AsyncrunnerKey"
 UNFIT_IN_PATHS = "\n\r\\$\"',;="
@@ -40,7 +41,7 @@ eval "$_ar_task"; exit 126
 """
 
 
-def files(batch: Batch, members: Sequence[JobState], shared: bool) -> dict[str, str]:
+def files(batch: Batch, members: Sequence[Member], shared: bool) -> dict[str, str]:
     if not shared:
         tasks = "".join("; ".join(_task_in_scratch(job)) + "\n" for job in members)
         return {script.TASKS_FILE: tasks, script.SCRIPT_FILE: _SCRIPT_IN_SCRATCH}
@@ -49,9 +50,8 @@ def files(batch: Batch, members: Sequence[JobState], shared: bool) -> dict[str, 
     return script.batch_files(batch.folder, members, "\n".join(before), pass_on=_SIGNALS)
 
 
-def _task_in_scratch(job: JobState) -> Iterator[str]:
-    own = job.attempt.files
-    assert own
+def _task_in_scratch(job: Member) -> Iterator[str]:
+    own = job.files
     paths = ", ".join(filter(None, (own.cwd, own.stdout, own.stderr)))
     yield ': >"$ASYNCRUNNER_EXIT_CODES_FILE"'
     complaint = word(f"asyncrunner: on the access point, one of these cannot be used: {paths}")
@@ -61,12 +61,11 @@ def _task_in_scratch(job: JobState) -> Iterator[str]:
     yield from launch.steps(job)
 
 
-def links(batch: Batch, members: Sequence[JobState]) -> str:
+def links(batch: Batch, members: Sequence[Member]) -> str:
     """Shell for the submit host, in a pool without a shared file system."""
     lines = [script.HELPERS]
     for index, job in enumerate(members):
-        own = job.attempt.files
-        assert own
+        own = job.files
         steps = [f"mkdir -p {word(own.cwd)}"] if own.make_cwd else []
         steps += [f"[ -d {word(own.cwd)} ]", *script.keeping_earlier_logs(job)]
         logs = {"out": own.stdout if own.stdout != own.stderr else None, "err": own.stderr}

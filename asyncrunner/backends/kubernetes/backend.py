@@ -9,6 +9,7 @@ from typing import Any
 from asyncrunner.backends.base import (
     Backend,
     Forbidden,
+    Member,
     Misconfigured,
     PollResult,
     Receipt,
@@ -27,7 +28,7 @@ from asyncrunner.backends.kubernetes.settings import KubernetesSettings
 from asyncrunner.backends.kubernetes.watcher import Watcher
 from asyncrunner.backends.shell import sweeping
 from asyncrunner.model.records import batch_file
-from asyncrunner.model.state import Batch, Cleanup, JobState
+from asyncrunner.model.state import Batch, Cleanup
 
 REMOVALS_AT_ONCE = 8
 REMOVE_AGAIN = 10  # seconds
@@ -66,7 +67,7 @@ class KubernetesBackend(Backend):
         self._watcher.start()
         return Site(str(self._workdir), "~", is_here=False, batch_limit=1, in_containers=True)
 
-    async def submit(self, batch: Batch, members: Sequence[JobState]) -> Receipt:
+    async def submit(self, batch: Batch, members: Sequence[Member]) -> Receipt:
         body = await self._manifest(batch, members[0])
         await self._admission.fit(batch, body["spec"]["template"])
         try:
@@ -80,7 +81,7 @@ class KubernetesBackend(Backend):
                 raise denied.of_job_creation() from None
         return Receipt(job_name(batch.key))
 
-    async def test_submit(self, batch: Batch, job: JobState) -> None:
+    async def test_submit(self, batch: Batch, job: Member) -> None:
         body = await self._manifest(batch, job)
         await self._dry_run(body)
         await self._admission.test(batch, body["spec"]["template"])
@@ -142,7 +143,7 @@ class KubernetesBackend(Backend):
                 await self.check()  # fails too, unless it is just that right that is missing
             self._knows_rights = True
 
-    async def _manifest(self, batch: Batch, job: JobState) -> dict[str, Any]:
+    async def _manifest(self, batch: Batch, job: Member) -> dict[str, Any]:
         await self._learn_rights()
         body = manifest(batch, job, self._settings.image)
         if not body["spec"]["template"]["spec"]["containers"][0]["image"]:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from asyncrunner.backends.base import Member
 from asyncrunner.backends.shell import launch, script, snippets
 from asyncrunner.backends.shell.snippets import word
-from asyncrunner.model.records import has_started
-from asyncrunner.model.state import STDOUT, JobState
+from asyncrunner.model.state import STDOUT
 
 _IN_BASH_IF_THERE_IS_ONE = 'exec "$(command -v bash || echo /bin/sh)" -c "$0" sh "$@"'
 _TAIL_OF_FILES = 65536
@@ -18,7 +18,7 @@ while wait $_ar_child; _ar_status=$?; kill -0 $_ar_child 2>/dev/null; do :; done
 exit $_ar_status"""
 
 
-def container_command(job: JobState) -> list[str]:
+def container_command(job: Member) -> list[str]:
     """Most lists run as they are, so that an image needs no shell."""
     lines = list(_wrapper(job))
     if isinstance(job.spec.command, list) and not lines:
@@ -29,9 +29,10 @@ def container_command(job: JobState) -> list[str]:
     return ["/bin/sh", "-c", _IN_BASH_IF_THERE_IS_ONE, text, *arguments]
 
 
-def _wrapper(job: JobState) -> Iterator[str]:
+def _wrapper(job: Member) -> Iterator[str]:
     spec = job.spec
-    further = (spec.stdout if path == STDOUT else path for path in job.further_logs)
+    scanned = dict.fromkeys((*spec.scan, *job.destination.hints.scan))
+    further = (spec.stdout if path == STDOUT else path for path in scanned)
     evidence = [path for path in (*further, spec.stderr) if path]
     is_relative = spec.cwd and not spec.cwd.startswith("/")
     setup = list(launch.setup(job))
@@ -40,8 +41,8 @@ def _wrapper(job: JobState) -> Iterator[str]:
     yield "set -e"
     if spec.cwd and is_relative:
         yield f'cd "$HOME"{word(spec.cwd[1:])}' if spec.cwd.partition("/")[0] == "~" else f"cd -- {word(spec.cwd)}"
-    earlier = [attempt.number for attempt in job.attempts[:-1] if has_started(attempt)]
-    yield from script.keeping(spec.stdout, spec.stderr, earlier[-1]) if earlier else ()
+    for number, _ in job.earlier[-1:]:
+        yield from script.keeping(spec.stdout, spec.stderr, number)
     if not evidence:
         yield from (*script.redirections(spec.stdout, None), *setup, 'exec "$@"')
         return

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from asyncrunner.backends.base import Member
 from asyncrunner.backends.kubernetes.command import container_command
 from asyncrunner.backends.kubernetes.objects import CONTAINER, GPU
 from asyncrunner.backends.shell import launch
-from asyncrunner.model.state import Batch, JobState
+from asyncrunner.model.state import Batch
 
 _MANAGED_BY, _US = "app.kubernetes.io/managed-by", "asyncrunner"
 OURS = f"{_MANAGED_BY}={_US}"
@@ -21,13 +22,13 @@ def job_name(key: str) -> str:
     return f"asyncrunner-{key}"
 
 
-def manifest(batch: Batch, job: JobState, default_image: str | None) -> dict[str, Any]:
+def manifest(batch: Batch, job: Member, default_image: str | None) -> dict[str, Any]:
     params, request = batch.placement.destination.params, batch.request
     theirs = params.get("metadata", {})
     metadata = {
         "labels": theirs.get("labels", {}) | {_MANAGED_BY: _US, KEY_LABEL: batch.key},
         "annotations": theirs.get("annotations", {})
-        | {"asyncrunner/job": job.name, "asyncrunner/attempt": str(job.attempt.number)},
+        | {"asyncrunner/job": job.name, "asyncrunner/attempt": str(job.number)},
     }
     # As process 1, a command would ignore SIGTERM and sit out every grace period.
     pod: dict[str, Any] = {} if params.get("pod", {}).get("hostPID") else {"shareProcessNamespace": True}
@@ -49,7 +50,7 @@ def manifest(batch: Batch, job: JobState, default_image: str | None) -> dict[str
     }
 
 
-def _container(batch: Batch, job: JobState, default_image: str | None) -> dict[str, Any]:
+def _container(batch: Batch, job: Member, default_image: str | None) -> dict[str, Any]:
     theirs, request, spec = batch.placement.destination.params.get("container", {}), batch.request, job.spec
     limits = {
         "memory": request.memory_mb and f"{request.memory_mb}Mi",

@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from asyncrunner.backends.base import Backend, Ended, Misconfigured, PollResult, Receipt, Site, Unreachable
+from asyncrunner.backends.base import Backend, Ended, Member, Misconfigured, PollResult, Receipt, Site, Unreachable
 from asyncrunner.backends.local.attempt import LocalAttempt
 from asyncrunner.backends.local.settings import LocalSettings
 from asyncrunner.backends.meter import timed_call
 from asyncrunner.backends.shell import script, sweeping
 from asyncrunner.backends.shell.logs import LocalLogs
-from asyncrunner.model.state import Batch, Cleanup, JobState
+from asyncrunner.model.state import Batch, Cleanup
 
 T = TypeVar("T")
 
@@ -48,7 +48,7 @@ class LocalBackend(Backend):
             host=socket.gethostname(),
         )
 
-    async def submit(self, batch: Batch, members: Sequence[JobState]) -> Receipt:
+    async def submit(self, batch: Batch, members: Sequence[Member]) -> Receipt:
         files = script.batch_files(batch.folder, members, _BEFORE)
 
         def write() -> None:

@@ -5,10 +5,10 @@ import shlex
 from collections.abc import Iterator
 from functools import lru_cache
 
+from asyncrunner.backends.base import Member
 from asyncrunner.backends.shell import pipelines, snippets
 from asyncrunner.backends.shell.snippets import word
 from asyncrunner.model.resources import Resources
-from asyncrunner.model.state import JobState
 
 OUR_VARIABLE = re.compile(r"\$(\{)?(ASYNCRUNNER_(?:JOB|ATTEMPT|CORES|MEMORY_MB|WALLTIME_S))(?(1)\}|\b)")
 
@@ -28,14 +28,13 @@ _RESET_BY_BASH = frozenset(
 _SPECIAL_TO_BASH = _RESET_BY_BASH | {"UID", "EUID"}
 
 
-def environment(job: JobState) -> dict[str, str]:
-    attempt = job.attempt
-    ours = {"ASYNCRUNNER_JOB": job.name, **_of_attempt(attempt.number, attempt.request)}
-    theirs = attempt.placement.destination.env | job.spec.env
+def environment(job: Member) -> dict[str, str]:
+    ours = {"ASYNCRUNNER_JOB": job.name, **_of_attempt(job.number, job.request)}
+    theirs = job.destination.env | job.spec.env
     return {name: OUR_VARIABLE.sub(lambda match: ours[match[2]], value) for name, value in theirs.items()} | ours
 
 
-def steps(job: JobState) -> Iterator[str]:
+def steps(job: Member) -> Iterator[str]:
     """Shell that ends by becoming the command. It needs HELPERS."""
     yield f"export {_exports(job)}"
     yield from setup(job)
@@ -43,9 +42,9 @@ def steps(job: JobState) -> Iterator[str]:
     yield f"trap - EXIT; exec {program}{' '.join(map(word, arguments))}"
 
 
-def setup(job: JobState) -> Iterator[str]:
+def setup(job: Member) -> Iterator[str]:
     """Not under `set -e`, which a site's scripts are not written for, and which misses `a && b`."""
-    for line in job.attempt.placement.destination.setup:
+    for line in job.destination.setup:
         yield from (*snippets.need_first_word(line), *snippets.need_module(line))
         yield f"set +e; eval {word(line)}; _ar_check $? {word(line)}"
     if isinstance(job.spec.command, str):
@@ -54,7 +53,7 @@ def setup(job: JobState) -> Iterator[str]:
             yield f"export _ar_preamble={word(preamble)}"
 
 
-def command_line(job: JobState) -> tuple[str, list[str]]:
+def command_line(job: Member) -> tuple[str, list[str]]:
     """What to run after `setup`: some shell words, and then arguments."""
     command, special = job.spec.command, _special_variables(job)
     env = f'"$(command -pv env)" {_assignments(special)} ' if special else ""
@@ -72,17 +71,16 @@ def _preamble(command: str, special: dict[str, str]) -> str:
     return "\n".join(["unset _ar_preamble", *lines]) if lines else ""
 
 
-def _special_variables(job: JobState) -> dict[str, str]:
-    if _SPECIAL_TO_BASH.isdisjoint(job.spec.env) and _SPECIAL_TO_BASH.isdisjoint(job.attempt.placement.destination.env):
+def _special_variables(job: Member) -> dict[str, str]:
+    if _SPECIAL_TO_BASH.isdisjoint(job.spec.env) and _SPECIAL_TO_BASH.isdisjoint(job.destination.env):
         return {}
     return {name: value for name, value in environment(job).items() if name in _SPECIAL_TO_BASH}
 
 
-def _exports(job: JobState) -> str:
-    attempt = job.attempt
-    if attempt.placement.destination.env or job.spec.env:
+def _exports(job: Member) -> str:
+    if job.destination.env or job.spec.env:
         return _assignments({name: value for name, value in environment(job).items() if name not in _SPECIAL_TO_BASH})
-    return f"ASYNCRUNNER_JOB={word(job.name)} {_shared_assignments(attempt.number, attempt.request)}"
+    return f"ASYNCRUNNER_JOB={word(job.name)} {_shared_assignments(job.number, job.request)}"
 
 
 def _of_attempt(number: int, request: Resources) -> dict[str, str]:

@@ -7,10 +7,10 @@ import shlex
 from collections.abc import Iterator, Sequence
 from posixpath import dirname
 
+from asyncrunner.backends.base import Member
 from asyncrunner.backends.shell import launch
 from asyncrunner.backends.shell.snippets import word
-from asyncrunner.model.records import has_started, kept_log
-from asyncrunner.model.state import JobState
+from asyncrunner.model.records import kept_log
 
 SCRIPT_FILE, TASKS_FILE = "run.sh", "tasks"
 
@@ -62,7 +62,7 @@ exit "${{_ar_exit:-$_ar_status}}"
 
 
 def batch_files(
-    folder: str, members: Sequence[JobState], before: str, pass_on: str = "", after: str = ""
+    folder: str, members: Sequence[Member], before: str, pass_on: str = "", after: str = ""
 ) -> dict[str, str]:
     """`before` and `after` are the backend's own shell. The first sets ASYNCRUNNER_SCHEDULER_ID.
 
@@ -72,9 +72,8 @@ def batch_files(
     return {TASKS_FILE: "".join("; ".join(_task(job)) + "\n" for job in members), SCRIPT_FILE: script}
 
 
-def _task(job: JobState) -> Iterator[str]:
-    files = job.attempt.files
-    assert files
+def _task(job: Member) -> Iterator[str]:
+    files = job.files
     if files.make_cwd:
         yield f"mkdir -p {word(files.cwd)}"
     yield f"cd {word(files.cwd)}"
@@ -85,12 +84,11 @@ def _task(job: JobState) -> Iterator[str]:
     yield from launch.steps(job)
 
 
-def keeping_earlier_logs(job: JobState) -> Iterator[str]:
-    files = job.attempt.files
-    if files and (files.stdout or files.stderr):
-        for earlier in reversed(job.attempts[:-1]):
-            if earlier.files and not earlier.files.merged and has_started(earlier):
-                yield from keeping(earlier.files.stdout, earlier.files.stderr, earlier.number)
+def keeping_earlier_logs(job: Member) -> Iterator[str]:
+    if job.files.stdout or job.files.stderr:
+        for number, files in reversed(job.earlier):
+            if not files.merged:
+                yield from keeping(files.stdout, files.stderr, number)
                 return
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from asyncrunner.backends.base import Backend, Busy, Forbidden, PollResult, Receipt, Rejected, Site, Unreachable
+from asyncrunner.backends.base import Backend, Busy, Forbidden, Member, PollResult, Receipt, Rejected, Site, Unreachable
 from asyncrunner.backends.shell import sweeping, transport, workdir
 from asyncrunner.backends.shell.logs import LocalLogs, RemoteLogs
 from asyncrunner.backends.slurm import complaints, configuration, script
@@ -17,7 +17,7 @@ from asyncrunner.backends.slurm.options import job_name
 from asyncrunner.backends.slurm.settings import SlurmSettings
 from asyncrunner.backends.slurm.submission import Submitter
 from asyncrunner.backends.slurm.watcher import Watcher, task_id
-from asyncrunner.model.state import Batch, Cleanup, JobState
+from asyncrunner.model.state import Batch, Cleanup
 
 
 class SlurmBackend(Backend):
@@ -47,7 +47,7 @@ class SlurmBackend(Backend):
         limit = min(each.batch_limit for each in (await self._configured(params)).values())
         return Site(*self._folders, self._transport.is_here, limit)
 
-    async def submit(self, batch: Batch, members: Sequence[JobState]) -> Receipt:
+    async def submit(self, batch: Batch, members: Sequence[Member]) -> Receipt:
         params = batch.placement.destination.params
         clusters, configured = await self._clusters(params), await self._configured(params)
         files = script.files(batch, members, configured.values())
@@ -61,7 +61,7 @@ class SlurmBackend(Backend):
             self._expect_duplicates(clusters)
             raise
 
-    async def test_submit(self, batch: Batch, job: JobState) -> None:
+    async def test_submit(self, batch: Batch, job: Member) -> None:
         await self._submitter.test(batch, await self._clusters(batch.placement.destination.params))
 
     async def find(self, batch: Batch) -> Receipt | None:

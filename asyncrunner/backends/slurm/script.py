@@ -2,9 +2,10 @@
 
 from collections.abc import Collection, Sequence
 
+from asyncrunner.backends.base import Member
 from asyncrunner.backends.shell import script
 from asyncrunner.backends.slurm.configuration import Configuration
-from asyncrunner.model.state import Batch, JobState
+from asyncrunner.model.state import Batch
 
 FOLDER_NOT_SHARED = 117  # as the script's exit status, when the node cannot read the batch's folder
 
@@ -22,7 +23,7 @@ _ar_time=$(SLURM_TIME_FORMAT=%s timeout 5 squeue --noheader --jobs="$ASYNCRUNNER
 case $_ar_time in [0-9]*) _ar_note preempted $_ar_time ;; esac"""
 
 
-def files(batch: Batch, members: Sequence[JobState], clusters: Collection[Configuration]) -> dict[str, str]:
+def files(batch: Batch, members: Sequence[Member], clusters: Collection[Configuration]) -> dict[str, str]:
     # In a process group of its own, a command's `kill 0` does not look like a signal from outside.
     before = _BEFORE + ("" if any(each.tracks_by_group for each in clusters) else "\nset -m")
     after = _AFTER + (_NOTE_PREEMPTION if any(each.hides_preemption for each in clusters) else "")

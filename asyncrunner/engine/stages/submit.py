@@ -6,7 +6,7 @@ Only a stored id is ever released. So wherever a crash or a lost reply cuts this
 worst a held duplicate is left, which never runs and which the monitor removes.
 """
 
-from asyncrunner.backends.base import Backend, Busy, Rejected
+from asyncrunner.backends.base import Backend, Busy, Member, Rejected
 from asyncrunner.engine.live_jobs import Board
 from asyncrunner.engine.stages.poll import Monitor
 from asyncrunner.engine.worker import Health
@@ -73,7 +73,7 @@ class Launcher:
             return False
         opened.tried = True
         await self._board.pace.take(batch.size)
-        receipt = receipt or await self._backend.submit(batch, opened.members)
+        receipt = receipt or await self._backend.submit(batch, list(map(Member.of, opened.members)))
         self._outages.has_answered = True
         batch.external_id, batch.cluster, batch.cursor = receipt.external_id, receipt.cluster, receipt.cursor
         self._store.save_batch(batch)
