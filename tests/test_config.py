@@ -10,6 +10,7 @@ from asyncrunner.backends.base import Misconfigured
 from asyncrunner.backends.shell import workdir
 from asyncrunner.backends.shell.transport.direct import DirectTransport
 from asyncrunner.config.config import routing_of
+from asyncrunner.model.clock import Clock
 from tests.support.helpers import run_one, write
 
 SLURM = "backends:\n  hpc: {type: slurm}\ndestinations:\n  d:\n"  # the destination's keys start on line 5
@@ -221,7 +222,7 @@ async def test_variables_in_a_workdir(monkeypatch):
     monkeypatch.setenv("SCRATCH", scratch := os.path.abspath("big disk"))
     record = await run_one(Config(backends={"b": {"type": "local", "workdir": "$SCRATCH/jobs"}}))
     assert record.attempts[0].stderr.startswith(f"{scratch}/jobs/")
-    remote = DirectTransport((), 60)
+    remote = DirectTransport((), 60, Clock())
     assert (await workdir.make(remote, "${SCRATCH}/$(x)", "Slurm", "sh", ""))[0] == f"{scratch}/$(x)"
     with pytest.raises(Misconfigured, match="NOPE: is not set"):
         await workdir.make(remote, "$NOPE/jobs", "Slurm", "sh", "")

@@ -67,7 +67,7 @@ def gist(seen):
 def test_endings(version, case):
     task = after(version / f"{case}.log")
     if case == "periodic-hold":  # only the ad shows that it had not exited
-        task.compare(ads_of(version / case)[0], REQUEST)
+        task.compare(ads_of(version / case)[0], REQUEST, 0)
     assert gist(task.seen) == ENDINGS[case]
 
 
@@ -87,7 +87,7 @@ def test_usage_and_the_slot_s_size(version):
 def test_a_missing_output_does_not_hide_the_exit_code(version):
     task = after(version / "missing-output.log")
     assert (task.needs_ad, type(task.seen)) == (True, Running)
-    task.compare(ads_of(version / "missing-output")[0], REQUEST)
+    task.compare(ads_of(version / "missing-output")[0], REQUEST, 0)
     assert gist(task.seen) == (Over, None, 3)
 
 
@@ -112,7 +112,7 @@ def test_a_job_that_ended_by_itself_while_the_schedd_was_down_keeps_its_exit_cod
     ran = subprocess.run(["env", "--default-signal=INT", "bash", "run.sh", "0"], capture_output=True)
     assert (ran.returncode, ran.stderr) == (status, b"")
     task = after(version / "node-failure.log", until=4)
-    task.compare(ads.Ad({"JobStatus": 1, "NumJobStarts": 1}), REQUEST)
+    task.compare(ads.Ad({"JobStatus": 1, "NumJobStarts": 1}), REQUEST, 0)
     outcome = verdict.with_record(task.seen.outcome, parse_record(Path("0.exit").read_text(), ""))
     assert (outcome.cause, outcome.exit_code) == (cause, None if cause else status)
 
@@ -147,7 +147,7 @@ def test_a_person_s_hold_is_no_end(version):
 def test_an_eviction_ends_the_attempt_once_the_job_is_idle_and_a_restart_is_followed(version, case, cause):
     task = after(version / f"{case}.log", until=4)
     assert type(task.seen) is Running
-    task.compare(ads.Ad({"JobStatus": 1, "NumJobStarts": 1}), REQUEST)
+    task.compare(ads.Ad({"JobStatus": 1, "NumJobStarts": 1}), REQUEST, 0)
     assert gist(task.seen) == (Over, cause, None)
     assert after(version / f"{case}.log").run.restarts == 1
 
@@ -171,10 +171,9 @@ def test_a_log_may_be_cut_anywhere(version):
         ("01/15 02:00:00", (2027, 1, 15, 0, 0, 0)),
     ],
 )
-def test_dates_on_a_host_two_hours_east(stamp, moment, monkeypatch):
-    monkeypatch.setattr("time.time", lambda: virtual_time.EPOCH)  # in January 2027
+def test_dates_on_a_host_two_hours_east(stamp, moment):
     [event] = events.parse(f"001 (001.000.000) {stamp} Job executing\n...\n".encode(), 0)
-    assert event.time(7200) == calendar.timegm(moment)
+    assert event.time(7200, now=virtual_time.EPOCH) == calendar.timegm(moment)  # in January 2027
 
 
 NODE = "Error from slot1_1@memory-node: "
@@ -311,7 +310,7 @@ def test_removals(text, cause):
 def test_an_unknown_event_or_status_is_logged_and_tolerated(caplog):
     task = after("087 (001.000.000) 2026-12-25 05:24:24 Job was teleported.\n\tfar\n...\nrubbish\n...\n")
     assert task.seen == Queued()
-    task.compare(ads.Ad({"JobStatus": 12}), REQUEST)
+    task.compare(ads.Ad({"JobStatus": 12}), REQUEST, 0)
     assert task.seen == Queued("status 12")
     assert ("unknown event 087" in caplog.text, "unknown status 12" in caplog.text) == (True, True)
 

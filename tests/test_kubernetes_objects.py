@@ -20,6 +20,7 @@ from asyncrunner.backends.kubernetes.logs import PodLogs
 from asyncrunner.backends.kubernetes.mirror import Mirror
 from asyncrunner.backends.kubernetes.objects import Amounts, Container, Job, Pod, mebibytes
 from asyncrunner.backends.kubernetes.settings import KubernetesSettings
+from asyncrunner.model.clock import Clock
 from tests.support.helpers import until, write
 
 CAPTURES = Path(__file__).parent / "captures/kubernetes"
@@ -226,7 +227,7 @@ async def scripted_api(serve, tls=None, **cluster):
         "contexts": [{"name": "x", "context": {"cluster": "c"}}],
         "clusters": [{"name": "c", "cluster": cluster}],
     }
-    api = Api(KubernetesSettings(kubeconfig=write("kubeconfig", json.dumps(kubeconfig))))
+    api = Api(KubernetesSettings(kubeconfig=write("kubeconfig", json.dumps(kubeconfig))), Clock())
     try:
         yield api
     finally:

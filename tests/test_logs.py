@@ -11,6 +11,7 @@ from asyncrunner import Runner
 from asyncrunner.backends.shell import logs
 from asyncrunner.backends.shell.transport.direct import DirectTransport
 from asyncrunner.diagnosis.noise import NoiseFilter
+from asyncrunner.model.clock import Clock
 from tests.support.helpers import background, cli, cli_json, job, read_log, wait_for, write
 from tests.support.simulated_slurm import Fate
 
@@ -57,7 +58,7 @@ def test_follow_shows_output_as_it_comes_through_every_attempt():
     assert cli("logs", "j", "--follow").stdout == "begun 2\n"
 
 
-@pytest.mark.parametrize("reader", [logs.LocalLogs(), logs.RemoteLogs(DirectTransport((), 60))])
+@pytest.mark.parametrize("reader", [logs.LocalLogs(), logs.RemoteLogs(DirectTransport((), 60, Clock()))])
 async def test_following_starts_again_when_a_log_is_truncated(reader, monkeypatch):
     async with Runner() as runner:
         await runner.submit(

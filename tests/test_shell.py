@@ -10,6 +10,7 @@ import pytest
 from asyncrunner import Config, InputError, Runner
 from asyncrunner.backends.base import Misconfigured
 from asyncrunner.backends.shell import transport
+from asyncrunner.model.clock import Clock
 from tests.support.helpers import cli, column, evidence, job, lines_of, read_log, run_all, run_one, write
 
 OUT_OF_HEAP = "(echo 'java.lang.OutOfMemoryError: Java heap space' >&2; exit 1)"
@@ -144,7 +145,7 @@ async def test_module_as_an_argument_reads_no_profile():
 )
 async def test_a_backend_s_setup_fails_only_with_words_of_its_own(setup, complaint):
     with pytest.raises(Misconfigured, match=complaint) if complaint else nullcontext():
-        assert (await transport.connect(None, setup, 60).run("echo ran$UNSET")).text == "ran\n"
+        assert (await transport.connect(None, setup, 60, Clock()).run("echo ran$UNSET")).text == "ran\n"
 
 
 async def test_a_profile_that_ends_its_shell_is_no_success():

@@ -4,15 +4,16 @@ A backend deals in batches and reports only changes, so that its cost need not g
 "The scheduler did not answer" is always an exception and "the attempt failed" always an observation.
 """
 
+import asyncio
 import logging
-import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Collection, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterable, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Protocol, Self
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from asyncrunner.diagnosis.catalogue import Authority
 from asyncrunner.diagnosis.scanner import Clues
@@ -25,8 +26,6 @@ from asyncrunner.model.resources import NOTHING, Resources
 from asyncrunner.model.settings import BackendSettings
 from asyncrunner.model.spec import Job
 from asyncrunner.model.state import Batch, Cleanup, Files, JobState
-
-DUPLICATE_WATCH = 600  # seconds after a lost reply for which a backend is polled even with no job on it
 
 
 class Unreachable(AsyncrunnerError):
@@ -60,18 +59,11 @@ def note_unknown(what: str) -> None:
     logging.getLogger("asyncrunner").warning("%s; waiting for what follows", what)
 
 
-class DuplicateWatch:
-    """Keeps a backend polled after a lost reply, since that submission may still arrive."""
-
-    def __init__(self) -> None:
-        self._until = 0.0
-
-    def start(self) -> None:
-        self._until = time.time() + DUPLICATE_WATCH
-
-    @property
-    def is_over(self) -> bool:
-        return time.time() >= self._until
+async def cancel_all(tasks: Iterable[asyncio.Future[Any]]) -> None:
+    listed = list(tasks)
+    for task in listed:
+        task.cancel()
+    await asyncio.gather(*listed, return_exceptions=True)
 
 
 class Params(Struct, frozen=True):
@@ -146,11 +138,19 @@ Observation = Queued | Running | Over | Ended
 
 
 class PollResult(Struct):
+    """What polls have found. A backend notes it in one that it keeps, so that a poll that fails loses nothing."""
+
     changes: list[tuple[str, int, Observation]] = []  # batch key, index, what was seen
     # Held jobs that carry a batch's key but are not being watched: perhaps duplicates left by a lost reply.
     strays: list[tuple[str, Receipt]] = []
     problem: Unreachable | None = None  # some part of the scheduler did not answer
     unsettled: bool = False  # more is about to be known
+
+    def take(self) -> "PollResult":
+        """All that has been noted so far, which this one then forgets."""
+        taken = replace(self)
+        self.changes, self.strays, self.problem, self.unsettled = [], [], None, False
+        return taken
 
 
 class LogFile(Struct, frozen=True):

@@ -14,13 +14,14 @@ import pytest
 from asyncrunner.backends.base import Misconfigured, Unreachable
 from asyncrunner.backends.shell import transport
 from asyncrunner.backends.shell.settings import SshSettings
+from asyncrunner.model.clock import Clock
 from tests.support.helpers import cli, until, wait_for, write
 
 
 @asynccontextmanager
 async def connected(cluster, setup=(), timeout=60, **changes):
     settings = cluster.ssh | {"port": int(cluster.ssh["port"])} | changes
-    link = transport.connect(SshSettings(**settings), setup, timeout)
+    link = transport.connect(SshSettings(**settings), setup, timeout, Clock())
     try:
         yield link
     finally:

@@ -70,7 +70,7 @@ def htcondor_ads(data):
     except ValueError:
         return
     for ad in found:
-        (task := Task()).compare(ad, ad.request)
+        (task := Task()).compare(ad, ad.request, 0)
         storable(task.seen)
 
 
@@ -78,7 +78,7 @@ def event_log(data):
     task = Task()
     for event in events.parse(data, 0):
         assert event.end <= events.whole_part(data)
-        task.hear(event, REQUEST, 0)
+        task.hear(event, REQUEST, event.time(0, now=1_800_000_000))
         storable(task.seen)
 
 

@@ -80,8 +80,8 @@ class SimulatedSlurm:
         settings = {"type": "slurm", "ssh": "login", "workdir": "/jobs", "poll": "10s", **(backend or {})}
         return Config(backends={"hpc": settings}, destinations=destinations, default=next(iter(destinations), None))
 
-    def connect(self, ssh, setup, timeout, before_setup):
-        return _Transport(self, timeout)
+    def connect(self, ssh, setup, timeout, clock, before_setup):
+        return _Transport(self, timeout, clock)
 
     def of(self, name):
         return [task for task in self.tasks if task.name == name]
@@ -128,7 +128,7 @@ class SimulatedSlurm:
     def _partition(self, script):
         """The questions about limits, of which only that on partitions has an answer."""
         ends = re.findall(r"; printf (\w+)", script)
-        return f"{ends[0]}PartitionName=main Default=YES {self.partition}\n" + "".join(ends[1:])
+        return f"PartitionName=main Default=YES {self.partition}\n" + "".join(ends)
 
     def _tidy(self, script):
         pass
@@ -268,8 +268,8 @@ class _Transport(Transport):
     is_here = False
     where = "login"
 
-    def __init__(self, slurm, timeout):
-        super().__init__((), timeout)
+    def __init__(self, slurm, timeout, clock):
+        super().__init__((), timeout, clock)
         self._slurm = slurm
 
     async def _execute(self, script):

@@ -13,12 +13,9 @@ from shlex import quote
 from typing import Any
 
 from asyncrunner.backends.base import (
-    DUPLICATE_WATCH,
-    Backend,
     Busy,
     Forbidden,
     Member,
-    PollResult,
     Receipt,
     Rejected,
     Site,
@@ -31,11 +28,13 @@ from asyncrunner.backends.htcondor.foreign import HtcondorForeign
 from asyncrunner.backends.htcondor.machines import NO_MACHINE, shortfall
 from asyncrunner.backends.htcondor.schedds import Schedds
 from asyncrunner.backends.htcondor.settings import HtcondorSettings
-from asyncrunner.backends.htcondor.watcher import constraint
-from asyncrunner.backends.shell import sweeping, transport, workdir
-from asyncrunner.backends.shell.logs import LocalLogs, RemoteLogs
+from asyncrunner.backends.htcondor.watcher import Watcher, constraint
+from asyncrunner.backends.shell import workdir
+from asyncrunner.backends.shell.backend import ShellBackend
+from asyncrunner.backends.tracker import DUPLICATE_WATCH, Timer
+from asyncrunner.model.clock import Clock
 from asyncrunner.model.resources import excess
-from asyncrunner.model.state import Batch, Cleanup
+from asyncrunner.model.state import Batch
 
 LARGEST_BATCH = 10_000  # takes the schedd some seconds, in which it answers nobody
 LARGEST_BATCH_SENT = 500  # without a shared file system, each member is sent the whole list of tasks
@@ -43,20 +42,16 @@ DEFAULT_SAMPLING_S = 15
 JOBS_PER_LOG = 20_000  # bounds what a restart reads again. A log in use must never be rotated
 
 
-class HtcondorBackend(Backend):
-    gathering_s = 0.25
+class HtcondorBackend(ShellBackend[Watcher]):
     sampling_s = DEFAULT_SAMPLING_S
 
-    def __init__(self, settings: HtcondorSettings) -> None:
-        self.max_active = settings.max_active
-        self.poll_interval = settings.poll
+    def __init__(self, settings: HtcondorSettings, clock: Clock) -> None:
+        super().__init__(settings, clock, FORGET_OUTER_JOB)
         self._settings = settings
-        self._transport = transport.connect(settings.ssh, settings.setup, settings.timeout, FORGET_OUTER_JOB)
-        self.logs = LocalLogs() if self._transport.is_here else RemoteLogs(self._transport)
         self._commands = Commands(self._transport)
         self.foreign = HtcondorForeign(self._commands, 5 * settings.poll)
-        self._schedds = Schedds(self._commands, settings)
-        self._taken_at: dict[str, float] = {}  # by key: batches that got an id, from a schedd that is not yet known
+        self._schedds = Schedds(self._commands)
+        self._taken: dict[str, Timer] = {}  # by key: batches that got an id, from a schedd that is not yet known
         self._site: Site | None = None
         self._log_name, self._log_room = "", 0
 
@@ -87,7 +82,7 @@ class HtcondorBackend(Backend):
             await self._commands.tidy(batch)
             raise
         except Unreachable:
-            self._schedds.watcher(self._schedds.last_used).duplicates.start()
+            self._watcher(self._schedds.last_used).duplicates.start()
             raise
 
     async def _offer(self, batch: Batch, members: Sequence[Member], log: str) -> Receipt:
@@ -107,7 +102,8 @@ class HtcondorBackend(Backend):
         if search.ad:
             return await self._receipt(search.ad)
         if search.doubt:
-            self._taken_at[batch.key] = time.time()
+            self._taken[batch.key] = Timer(self._clock, DUPLICATE_WATCH)
+            self._taken[batch.key].start()
             raise search.doubt
         return Receipt(cluster, cursor=f"0:{log}")  # it has been removed already, and the log tells why
 
@@ -123,12 +119,12 @@ class HtcondorBackend(Backend):
         """Any schedd's answer will do. A batch that a silent one has stays held, and is removed as a duplicate."""
         search = await self._schedds.search(batch.key)
         for schedd in {self._schedds.last_used, *search.silent}:
-            self._schedds.watcher(schedd).duplicates.start()
+            self._watcher(schedd).duplicates.start()
         # Unless it is known to have been taken: each further try would then leave another duplicate.
-        is_taken = time.time() - self._taken_at.get(batch.key, 0) < DUPLICATE_WATCH
+        is_taken = batch.key in self._taken and self._taken[batch.key].is_running
         if not search.ad and search.doubt and (is_taken or not search.has_answer):
             raise search.doubt
-        self._taken_at.pop(batch.key, None)
+        self._taken.pop(batch.key, None)
         return await self._receipt(search.ad) if search.ad else None
 
     async def _receipt(self, ad: Ad) -> Receipt:
@@ -148,7 +144,7 @@ class HtcondorBackend(Backend):
         )
 
     async def remove(self, batch: Batch, indices: Collection[int]) -> None:
-        watcher = self._schedds.watcher(batch.cluster)
+        watcher = self._watcher(batch.cluster)
         if batch.released and watcher.is_silent:  # it is asked again before each poll, and would hold up every one
             return
         some = None if len(indices) == batch.size else indices
@@ -165,28 +161,18 @@ class HtcondorBackend(Backend):
     def id_prefix(self, batch: Batch) -> str | None:
         return f"{batch.external_id}."
 
-    def watch(self, batch: Batch, indices: Collection[int]) -> None:
-        self._schedds.watcher(batch.cluster).watch(batch, indices)
-
-    @property
-    def is_idle(self) -> bool:
-        return self._schedds.is_idle
-
-    async def poll(self) -> PollResult:
-        return await self._schedds.poll()
-
-    async def sweep(self, cleanups: Sequence[Cleanup]) -> None:
-        await sweeping.sweep(self._transport, cleanups)
-
     def shared_file(self, cursor: str) -> str | None:
         return cursor.partition(":")[2]
 
-    async def close(self) -> None:
-        await self._schedds.close()
-        await self._transport.close()
+    def _new_watcher(self, cluster: str | None) -> Watcher:
+        return Watcher(self._commands, self._settings, cluster, self._clock, self._news)
+
+    def _is_used(self, watcher: Watcher) -> bool:
+        """A schedd that was only searched may be someone else's, and closed to us."""
+        return watcher.has_batches or watcher is self._watchers.get(self._schedds.last_used)
 
     def _log_for(self, batch: Batch) -> str:
-        today = time.strftime("%Y%m%d")
+        today = time.strftime("%Y%m%d", time.localtime(self._clock.now()))
         if self._log_room <= 0 or not self._log_name.startswith(today):
             self._log_name, self._log_room = f"{today}-{secrets.token_hex(6)}.log", JOBS_PER_LOG
         self._log_room -= batch.size

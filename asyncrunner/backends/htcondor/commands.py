@@ -1,7 +1,6 @@
 """HTCondor's tools, as calls. Each raises Unreachable unless it gets a real answer."""
 
 import re
-import secrets
 from collections.abc import Collection, Mapping, Sequence
 from posixpath import dirname
 from shlex import quote
@@ -45,12 +44,12 @@ class Commands:
     async def submit(self, batch: Batch, files: Mapping[str, str], links: str, description: str, log: str) -> str:
         """The cluster's id. Raises Busy, or Rejected for any other answer, though a wrapper may have submitted it."""
         preparation = [
-            workdir.writing(batch.folder, files),
+            *workdir.writing(batch.folder, files),
             links,
             # Some versions run a job with no log if its folder is missing.
             f"mkdir -p {quote(dirname(log))} && : >>{quote(log)} || exit",
         ]
-        result = await self._condor_submit("\n".join(preparation), "-terse", description)
+        result = await self._condor_submit(preparation, "-terse", description)
         if result.status == 0 and (cluster := re.search(r"^(\d+)\.0 - ", result.text, re.M)):
             return cluster[1]
         raise _failure_to_submit(result)
@@ -58,7 +57,7 @@ class Commands:
     async def dry_run(self, batch: Batch, files: Mapping[str, str], description: str) -> None:
         """Raises Busy or Rejected."""
         first_cwd = quote(f"{batch.folder}/0.cwd")
-        preparation = f"{workdir.writing(batch.folder, files)}\nln -s . {first_cwd}"
+        preparation = [*workdir.writing(batch.folder, files), f"ln -s . {first_cwd}"]
         try:
             result = await self._condor_submit(preparation, "-dry-run /dev/null", description)
         finally:
@@ -69,13 +68,10 @@ class Commands:
     async def tidy(self, batch: Batch) -> None:
         await self._transport.run(workdir.tidying(batch.folder))
 
-    async def _condor_submit(self, preparation: str, options: str, description: str) -> Result:
-        end = secrets.token_hex(16)
+    async def _condor_submit(self, preparation: list[str], options: str, description: str) -> Result:
         # It waits for ever on a frozen schedd. Once it is dead, its transaction is whole or void.
         command = f"timeout -s KILL {self._transport.timeout * 0.8:.1f} condor_submit {options} -"
-        result = await self._transport.run(
-            f"{preparation}\nprintf {quote(_FILES_WRITTEN)}\n{command} <<'{end}'\n{description}{end}"
-        )
+        result = await self._transport.run(command, *preparation, f"printf {quote(_FILES_WRITTEN)}", stdin=description)
         _, was_run, output = result.stdout.partition(_FILES_WRITTEN.encode())
         if not was_run:
             raise Unreachable(f"could not submit: {result.complaint}")

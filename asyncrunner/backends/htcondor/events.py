@@ -38,11 +38,10 @@ class Event(Struct, frozen=True, gc=False):
     body: str
     end: int  # the offset behind it
 
-    def time(self, utc_offset: int) -> float | None:
+    def time(self, utc_offset: int, now: float) -> float | None:
         """A stamp may lack its zone, which is the submit host's, and even its year."""
         if not (match := _DATE.fullmatch(self.stamp)):
             return None
-        now = time.time()
         this_year, (month, day, hour, minute) = time.gmtime(now).tm_year, map(int, match.groups()[1:5])
         for year in [int(match[1])] if match[1] else [this_year + 1, this_year, this_year - 1]:
             try:

@@ -15,9 +15,7 @@ class HtcondorSettings(ShellSettings, frozen=True, kw_only=True, tag="htcondor")
     def create(self, state: Path, clock: Clock) -> Backend:
         from asyncrunner.backends.htcondor.backend import HtcondorBackend
 
-        return HtcondorBackend(
-            self,
-        )
+        return HtcondorBackend(self, clock)
 
     def read_params(self, params: dict[str, Any]) -> Params:
         from asyncrunner.backends.htcondor.params import read_params

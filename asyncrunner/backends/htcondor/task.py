@@ -1,7 +1,5 @@
 """One attempt at HTCondor, as its events and its ad show it."""
 
-import time
-
 from asyncrunner.backends.base import Ended, Observation, Over, Queued, Running, note_unknown
 from asyncrunner.backends.htcondor import verdict
 from asyncrunner.backends.htcondor.ads import Ad, Status
@@ -14,7 +12,7 @@ _QUEUED = Queued()
 
 
 class Task:
-    __slots__ = ("interruption", "missing_since", "needs_ad", "removed", "run", "seen", "shown", "stalled_since")
+    __slots__ = ("interruption", "needs_ad", "removed", "run", "seen", "shown")
 
     def __init__(self) -> None:
         self.run = verdict.Run()
@@ -23,10 +21,8 @@ class Task:
         self.interruption: tuple[Cause, str] | None = None
         self.needs_ad = False  # only the schedd knows what followed the last event
         self.removed = False
-        self.missing_since: float | None = None
-        self.stalled_since: float | None = None
 
-    def hear(self, event: Event, request: Resources, utc_offset: int) -> None:
+    def hear(self, event: Event, request: Resources, when: float | None) -> None:
         run, kind = self.run, event.kind
         if kind in (Kind.EXECUTING, Kind.EVICTED, Kind.TERMINATED, Kind.SIZE):
             run.peak_mb, run.granted = max(run.peak_mb, event.memory_used), event.granted or run.granted
@@ -34,20 +30,17 @@ class Task:
             case Kind.EXECUTING:
                 # The ad may have told of this start already.
                 run.starts += not (isinstance(self.seen, Running) and run.starts and not self.interruption)
-                run.started_at, run.node = event.time(utc_offset), event.node
-                self.interruption, self.needs_ad, self.seen = (
-                    None,
-                    False,
-                    Running(run.started_at, run.node, run.restarts),
-                )
+                run.started_at, run.node = when, event.node
+                self.interruption, self.needs_ad = None, False
+                self.seen = Running(run.started_at, run.node, run.restarts)
             case Kind.TERMINATED:
-                self.seen = Ended(verdict.of_exit(run, event.time(utc_offset), event.exit_code))
+                self.seen = Ended(verdict.of_exit(run, when, event.exit_code))
             case Kind.ABORTED:
-                self.end(verdict.of_removal(run, event.time(utc_offset), event.reason))
+                self.end(verdict.of_removal(run, when, event.reason))
             case Kind.HELD:
                 self.needs_ad = event.codes[0] in verdict.MAY_HIDE_AN_EXIT
                 if not self.needs_ad:
-                    self.see(verdict.of_hold(run, event.time(utc_offset), (*event.codes, event.reason), request))
+                    self.see(verdict.of_hold(run, when, (*event.codes, event.reason), request))
             case Kind.RELEASED:
                 self.needs_ad = bool(run.starts)
                 self.see(Queued(None, run.restarts))
@@ -60,14 +53,13 @@ class Task:
             case _ if kind > LAST_KNOWN_EVENT:
                 note_unknown(f"HTCondor has logged the unknown event {kind:03}")
 
-    def compare(self, ad: Ad, request: Resources) -> None:
+    def compare(self, ad: Ad, request: Resources, now: float) -> None:
         """With its ad in the queue."""
-        self.missing_since = None
         seen = verdict.of_ad(self.run, ad, request)
         self.needs_ad &= ad.status in (Status.RUNNING, Status.REMOVED)
         if ad.status == Status.IDLE and self.run.starts:  # and our requirements keep it from starting again
             cause, text = self.interruption or ("preempted", "it was stopped, and is idle again")
-            self.see(Over(self.run.outcome(time.time(), cause, text)))
+            self.see(Over(self.run.outcome(now, cause, text)))
         elif ad.status == Status.COMPLETED:  # a site may leave such jobs in the queue
             self.seen = seen
         elif not isinstance(seen, Ended) and not (isinstance(seen, Running) and not self.run.starts):

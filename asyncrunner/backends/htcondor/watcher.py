@@ -7,13 +7,12 @@ An event names its job by cluster and proc alone, and two schedds may give out t
 another with its id in its log ignores the log from then on, and is followed in the queue and the history.
 """
 
-import time
 from collections.abc import Collection
 from shlex import quote
 
 from msgspec.structs import replace
 
-from asyncrunner.backends.base import DuplicateWatch, Ended, Over, PollResult, Queued, Receipt, Unreachable
+from asyncrunner.backends.base import Ended, Over, PollResult, Queued, Receipt, Unreachable
 from asyncrunner.backends.htcondor import events, verdict
 from asyncrunner.backends.htcondor.ads import Ad, Status
 from asyncrunner.backends.htcondor.commands import MOST_READ, Commands
@@ -22,7 +21,10 @@ from asyncrunner.backends.htcondor.machines import NO_MACHINE, shortfall
 from asyncrunner.backends.htcondor.settings import HtcondorSettings
 from asyncrunner.backends.htcondor.submission import KEY_ATTRIBUTE
 from asyncrunner.backends.htcondor.task import Task
+from asyncrunner.backends.shell.backend import ClusterWatcher
 from asyncrunner.backends.shell.exit_record import ExitRecord
+from asyncrunner.backends.tracker import Timer, Tracker
+from asyncrunner.model.clock import Clock
 from asyncrunner.model.resources import NOTHING, Resources
 from asyncrunner.model.state import Batch
 from asyncrunner.model.units import format_duration
@@ -40,7 +42,7 @@ class _Watched:
         self.tasks = {index: Task() for index in indices}
         self._has_been_submitted = self._is_ambiguous = False
 
-    def hear(self, news: list[Event], utc_offset: int) -> list[int]:
+    def hear(self, news: list[Event], utc_offset: int, now: float) -> list[int]:
         """The events with this batch's cluster id. Returns the tasks that they concern."""
         for event in news:
             if event.kind == Kind.SUBMITTED and event.proc == 0:  # a duplicate has even the same key
@@ -48,28 +50,30 @@ class _Watched:
                 self._has_been_submitted = True
         ours = [] if self._is_ambiguous else [event for event in news if event.proc in self.tasks]
         for event in ours:
-            self.tasks[event.proc].hear(event, self.batch.request, utc_offset)
+            self.tasks[event.proc].hear(event, self.batch.request, event.time(utc_offset, now))
         return [event.proc for event in ours]
 
 
 Touched = set[tuple[_Watched, int]]
 
 
-class Watcher:
-    def __init__(self, commands: Commands, settings: HtcondorSettings, schedd: str | None) -> None:
+class Watcher(ClusterWatcher):
+    """Follows the batches on one schedd."""
+
+    def __init__(
+        self, commands: Commands, settings: HtcondorSettings, schedd: str | None, clock: Clock, news: PollResult
+    ) -> None:
+        super().__init__(clock, news)
         self._commands = commands
         self._settings = settings
         self._schedd = schedd
         self._watched: dict[str, _Watched] = {}
         self._touched: Touched = set()  # not yet reported
-        self._next_query = 0.0
-        self.problem: Unreachable | None = None
+        self._between_queries = Timer(clock, POLLS_PER_QUERY * settings.poll)
+        self._missing: Tracker[Task] = Tracker(clock)  # or its exit record is
+        self._stalled: Tracker[Task] = Tracker(clock)
+        self._queue_problem: Unreachable | None = None
         self.is_silent = False  # the last query has had no answer, or none yet
-        self.duplicates = DuplicateWatch()
-
-    @property
-    def is_idle(self) -> bool:
-        return not self._watched and self.duplicates.is_over
 
     @property
     def has_batches(self) -> bool:
@@ -77,7 +81,7 @@ class Watcher:
 
     def watch(self, batch: Batch, indices: Collection[int]) -> None:
         self._watched[batch.key] = _Watched(batch, indices)
-        if self.problem:  # it has taken a batch since
+        if self._queue_problem:  # it has taken a batch since
             self.query_soon(polls=0)
 
     def note_removal(self, key: str, indices: Collection[int]) -> None:
@@ -86,45 +90,42 @@ class Watcher:
                 watched.tasks[index].removed = True
             self.query_soon()
 
-    async def poll(self) -> PollResult:
-        batches, report = (
-            list(self._watched.values()),
-            PollResult(),
-        )  # one that is added meanwhile may not be in the answer
+    async def look(self) -> Unreachable | None:
+        batches = list(self._watched.values())  # one that is added meanwhile may not be in the answer
         # The queue is asked before the log is read, so that whatever has left it has its last event there by then.
         queue = await self._ask_queue(batches)
-        heard, report.unsettled = await self._read_logs(batches)
+        heard, is_behind = await self._read_logs(batches)
         if queue is not None:
-            report.strays = self._strays(queue)
-        if queue is not None and not report.unsettled:
+            self._news.strays += self._strays(queue)
+        if queue is not None and not is_behind:
             try:
                 await self._reconcile(batches, queue, heard)
             except Unreachable as error:
-                self.problem = error
-        if any(watched.tasks[index].needs_ad for watched, index in heard):
-            self._next_query, report.unsettled = 0, True
-        await self._report(report)
-        return report
+                self._queue_problem = error
+        if needs_ads := any(watched.tasks[index].needs_ad for watched, index in heard):
+            self.query_soon(polls=0)
+        await self._report()
+        self._news.unsettled |= is_behind or needs_ads
+        return self._queue_problem
 
     def query_soon(self, polls: int = POLLS_PER_QUERY_IN_DOUBT) -> None:
-        self._next_query = min(self._next_query, time.time() + polls * self._settings.poll)
+        self._between_queries.end_within(polls * self._settings.poll)
 
     async def _ask_queue(self, batches: list[_Watched]) -> list[Ad] | None:
-        interval = POLLS_PER_QUERY * self._settings.poll
-        if 0 < self._next_query - time.time() <= interval:
+        if self._between_queries.is_running:
             return None
-        self._next_query, self.is_silent = time.time() + interval, True
+        self._between_queries.start()
+        self.is_silent = True
         try:
             queue = await self._commands.queue(self._schedd, f"-constraint {quote(f'{KEY_ATTRIBUTE} =!= undefined')}")
         except Unreachable as error:  # the log still tells of the jobs that run
-            self.problem = error
+            self._queue_problem = error
             if batches:
                 self.query_soon()
-            for watched in batches:
-                for task in watched.tasks.values():
-                    task.missing_since = task.stalled_since = None  # time without an answer proves nothing
+            self._missing.restart()
+            self._stalled.restart()
             return None
-        self.problem, self.is_silent = None, False
+        self._queue_problem, self.is_silent = None, False
         return queue
 
     async def _read_logs(self, batches: list[_Watched]) -> tuple[Touched, bool]:
@@ -144,7 +145,7 @@ class Watcher:
             end = offsets[log] + (events.whole_part(text) or (len(text) if len(text) == MOST_READ else 0))
             for watched in readers:
                 new = [event for event in by_cluster.get(watched.batch.external_id, ()) if event.end > watched.offset]
-                heard.update((watched, index) for index in watched.hear(new, utc_offset))
+                heard.update((watched, index) for index in watched.hear(new, utc_offset, self._clock.now()))
                 watched.offset = max(watched.offset, end)
         self._touched |= heard
         return heard, any(len(text) == MOST_READ for text in texts.values())
@@ -162,7 +163,8 @@ class Watcher:
                 if not (ad := ads.get((batch.key, str(batch.external_id), index))):
                     missing.append(index)
                     continue
-                task.compare(ad, batch.request)
+                self._missing.forget(task)
+                task.compare(ad, batch.request, self._clock.now())
                 if task.needs_ad or task.removed:
                     self.query_soon()
                 obstacle, most = None, None
@@ -178,29 +180,30 @@ class Watcher:
                 await self._find_missing(watched, missing)
 
     def _note_obstacle(self, task: Task, obstacle: str | None, site_limits: Resources) -> None:
-        task.stalled_since = (task.stalled_since or time.time()) if obstacle else None
-        if obstacle and task.stalled_since:
-            task.seen, patience = Queued(obstacle), self._settings.reject_after
-            if patience and time.time() - task.stalled_since >= patience:
-                why = f"it could not start within {format_duration(patience)}: {obstacle}"
-                limits = NOTHING if site_limits.gpus == 0 else site_limits  # a try with no GPU would be another job
-                task.seen = Over(replace(task.run.outcome(time.time(), "rejected", why), site_limits=limits))
+        if not obstacle:
+            self._stalled.forget(task)
+            return
+        task.seen, patience = Queued(obstacle), self._settings.reject_after
+        if patience and self._stalled.waited(task) >= patience:
+            why = f"it could not start within {format_duration(patience)}: {obstacle}"
+            limits = NOTHING if site_limits.gpus == 0 else site_limits  # a try with no GPU would be another job
+            task.seen = Over(replace(task.run.outcome(self._clock.now(), "rejected", why), site_limits=limits))
 
     async def _find_missing(self, watched: _Watched, indices: list[int]) -> None:
-        batch, now = watched.batch, time.time()
+        batch, now = watched.batch, self._clock.now()
         missing = constraint(batch.key, str(batch.external_id), indices)
         ads = {ad.proc: ad for ad in await self._commands.history(self._schedd, missing, len(indices))}
         for index in indices:
             task = watched.tasks[index]
-            task.missing_since = task.missing_since or now
+            patience = POLLS_PER_QUERY_IN_DOUBT * self._settings.poll if task.removed else LOST
             if index in ads and isinstance(seen := verdict.of_ad(task.run, ads[index], batch.request), Ended):
                 task.end(seen.outcome)
-            elif now - task.missing_since >= (POLLS_PER_QUERY_IN_DOUBT * self._settings.poll if task.removed else LOST):
+            elif self._missing.waited(task) >= patience:
                 task.end(task.run.outcome(now, "lost", "it is in neither the queue, the event log nor the history"))
             else:
                 self.query_soon()
 
-    async def _report(self, report: PollResult) -> None:
+    async def _report(self) -> None:
         changed: dict[_Watched, list[int]] = {}
         for watched, index in self._touched:
             if watched.tasks[index].seen != watched.tasks[index].shown:
@@ -222,19 +225,19 @@ class Watcher:
                 seen = task.shown = task.seen
                 if isinstance(seen, Ended | Over) and record:
                     seen = replace(seen, outcome=verdict.with_record(seen.outcome, record))
-                report.changes.append((watched.batch.key, index, seen))
+                self._news.changes.append((watched.batch.key, index, seen))
                 if isinstance(seen, Ended):
                     del watched.tasks[index]
+                    self._missing.forget(task)
+                    self._stalled.forget(task)
             if not watched.tasks:
                 del self._watched[watched.batch.key]
 
     def _awaits_record(self, task: Task, record: ExitRecord) -> bool:
         """Of a success with a pipeline. NFS may show the record late."""
         is_success = isinstance(task.seen, Ended) and task.seen.outcome.exit_code == 0 and not task.seen.outcome.cause
-        if not (is_success and self._settings.shared_filesystem and record.status is None):
-            return False
-        task.missing_since = task.missing_since or time.time()
-        return time.time() - task.missing_since < LOST
+        is_late = is_success and self._settings.shared_filesystem and record.status is None
+        return is_late and self._missing.waited(task) < LOST
 
     def _strays(self, queue: list[Ad]) -> list[tuple[str, Receipt]]:
         held = {

@@ -8,13 +8,14 @@ A CPU limit slows a job down even on an idle node. So we set one, equal to the r
 
 import asyncio
 import re
-import time
 from copy import deepcopy
 
 from asyncrunner.backends.base import Busy, Rejected
 from asyncrunner.backends.kubernetes import limits, probe
 from asyncrunner.backends.kubernetes.api import Api, Denied
 from asyncrunner.backends.kubernetes.manifest import Template, job_name
+from asyncrunner.backends.tracker import Timer
+from asyncrunner.model.clock import Clock
 from asyncrunner.model.resources import Resources
 from asyncrunner.model.state import Batch
 
@@ -24,14 +25,18 @@ _SITE_POLICY = re.compile("admission webhook|ValidatingAdmissionPolicy|security 
 
 
 class Admission:
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: Api, clock: Clock) -> None:
         self._api = api
-        self._forget()
+        self._remembering = Timer(clock, REMEMBER)
+        self._may_dry_run = True
+        self._needs_limit: dict[tuple[str, Resources], bool] = {}  # by lane and request
+        self._probes: dict[tuple[str, int | None], asyncio.Task[str]] = {}  # by lane and cores, since they are slow
 
     async def fit(self, batch: Batch, template: Template) -> None:
         """Adds a CPU limit if the Pod needs one. Raises Rejected if it is known that the Pod will never be let in."""
-        if abs(time.time() - self._remembered_since) > REMEMBER:
-            self._forget()
+        if not self._remembering.is_running:
+            self._remembering.start()
+            self._may_dry_run, self._needs_limit, self._probes = True, {}, {}
         kind = batch.placement.lane, batch.request
         if self._may_dry_run and kind not in self._needs_limit:
             needs_limit, objection = await self._try_out(batch, template)
@@ -46,12 +51,6 @@ class Admission:
         _, objection = await self._try_out(batch, template)
         if objection and not limits.may_be_crowding(objection):
             raise _refusal(objection, batch)
-
-    def _forget(self) -> None:
-        self._remembered_since = time.time()
-        self._may_dry_run = True
-        self._needs_limit: dict[tuple[str, Resources], bool] = {}  # by lane and request
-        self._probes: dict[tuple[str, int | None], asyncio.Task[str]] = {}  # by lane and cores, since they are slow
 
     async def _try_out(self, batch: Batch, template: Template) -> tuple[bool, str]:
         """Whether the Pod needs a CPU limit, and what else is held against it."""

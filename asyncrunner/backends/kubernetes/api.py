@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -22,6 +21,7 @@ from asyncrunner.backends.kubernetes.manifest import KEY_LABEL
 from asyncrunner.backends.kubernetes.objects import Page, Pod
 from asyncrunner.backends.kubernetes.settings import KubernetesSettings
 from asyncrunner.backends.meter import timed_call
+from asyncrunner.model.clock import Clock
 from asyncrunner.model.units import format_duration
 
 T = TypeVar("T")
@@ -64,7 +64,7 @@ class Denied(Exception):
 
 
 class _Session:
-    def __init__(self, configuration: Configuration, namespace: str) -> None:
+    def __init__(self, configuration: Configuration, namespace: str, clock: Clock) -> None:
         self.configuration = configuration
         self.namespace = namespace
         if not getproxies().keys() & {"http", "https"}:
@@ -73,14 +73,15 @@ class _Session:
         # Python 3.13 demands key identifiers, which older clusters lack. The chain and the name are still checked.
         configuration.disable_strict_ssl_verification = True
         self.client = RESTClientObject(configuration)
-        self.opened_at = time.time()
+        self.opened_at = clock.monotonic()
         self.users = 0
 
 
 class Api:
     """Paths are within the namespace, as in `jobs/NAME`."""
 
-    def __init__(self, settings: KubernetesSettings) -> None:
+    def __init__(self, settings: KubernetesSettings, clock: Clock) -> None:
+        self._clock = clock
         self._settings = settings
         self.timeout = settings.timeout
         self._session: _Session | None = None
@@ -160,16 +161,19 @@ class Api:
         headers = {"Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json"}
         if token := await session.configuration.get_api_key_with_prefix("BearerToken"):
             headers["Authorization"] = token.strip()
-        with timed_call():
-            return await session.client.request(
+        url = f"{session.configuration.host}/{group}/namespaces/{session.namespace}/{path}"
+        with timed_call(self._clock, f"{method} {url}") as call:
+            response = await session.client.request(
                 method,
-                f"{session.configuration.host}/{group}/namespaces/{session.namespace}/{path}",
+                url,
                 query_params=query,
                 headers=headers,
                 body=body,
                 _preload_content=False,
                 _request_timeout=self.timeout,  # by default there is none
             )
+            call.status = f"HTTP {response.status}"
+        return response
 
     async def _current(self) -> _Session:
         async with self._opening:
@@ -197,11 +201,11 @@ class Api:
             namespace = Path(incluster_config.SERVICE_TOKEN_FILENAME).with_name("namespace").read_text().strip()
         else:
             raise Misconfigured(f"there is no {paths}, and this is not a Pod; give the backend a `kubeconfig`")
-        return _Session(configuration, settings.namespace or namespace or "default")
+        return _Session(configuration, settings.namespace or namespace or "default", self._clock)
 
     async def _retire(self, session: _Session, at_once: bool = False) -> None:
         """The next request reads the credentials again, and runs any plug-in that supplies them."""
-        if session is self._session and (at_once or time.time() - session.opened_at > RENEW_AT_MOST_EVERY):
+        if session is self._session and (at_once or self._clock.monotonic() - session.opened_at > RENEW_AT_MOST_EVERY):
             self._session = None
             self._retired.add(session)
             await self._close_unused()

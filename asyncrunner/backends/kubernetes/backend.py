@@ -16,6 +16,7 @@ from asyncrunner.backends.base import (
     Rejected,
     Site,
     Unreachable,
+    cancel_all,
 )
 from asyncrunner.backends.kubernetes import suspension
 from asyncrunner.backends.kubernetes.admission import Admission
@@ -27,6 +28,7 @@ from asyncrunner.backends.kubernetes.objects import Job, Pod
 from asyncrunner.backends.kubernetes.settings import KubernetesSettings
 from asyncrunner.backends.kubernetes.watcher import Watcher
 from asyncrunner.backends.shell import sweeping
+from asyncrunner.model.clock import Clock
 from asyncrunner.model.records import batch_file
 from asyncrunner.model.state import Batch, Cleanup
 
@@ -38,16 +40,17 @@ class KubernetesBackend(Backend):
     batches_at_once = 64  # of the library's 100 connections
     holds = False  # until it is known that we may resume a Job
 
-    def __init__(self, settings: KubernetesSettings, state: Path) -> None:
+    def __init__(self, settings: KubernetesSettings, state: Path, clock: Clock) -> None:
+        self._clock = clock
         self.max_active = settings.max_active
         self.poll_interval = settings.poll
         self._settings = settings
         self._workdir = Path(settings.workdir) if settings.workdir else state / "jobs"
-        self._api = Api(settings)
+        self._api = Api(settings, clock)
         self.logs = self._logs = PodLogs(self._api, self._workdir)
         self.foreign = KubernetesForeign(self._api, 20 * settings.poll)
-        self._admission = Admission(self._api)
-        self._watcher = Watcher(self._api, settings)
+        self._admission = Admission(self._api, clock)
+        self._watcher = Watcher(self._api, settings, clock)
         self._created: dict[str, Job] = {}  # by key, so that a release need not read the Job
         self._knows_rights = False
         self._removals: dict[str, asyncio.Task[None]] = {}
@@ -124,12 +127,10 @@ class KubernetesBackend(Backend):
         return report
 
     async def sweep(self, cleanups: Sequence[Cleanup]) -> None:
-        await sweeping.sweep_here(self._workdir, cleanups)
+        await sweeping.sweep_here(self._workdir, cleanups, self._clock)
 
     async def close(self) -> None:
-        for task in (removals := list(self._removals.values())):
-            task.cancel()
-        await asyncio.gather(*removals, return_exceptions=True)
+        await cancel_all(self._removals.values())
         await self._watcher.close()
         await self._api.close()
 

@@ -35,7 +35,7 @@ class KubernetesSettings(SchedulerSettings, frozen=True, kw_only=True, tag="kube
     def create(self, state: Path, clock: Clock) -> Backend:
         from asyncrunner.backends.kubernetes.backend import KubernetesBackend
 
-        return KubernetesBackend(self, state)
+        return KubernetesBackend(self, state, clock)
 
     def read_params(self, params: dict[str, Any]) -> Params:
         from asyncrunner.backends.kubernetes.params import read_params

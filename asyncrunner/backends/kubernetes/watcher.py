@@ -6,13 +6,11 @@ kept and the Job deleted. It has ended when both the Job and the Pod are gone.
 
 import asyncio
 import re
-import time
 from collections import defaultdict
 
 from msgspec.structs import replace
 
 from asyncrunner.backends.base import (
-    DuplicateWatch,
     Ended,
     Observation,
     Over,
@@ -21,6 +19,7 @@ from asyncrunner.backends.base import (
     Receipt,
     Running,
     Unreachable,
+    cancel_all,
 )
 from asyncrunner.backends.kubernetes import limits, obstacles, suspension, verdict
 from asyncrunner.backends.kubernetes.api import Api, pods_of
@@ -28,6 +27,8 @@ from asyncrunner.backends.kubernetes.manifest import KEY_LABEL, job_name
 from asyncrunner.backends.kubernetes.mirror import Mirror
 from asyncrunner.backends.kubernetes.objects import Job, Pod
 from asyncrunner.backends.kubernetes.settings import KubernetesSettings
+from asyncrunner.backends.tracker import DUPLICATE_WATCH, Timer, Tracker
+from asyncrunner.model.clock import Clock
 from asyncrunner.model.outcome import Evidence, Outcome, refusal
 from asyncrunner.model.state import Batch
 from asyncrunner.model.units import format_duration
@@ -51,16 +52,15 @@ class Trace:
 
 
 class _Task:
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: Batch, now: float) -> None:
         self.batch = batch
         self.shown: Observation = Queued()
-        self.waiting_since = time.time()
-        self.stalled_since: float | None = None
-        self.in_doubt_since: float | None = None
+        self.waiting_since = now
 
 
 class Watcher:
-    def __init__(self, api: Api, settings: KubernetesSettings) -> None:
+    def __init__(self, api: Api, settings: KubernetesSettings, clock: Clock) -> None:
+        self._clock = clock
         self._api = api
         self._settings = settings
         self._mirrors = Mirror(api, Job, "jobs", self._job_changed), Mirror(api, Pod, "pods", self._pod_changed)
@@ -68,15 +68,19 @@ class Watcher:
         self.traces: dict[str, Trace] = defaultdict(Trace)
         self._tasks: dict[str, _Task] = {}
         self._touched: set[str] = set()
-        self._next_look = 0.0
+        self._news = PollResult()
+        self._between_looks = Timer(clock, POLLS_PER_LOOK * settings.poll)
         self._warnings: dict[str, str] = {}
-        self._stopped: tuple[float, set[str]] = 0, set()
-        self._last_ran = 0.0  # when any attempt of ours was last seen running
-        self.duplicates = DuplicateWatch()
+        self._stopped: set[str] = set()
+        self._stopped_is_fresh = Timer(clock, 1)  # so that a burst shares one list
+        self._ran_lately = Timer(clock, 2 * POLLS_PER_LOOK * settings.poll)  # any attempt of ours
+        self._in_doubt: Tracker[_Task] = Tracker(clock)
+        self._obstructed: Tracker[_Task] = Tracker(clock)
+        self.duplicates = Timer(clock, DUPLICATE_WATCH)
 
     @property
     def is_idle(self) -> bool:
-        return not self._tasks and self.duplicates.is_over
+        return not (self._tasks or self._news.changes or self.duplicates.is_running)
 
     @property
     def is_current(self) -> bool:
@@ -86,7 +90,7 @@ class Watcher:
         self._running = self._running or [asyncio.create_task(m.run(), name="asyncrunner watch") for m in self._mirrors]
 
     def watch(self, batch: Batch) -> None:
-        self._tasks[batch.key] = _Task(batch)
+        self._tasks[batch.key] = _Task(batch, self._clock.monotonic())
         self._touched.add(batch.key)
         self.start()
 
@@ -96,30 +100,29 @@ class Watcher:
             self._touched.add(key)
 
     async def close(self) -> None:
-        for task in self._running:
-            task.cancel()
-        await asyncio.gather(*self._running, return_exceptions=True)
+        await cancel_all(self._running)
 
     async def poll(self) -> PollResult:
         self.start()
-        report = PollResult(problem=next(filter(None, (mirror.problem for mirror in self._mirrors)), None))
+        self._news.problem = next(filter(None, (mirror.problem for mirror in self._mirrors)), None)
         if not self.is_current:
-            for task in self._tasks.values() if report.problem else ():
-                task.stalled_since = task.in_doubt_since = None  # time without an answer proves nothing
-            return report
+            if self._news.problem:
+                self._in_doubt.restart()
+                self._obstructed.restart()
+            return self._news.take()
         try:
-            await self._look_around(report)
+            await self._look_around()
             for key in self._touched & self._tasks.keys():
                 self._touched.discard(key)
                 try:
-                    self._show(key, await self._observe(key), report)
+                    self._show(key, await self._observe(key))
                 except BaseException:
                     self._touched.add(key)
                     raise
         except Unreachable as error:
-            report.problem = error
+            self._news.problem = error
         self._touched &= self._tasks.keys()
-        return report
+        return self._news.take()
 
     def _job_changed(self, job: Job, is_gone: bool) -> None:
         key = job.metadata.labels.get(KEY_LABEL, "")
@@ -147,26 +150,26 @@ class Watcher:
         elif not (trace.job or trace.pods):
             del self.traces[key]
 
-    async def _look_around(self, report: PollResult) -> None:
-        now, interval = time.time(), POLLS_PER_LOOK * self._settings.poll
-        if 0 < self._next_look - now <= interval:
+    async def _look_around(self) -> None:
+        if self._between_looks.is_running:
             return
+        now, interval = self._clock.monotonic(), POLLS_PER_LOOK * self._settings.poll
         waiting = [key for key, task in self._tasks.items() if isinstance(task.shown, Queued)]
         if any(now - self._tasks[key].waiting_since > interval / 2 and self._is_unexplained(key) for key in waiting):
             self._warnings = await obstacles.latest_warnings(self._api)
-        self._next_look = now + interval
+        self._between_looks.start()
         self._touched.update(waiting)
         if any(isinstance(task.shown, Running) for task in self._tasks.values()):
-            self._last_ran = now
+            self._ran_lately.start()
         for key, trace in self.traces.items():
             if key not in self._tasks and trace.job and (trace.job.spec.suspend or suspension.queue_of(trace.job)):
-                report.strays.append((key, Receipt(job_name(key))))
+                self._news.strays.append((key, Receipt(job_name(key))))
 
     def _is_unexplained(self, key: str) -> bool:
         return all(verdict.progress(pod) == Queued() for pod in self.traces[key].pods.values())
 
     async def _observe(self, key: str) -> Observation | None:
-        task, trace, now = self._tasks[key], self.traces[key], time.time()
+        task, trace = self._tasks[key], self.traces[key]
         if trace.withdrawal:
             await self._explain_withdrawal(key, trace)
         live = [pod for pod in trace.pods.values() if not verdict.has_ended(pod)]
@@ -183,7 +186,7 @@ class Watcher:
         if live:
             seen = verdict.progress(live[0])
             if isinstance(seen, Running):
-                self._last_ran = now
+                self._ran_lately.start()
                 return seen
             return self._stalled(task, trace, seen.reason or obstacles.warning_for(live[0], self._warnings))
         if trace.job is None:  # its Pod has ended, and is about to go too
@@ -215,8 +218,9 @@ class Watcher:
         if job.spec.suspend:
             if not suspension.is_as_created(job) and job_name(key) in await self._stopped_jobs():
                 return Over(Outcome(cause="preempted", evidence=(_SUSPENDED,)))
-            trace.obstacle = task.stalled_since = None
-            is_our_hold = suspension.is_held(job) and time.time() - task.waiting_since <= WATCH_LAG
+            trace.obstacle = None
+            self._obstructed.forget(task)
+            is_our_hold = suspension.is_held(job) and self._clock.monotonic() - task.waiting_since <= WATCH_LAG
             return Queued(None if is_our_hold else suspension.reason(job))
         warning = self._warnings.get(job.metadata.uid)
         if warning and limits.forbid_for_good(warning):
@@ -224,53 +228,54 @@ class Watcher:
         return self._stalled(task, trace, warning)
 
     def _has_waited(self, key: str, task: _Task) -> bool:
-        task.in_doubt_since = task.in_doubt_since or time.time()
         self._touched.add(key)
-        return time.time() - task.in_doubt_since >= WATCH_LAG
+        return self._in_doubt.waited(task) >= WATCH_LAG
 
     async def _stopped_jobs(self) -> set[str]:
-        if abs(time.time() - self._stopped[0]) > 1:  # a burst shares one list
-            names = await obstacles.stopped_jobs(self._api)
-            self._stopped = time.time(), names
-        return self._stopped[1]
+        if not self._stopped_is_fresh.is_running:
+            self._stopped = await obstacles.stopped_jobs(self._api)
+            self._stopped_is_fresh.start()
+        return self._stopped
 
     async def _is_there(self, key: str) -> bool:
         """Asks the server itself, since a watch that trails far behind looks no different."""
-        self._tasks[key].in_doubt_since = None
+        self._in_doubt.forget(self._tasks[key])
         if await self._api.get(Job, f"jobs/{job_name(key)}"):
             return True
         return bool(await pods_of(self._api, key))
 
     def _stalled(self, task: _Task, trace: Trace, obstacle: str | None) -> Queued | Over:
-        now, patience = time.time(), self._settings.reject_after
-        task.in_doubt_since = None
+        self._in_doubt.forget(task)
         if obstacle is None:
             if not _IMAGE_TROUBLE.match(trace.obstacle or ""):  # which shows no reason between two tries
-                trace.obstacle = task.stalled_since = None
+                trace.obstacle = None
+                self._obstructed.forget(task)
             return Queued(trace.obstacle)
         is_crowded = limits.may_be_crowding(obstacle)
         # While our own attempts take up room, this one may only have to wait its turn.
-        is_our_crowd = is_crowded and now - self._last_ran < 2 * POLLS_PER_LOOK * self._settings.poll
+        is_our_crowd = is_crowded and self._ran_lately.is_running
         if is_our_crowd or is_crowded != limits.may_be_crowding(trace.obstacle or ""):
-            task.stalled_since = None
-        trace.obstacle, task.stalled_since = obstacle, task.stalled_since or now
-        if patience and now - task.stalled_since >= patience and not obstacle.startswith("SchedulingGated"):
+            self._obstructed.forget(task)
+        trace.obstacle, patience = obstacle, self._settings.reject_after
+        if patience and self._obstructed.waited(task) >= patience and not obstacle.startswith("SchedulingGated"):
             why = f"it could not start within {format_duration(patience)}: {obstacle}"
             trace.outcome = refusal("pod", why, limits.named_in(obstacle, task.batch.request))
             return Over(trace.outcome)
         return Queued(obstacle)
 
-    def _show(self, key: str, seen: Observation | None, report: PollResult) -> None:
+    def _show(self, key: str, seen: Observation | None) -> None:
         task = self._tasks[key]
         if seen is None or seen == task.shown:
             return
         task.shown = seen
-        report.changes.append((key, 0, seen))
+        self._news.changes.append((key, 0, seen))
         if isinstance(seen, Over):
             self.traces[key].outcome = seen.outcome
         if isinstance(seen, Ended):
             del self._tasks[key]
             self.traces.pop(key)
+            self._in_doubt.forget(task)
+            self._obstructed.forget(task)
 
 
 def _is_kept(job: Job | None) -> bool:

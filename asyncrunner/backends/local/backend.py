@@ -16,6 +16,7 @@ from asyncrunner.backends.local.settings import LocalSettings
 from asyncrunner.backends.meter import timed_call
 from asyncrunner.backends.shell import script, sweeping
 from asyncrunner.backends.shell.logs import LocalLogs
+from asyncrunner.model.clock import Clock
 from asyncrunner.model.state import Batch, Cleanup
 
 T = TypeVar("T")
@@ -24,7 +25,8 @@ _BEFORE = f"{script.ONLY_ONCE}\nASYNCRUNNER_SCHEDULER_ID=${{_ar_folder##*/}}.$_a
 
 
 class LocalBackend(Backend):
-    def __init__(self, settings: LocalSettings, state: Path) -> None:
+    def __init__(self, settings: LocalSettings, state: Path, clock: Clock) -> None:
+        self._clock = clock
         self.max_active = settings.max_active or _usable_cores()
         self.poll_interval = settings.poll
         self._workdir = Path(settings.workdir) if settings.workdir else state / "jobs"
@@ -56,7 +58,7 @@ class LocalBackend(Backend):
             for name, text in files.items():
                 Path(batch.folder, name).write_bytes(text.encode(errors="surrogateescape"))
 
-        await _blocking(write)
+        await self._blocking(write)
         return Receipt(batch.key)
 
     async def find(self, batch: Batch) -> Receipt | None:
@@ -68,14 +70,14 @@ class LocalBackend(Backend):
                 for index in range(batch.size):
                     LocalAttempt(batch, index).start()
 
-        await _blocking(start)
+        await self._blocking(start)
 
     async def remove(self, batch: Batch, indices: Collection[int]) -> None:
         def cancel() -> None:
             for index in indices:
                 LocalAttempt(batch, index).cancel()
 
-        await _blocking(cancel)
+        await self._blocking(cancel)
 
     async def discard(self, key: str, duplicate: Receipt) -> None:
         raise AssertionError("a local batch has no duplicates")
@@ -92,7 +94,7 @@ class LocalBackend(Backend):
 
     async def poll(self) -> PollResult:
         watched, report = dict(self._watched), PollResult()
-        observations = await _blocking(lambda: [attempt.observe() for attempt in watched.values()])
+        observations = await self._blocking(lambda: [attempt.observe() for attempt in watched.values()])
         for task, seen in zip(watched, observations, strict=True):
             if isinstance(seen, Ended):
                 del self._watched[task]
@@ -105,7 +107,7 @@ class LocalBackend(Backend):
         return report
 
     async def sweep(self, cleanups: Sequence[Cleanup]) -> None:
-        await sweeping.sweep_here(self._workdir, cleanups)
+        await sweeping.sweep_here(self._workdir, cleanups, self._clock)
 
     async def close(self) -> None:
         pass
@@ -115,13 +117,12 @@ class LocalBackend(Backend):
         here = self._workdir / batch.key
         return replace(batch, folder=str(here)) if str(here) != batch.folder and here.is_dir() else batch
 
-
-async def _blocking(work: Callable[[], T]) -> T:
-    try:
-        with timed_call():
-            return await asyncio.to_thread(work)
-    except (OSError, subprocess.CalledProcessError) as error:
-        raise Unreachable(f"cannot manage local jobs: {error}") from None
+    async def _blocking(self, work: Callable[[], T]) -> T:
+        try:
+            with timed_call(self._clock):
+                return await asyncio.to_thread(work)
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise Unreachable(f"cannot manage local jobs: {error}") from None
 
 
 def _usable_cores() -> int:

@@ -17,7 +17,7 @@ class LocalSettings(SchedulerSettings, frozen=True, kw_only=True, tag="local"):
     def create(self, state: Path, clock: Clock) -> Backend:
         from asyncrunner.backends.local.backend import LocalBackend
 
-        return LocalBackend(self, state)
+        return LocalBackend(self, state, clock)
 
     def read_params(self, params: dict[str, Any]) -> Params:
         for key in params:

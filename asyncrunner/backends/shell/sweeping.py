@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from asyncrunner.backends.shell.transport import Transport
 from asyncrunner.backends.shell.transport.direct import DirectTransport
+from asyncrunner.model.clock import Clock
 from asyncrunner.model.state import Cleanup
 
 log = logging.getLogger("asyncrunner")
@@ -23,14 +24,14 @@ async def sweep(transport: Transport, cleanups: Sequence[Cleanup]) -> None:
         log.warning("some files of pruned jobs are left on %s: %s", transport.where, result.complaint)
 
 
-async def sweep_here(workdir: Path, cleanups: Sequence[Cleanup]) -> None:
+async def sweep_here(workdir: Path, cleanups: Sequence[Cleanup], clock: Clock) -> None:
     """The workdir may be in a state folder that was renamed or copied since."""
 
     def found(each: Cleanup) -> Cleanup:
         here = each.folder and workdir / Path(each.folder).name
         return replace(each, folder=str(here)) if here and here.is_dir() else each
 
-    await sweep(DirectTransport((), _TIMEOUT_HERE), await asyncio.to_thread(lambda: list(map(found, cleanups))))
+    await sweep(DirectTransport((), _TIMEOUT_HERE, clock), await asyncio.to_thread(lambda: list(map(found, cleanups))))
 
 
 def _commands(cleanups: Sequence[Cleanup]) -> Iterator[str]:

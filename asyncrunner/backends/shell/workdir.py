@@ -40,16 +40,16 @@ async def make(transport: Transport, workdir: str, scheduler: str, tools: str, u
     return folder, home
 
 
-def writing(folder: str, files: Mapping[str, str]) -> str:
-    """Shell that makes a batch's folder, or exits. Each text ends in a newline."""
+def writing(folder: str, files: Mapping[str, str], failure: int = 1) -> list[str]:
+    """Lines of shell that make a batch's folder, or exit with the status `failure`. Each text ends in a newline."""
     end = secrets.token_hex(16)
     # Private, since env has secrets. By umask, so that a default ACL can still let in the account that runs the jobs.
-    lines = [f"(umask 077; mkdir -p {quote(folder)}) || exit"]
+    lines = [f"(umask 077; mkdir -p {quote(folder)}) || exit {failure}"]
     for name, text in files.items():
         # Renamed into place, in case the tasks of an earlier try are reading them by now.
         path = quote(f"{folder}/{name}")
-        lines.append(f"cat >{path}.$$ <<'{end}' && mv -f {path}.$$ {path} || exit\n{text}{end}")
-    return "\n".join(lines)
+        lines.append(f"cat >{path}.$$ <<'{end}' && mv -f {path}.$$ {path} || exit {failure}\n{text}{end}")
+    return lines
 
 
 def tidying(folder: str) -> str:

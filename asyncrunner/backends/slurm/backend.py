@@ -6,9 +6,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from asyncrunner.backends.base import Backend, Busy, Forbidden, Member, PollResult, Receipt, Rejected, Site, Unreachable
-from asyncrunner.backends.shell import sweeping, transport, workdir
-from asyncrunner.backends.shell.logs import LocalLogs, RemoteLogs
+from asyncrunner.backends.base import Busy, Forbidden, Member, Receipt, Rejected, Site, Unreachable
+from asyncrunner.backends.shell import workdir
+from asyncrunner.backends.shell.backend import ShellBackend
 from asyncrunner.backends.slurm import complaints, configuration, script
 from asyncrunner.backends.slurm.commands import BEFORE_SETUP, Commands
 from asyncrunner.backends.slurm.configuration import Configuration
@@ -17,25 +17,21 @@ from asyncrunner.backends.slurm.options import job_name
 from asyncrunner.backends.slurm.settings import SlurmSettings
 from asyncrunner.backends.slurm.submission import Submitter
 from asyncrunner.backends.slurm.watcher import Watcher, task_id
-from asyncrunner.model.state import Batch, Cleanup
+from asyncrunner.model.clock import Clock
+from asyncrunner.model.state import Batch
 
 
-class SlurmBackend(Backend):
-    gathering_s = 0.25
+class SlurmBackend(ShellBackend[Watcher]):
     sampling_s = configuration.parse("").sampling_s
 
-    def __init__(self, settings: SlurmSettings) -> None:
-        self.max_active = settings.max_active
-        self.poll_interval = settings.poll
+    def __init__(self, settings: SlurmSettings, clock: Clock) -> None:
+        super().__init__(settings, clock, BEFORE_SETUP)
         self._settings = settings
-        self._transport = transport.connect(settings.ssh, settings.setup, settings.timeout, BEFORE_SETUP)
-        self.logs = LocalLogs() if self._transport.is_here else RemoteLogs(self._transport)
-        self._commands = Commands(self._transport, has_setup=bool(settings.setup))
-        self._submitter = Submitter(self._commands, settings.reject_after, self._has_jobs_like)
+        self._commands = Commands(self._transport, clock, has_setup=bool(settings.setup))
+        self._submitter = Submitter(self._commands, clock, settings.reject_after, self._has_jobs_like)
         self.foreign = SlurmForeign(self._transport, self._commands, settings.poll)
         self._folders: tuple[str, str] | None = None
         self._configurations: dict[str | None, Configuration] = {}
-        self._watchers: dict[str | None, Watcher] = {}
 
     async def check(self) -> None:
         await self._commands.queue((await self._commands.default_clusters())[0], job_name("none"))
@@ -95,35 +91,8 @@ class SlurmBackend(Backend):
     def id_prefix(self, batch: Batch) -> str | None:
         return f"{batch.external_id}_" if batch.size > 1 else None
 
-    def watch(self, batch: Batch, indices: Collection[int]) -> None:
-        self._watcher(batch.cluster).watch(batch, indices)
-
-    @property
-    def is_idle(self) -> bool:
-        return all(watcher.is_idle for watcher in self._watchers.values())
-
-    async def poll(self) -> PollResult:
-        report = PollResult()
-
-        async def poll_one(watcher: Watcher) -> None:
-            try:
-                await watcher.poll(report)
-            except Unreachable as error:  # what it and the other clusters have reported so far still counts
-                report.problem = error
-
-        await asyncio.gather(*(poll_one(watcher) for watcher in self._watchers.values() if not watcher.is_idle))
-        return report
-
-    async def sweep(self, cleanups: Sequence[Cleanup]) -> None:
-        await sweeping.sweep(self._transport, cleanups)
-
-    async def close(self) -> None:
-        await self._transport.close()
-
-    def _watcher(self, cluster: str | None) -> Watcher:
-        if cluster not in self._watchers:
-            self._watchers[cluster] = Watcher(self._commands, cluster, self._settings.reject_after)
-        return self._watchers[cluster]
+    def _new_watcher(self, cluster: str | None) -> Watcher:
+        return Watcher(self._commands, cluster, self._settings.reject_after, self._clock, self._news)
 
     def _expect_duplicates(self, clusters: Sequence[str | None]) -> None:
         for cluster in clusters:

@@ -3,7 +3,6 @@
 import asyncio
 import re
 import shlex
-import time
 from collections.abc import Collection, Iterable
 from shlex import quote
 
@@ -15,6 +14,7 @@ from asyncrunner.backends.slurm import complaints, configuration, limits, output
 from asyncrunner.backends.slurm.configuration import Configuration
 from asyncrunner.backends.slurm.limits import Limits
 from asyncrunner.backends.slurm.output import Account
+from asyncrunner.model.clock import Clock
 from asyncrunner.model.state import Batch
 
 # Inherited variables would silently override options. When we run inside a job ourselves, they describe that job.
@@ -38,7 +38,8 @@ class NoAccounting(Exception):
 
 
 class Commands:
-    def __init__(self, transport: Transport, has_setup: bool) -> None:
+    def __init__(self, transport: Transport, clock: Clock, has_setup: bool) -> None:
+        self._clock = clock
         self._transport = transport
         self.timeout = transport.timeout
         self._default_clusters: list[str | None] | None = None if has_setup else [None]
@@ -67,12 +68,12 @@ class Commands:
 
     async def limits(self, cluster: str | None) -> Limits:
         asked_at, known = self._limits.get(cluster, (0, None))
-        if known is None or abs(time.time() - asked_at) > LIMITS_LAST:
+        if known is None or self._clock.monotonic() - asked_at > LIMITS_LAST:
             config = await self.configuration(cluster)
             questions = limits.questions(on_cluster(cluster), quote(config.name or ""))
-            answers = await self._transport.run_each([_AFTER_SETUP + ":", *questions])
-            known = Limits([answer.decode(errors="replace") for answer in answers[1:]], config.max_memory_mb)
-            self._limits[cluster] = time.time(), known
+            answers = await self._transport.run_each(questions, _AFTER_SETUP)
+            known = Limits([answer.decode(errors="replace") for answer in answers], config.max_memory_mb)
+            self._limits[cluster] = self._clock.monotonic(), known
         return known
 
     async def queue(self, cluster: str | None, name: str | None = None) -> list[str]:
@@ -125,8 +126,8 @@ class Commands:
         result = await self.run(f"sinfo {on_cluster(cluster)} --all --noheader --nodes={quote(nodes)} --format=%E")
         return next((line.strip() for line in result.text.splitlines() if "prolog" in line.lower()), None)
 
-    async def run(self, commands: str) -> Result:
-        return await self._transport.run(_AFTER_SETUP + commands)
+    async def run(self, command: str, *before: str) -> Result:
+        return await self._transport.run(command, _AFTER_SETUP, *before)
 
 
 def on_cluster(cluster: str | None) -> str:

@@ -132,6 +132,8 @@ class Account(Struct, gc=False):
         return self.state in FINAL_STATES
 
 
+Accounts = dict[tuple[str, int], Account]  # by job id and task
+
 _ACCOUNT_ID = re.compile(r"(\d+)(?:_\[?([\d,:%-]+)\]?)?(?:\.([\w+]+))?")
 _COMPONENT = re.compile(r"^(\d{1,10})\+(\d{1,3})", re.M)
 

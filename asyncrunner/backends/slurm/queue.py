@@ -1,33 +1,102 @@
-"""Finding what has changed in squeue's answer. It runs off the event loop, since that may have 100,000 lines."""
+"""Finding what has changed in squeue's answer, which may have a million lines.
+
+No line is kept. Each task has a mark instead: the hash of what its line says of it, in 8 bytes. A line is parsed only
+when a mark changes.
+"""
 
 import re
+from array import array
 from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from io import BytesIO
 
+from msgspec import Struct
+
 from asyncrunner.backends.slurm.options import NAME_PREFIX
-from asyncrunner.backends.slurm.output import QueueRow, parse_queue_row
+from asyncrunner.backends.slurm.output import QueueRow, parse_queue_row, task_indices
 
-Rows = dict[int, QueueRow | None]  # by the hash of their line, which is a tenth of its size
-Identity = tuple[str, str]  # a batch's job id and key
+Identity = tuple[str, str]  # a batch's key and job id
 
+_ABSENT, _NOT_LOOKED_FOR = 0, -1  # as marks
 _OUR_NAME = re.compile(rf"\|{NAME_PREFIX}([\w-]+)$".encode())
 
 
-def changes(answer: bytes, known: dict[Identity, Rows | None]) -> tuple[dict[Identity, Rows], list[tuple[str, str]]]:
-    """The rows of each batch that has other lines now, and the key and id of each held job that has our name."""
-    found: dict[Identity, Rows] = {identity: {} for identity in known}
-    by_id: dict[bytes, list[tuple[bytes, Rows, Rows]]] = defaultdict(list)
-    for (job_id, key), before in known.items():
-        by_id[job_id.encode()].append((key.encode(), before or {}, found[job_id, key]))
-    held: dict[tuple[str, str], None] = {}
-    for line in BytesIO(answer):
-        label = line[: line.find(b"|")]
-        if b"|JobHeld" in line and label.isdigit() and (name := _OUR_NAME.search(line)):
+class Lines(Struct):
+    """One batch's part of an answer."""
+
+    marks: "array[int]"  # by task
+    starts: "array[int]"  # where in the answer each task's line begins, if its mark has changed
+
+
+class Listing:
+    """What the queue last showed of one batch."""
+
+    def __init__(self, size: int) -> None:
+        self.marks = array("q", [_NOT_LOOKED_FOR]) * size
+        self.without_node: dict[int, QueueRow] = {}  # by mark. They are few, since tasks that wait share a line
+
+    @property
+    def is_new(self) -> bool:
+        return self.marks[0] == _NOT_LOOKED_FOR
+
+    @property
+    def has_any(self) -> bool:
+        return not self.is_new and any(self.marks)
+
+    @property
+    def is_as_submitted(self) -> bool:
+        """A release is of the whole array, so none of it has started, and all that is not cancelled is held."""
+        rows = (self.without_node.get(mark) for mark in set(self.marks) if mark != _ABSENT)
+        return all(row and (row.is_final or row.reason == "JobHeldUser") for row in rows)
+
+    def tasks_with(self, mark: int) -> list[int]:
+        return [index for index, each in enumerate(self.marks) if each == mark]
+
+    def update(self, lines: Lines, answer: bytes) -> Iterator[tuple[int, QueueRow | None]]:
+        """Each task that has changed, with its row unless it has left the queue."""
+        rows: dict[int, QueueRow | None] = {_ABSENT: None}
+        for index, (before, mark) in enumerate(zip(self.marks, lines.marks, strict=True)):
+            if mark != before:
+                if mark not in rows:
+                    start = lines.starts[index]
+                    line = answer[start : answer.find(b"\n", start) + 1 or None]
+                    rows[mark] = parse_queue_row(line.decode(errors="replace"))
+                yield index, rows[mark]
+        known, present = self.without_node | rows, set(lines.marks)
+        self.without_node = {mark: row for mark, row in known.items() if row and not row.node and mark in present}
+        self.marks = lines.marks
+
+
+def compare(answer: bytes, known: Mapping[Identity, Listing]) -> tuple[dict[Identity, Lines], list[Identity]]:
+    """The batches that have changed, and the held jobs that have our name. It runs off the event loop."""
+    found: dict[Identity, Lines] = {}
+    by_id: dict[bytes, list[tuple[bytes, array[int], Lines]]] = defaultdict(list)
+    for (key, job_id), listing in known.items():
+        blank = array("q", [_ABSENT]) * len(listing.marks)
+        found[key, job_id] = Lines(blank, blank[:])
+        by_id[job_id.encode()].append((key.encode(), listing.marks, found[key, job_id]))
+    held: dict[Identity, None] = {}
+    may_be_held = b"|JobHeld" in answer
+    for line in (stream := BytesIO(answer)):
+        if len(fields := line.split(b"|", 2)) < 3:
+            continue
+        label, tasks, rest = fields
+        if may_be_held and b"|JobHeld" in rest and label.isdigit() and (name := _OUR_NAME.search(rest)):
             held[name[1].decode(), label.decode()] = None
-        for word, old, new in by_id.get(label, ()):
-            if (mark := hash(line)) in old:
-                new[mark] = old[mark]
-            elif word in line:  # the key is in its name and its folder. An id alone may be from a cluster since rebuilt
-                new[mark] = parse_queue_row(line.decode(errors="replace"))
-    is_same = {each for each, before in known.items() if before is not None and before.keys() == found[each].keys()}
-    return {identity: rows for identity, rows in found.items() if identity not in is_same}, list(held)
+        mark = hash(rest)
+        for word, before, lines in by_id.get(label, ()):
+            index = int(tasks) if tasks.isdigit() else len(before)
+            if index < len(before) and before[index] == mark:
+                lines.marks[index] = mark
+            elif rest.find(word) >= 0:  # in its name and its folder. An id alone may be from a cluster since rebuilt
+                _note(lines, tasks, rest, stream.tell() - len(line))
+    return {each: lines for each, lines in found.items() if lines.marks != known[each].marks}, list(held)
+
+
+def _note(lines: Lines, tasks: bytes, rest: bytes, start: int) -> None:
+    """A REVOKED line gives way to any other. Its mark is not its hash, so that it always comes here to do so."""
+    is_revoked = rest.startswith(b"REVOKED|")
+    mark, marks = ~hash(rest) if is_revoked else hash(rest), lines.marks
+    for index in task_indices(tasks.decode(errors="replace")):
+        if index < len(marks) and not (is_revoked and marks[index]):
+            marks[index], lines.starts[index] = mark, start

@@ -1,11 +1,11 @@
 """Telling a release that a crashed controller has forgotten from a person's hold, which looks the same."""
 
 import math
-import time
 from collections.abc import Mapping
 
 from asyncrunner.backends.slurm.commands import Commands
-from asyncrunner.backends.slurm.queue import Rows
+from asyncrunner.backends.slurm.queue import Listing
+from asyncrunner.model.clock import Clock
 from asyncrunner.model.state import Batch
 
 SAVED_WITHIN = 15  # seconds. The controller saves its state at most every 5
@@ -13,20 +13,21 @@ SETTLES_WITHIN = 60  # seconds in which it hears from the nodes, and ends the st
 
 
 class RecentReleases:
-    def __init__(self, commands: Commands, cluster: str | None) -> None:
+    def __init__(self, commands: Commands, cluster: str | None, clock: Clock) -> None:
+        self._clock = clock
         self._commands = commands
         self._cluster = cluster
         self._when: dict[tuple[str, str], float] = {}  # by key and job id
 
     def note(self, batch: Batch) -> None:
-        self._when[batch.key, str(batch.external_id)] = time.time()
+        self._when[batch.key, str(batch.external_id)] = self._clock.monotonic()
 
-    async def forgotten(self, held: Mapping[tuple[str, str], Rows], asked_at: float) -> list[str]:
+    async def forgotten(self, held: Mapping[tuple[str, str], Listing], asked_at: float) -> list[str]:
         """The keys of those among `held`, each of which is given again for as long as it is held."""
         suspects = {each for each in held if self._when.get(each, asked_at) < asked_at}
         uptime = (await self._commands.configuration(self._cluster)).uptime_s if suspects else math.inf
-        booted_by = time.time() - uptime + 1  # it counts whole seconds
-        found = {each for each in suspects if self._when[each] <= booted_by and _as_submitted(held[each])}
+        booted_by = self._clock.monotonic() - uptime + 1  # it counts whole seconds
+        found = {each for each in suspects if self._when[each] <= booted_by and held[each].is_as_submitted}
         # A hold under the controller that did the release is a person's, whatever becomes of that controller.
         self._when = {
             each: released_at
@@ -34,8 +35,3 @@ class RecentReleases:
             if each in found or (each not in suspects and asked_at - released_at < SAVED_WITHIN)
         }
         return [key for key, _ in found] if uptime >= SETTLES_WITHIN else []
-
-
-def _as_submitted(rows: Rows) -> bool:
-    """A release is of the whole array, so none of it has started, and all that is not cancelled is held."""
-    return all(row and row.node is None and (row.is_final or row.reason == "JobHeldUser") for row in rows.values())

@@ -12,9 +12,7 @@ class SlurmSettings(ShellSettings, frozen=True, kw_only=True, tag="slurm"):
     def create(self, state: Path, clock: Clock) -> Backend:
         from asyncrunner.backends.slurm.backend import SlurmBackend
 
-        return SlurmBackend(
-            self,
-        )
+        return SlurmBackend(self, clock)
 
     def read_params(self, params: dict[str, Any]) -> Params:
         from asyncrunner.backends.slurm.options import read_params

@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import time
 from collections.abc import Callable, Mapping, Sequence
 
 from msgspec.structs import replace
@@ -16,6 +15,8 @@ from asyncrunner.backends.slurm.commands import Commands
 from asyncrunner.backends.slurm.limits import Request
 from asyncrunner.backends.slurm.options import job_name, sbatch_options
 from asyncrunner.backends.slurm.output import QueueRow, parse_queue_row
+from asyncrunner.backends.tracker import Tracker
+from asyncrunner.model.clock import Clock
 from asyncrunner.model.resources import NOTHING, Resources, excess
 from asyncrunner.model.state import Batch
 
@@ -27,24 +28,26 @@ _DID_NOT_END = (124, 125, 126, 127, 129, 137, 143)  # timed out, not started, or
 
 
 class Submitter:
-    def __init__(self, commands: Commands, reject_after: float | None, has_jobs_like: Callable[[Batch], bool]) -> None:
+    def __init__(
+        self, commands: Commands, clock: Clock, reject_after: float | None, has_jobs_like: Callable[[Batch], bool]
+    ) -> None:
         self._commands = commands
         self._reject_after = reject_after
         self._has_jobs_like = has_jobs_like
-        self._limited_since: dict[str, float] = {}  # by lane
+        self._refused: Tracker[str] = Tracker(clock)  # by lane
 
     async def submit(self, batch: Batch, files: Mapping[str, str], clusters: Clusters) -> Receipt:
         """Raises Busy, Rejected or Unreachable."""
         # Twice, since a wrapper may put an outage in its own words too, and that may have ended by the time we ask.
         for _ in range(2):
             path = f"{batch.folder}/{SCRIPT_FILE}"
-            writing = f"(\n{workdir.writing(batch.folder, files)}\n) || exit {_CANNOT_WRITE}"
-            result = await self._commands.run(f"{writing}\n{self._sbatch(batch, clusters, path)}")
+            writing = workdir.writing(batch.folder, files, failure=_CANNOT_WRITE)
+            result = await self._commands.run(self._sbatch(batch, clusters, path), *writing)
             kind, receipt = _kind_of(result), _receipt(result, clusters)
             if receipt is None and kind == "unknown":
                 receipt = await self.find(batch, clusters)
             if receipt:
-                self._limited_since.pop(batch.placement.lane, None)
+                self._refused.forget(batch.placement.lane)
                 return receipt
             if kind != "unknown":
                 break
@@ -92,7 +95,7 @@ class Submitter:
 
     async def _may_be_for_other_jobs(self, batch: Batch, clusters: Clusters, kind: complaints.Kind) -> bool:
         """Not if one job is refused while the user has no other. Nor if a filter has refused for `reject_after`."""
-        waited = time.time() - self._limited_since.setdefault(batch.placement.lane, time.time())
+        waited = self._refused.waited(batch.placement.lane)
         if self._has_jobs_like(batch):
             return True
         is_overdue = kind == "policy" and self._reject_after is not None and waited >= self._reject_after

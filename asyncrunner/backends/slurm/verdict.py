@@ -5,7 +5,7 @@ from asyncrunner.backends.shell.exit_record import ExitRecord
 from asyncrunner.backends.slurm.output import CANNOT_OPEN_LOGS, Account, QueueRow, accounted_exit_code, exit_code_of
 from asyncrunner.backends.slurm.script import FOLDER_NOT_SHARED
 from asyncrunner.model.outcome import Cause, Certainty, Evidence, Outcome
-from asyncrunner.model.resources import NOTHING
+from asyncrunner.model.resources import NOTHING, Resources
 
 _CAUSE_OF_STATE: dict[str, Cause] = {
     "OUT_OF_MEMORY": "memory",
@@ -35,6 +35,7 @@ def progress(row: QueueRow) -> Queued | Running:
 
 
 def needs_its_record(row: QueueRow | None, account: Account | None) -> bool:
+    account = account if account and account.is_final else None
     witness = row or account
     if witness is None or witness.state != "COMPLETED" or _steps_out_of_memory(row, account):
         return True
@@ -116,8 +117,13 @@ def false_start(outcome: Outcome) -> Outcome:
     return Outcome(cause="rejected", evidence=(Evidence("slurm", why), *outcome.evidence), started=False)
 
 
-def from_record(record: ExitRecord, last_seen: QueueRow | None) -> Outcome:
-    """For an attempt that Slurm has forgotten."""
+def cancelled_unseen() -> Outcome:
+    why = "it left the queue without starting while the rest of its array is known, as after `scancel`"
+    return Outcome(cause="cancelled", certainty="probable", evidence=(Evidence("slurm", why),), started=False)
+
+
+def from_record(record: ExitRecord, granted: Resources | None) -> Outcome:
+    """For an attempt that Slurm has forgotten. `granted` is known if it was last seen with a node."""
     cause: Cause | None = None
     if record.status is None:
         cause, text = "lost", "it is in neither the queue nor accounting, and it recorded no exit"
@@ -135,11 +141,11 @@ def from_record(record: ExitRecord, last_seen: QueueRow | None) -> Outcome:
         reported_codes=record.codes,
         pipeline_codes=record.pipeline_codes,
         witnessed=False,
-        started=record.started_at is not None or (last_seen is not None and last_seen.node is not None),
+        started=record.started_at is not None or granted is not None,
         started_at=record.started_at,
         ended_at=record.ended_at,
         node=record.node,
-        granted=last_seen.granted if last_seen else NOTHING,
+        granted=granted or NOTHING,
     )
 
 

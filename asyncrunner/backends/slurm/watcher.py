@@ -1,21 +1,24 @@
 """Following the batches on one cluster: one squeue a poll, and sacct only for what has ended."""
 
 import asyncio
-import time
-from collections.abc import Collection
+import math
+from array import array
+from collections.abc import Collection, Iterable
 from operator import itemgetter
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from asyncrunner.backends.base import DuplicateWatch, Ended, Forbidden, Over, PollResult, Receipt, Unreachable
+from asyncrunner.backends.base import Ended, Forbidden, Over, PollResult, Receipt, Unreachable
+from asyncrunner.backends.shell.backend import ClusterWatcher
 from asyncrunner.backends.shell.exit_record import ExitRecord
 from asyncrunner.backends.slurm import pending, queue, verdict
 from asyncrunner.backends.slurm.commands import Commands, NoAccounting
-from asyncrunner.backends.slurm.output import Account, QueueRow, task_indices
-from asyncrunner.backends.slurm.queue import Rows
+from asyncrunner.backends.slurm.output import Account, Accounts, QueueRow
 from asyncrunner.backends.slurm.releases import RecentReleases
-from asyncrunner.model.outcome import Evidence, Outcome
+from asyncrunner.backends.tracker import Tracker
+from asyncrunner.model.clock import Clock
+from asyncrunner.model.outcome import Outcome
+from asyncrunner.model.resources import Resources
 from asyncrunner.model.state import Batch
 
 # How many seconds a thing must stay so before it is believed.
@@ -26,279 +29,282 @@ LOST = 60  # unexplained: an exit record can take this long to show on NFS
 STALE_ACCOUNT = 300  # gone from the queue while accounting says that it runs
 
 LARGE = 100  # tasks
+SETTLED_AT_ONCE = 20_000  # tasks, which bounds the memory that their accounts take
+_NOT_NEEDED = ExitRecord()
 _MAY_COME_BACK = frozenset({"PREEMPTED", "NODE_FAIL", "BOOT_FAIL"})
 
 
-class _Task(Struct, gc=False):
-    row: QueueRow | None = None  # as last seen
-    in_queue: bool = False
-    since: float | None = None  # when it was first seen ended, missing, or pending for a doubtful reason
-    removed: bool = False
-
-    @property
-    def final_row(self) -> QueueRow | None:
-        return self.row if self.row and self.row.is_final else None
-
-    @property
-    def has_left(self) -> bool:
-        return not self.in_queue or self.final_row is not None
-
-
 class _Watched:
-    def __init__(self, batch: Batch, indices: Collection[int]) -> None:
+    """A batch. A task that waits or runs has a place in a few arrays, and no object of its own."""
+
+    def __init__(self, batch: Batch, indices: Collection[int], clock: Clock) -> None:
         assert batch.external_id
         self.batch = batch
         self.job_id = batch.external_id
-        self.tasks = {index: _Task() for index in indices}
-        self.rows: Rows | None = None  # until it has been looked for
-        self.in_doubt: set[int] = set()  # the tasks whose `since` is set
+        self.listing = queue.Listing(batch.size)
+        self.is_live = bytearray(batch.size)  # by task: its end has not been reported
+        for index in indices:
+            self.is_live[index] = True
+        self.shown = array("q", [0]) * batch.size  # the hash of what was last reported
+        self.granted: list[Resources | None] = [None] * batch.size  # if it was last seen with a node
+        self.left: dict[int, QueueRow | None] = {}  # the tasks that have ended, with their last row, or are missing
+        self.removed: set[int] = set()
+        self.tasks_left: Tracker[int] = Tracker(clock)
+        self.reasons: Tracker[str] = Tracker(clock)  # the doubtful ones for which tasks are pending
+
+    def still_there(self, indices: Iterable[int]) -> list[int]:
+        """Of these tasks, those that we have no reason to think over."""
+        return [i for i in indices if self.is_live[i] and i not in self.left and i not in self.removed]
 
 
 def task_id(batch: Batch, index: int) -> str:
     return f"{batch.external_id}_{index}" if batch.size > 1 else str(batch.external_id)
 
 
-class Watcher:
-    def __init__(self, commands: Commands, cluster: str | None, reject_after: float | None) -> None:
+class Watcher(ClusterWatcher):
+    """Follows the batches on one Slurm cluster."""
+
+    def __init__(
+        self, commands: Commands, cluster: str | None, reject_after: float | None, clock: Clock, news: PollResult
+    ) -> None:
+        super().__init__(clock, news)
         self._commands = commands
         self._cluster = cluster
         self._reject_after = reject_after
-        self._last_ran = 0.0  # when any job of the user was last seen running
+        self._last_ran = -math.inf  # when any job of the user was last seen running
         self._watched: dict[str, _Watched] = {}
         self._accounting_problem: Unreachable | None = None
+        self._has_accounting = False  # it answered the last question
         self._last_answer: int | None = None  # its hash
-        self._held: list[tuple[str, str]] = []
-        self.duplicates = DuplicateWatch()
-        self.releases = RecentReleases(commands, cluster)
+        self._held: list[queue.Identity] = []
+        self.releases = RecentReleases(commands, cluster, clock)
 
     @property
-    def is_idle(self) -> bool:
-        return not self._watched and self.duplicates.is_over
+    def has_batches(self) -> bool:
+        return bool(self._watched)
 
     def watch(self, batch: Batch, indices: Collection[int]) -> None:
-        self._watched[batch.key] = _Watched(batch, indices)
+        self._watched[batch.key] = _Watched(batch, indices, self._clock)
 
     def has_seen(self, key: str) -> bool:
-        return key in self._watched and bool(self._watched[key].rows)
+        return key in self._watched and self._watched[key].listing.has_any
 
     def has_lane(self, lane: str) -> bool:
         return any(watched.batch.placement.lane == lane for watched in self._watched.values())
 
     def note_removal(self, key: str, indices: Collection[int]) -> None:
         if watched := self._watched.get(key):
-            for index in watched.tasks.keys() & indices:
-                watched.tasks[index].removed = True
+            watched.removed.update(indices)
 
-    async def poll(self, report: PollResult) -> None:
-        asked_at = time.time()
+    async def look(self) -> Unreachable | None:
+        asked_at = self._clock.monotonic()
         batches = list(self._watched.values())  # one that is added meanwhile may not be in this answer
-        try:
-            answer = await self._commands.whole_queue(self._cluster)
-        except Unreachable:
-            _restart_clocks(batches)
-            raise
-        if b"|RUNNING|" in answer or b"|SUSPENDED|" in answer:
-            self._last_ran = asked_at
-        if hash(answer) != self._last_answer or any(watched.rows is None for watched in batches):
-            known = {(watched.job_id, watched.batch.key): watched.rows for watched in batches}
-            changed, self._held = await asyncio.to_thread(queue.changes, answer, known)
-            for watched in batches:
-                if (rows := changed.get((watched.job_id, watched.batch.key))) is not None:
-                    self._read(watched, rows, report)
-                    await _make_way(watched.tasks)
-            self._last_answer = hash(answer)
-        report.strays += [
+        await self._read_queue(batches, asked_at)
+        self._news.strays += [
             (key, Receipt(job_id, self._cluster))
             for key, job_id in self._held
             if not (key in self._watched and self._watched[key].job_id == job_id)
         ]
-        await self._find_hopeless(batches, report)
-        await self._find_held_again(asked_at, report)
-        if left := await _have_left(batches):
-            await self._settle(left, report)
-        elif self._accounting_problem and batches:
+        await self._find_hopeless(batches)
+        await self._find_held_again(asked_at)
+        had_problem, self._accounting_problem, problem = self._accounting_problem, None, None
+        groups = _in_groups([watched for watched in batches if watched.left])
+        for group in groups:
+            problem = await self._settle(group) or problem
+        if had_problem and batches and not groups:
             await self._ask_accounting([batches[0].job_id], ())  # only to hear when it is back
-        report.problem = report.problem or self._accounting_problem
+        return problem or self._accounting_problem
 
-    def _read(self, watched: _Watched, by_line: Rows, report: PollResult) -> None:
-        watched.rows = by_line
-        listed = sorted(filter(None, by_line.values()), key=lambda row: row.state != "REVOKED")  # so those give way
-        rows = {index: row for row in listed for index in task_indices(row.tasks)}
-        now = time.time()
-        for index, task in watched.tasks.items():
-            row, before = rows.get(index), task.row
-            if row is not None and row is before and task.in_queue:
+    async def _read_queue(self, batches: list[_Watched], asked_at: float) -> None:
+        try:
+            answer = await self._commands.whole_queue(self._cluster)
+        except Unreachable:
+            for watched in batches:
+                watched.tasks_left.restart()
+                watched.reasons.restart()
+            raise
+        if b"|RUNNING|" in answer or b"|SUSPENDED|" in answer:
+            self._last_ran = asked_at
+        if hash(answer) != self._last_answer or any(watched.listing.is_new for watched in batches):
+            self._last_answer = None
+            known = {(watched.batch.key, watched.job_id): watched.listing for watched in batches}
+            changed, self._held = await asyncio.to_thread(queue.compare, answer, known)
+            for (key, _), lines in changed.items():
+                watched = self._watched[key]
+                self._note_rows(watched, watched.listing.update(lines, answer))
+                await _make_way(lines.marks)
+            self._last_answer = hash(answer)
+
+    def _note_rows(self, watched: _Watched, rows: Iterable[tuple[int, QueueRow | None]]) -> None:
+        for index, row in rows:
+            if not watched.is_live[index]:
                 continue
-            had_left = task.has_left
-            task.row, task.in_queue = row or before, row is not None
-            if row and not row.is_final:
-                shown = verdict.progress(row)
-                if before is None or before.is_final or shown != verdict.progress(before):
-                    report.changes.append((watched.batch.key, index, shown))
-            if task.has_left or (row and pending.is_doubtful(row)):
-                has_new_reason = not task.has_left and row and before and row.reason != before.reason
-                if task.since is None or had_left != task.has_left or has_new_reason:
-                    task.since = now
-                watched.in_doubt.add(index)
+            if row is None:
+                watched.left.setdefault(index, None)
+            elif row.is_final:
+                watched.left[index], watched.shown[index] = row, 0
             else:
-                task.since = None
-                watched.in_doubt.discard(index)
+                if index in watched.left:
+                    del watched.left[index]
+                    watched.tasks_left.forget(index)
+                watched.granted[index] = row.granted if row.node else None
+                seen = verdict.progress(row)
+                if hash(seen) != watched.shown[index]:
+                    watched.shown[index] = hash(seen)
+                    self._news.changes.append((watched.batch.key, index, seen))
 
-    async def _find_hopeless(self, batches: list[_Watched], report: PollResult) -> None:
-        verdicts: dict[QueueRow, Outcome | None] = {}
+    async def _find_hopeless(self, batches: list[_Watched]) -> None:
         for watched in batches:
-            await _make_way(watched.in_doubt)
-            for index in watched.in_doubt:
-                task = watched.tasks[index]
-                if task.has_left or task.removed or not (row := task.row) or _waited(task) < pending.patience(row):
+            doubtful = {mark: row for mark, row in watched.listing.without_node.items() if pending.is_doubtful(row)}
+            watched.reasons.keep_only({row.reason for row in doubtful.values()})
+            for mark, row in doubtful.items():
+                if (waited := watched.reasons.waited(row.reason)) < pending.patience(row):
                     continue
-                if row not in verdicts:
-                    limits, idle = await self._commands.limits(self._cluster), time.time() - self._last_ran
-                    verdicts[row] = pending.rejection(row, limits, _waited(task), idle, self._reject_after)
-                if outcome := verdicts[row]:
-                    report.changes.append((watched.batch.key, index, Over(outcome)))
+                limits, idle = await self._commands.limits(self._cluster), self._clock.monotonic() - self._last_ran
+                if outcome := pending.rejection(row, limits, waited, idle, self._reject_after):
+                    hopeless = watched.still_there(watched.listing.tasks_with(mark))
+                    self._news.changes += [(watched.batch.key, index, Over(outcome)) for index in hopeless]
+                    await _make_way(hopeless)
 
-    async def _find_held_again(self, asked_at: float, report: PollResult) -> None:
+    async def _find_held_again(self, asked_at: float) -> None:
         """They are not released again: a node that is sent a job which it remembers starting is drained."""
-        rows = {(key, job_id): w.rows for key, job_id in self._held if (w := self._watched.get(key)) and w.rows}
-        for key in await self.releases.forgotten(rows, asked_at):
+        held = {(key, job_id): self._watched[key].listing for key, job_id in self._held if self.has_seen(key)}
+        for key in await self.releases.forgotten(held, asked_at):
             if watched := self._watched.get(key):
-                waiting = [index for index, task in watched.tasks.items() if not (task.removed or task.has_left)]
+                waiting = watched.still_there(range(watched.batch.size))
                 for index, record in (await self._commands.records(watched.batch, waiting)).items():
-                    report.changes.append((key, index, Over(verdict.after_a_crash(record))))
+                    self._news.changes.append((key, index, Over(verdict.after_a_crash(record))))
 
-    async def _settle(self, left: dict[_Watched, list[int]], report: PollResult) -> None:
+    async def _settle(self, batches: list[_Watched]) -> Unreachable | None:
+        """Reports those of the tasks that have left whose end is known by now."""
         ids: list[str] = []
-        for watched, indices in left.items():
+        for watched in batches:
             # A task that never started is found only under its array's id.
-            by_task = len(indices) < watched.batch.size and all(
-                (row := watched.tasks[i].final_row) and row.node for i in indices
-            )
-            ids += [task_id(watched.batch, i) for i in indices] if by_task else [watched.job_id]
-        accounts, accounting = await self._ask_accounting(ids, left)
+            by_task = len(watched.left) < watched.batch.size and all(row and row.node for row in watched.left.values())
+            ids += [task_id(watched.batch, index) for index in watched.left] if by_task else [watched.job_id]
+        accounts = await self._ask_accounting(ids, batches)
         known_arrays = set(map(itemgetter(0), accounts))
-        for watched, indices in left.items():
-            final = {i: a for i in indices if (a := accounts.get((watched.job_id, i))) and a.is_final}
-            troubled = [i for i in indices if verdict.needs_its_record(watched.tasks[i].final_row, final.get(i))]
-            wanted = indices if watched.batch.has_pipelines else troubled
+        problem = None
+        for watched in batches:
+            wanted = _need_records(watched, accounts)
             records = await self._commands.records(watched.batch, wanted) if wanted else {}
-            siblings_known = bool(watched.rows) or watched.job_id in known_arrays
+            siblings_known = watched.listing.has_any or watched.job_id in known_arrays
             wrong_cluster = None if siblings_known else await self._wrong_cluster(watched.batch)
-            report.problem = report.problem or wrong_cluster
-            for index in indices:
-                task, account = watched.tasks[index], accounts.get((watched.job_id, index))
-                record, ended = records.get(index) or ExitRecord(), None
-                if task.final_row or index in final:
-                    if _is_settled(watched.batch, task, final.get(index), record, accounting):
-                        ended = await self._end_of(watched.batch, index, task, final.get(index), record)
-                    report.unsettled |= ended is None and _waited(task) < ACCOUNTING_LAG
-                elif (self._accounting_problem or wrong_cluster) and not task.removed:
-                    task.since = None  # its silence is no time spent missing
-                elif outcome := _if_forgotten(task, account, record, accounting, siblings_known):
+            problem = problem or wrong_cluster
+            left = watched.left.copy()
+            for index, row in left.items():
+                account, record = accounts.get((watched.job_id, index)), records.get(index, _NOT_NEEDED)
+                is_removed = index in watched.removed
+                ended = None
+                if row or (account and account.is_final):
+                    ended = await self._end_of(
+                        watched, index, account if account and account.is_final else None, record
+                    )
+                elif (self._accounting_problem or wrong_cluster) and not is_removed:
+                    watched.tasks_left.forget(index)  # its silence is no time spent missing
+                elif outcome := self._if_forgotten(watched, index, account, record, siblings_known):
                     ended = Ended(outcome)
                 if ended:
-                    report.changes.append((watched.batch.key, index, ended))
-                    del watched.tasks[index]
-                    watched.in_doubt.remove(index)
-            if not watched.tasks:
+                    self._news.changes.append((watched.batch.key, index, ended))
+                    watched.is_live[index] = False
+                    del watched.left[index]
+            watched.left = dict(watched.left)  # a dict does not shrink by itself
+            watched.tasks_left.keep_only(watched.left)
+            if True not in watched.is_live:
                 del self._watched[watched.batch.key]
-            await _make_way(indices)
+            await _make_way(left)
+        return problem
 
-    async def _end_of(
-        self, batch: Batch, index: int, task: _Task, account: Account | None, record: ExitRecord
-    ) -> Ended:
-        row, node_trouble = task.final_row, None
-        if verdict.was_cancelled_at_launch(row, account, record) and not task.removed:
+    async def _end_of(self, watched: _Watched, index: int, account: Account | None, record: ExitRecord) -> Ended | None:
+        """For a task that the queue or accounting shows ended. None while more may yet be learned."""
+        row, is_removed, node_trouble = watched.left[index], index in watched.removed, None
+        if patience := self._patience(watched, index, account, record):
+            waited = watched.tasks_left.waited(index)
+            if waited < patience:
+                self._news.unsettled |= waited < ACCOUNTING_LAG
+                return None
+        if verdict.was_cancelled_at_launch(row, account, record) and not is_removed:
             witness = row or account
             assert witness and witness.node
             node_trouble = await self._commands.prolog_trouble(self._cluster, witness.node)
-        outcome = verdict.from_scheduler(task_id(batch, index), row, account, record, node_trouble)
-        if task.removed and outcome.cause == "node_failure" and not record.started_at:
+        outcome = verdict.from_scheduler(task_id(watched.batch, index), row, account, record, node_trouble)
+        if is_removed and outcome.cause == "node_failure" and not record.started_at:
             outcome = replace(outcome, cause="cancelled")  # run as root, our own scancel looks like Slurm's
         if verdict.is_false_start(row, account, record):
             return Ended(verdict.false_start(outcome), is_false_start=True)
         return Ended(outcome)
 
+    def _patience(self, watched: _Watched, index: int, account: Account | None, record: ExitRecord) -> float:
+        """How long a task must have been seen ended before that is reported."""
+        row = watched.left[index]
+        witness = row or account
+        if watched.batch.has_pipelines and witness and witness.state == "COMPLETED" and record.status is None:
+            return LOST
+        if not (row and watched.listing.marks[index]) or index in watched.removed:
+            return 0
+        lag = ACCOUNTING_LAG if self._has_accounting and row.node and not account else 0
+        return max(lag, REQUEUE_ON if row.may_requeue else REQUEUE_OFF) if row.state in _MAY_COME_BACK else lag
+
+    def _if_forgotten(
+        self, watched: _Watched, index: int, account: Account | None, record: ExitRecord, siblings_known: bool
+    ) -> Outcome | None:
+        """For a task that is not in the queue, and of whose end accounting knows nothing."""
+        waited, granted, is_removed = watched.tasks_left.waited(index), watched.granted[index], index in watched.removed
+        never_started = record.started_at is None and granted is None
+        if never_started and is_removed:
+            return Outcome(cause="cancelled", started=False)
+        if never_started and siblings_known and not account:
+            return verdict.cancelled_unseen() if waited >= FORGOTTEN else None
+        if is_removed or (record.status is not None and not self._has_accounting):
+            patience = 0
+        else:
+            patience = STALE_ACCOUNT if account else LOST if record.status is None else FORGOTTEN
+        return verdict.from_record(record, granted) if waited >= patience else None
+
     async def _wrong_cluster(self, batch: Batch) -> Forbidden | None:
         """An alias in ~/.ssh/config, or SLURM_CONF, may have come to mean another."""
-        if not batch.cursor or (name := (await self._commands.configuration(self._cluster)).name) in (
-            None,
-            batch.cursor,
-        ):
+        name = (await self._commands.configuration(self._cluster)).name if batch.cursor else None
+        if name in (None, batch.cursor):
             return None
         return Forbidden(
             f"job {batch.external_id} is on cluster {batch.cursor}, but the backend now reaches {name}; "
             "put its `ssh` and `setup` back"
         )
 
-    async def _ask_accounting(
-        self, ids: list[str], batches: Collection[_Watched]
-    ) -> tuple[dict[tuple[str, int], Account], bool]:
-        """The accounts, and whether accounting answered."""
-        self._accounting_problem = None
+    async def _ask_accounting(self, ids: list[str], batches: Collection[_Watched]) -> Accounts:
+        """It is not asked again in a poll in which it gave no answer."""
         keys, arrays = {w.job_id: w.batch.key for w in batches}, [w.job_id for w in batches if w.batch.size > 1]
+        accounts = None
         try:
-            return await self._commands.accounts(self._cluster, ids, keys, arrays), True
+            if not self._accounting_problem:
+                accounts = await self._commands.accounts(self._cluster, ids, keys, arrays)
         except Unreachable as error:
             self._accounting_problem = error
         except NoAccounting:
             pass
-        return {}, False
+        self._has_accounting = accounts is not None
+        return accounts or {}
 
 
-async def _have_left(batches: list[_Watched]) -> dict[_Watched, list[int]]:
-    left: dict[_Watched, list[int]] = {}
+def _in_groups(batches: list[_Watched]) -> list[list[_Watched]]:
+    groups: list[list[_Watched]] = []
+    room = 0
     for watched in batches:
-        if indices := [index for index in watched.in_doubt if watched.tasks[index].has_left]:
-            left[watched] = indices
-            await _make_way(indices)
-    return left
+        if room <= 0:
+            groups.append([])
+            room = SETTLED_AT_ONCE
+        groups[-1].append(watched)
+        room -= len(watched.left)
+    return groups
+
+
+def _need_records(watched: _Watched, accounts: Accounts) -> list[int]:
+    if watched.batch.has_pipelines:
+        return list(watched.left)
+    return [i for i, row in watched.left.items() if verdict.needs_its_record(row, accounts.get((watched.job_id, i)))]
 
 
 async def _make_way(handled: Collection[int]) -> None:
     """For the event loop's other work, after a large batch."""
     if len(handled) > LARGE:
         await asyncio.sleep(0)
-
-
-def _waited(task: _Task) -> float:
-    if task.since is None:
-        task.since = time.time()
-    return time.time() - task.since
-
-
-def _restart_clocks(batches: list[_Watched]) -> None:
-    """Time without an answer proves nothing."""
-    for watched in batches:
-        for index in watched.in_doubt:
-            watched.tasks[index].since = None
-
-
-def _is_settled(batch: Batch, task: _Task, account: Account | None, record: ExitRecord, accounting: bool) -> bool:
-    row = task.final_row
-    if row and task.in_queue and not task.removed:
-        if row.state in _MAY_COME_BACK and _waited(task) < (REQUEUE_ON if row.may_requeue else REQUEUE_OFF):
-            return False
-        if accounting and row.node and not account and _waited(task) < ACCOUNTING_LAG:
-            return False
-    witness = row or account
-    lacks_record = batch.has_pipelines and witness and witness.state == "COMPLETED" and record.status is None
-    return not lacks_record or _waited(task) >= LOST
-
-
-def _if_forgotten(
-    task: _Task, account: Account | None, record: ExitRecord, accounting: bool, siblings_known: bool
-) -> Outcome | None:
-    """For a task that is not in the queue, and of whose end accounting knows nothing."""
-    never_started = record.started_at is None and not (task.row and task.row.node)
-    if never_started and task.removed:
-        return Outcome(cause="cancelled", started=False)
-    if never_started and siblings_known and not account:
-        why = "it left the queue without starting while the rest of its array is known, as after `scancel`"
-        cancelled = Outcome(cause="cancelled", certainty="probable", evidence=(Evidence("slurm", why),), started=False)
-        return cancelled if _waited(task) >= FORGOTTEN else None
-    if task.removed or (record.status is not None and not accounting):
-        patience = 0
-    else:
-        patience = STALE_ACCOUNT if account else LOST if record.status is None else FORGOTTEN
-    return verdict.from_record(record, task.row) if _waited(task) >= patience else None

@@ -12,6 +12,7 @@ from msgspec import Struct
 from asyncrunner.backends.base import Misconfigured, Unreachable
 from asyncrunner.backends.meter import timed_call
 from asyncrunner.backends.shell import snippets
+from asyncrunner.model.clock import Clock
 from asyncrunner.model.units import format_duration
 
 # The script arrives on standard input, so that neither the user's login shell nor a limit on arguments matters.
@@ -53,7 +54,8 @@ class Transport(ABC):
     is_here: bool
     where: str
 
-    def __init__(self, setup: Sequence[str], timeout: float, before_setup: str = "") -> None:
+    def __init__(self, setup: Sequence[str], timeout: float, clock: Clock, before_setup: str = "") -> None:
+        self._clock = clock
         self.timeout = timeout
         needs = [need for line in setup for need in snippets.need_module(line)][:1]
         self._before_setup = "\n".join([before_setup, *([snippets.NEED, *needs] if needs else ())])
@@ -61,18 +63,23 @@ class Transport(ABC):
         self._unproved = tuple(setup)
         self._slots = asyncio.Semaphore(MAX_AT_ONCE)
 
-    async def run(self, script: str) -> Result:
-        """Raises Unreachable unless the script ran to its end."""
+    async def run(self, command: str, *before: str, stdin: str | None = None, shown: str | None = None) -> Result:
+        """Raises Unreachable unless the script ran to its end.
+
+        Only `command` is logged, or else `shown`. So boilerplate, and whatever has a job's variables, goes in `before`.
+        """
         if self._unproved:
             await self._prove_setup()
-        return await self._run(self._setup, script)
+        end = "" if stdin is None else secrets.token_hex(16)
+        last = command if stdin is None else f"{command} <<'{end}'\n{stdin}{end}"
+        return await self._run(self._setup, [*before, last], shown or command)
 
     async def _prove_setup(self) -> None:
         """A line that fails without a word is let pass: a file that is sourced often ends in a test."""
         lines = self._unproved
         script = "\n".join(f"{line}\nprintf '\\n%s\\n' \"{_STATUS} $? {n}\" >&2" for n, line in enumerate(lines))
         # By eval, since where one command goes over several lines, ours between them can be a syntax error.
-        result = await self._run(self._before_setup, f"eval {shlex.quote(script)}")
+        result = await self._run(self._before_setup, [f"eval {shlex.quote(script)}"], "the backend's `setup`")
         for said, status, n in re.findall(rf"(.*?)\n{_STATUS} (\d+) (\d+)\n", result.stderr, re.S):
             if int(status) and (words := one_line(_TRACE.sub("", said))):
                 raise Misconfigured(
@@ -81,14 +88,16 @@ class Transport(ABC):
                 )
         self._unproved = ()
 
-    async def _run(self, setup: str, script: str) -> Result:
+    async def _run(self, setup: str, lines: Sequence[str], shown: str) -> Result:
         # Within braces, a script that is cut short on the way is a syntax error, and no part of it runs.
-        whole = f"{{\n{setup}\necho {_BEGIN}; echo {_BEGIN} >&2\n{script}\n}}\n"
+        parts = ("{", setup, f"echo {_BEGIN}; echo {_BEGIN} >&2", *lines, "}\n")
         async with self._slots:
             try:
-                with timed_call():
+                with timed_call(self._clock, f"on {self.where}: {shown}") as call:
                     async with asyncio.timeout(self.timeout):
-                        status, stdout, stderr = await self._execute(whole.encode(errors="surrogateescape"))
+                        script = "\n".join(parts).encode(errors="surrogateescape")
+                        status, stdout, stderr = await self._execute(script)
+                    call.status = f"exit status {status}"
             except TimeoutError:
                 raise Unreachable(f"no answer from {self.where} within {format_duration(self.timeout)}") from None
         _, begun, output = stdout.partition(f"{_BEGIN}\n".encode())
@@ -100,12 +109,13 @@ class Transport(ABC):
             )
         return result
 
-    async def run_each(self, commands: Sequence[str]) -> list[bytes]:
+    async def run_each(self, commands: Sequence[str], *before: str) -> list[bytes]:
         """The output of each command, in one round trip."""
         if not commands:
             return []
         boundary = secrets.token_hex(16)
-        result = await self.run("\n".join(f"{command}; printf {boundary}" for command in commands))
+        script = "\n".join(f"{command}; printf {boundary}" for command in commands)
+        result = await self.run(script, *before, shown="; ".join(commands))
         outputs = result.stdout.split(boundary.encode())[:-1]
         if len(outputs) != len(commands):
             raise Unreachable(f"the answer from {self.where} was cut short: {result.complaint}")

@@ -14,6 +14,7 @@ from asyncrunner.backends.base import Misconfigured, Unreachable
 from asyncrunner.backends.shell import snippets
 from asyncrunner.backends.shell.settings import SshSettings
 from asyncrunner.backends.shell.transport.base import INTERPRETER, Transport
+from asyncrunner.model.clock import Clock
 
 with warnings.catch_warnings():
     # asyncssh names ciphers that cryptography is retiring, which is nothing that our users can mend.
@@ -31,8 +32,10 @@ _JUMP = re.compile(r"(?:ssh://)?(?:(?P<user>.+)@)?(?:\[(?P<address>.+)\]|(?P<hos
 class SshTransport(Transport):
     is_here = False
 
-    def __init__(self, settings: SshSettings, setup: Sequence[str], timeout: float, before_setup: str = "") -> None:
-        super().__init__(setup, timeout, before_setup)
+    def __init__(
+        self, settings: SshSettings, setup: Sequence[str], timeout: float, clock: Clock, before_setup: str = ""
+    ) -> None:
+        super().__init__(setup, timeout, clock, before_setup)
         self.where = settings.host
         self._settings = settings
         self._chain: list[asyncssh.SSHClientConnection] = []  # the jump hosts, then the host itself

@@ -1,0 +1,102 @@
+"""The part of the backend contract that is the same for every scheduler that is driven by commands."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from typing import Generic, TypeVar
+
+from asyncrunner.backends.base import Backend, PollResult, Unreachable, cancel_all
+from asyncrunner.backends.shell import sweeping, transport
+from asyncrunner.backends.shell.logs import LocalLogs, RemoteLogs
+from asyncrunner.backends.shell.settings import ShellSettings
+from asyncrunner.backends.tracker import DUPLICATE_WATCH, Timer
+from asyncrunner.model.clock import Clock
+from asyncrunner.model.state import Batch, Cleanup
+
+
+class ClusterWatcher(ABC):
+    """Follows the batches on one cluster or schedd, and notes what it sees in its backend's `news`."""
+
+    def __init__(self, clock: Clock, news: PollResult) -> None:
+        self._clock = clock
+        self._news = news
+        self.problem: Unreachable | None = None  # as of the last poll
+        self.duplicates = Timer(clock, DUPLICATE_WATCH)
+
+    @property
+    @abstractmethod
+    def has_batches(self) -> bool: ...
+
+    @abstractmethod
+    def watch(self, batch: Batch, indices: Collection[int]) -> None: ...
+
+    @abstractmethod
+    async def look(self) -> Unreachable | None:
+        """One poll. It raises the problem that stops it, and returns one that does not."""
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.has_batches or self.duplicates.is_running)
+
+    async def poll(self) -> None:
+        try:
+            self.problem = await self.look()
+        except Unreachable as error:
+            self.problem = error
+
+
+W = TypeVar("W", bound=ClusterWatcher)
+
+
+class ShellBackend(Backend, Generic[W]):
+    """A transport, the logs behind it, and a watcher for each cluster or schedd. None is the default one."""
+
+    gathering_s = 0.25
+
+    def __init__(self, settings: ShellSettings, clock: Clock, before_setup: str) -> None:
+        self.max_active = settings.max_active
+        self.poll_interval = settings.poll
+        self._clock = clock
+        self._transport = transport.connect(settings.ssh, settings.setup, settings.timeout, clock, before_setup)
+        self.logs = LocalLogs() if self._transport.is_here else RemoteLogs(self._transport)
+        self._news = PollResult()
+        self._watchers: dict[str | None, W] = {}
+        self._polls: dict[W, asyncio.Task[None]] = {}
+
+    def watch(self, batch: Batch, indices: Collection[int]) -> None:
+        self._watcher(batch.cluster).watch(batch, indices)
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._polls or self._news.changes) and all(each.is_idle for each in self._watchers.values())
+
+    async def poll(self) -> PollResult:
+        """A frozen cluster is slow to give no answer, so its poll is left running for a later call to collect."""
+        due = [watcher for watcher in self._watchers.values() if not watcher.is_idle and watcher not in self._polls]
+        begun = {watcher: asyncio.create_task(watcher.poll()) for watcher in due}
+        self._polls |= begun
+        if begun:
+            await asyncio.wait(begun.values(), timeout=self.poll_interval if len(self._watchers) > 1 else None)
+        self._news.problem = next((each.problem for each in self._polls if each.problem and self._is_used(each)), None)
+        for watcher in [watcher for watcher, poll in self._polls.items() if poll.done()]:
+            self._polls.pop(watcher).result()
+        return self._news.take()
+
+    async def sweep(self, cleanups: Sequence[Cleanup]) -> None:
+        await sweeping.sweep(self._transport, cleanups)
+
+    async def close(self) -> None:
+        await cancel_all(self._polls.values())
+        await self._transport.close()
+
+    def _watcher(self, cluster: str | None) -> W:
+        if cluster not in self._watchers:
+            self._watchers[cluster] = self._new_watcher(cluster)
+        return self._watchers[cluster]
+
+    @abstractmethod
+    def _new_watcher(self, cluster: str | None) -> W: ...
+
+    def _is_used(self, watcher: W) -> bool:
+        """Whether its silence is an outage."""
+        return True
