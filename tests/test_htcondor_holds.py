@@ -26,6 +26,10 @@ class Schedd:
         self.failing_removals = 0
         self.calls, self.ads, self.log = [], {}, b""
 
+    def behind(self, transport):
+        self.transport = transport
+        return self
+
     def note(self, kind, cluster, text):
         self.log += f"{kind:03} ({cluster:03}.000.000) 2027-01-15 08:00:00 {text}\n...\n".encode()
 
@@ -62,9 +66,6 @@ class Schedd:
     async def queue(self, *_):
         return list(map(Ad, self.ads.values()))
 
-    async def records(self, batch, indices):
-        return {}
-
     async def first_event(self, log, cluster):
         return len(self.log)
 
@@ -78,7 +79,7 @@ class Schedd:
 @pytest.fixture
 def schedd(slurm, monkeypatch):
     scripted = Schedd()
-    monkeypatch.setattr("asyncrunner.backends.htcondor.backend.Commands", lambda transport: scripted)
+    monkeypatch.setattr("asyncrunner.backends.htcondor.backend.Commands", scripted.behind)
     scripted.config = lambda **destination: slurm.config(BACKEND, d={"memory": "1G", **destination})
     return scripted
 

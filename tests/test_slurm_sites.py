@@ -144,7 +144,13 @@ async def test_a_wrapper_that_submits_and_prints_no_id(slurm):
 
 async def test_a_success_with_a_pipeline_waits_for_an_exit_record_that_is_late(slurm):
     slurm.fate = lambda task: Fate(codes=" pipeline=1:0\n", stderr="java.lang.OutOfMemoryError: Java heap space\n")
-    slurm.once["records"] += [lambda _: ""] * 4
+
+    def before_it_shows(usual):
+        files, slurm.files = slurm.files, {}
+        answer, slurm.files = usual(), files
+        return answer
+
+    slurm.once["records"] += [before_it_shows] * 4
     assert column(await run_one(slurm.config(d={"resubmit": []}), command="java | gzip"), "cause") == ["memory"]
 
 

@@ -166,7 +166,10 @@ class Shrunk(Exception):
 
 class Logs(Protocol):
     def inspect(self, logs: Sequence[LogFile]) -> AsyncGenerator[tuple[int, Clues], None]:
-        """Each log's position and clues, as soon as it is read. A log that is missing or unreadable shows nothing."""
+        """Each log's position and clues, as soon as it is read. One that is missing or unreadable shows nothing.
+
+        Each has a time limit, after which its clues say only that it timed out.
+        """
 
     def read(self, path: str, offset: int) -> AsyncIterator[bytes]:
         """To its present end. Raises FileNotFoundError or Shrunk."""

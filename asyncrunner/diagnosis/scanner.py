@@ -58,6 +58,7 @@ class Clues(Struct, frozen=True):
     authority: Authority = Authority.PROGRAM
     last_line: str = ""
     is_missing: bool = False
+    timed_out: bool = False  # so it may show anything
 
 
 def scan_file(path: str | os.PathLike[str]) -> Finding | None:

@@ -42,6 +42,9 @@ def diagnose(
     """`logs` are named as evidence should call them, with standard error first. `pipefail` is the job's own."""
     strict = _as_with_pipefail(outcome)
     diagnosis = _weigh(strict, logs, destination)
+    unread = [Evidence(name, "it could not be read in time") for name, clues in logs.items() if clues.timed_out]
+    if unread:  # logs are read after an exit 0 only where they may show that it was no success
+        return Diagnosis(diagnosis.cause or "lost", diagnosis.certainty or "probable", (*diagnosis.evidence, *unread))
     if outcome.hidden_exit_code and not outcome.cause:
         has_certain_cause = diagnosis.cause != "error" and diagnosis.certainty == "certain"
         if not (has_certain_cause or (destination.pipefail if pipefail is None else pipefail)):

@@ -72,6 +72,8 @@ class SimulatedSlurm:
     runs: Counter = field(default_factory=Counter)
     down: dict = field(default_factory=dict)  # tool -> its complaint
     once: dict = field(default_factory=lambda: defaultdict(list))  # tool -> functions that stand in for its next calls
+    closed: set = field(default_factory=set)  # folders that give "Permission denied"
+    hung: set = field(default_factory=set)  # folders and files on a dead mount
     most_active: int = 0
     last_id: int = 100
     booted_at: float = 0
@@ -227,19 +229,40 @@ class SimulatedSlurm:
                     rows.append(f"{task.label}.0|{ended.step_state}|0:125|{times}|||0|node1||tool\n")
         return "".join(rows)
 
+    def _read_each(self, script, read):
+        """`read` gives a command's path and output. The answer takes its whole time limit if any of them hangs."""
+        limit, boundary, *commands = shlex.split(re.search(r"^_ar_read_each (.*)", script, re.M)[1])
+        outputs = [None if _is_in(path, self.hung) else text for path, text in map(read, commands)]
+        answer = "".join(boundary if text is None else f"+{text}{boundary}" for text in outputs)
+        return asyncio.sleep(float(limit), answer) if None in outputs else answer
+
     def _records(self, script):
-        folder, names = re.search(r"cd (\S+) && echo (.*) \| xargs", script).groups()
-        texts = {name: self.files.get(f"{folder}/{name}", "") for name in names.split()}
-        return "".join(f"{name}:{line}\n" for name, text in texts.items() for line in text.splitlines())
+        def read(command):
+            _, folder, *indices = command.split()
+            if _is_in(folder, self.closed):
+                return folder, f"bash: cd: {folder}: Permission denied\n"
+            names = [f"{index}.{suffix}" for index in indices for suffix in ("exit", "codes")]
+            texts = {name: self.files[f"{folder}/{name}"] for name in names if f"{folder}/{name}" in self.files}
+            return folder, "entered\0" + "".join(f"{name}\0+{text}\0" for name, text in texts.items())
+
+        return self._read_each(script, read)
 
     def _tail(self, script):
         if piece := re.search(r"tail -c \+(\d+) (\S+) \| head -c (\d+)", script):
             return self.files[piece[2]][int(piece[1]) - 1 :][: int(piece[3])] if piece[2] in self.files else (1, "", "")
-        requests = re.findall(r"tail -c (\d+) (\S+) \| head -c \d+(?:; printf (\w+))?", script)
-        self.calls["bytes fetched"] += sum(len(self.files.get(path, "")[-int(size) :]) for size, path, _ in requests)
-        return "".join(
-            "+" * (path in self.files) + self.files.get(path, "")[-int(size) :] + end for size, path, end in requests
-        )
+
+        def read(command):
+            size, path = re.search(r"tail -c (\d+) (\S+) \| head", command).groups()
+            if path not in self.files or _is_in(path, self.closed):
+                return path, ""
+            self.calls["bytes fetched"] += len(text := self.files[path][-int(size) :])
+            return path, f"+{text}"
+
+        return self._read_each(script, read) if "_ar_read_each" in script else read(script)[1]
+
+
+def _is_in(path, places):
+    return any(path == place or path.startswith(f"{place}/") for place in places)
 
 
 _SIGNS = {
@@ -252,7 +275,7 @@ _SIGNS = {
     "config": "show config",
     "partition": "show partition",
     "sinfo": "\nsinfo ",
-    "records": "xargs grep",
+    "records": "_ar_records",
     "tail": "tail -c",
     "tidy": "rmdir",
     "sweep": "rm -rf",

@@ -1,7 +1,7 @@
 """HTCondor's tools, as calls. Each raises Unreachable unless it gets a real answer."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from posixpath import dirname
 from shlex import quote
 
@@ -9,7 +9,6 @@ from asyncrunner.backends.base import Busy, Rejected, Unreachable
 from asyncrunner.backends.htcondor import ads
 from asyncrunner.backends.htcondor.ads import Ad
 from asyncrunner.backends.shell import workdir
-from asyncrunner.backends.shell.exit_record import ExitRecord
 from asyncrunner.backends.shell.transport import Result, Transport
 from asyncrunner.model.resources import Resources
 from asyncrunner.model.state import Batch
@@ -35,10 +34,10 @@ class Commands:
     """`schedd` is a name, or None for the default one."""
 
     def __init__(self, transport: Transport) -> None:
-        self._transport = transport
+        self.transport = transport
 
     async def setting(self, name: str, default: int) -> int:
-        text = (await self._transport.run(f"condor_config_val {name}")).text.strip()
+        text = (await self.transport.run(f"condor_config_val {name}")).text.strip()
         return max(1, int(text)) if text.isdecimal() else default
 
     async def submit(self, batch: Batch, files: Mapping[str, str], links: str, description: str, log: str) -> str:
@@ -66,37 +65,35 @@ class Commands:
             raise _failure_to_submit(result)
 
     async def tidy(self, batch: Batch) -> None:
-        await self._transport.run(workdir.tidying(batch.folder))
+        await self.transport.run(workdir.tidying(batch.folder))
 
     async def _condor_submit(self, preparation: list[str], options: str, description: str) -> Result:
         # It waits for ever on a frozen schedd. Once it is dead, its transaction is whole or void.
-        command = f"timeout -s KILL {self._transport.timeout * 0.8:.1f} condor_submit {options} -"
-        result = await self._transport.run(command, *preparation, f"printf {quote(_FILES_WRITTEN)}", stdin=description)
+        command = f"timeout -s KILL {self.transport.timeout * 0.8:.1f} condor_submit {options} -"
+        result = await self.transport.run(command, *preparation, f"printf {quote(_FILES_WRITTEN)}", stdin=description)
         _, was_run, output = result.stdout.partition(_FILES_WRITTEN.encode())
         if not was_run:
             raise Unreachable(f"could not submit: {result.complaint}")
         if result.status == 127 and result.stderr.startswith("timeout:"):
-            raise workdir.not_installed("HTCondor", self._transport.where)
+            raise workdir.not_installed("HTCondor", self.transport.where)
         return Result(result.status, output, result.stderr)
 
     async def first_event(self, log: str, cluster: str) -> int:
         """The offset before which `log` has no event with this cluster id, from any schedd."""
-        result = await self._transport.run(f"LC_ALL=C grep -ab -m 1 '^000 (0*{cluster}\\.' {quote(log)}")
+        result = await self.transport.run(f"LC_ALL=C grep -ab -m 1 '^000 (0*{cluster}\\.' {quote(log)}")
         offset = result.text.partition(":")[0]
         return int(offset) if offset.isdecimal() else 0
 
     async def schedds(self) -> list[str]:
         """Those of the pool."""
-        result = await self._transport.run("condor_status -schedd -af Name")
+        result = await self.transport.run("condor_status -schedd -af Name")
         if result.status:
             raise Unreachable(f"condor_status: {_gist(result)}")
         return result.text.split()
 
     async def queue(self, schedd: str | None, selection: str, attributes: Sequence[str] = ads.ATTRIBUTES) -> list[Ad]:
         tool = _at(schedd, "condor_q")
-        return self._ads(
-            tool, await self._transport.run(f"{tool} {selection} -json -attributes {','.join(attributes)}")
-        )
+        return self._ads(tool, await self.transport.run(f"{tool} {selection} -json -attributes {','.join(attributes)}"))
 
     async def history(
         self, schedd: str | None, constraint: str, most: int | None, attributes: Sequence[str] = ads.ATTRIBUTES
@@ -104,7 +101,7 @@ class Commands:
         """Newest first."""
         tool, bounds = _at(schedd, "condor_history"), f"-scanlimit {HISTORY_DEPTH} {f'-match {most}' if most else ''}"
         command = f"{tool} -constraint {quote(constraint)} {bounds} -json -attributes {','.join(attributes)}"
-        result = await self._transport.run(command)
+        result = await self.transport.run(command)
         if schedd and "history has been disabled" in result.stderr:  # for remote callers, as one that names it is
             return [ad for ad in await self.history(None, constraint, most, attributes) if ad.schedd == schedd]
         if result.status and re.search("history file|HISTORY", result.stderr):  # the site keeps none
@@ -114,7 +111,7 @@ class Commands:
     async def release(self, schedd: str | None, constraint: str) -> str | None:
         """What was said, unless it is that they were released. No match and no permission sound alike."""
         tool = _at(schedd, "condor_release")
-        result = await self._transport.run(f"{tool} -constraint {quote(constraint)}")
+        result = await self.transport.run(f"{tool} -constraint {quote(constraint)}")
         if result.status and _SILENCE.search(result.stderr) and '"DENIED"' not in result.stderr:
             raise Unreachable(f"{tool}: {_gist(result)}")
         return None if result.status == 0 and "have been released" in result.text else result.all_words
@@ -122,24 +119,21 @@ class Commands:
     async def remove(self, schedd: str | None, constraint: str) -> None:
         """It is no fault if no job matches."""
         tool = _at(schedd, "condor_rm")
-        result = await self._transport.run(f"{tool} -constraint {quote(constraint)}")
+        result = await self.transport.run(f"{tool} -constraint {quote(constraint)}")
         if result.status and (_SILENCE.search(result.stderr) or not _NOTHING_MATCHED.search(result.stderr)):
             raise Unreachable(f"{tool}: {result.all_words}")
 
     async def read_logs(self, offsets: Mapping[str, int]) -> tuple[dict[str, bytes], int]:
         """What each event log has from its offset on, and the host's seconds east of UTC."""
         tails = [f"tail -c +{offset + 1} {quote(path)} | head -c {MOST_READ}" for path, offset in offsets.items()]
-        *texts, zone = await self._transport.run_each([*tails, "date +%z"])
+        *texts, zone = await self.transport.run_each([*tails, "date +%z"])
         match = re.match(rb"([-+])(\d\d)(\d\d)", zone)
         east = (int(match[2]) * 3600 + int(match[3]) * 60) * (-1 if match[1] == b"-" else 1) if match else 0
         return dict(zip(offsets, texts, strict=True)), east
 
-    async def records(self, batch: Batch, indices: Collection[int]) -> dict[int, ExitRecord]:
-        return await workdir.exit_records(self._transport, batch.folder, indices)
-
     async def machines(self) -> list[Resources]:
         """The sizes of the pool's slots. None is known if the collector does not answer."""
-        result = await self._transport.run(
+        result = await self.transport.run(
             "condor_status -af TotalSlotCpus TotalSlotMemory TotalSlotDisk TotalSlotGPUs | sort -u"
         )
         rows = [[_whole(word) for word in line.split()] for line in result.text.splitlines()]
@@ -147,7 +141,7 @@ class Commands:
 
     def _ads(self, tool: str, result: Result) -> list[Ad]:
         if result.status == 127:
-            raise workdir.not_installed("HTCondor", self._transport.where)
+            raise workdir.not_installed("HTCondor", self.transport.where)
         if result.status or "Failed to fetch ads" in result.stderr:
             raise Unreachable(f"{tool}: {_gist(result)}")
         try:

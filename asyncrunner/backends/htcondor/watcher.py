@@ -12,7 +12,7 @@ from shlex import quote
 
 from msgspec.structs import replace
 
-from asyncrunner.backends.base import Ended, Over, PollResult, Queued, Receipt, Unreachable
+from asyncrunner.backends.base import Ended, Observation, Over, PollResult, Queued, Receipt, Unreachable
 from asyncrunner.backends.htcondor import events, verdict
 from asyncrunner.backends.htcondor.ads import Ad, Status
 from asyncrunner.backends.htcondor.commands import MOST_READ, Commands
@@ -22,7 +22,8 @@ from asyncrunner.backends.htcondor.settings import HtcondorSettings
 from asyncrunner.backends.htcondor.submission import KEY_ATTRIBUTE
 from asyncrunner.backends.htcondor.task import Task
 from asyncrunner.backends.shell.backend import ClusterWatcher
-from asyncrunner.backends.shell.exit_record import ExitRecord
+from asyncrunner.backends.shell.exit_record import ExitRecord, unproved
+from asyncrunner.backends.shell.record_reader import UNREADABLE
 from asyncrunner.backends.tracker import Timer, Tracker
 from asyncrunner.model.clock import Clock
 from asyncrunner.model.resources import NOTHING, Resources
@@ -63,7 +64,7 @@ class Watcher(ClusterWatcher):
     def __init__(
         self, commands: Commands, settings: HtcondorSettings, schedd: str | None, clock: Clock, news: PollResult
     ) -> None:
-        super().__init__(clock, news)
+        super().__init__(commands.transport, clock, news)
         self._commands = commands
         self._settings = settings
         self._schedd = schedd
@@ -208,23 +209,23 @@ class Watcher(ClusterWatcher):
         for watched, index in self._touched:
             if watched.tasks[index].seen != watched.tasks[index].shown:
                 changed.setdefault(watched, []).append(index)
-        # Fetched first: nothing may fail once a task has been forgotten.
-        records = {
-            watched: await self._commands.records(watched.batch, failed)
+        wanted = {
+            watched.batch.folder: {index for index in indices if _needs_its_record(watched.batch, watched.tasks[index])}
             for watched, indices in changed.items()
-            if (failed := [i for i in indices if _needs_its_record(watched.batch, watched.tasks[i])])
         }
+        read = await self._records.read(wanted)
         self._touched = set()
         for watched, indices in changed.items():
+            folder = watched.batch.folder
             for index in sorted(indices):
                 task = watched.tasks[index]
-                record = records.get(watched, {}).get(index)
-                if record and self._awaits_record(task, record):
+                seen: Observation | None = task.seen
+                if index in wanted[folder]:
+                    seen = self._with_record(watched.batch, task, read.get(folder, {}).get(index))
+                if seen is None:
                     self._touched.add((watched, index))
                     continue
-                seen = task.shown = task.seen
-                if isinstance(seen, Ended | Over) and record:
-                    seen = replace(seen, outcome=verdict.with_record(seen.outcome, record))
+                task.shown = task.seen
                 self._news.changes.append((watched.batch.key, index, seen))
                 if isinstance(seen, Ended):
                     del watched.tasks[index]
@@ -232,12 +233,22 @@ class Watcher(ClusterWatcher):
                     self._stalled.forget(task)
             if not watched.tasks:
                 del self._watched[watched.batch.key]
+                self._records.forget(folder)
 
-    def _awaits_record(self, task: Task, record: ExitRecord) -> bool:
-        """Of a success with a pipeline. NFS may show the record late."""
-        is_success = isinstance(task.seen, Ended) and task.seen.outcome.exit_code == 0 and not task.seen.outcome.cause
-        is_late = is_success and self._settings.shared_filesystem and record.status is None
-        return is_late and self._missing.waited(task) < LOST
+    def _with_record(self, batch: Batch, task: Task, record: ExitRecord | None) -> Over | Ended | None:
+        """None while it has to wait: for its folder, or for a record that NFS may show late."""
+        assert isinstance(task.seen, Over | Ended)
+        if record is None and not task.removed:
+            return None
+        record = record or UNREADABLE
+        outcome = verdict.with_record(task.seen.outcome, record)
+        # Without a shared file system, only the codes come back.
+        is_whole = record.is_whole if self._settings.shared_filesystem else not record.unreadable
+        if batch.has_pipelines and not is_whole and unproved(outcome) != outcome:
+            if not task.removed and self._missing.waited(task) < LOST:
+                return None
+            outcome = unproved(outcome)
+        return replace(task.seen, outcome=outcome)
 
     def _strays(self, queue: list[Ad]) -> list[tuple[str, Receipt]]:
         held = {

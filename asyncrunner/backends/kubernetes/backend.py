@@ -18,6 +18,7 @@ from asyncrunner.backends.base import (
     Unreachable,
     cancel_all,
 )
+from asyncrunner.backends.hanging import Turns
 from asyncrunner.backends.kubernetes import suspension
 from asyncrunner.backends.kubernetes.admission import Admission
 from asyncrunner.backends.kubernetes.api import Api, Denied, decode, pods_of
@@ -54,7 +55,7 @@ class KubernetesBackend(Backend):
         self._created: dict[str, Job] = {}  # by key, so that a release need not read the Job
         self._knows_rights = False
         self._removals: dict[str, asyncio.Task[None]] = {}
-        self._removal_slots = asyncio.Semaphore(REMOVALS_AT_ONCE)
+        self._removal_turns = Turns(REMOVALS_AT_ONCE, seconds=10)  # so that logs that hang hold up no others
         self._removal_problems: dict[str, Unreachable] = {}
 
     async def check(self) -> None:
@@ -180,7 +181,7 @@ class KubernetesBackend(Backend):
     async def _keep_log_and_delete(self, batch: Batch) -> None:
         try:
             try:
-                async with self._removal_slots:
+                async with self._removal_turns.take():
                     pods = await self._pods(batch.key)
                     for pod in pods[:1]:
                         await self._logs.keep(pod, batch_file(batch.folder, 0, "err"))

@@ -4,9 +4,11 @@ import fcntl
 import os
 import shutil
 import socket
+import stat
 import subprocess
 import sys
-from contextlib import suppress
+import threading
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Literal
 
@@ -15,7 +17,7 @@ import psutil
 
 from asyncrunner.backends.base import Ended, Running
 from asyncrunner.backends.shell import script
-from asyncrunner.backends.shell.exit_record import MAX_RECORD, ExitRecord, parse_record
+from asyncrunner.backends.shell.exit_record import MAX_RECORD, ExitRecord, parse_record, unproved
 from asyncrunner.model.outcome import Evidence, Outcome
 from asyncrunner.model.state import Batch
 from asyncrunner.model.units import format_duration, format_size
@@ -23,9 +25,12 @@ from asyncrunner.model.units import format_duration, format_size
 _SUPERVISOR = str(Path(__file__).with_name("supervisor.py"))
 # A shell starts the supervisor and exits, which leaves it no child of ours.
 _DETACHED = ("/bin/sh", "-c", '"$@" &', "sh")
+_CLOSED_OR_GONE = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
 
 
 class _Result(msgspec.Struct):
+    """What the supervisor writes at the end."""
+
     cause: Literal["memory", "walltime", "cancelled"] | None = None
     status: int | None = None
     peak_mb: int | None = None
@@ -34,16 +39,26 @@ class _Result(msgspec.Struct):
 
 
 class LocalAttempt:
+    """Its command may have done anything to those files, and then its processes show whether it still runs."""
+
     def __init__(self, batch: Batch, index: int) -> None:
         self._batch = batch
         self._index = index
         self._files = f"{batch.folder}/{index}"
         self._last_orphans: list[psutil.Process] = []
+        self.in_use = threading.Lock()  # by the thread that looks at it, which may hang
+        self.is_to_be_cancelled = False
+        self.is_shown = False  # as running
 
     def start(self) -> None:
         """Does nothing if it was started before. The supervisor is born holding the lock, so there is no gap."""
         request = self._batch.request
-        with open(f"{self._files}.lock", "ab") as lock, open(f"{self._files}.err", "ab") as errors:
+        with ExitStack() as files:
+            try:
+                lock, errors = (files.enter_context(open(f"{self._files}.{each}", "ab")) for each in ("lock", "err"))
+            except _CLOSED_OR_GONE:  # a poll will find it lost
+                self._check_workdir()
+                return
             if not _try_lock(lock.fileno()) or os.fstat(lock.fileno()).st_size:
                 return
             limits = map(str, (request.memory_mb or 0, request.walltime_s or 0))
@@ -64,15 +79,18 @@ class LocalAttempt:
             )
 
     def cancel(self) -> None:
-        with suppress(FileNotFoundError):
+        with suppress(*_CLOSED_OR_GONE):
             Path(f"{self._files}.cancel").touch()
         if not self._is_supervised() and not self._read("result"):
             self._kill_orphans()
 
     def observe(self) -> Running | Ended:
+        if self.is_to_be_cancelled:
+            self.is_to_be_cancelled = False
+            self.cancel()
         if not self._is_supervised():
             with suppress(msgspec.DecodeError):
-                return Ended(self._outcome(msgspec.json.decode(self._read("result"), type=_Result)))
+                return Ended(self._outcome(msgspec.json.decode(self._read("result") or "", type=_Result)))
             if not self._orphans():
                 return Ended(self._unsupervised_outcome())
             if self._record().status is not None:
@@ -83,8 +101,14 @@ class LocalAttempt:
         try:
             with open(f"{self._files}.lock", "r+b") as lock:
                 return not _try_lock(lock.fileno())
-        except FileNotFoundError:
+        except _CLOSED_OR_GONE:
+            self._check_workdir()
             return False
+
+    def _check_workdir(self) -> None:
+        """Raises OSError if that is closed to us too, which is an outage and no job's doing."""
+        with suppress(FileNotFoundError):
+            os.stat(f"{os.path.dirname(self._batch.folder)}/.")
 
     def _orphans(self) -> list[psutil.Process]:
         """The processes that run on if the supervisor was killed."""
@@ -94,19 +118,20 @@ class LocalAttempt:
 
     def _find_orphans(self) -> list[psutil.Process]:
         """By what they inherit, and not by the script's id alone, which may have gone to another process."""
-        started = self._read("lock").split()
+        started = (self._read("lock") or "").split()
         script_file, codes_file = f"/{self._batch.key}/{script.SCRIPT_FILE}", f"/{self._batch.key}/{self._index}.codes"
 
         def is_ours(process: psutil.Process) -> bool:
             group, session = str(os.getpgid(process.pid)), str(os.getsid(process.pid))
             if started[1:] == [group, session]:
                 return True
-            if started[1:2] == [group] and any(word.endswith(script_file) for word in process.cmdline()):
+            *_, script_word, index = "", "", *process.cmdline()
+            if script_word.endswith(script_file) and index == str(self._index):  # the script, or its supervisor
                 return True
             return process.environ().get("ASYNCRUNNER_EXIT_CODES_FILE", "").endswith(codes_file)  # one that detached
 
         found = []
-        for process in psutil.process_iter() if started else ():
+        for process in psutil.process_iter() if started or self._batch.released else ():
             with suppress(OSError, psutil.Error):
                 found += [process] if is_ours(process) and _is_alive(process) else []
         return found
@@ -124,7 +149,7 @@ class LocalAttempt:
             "cancelled": "it was sent SIGTERM",
         }
         cause = result.cause or ("cancelled" if record.signalled else None)
-        return Outcome(
+        outcome = Outcome(
             cause=cause,
             evidence=(Evidence("supervisor", texts[cause]),) if cause else record.evidence,
             exit_code=result.status,
@@ -136,23 +161,33 @@ class LocalAttempt:
             node=socket.gethostname() if result.started_at else None,
             peak_memory_mb=result.peak_mb,
         )
+        # Only the record tells of a SIGTERM too.
+        return (
+            unproved(outcome) if record.status is None or (record.unreadable and self._batch.has_pipelines) else outcome
+        )
 
     def _unsupervised_outcome(self) -> Outcome:
         record = self._record()
         if record.status is not None:
             return self._outcome(_Result(status=record.status, started_at=record.started_at, ended_at=record.ended_at))
-        why = "its processes are gone and recorded no exit, as after a restart of the machine"
-        return Outcome(cause="lost", evidence=(Evidence("supervisor", why),), started=record.started_at is not None)
+        why = "its processes are gone and recorded no exit, as after a restart of the machine or the loss of its folder"
+        started = record.started_at is not None or self.is_shown
+        return Outcome(cause="lost", evidence=(Evidence("supervisor", why),), started=started)
 
     def _record(self) -> ExitRecord:
         return parse_record(self._read("exit"), self._read("codes"))
 
-    def _read(self, suffix: str) -> str:
+    def _read(self, suffix: str) -> str | None:
+        """Empty if it does not exist, and None if it cannot be read."""
         path = f"{self._files}.{suffix}"
-        if not os.path.isfile(path):
-            return ""
-        with open(path, errors="replace") as file:
-            return file.read(MAX_RECORD)
+        try:
+            status = os.stat(path)
+            if not stat.S_ISREG(status.st_mode) or status.st_size >= MAX_RECORD:
+                return None
+            with open(path, errors="replace") as file:
+                return file.read(MAX_RECORD)
+        except _CLOSED_OR_GONE as error:
+            return "" if isinstance(error, FileNotFoundError) else None
 
 
 def _is_alive(process: psutil.Process) -> bool:

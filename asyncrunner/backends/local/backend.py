@@ -1,16 +1,28 @@
 """The backend contract, for this machine. A batch is held by simply not starting it."""
 
-import asyncio
 import os
 import socket
 import subprocess
+from collections import deque
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from asyncrunner.backends.base import Backend, Ended, Member, Misconfigured, PollResult, Receipt, Site, Unreachable
+from asyncrunner.backends.base import (
+    Backend,
+    Ended,
+    Member,
+    Misconfigured,
+    PollResult,
+    Receipt,
+    Running,
+    Site,
+    Unreachable,
+)
+from asyncrunner.backends.hanging import in_a_thread
 from asyncrunner.backends.local.attempt import LocalAttempt
 from asyncrunner.backends.local.settings import LocalSettings
 from asyncrunner.backends.meter import timed_call
@@ -20,6 +32,8 @@ from asyncrunner.model.clock import Clock
 from asyncrunner.model.state import Batch, Cleanup
 
 T = TypeVar("T")
+
+TIME_LIMIT = 1  # seconds for which a poll waits for an attempt's files
 
 _BEFORE = f"{script.ONLY_ONCE}\nASYNCRUNNER_SCHEDULER_ID=${{_ar_folder##*/}}.$_ar_index"
 
@@ -32,14 +46,14 @@ class LocalBackend(Backend):
         self._workdir = Path(settings.workdir) if settings.workdir else state / "jobs"
         self.logs = LocalLogs(self._workdir)
         self._watched: dict[tuple[str, int], LocalAttempt] = {}
-        self._shown: set[tuple[str, int]] = set()
+        self._seen: deque[tuple[tuple[str, int], Running | Ended]] = deque()  # by threads, and not yet reported
 
     async def check(self) -> None:
         await self.prepare({})
 
     async def prepare(self, params: dict[str, Any]) -> Site:
         try:
-            await asyncio.to_thread(self._workdir.mkdir, parents=True, exist_ok=True)
+            await in_a_thread(lambda: self._workdir.mkdir(parents=True, exist_ok=True), None)
         except OSError as error:
             raise Misconfigured(f"cannot make {self._workdir} ({error.strerror}); set another `workdir`") from None
         return Site(
@@ -66,18 +80,17 @@ class LocalBackend(Backend):
 
     async def release(self, batch: Batch) -> None:
         def start() -> None:
-            if os.path.isdir(batch.folder):  # else someone has deleted it, and the poll will find its attempts lost
-                for index in range(batch.size):
-                    LocalAttempt(batch, index).start()
+            for index in range(batch.size):
+                LocalAttempt(batch, index).start()
 
         await self._blocking(start)
 
     async def remove(self, batch: Batch, indices: Collection[int]) -> None:
-        def cancel() -> None:
-            for index in indices:
-                LocalAttempt(batch, index).cancel()
-
-        await self._blocking(cancel)
+        for index in indices:
+            if attempt := self._watched.get((batch.key, index)):
+                attempt.is_to_be_cancelled = True  # by the next poll, which is safe from a folder that hangs
+            else:
+                await self._blocking(LocalAttempt(batch, index).cancel)
 
     async def discard(self, key: str, duplicate: Receipt) -> None:
         raise AssertionError("a local batch has no duplicates")
@@ -93,17 +106,34 @@ class LocalBackend(Backend):
         return not self._watched
 
     async def poll(self) -> PollResult:
-        watched, report = dict(self._watched), PollResult()
-        observations = await self._blocking(lambda: [attempt.observe() for attempt in watched.values()])
-        for task, seen in zip(watched, observations, strict=True):
-            if isinstance(seen, Ended):
-                del self._watched[task]
-                self._shown.discard(task)
-            elif task in self._shown:
-                continue
-            else:
-                self._shown.add(task)
-            report.changes.append((*task, seen))
+        """An attempt whose files hang is passed over by later polls, until they answer."""
+        report, watched = PollResult(), list(self._watched.items())
+        troubles: list[OSError] = []
+
+        def look() -> int:
+            free = 0
+            for task, attempt in watched:
+                if attempt.in_use.acquire(blocking=False):
+                    free += 1
+                    try:
+                        self._seen.append((task, attempt.observe()))
+                    except OSError as error:
+                        troubles.append(error)
+                    finally:
+                        attempt.in_use.release()
+            return free
+
+        with suppress(TimeoutError), timed_call(self._clock):
+            if await in_a_thread(look, TIME_LIMIT) == len(troubles) and watched:  # none could be looked at
+                why = troubles[0] if troubles else f"their folders in {self._workdir} do not answer"
+                report.problem = Unreachable(f"cannot manage local jobs: {why}")
+        while self._seen:
+            task, seen = self._seen.popleft()
+            if task in self._watched and (isinstance(seen, Ended) or not self._watched[task].is_shown):
+                report.changes.append((*task, seen))
+                self._watched[task].is_shown = True
+                if isinstance(seen, Ended):
+                    del self._watched[task]
         return report
 
     async def sweep(self, cleanups: Sequence[Cleanup]) -> None:
@@ -120,7 +150,7 @@ class LocalBackend(Backend):
     async def _blocking(self, work: Callable[[], T]) -> T:
         try:
             with timed_call(self._clock):
-                return await asyncio.to_thread(work)
+                return await in_a_thread(work, None)
         except (OSError, subprocess.CalledProcessError) as error:
             raise Unreachable(f"cannot manage local jobs: {error}") from None
 

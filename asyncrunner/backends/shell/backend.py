@@ -8,7 +8,9 @@ from typing import Generic, TypeVar
 from asyncrunner.backends.base import Backend, PollResult, Unreachable, cancel_all
 from asyncrunner.backends.shell import sweeping, transport
 from asyncrunner.backends.shell.logs import LocalLogs, RemoteLogs
+from asyncrunner.backends.shell.record_reader import RecordReader
 from asyncrunner.backends.shell.settings import ShellSettings
+from asyncrunner.backends.shell.transport import Transport
 from asyncrunner.backends.tracker import DUPLICATE_WATCH, Timer
 from asyncrunner.model.clock import Clock
 from asyncrunner.model.state import Batch, Cleanup
@@ -17,7 +19,8 @@ from asyncrunner.model.state import Batch, Cleanup
 class ClusterWatcher(ABC):
     """Follows the batches on one cluster or schedd, and notes what it sees in its backend's `news`."""
 
-    def __init__(self, clock: Clock, news: PollResult) -> None:
+    def __init__(self, transport: Transport, clock: Clock, news: PollResult) -> None:
+        self._records = RecordReader(transport, clock)
         self._clock = clock
         self._news = news
         self.problem: Unreachable | None = None  # as of the last poll
@@ -40,7 +43,7 @@ class ClusterWatcher(ABC):
 
     async def poll(self) -> None:
         try:
-            self.problem = await self.look()
+            self.problem = await self.look() or self._records.problem
         except Unreachable as error:
             self.problem = error
 

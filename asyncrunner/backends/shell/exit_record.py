@@ -11,6 +11,8 @@ _STOPPED_FROM_OUTSIDE = (129, 130, 137, 143)  # by SIGHUP, SIGINT, SIGKILL or SI
 
 
 class ExitRecord(Struct, gc=False):
+    """What an attempt's two files say. With its defaults, that they do not exist."""
+
     started_at: float | None = None
     node: str | None = None
     ended_at: float | None = None
@@ -21,6 +23,11 @@ class ExitRecord(Struct, gc=False):
     preempted_at: float | None = None
     codes: tuple[int, ...] = ()
     pipeline_codes: tuple[int, ...] = ()
+    unreadable: bool = False  # one of them, or their folder, so what is missing here proves nothing
+
+    @property
+    def is_whole(self) -> bool:
+        return self.status is not None and not self.unreadable
 
     @property
     def evidence(self) -> tuple[Evidence, ...]:
@@ -29,6 +36,8 @@ class ExitRecord(Struct, gc=False):
         return ()
 
     def add_codes_to(self, outcome: Outcome) -> Outcome:
+        if not self.codes and not self.pipeline_codes:
+            return outcome
         return replace(outcome, reported_codes=self.codes, pipeline_codes=self.pipeline_codes)
 
     def correct(self, outcome: Outcome) -> Outcome:
@@ -54,10 +63,21 @@ class ExitRecord(Struct, gc=False):
         )
 
 
-MAX_RECORD = 4096  # bytes read of each of the two files
+MAX_RECORD = 16384  # bytes. A file that has more is unreadable
 
 
-def parse_record(notes: str, codes: str) -> ExitRecord:
+def unproved(outcome: Outcome) -> Outcome:
+    """For an end that needs its exit record to be a success, as a pipeline's does, and whose record is not whole."""
+    if outcome.cause or outcome.exit_code != 0:
+        return outcome
+    why = "it exited 0, but its exit record is missing or unreadable, and only that shows a signal or a failed pipeline"
+    return replace(outcome, cause="lost", evidence=(Evidence("exit record", why), *outcome.evidence))
+
+
+def parse_record(notes: str | None, codes: str | None) -> ExitRecord:
+    """None is a file that cannot be read."""
+    if notes is None or codes is None:
+        return replace(parse_record(notes or "", codes or ""), unreadable=True)
     record = ExitRecord()
     for line in notes.split("\n")[:-1]:  # an unfinished line is still being written
         match line.split():

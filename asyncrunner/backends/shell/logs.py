@@ -1,17 +1,22 @@
-"""Reading attempts' logs, here or behind a transport."""
+"""Reading attempts' logs, here or behind a transport. Each log has a time limit of its own."""
 
 import asyncio
 import errno
 import logging
+import math
 import os
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+import threading
+from collections import defaultdict
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Sequence
+from contextlib import aclosing
 from pathlib import Path
 from shlex import quote
+from typing import Any, TypeVar
 
 import aiofiles
-from msgspec.structs import replace
 
-from asyncrunner.backends.base import LogFile, Shrunk, Unreachable
+from asyncrunner.backends.base import LogFile, Shrunk, Unreachable, cancel_all
+from asyncrunner.backends.hanging import Turns, in_a_thread
 from asyncrunner.backends.shell.transport import Transport
 from asyncrunner.diagnosis import scanner
 from asyncrunner.diagnosis.scanner import Clues
@@ -20,35 +25,93 @@ log = logging.getLogger("asyncrunner")
 
 FIRST_LOOK = 64 * 1024
 PIECE = 4 * 2**20
+TIME_LIMIT = 30  # seconds
+QUICK = 2  # seconds for which remote logs that are fetched together wait for one another
+MOST_HUNG = 256  # threads under one mount. Many more would use up the user's limit on processes
 _SHRUNK = 9
+
+T = TypeVar("T")
+
+
+async def as_they_are_read(reads: Iterable[Coroutine[Any, Any, Clues]]) -> AsyncGenerator[tuple[int, Clues], None]:
+    """With their positions. A read may raise TimeoutError."""
+
+    async def numbered(position: int, read: Awaitable[Clues]) -> tuple[int, Clues]:
+        try:
+            return position, await read
+        except TimeoutError:
+            return position, Clues(timed_out=True)
+
+    begun = list(map(asyncio.create_task, reads))
+    tasks = [asyncio.create_task(numbered(*each)) for each in enumerate(begun)]
+    try:
+        for task in asyncio.as_completed(tasks):
+            yield await task
+    finally:
+        await cancel_all([*begun, *tasks])
+
+
+class Searches:
+    """Runs searches on threads. Small logs take turns apart from large ones, so they never wait for those."""
+
+    def __init__(self) -> None:
+        self._small, self._large = Turns(4, 0.1), Turns(2, 2)
+
+    async def run(self, search: Callable[[], T], is_large: bool = False) -> T:
+        """Raises TimeoutError."""
+        async with (self._large if is_large else self._small).take():
+            return await in_a_thread(search, TIME_LIMIT)
+
+    async def of_text(self, file: LogFile, text: bytes) -> Clues:
+        return await self.run(lambda: scanner.inspect_bytes(text, file.at_least, file.markers), len(text) > FIRST_LOOK)
 
 
 class LocalLogs:
+    """Logs on this machine."""
+
     def __init__(self, workdir: Path | None = None) -> None:
         """With a `workdir`, a batch's log is also looked for there: the folder above it may have been renamed."""
         self._workdir = workdir
+        self._searches = Searches()
+        self._threads: dict[tuple[str, ...], set[int]] = defaultdict(set)  # by the start of their logs' paths
 
-    def find(self, path: str) -> str:
-        if (
-            self._workdir
-            and not os.path.exists(path)
-            and (moved := self._workdir.joinpath(*Path(path).parts[-2:])).exists()
-        ):
-            return str(moved)
-        return path
+    def inspect(self, logs: Sequence[LogFile]) -> AsyncGenerator[tuple[int, Clues], None]:
+        return as_they_are_read(map(self.inspect_one, logs))
 
-    async def inspect(self, logs: Sequence[LogFile]) -> AsyncGenerator[tuple[int, Clues], None]:
-        for each in enumerate(await self._inspect(logs)):
-            yield each
+    async def inspect_one(self, file: LogFile) -> Clues:
+        """Raises TimeoutError."""
+        threads = self._threads[Path(file.path).parts[:3]]
 
-    async def _inspect(self, logs: Sequence[LogFile]) -> list[Clues]:
-        return await asyncio.to_thread(lambda: [_inspect_here(replace(f, path=self.find(f.path))) for f in logs])
+        def search(largest: float) -> Clues | None:
+            if len(threads) >= MOST_HUNG:
+                raise TimeoutError
+            threads.add(threading.get_ident())
+            try:
+                return _inspect_here(file, self._moved(file.path), largest)
+            finally:
+                threads.discard(threading.get_ident())
+
+        clues = await self._searches.run(lambda: search(FIRST_LOOK))
+        return clues or await self._searches.run(lambda: search(math.inf), is_large=True) or Clues()
+
+    async def find(self, path: str) -> str | None:
+        """Where it is now, if it is a file."""
+        try:
+            return await in_a_thread(lambda: next(filter(os.path.isfile, [self._moved(path)]), None), TIME_LIMIT)
+        except TimeoutError:
+            raise Unreachable(f"{path} could not be read in time; is its file server down?") from None
+
+    def _moved(self, path: str) -> str:
+        if not self._workdir or os.path.exists(path):
+            return path
+        moved = self._workdir.joinpath(*Path(path).parts[-2:])
+        return str(moved) if os.path.exists(moved) else path
 
     async def read(self, path: str, offset: int) -> AsyncIterator[bytes]:
-        path = await asyncio.to_thread(self.find, path)
-        if not await asyncio.to_thread(os.path.isfile, path):
+        found = await self.find(path)
+        if found is None:
             raise FileNotFoundError(path)
-        async with aiofiles.open(path, "rb") as file:
+        async with aiofiles.open(found, "rb") as file:
             if await file.seek(0, os.SEEK_END) < offset:
                 raise Shrunk
             await file.seek(offset)
@@ -56,11 +119,12 @@ class LocalLogs:
                 yield chunk
 
 
-def _inspect_here(file: LogFile) -> Clues:
+def _inspect_here(file: LogFile, path: str, largest: float) -> Clues | None:
+    """None if it is larger than that."""
     try:
-        if file.not_older_than and os.path.getmtime(file.path) < os.path.getmtime(file.not_older_than):
+        if file.not_older_than and os.path.getmtime(path) < os.path.getmtime(file.not_older_than):
             return Clues()
-        return scanner.inspect_file(file.path, file.at_least, file.markers)
+        return scanner.inspect_file(path, file.at_least, file.markers) if os.path.getsize(path) <= largest else None
     except OSError as error:
         return Clues(is_missing=error.errno in (errno.ENOENT, errno.ESTALE, errno.EIO))
 
@@ -70,24 +134,44 @@ class RemoteLogs:
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
+        self._searches = Searches()
+        # These leave some of the transport's channels for polls.
+        self._second_looks, self._full_looks = asyncio.Semaphore(2), asyncio.Semaphore(1)
 
     async def inspect(self, logs: Sequence[LogFile]) -> AsyncGenerator[tuple[int, Clues], None]:
-        for each in enumerate(await self._inspect(logs)):
-            yield each
+        tails = await self._transport.read_each([_tail(file, FIRST_LOOK) for file in logs], QUICK)
+        slow = [file for file, tail in zip(logs, tails, strict=True) if tail is None]
+        second_look = asyncio.create_task(self._look_again(slow))
 
-    async def _inspect(self, logs: Sequence[LogFile]) -> list[Clues]:
-        tails = await self._transport.run_each([_tail(file, FIRST_LOOK) for file in logs])
-        results = await asyncio.to_thread(lambda: [_inspect(*each) for each in zip(logs, tails, strict=True)])
-        for position, (file, tail) in enumerate(zip(logs, tails, strict=True)):
-            if not results[position].finding and len(tail) > FIRST_LOOK:
-                try:
-                    whole = (await self._transport.run(_tail(file, scanner.TAIL))).stdout
-                except Unreachable:
-                    await self._transport.run(":")  # if this passes, it is that log that is too slow
-                    log.warning("only the last 64 KiB of %s could be fetched in time", file.path)
-                else:
-                    results[position] = await asyncio.to_thread(_inspect, file, whole)
-        return results
+        async def inspect_one(file: LogFile, tail: bytes | None) -> Clues:
+            return await self._inspect(file, (await second_look)[file] if tail is None else tail)
+
+        try:
+            async with aclosing(as_they_are_read(map(inspect_one, logs, tails))) as results:
+                async for result in results:
+                    yield result
+        finally:
+            await cancel_all([second_look])
+
+    async def _look_again(self, logs: list[LogFile]) -> dict[LogFile, bytes | None]:
+        async with self._second_looks:
+            tails = await self._transport.read_each([_tail(file, FIRST_LOOK) for file in logs], TIME_LIMIT)
+        return dict(zip(logs, tails, strict=True))
+
+    async def _inspect(self, file: LogFile, tail: bytes | None) -> Clues:
+        if not tail:
+            return Clues(timed_out=True) if tail is None else Clues(is_missing=True)
+        clues = await self._searches.of_text(file, tail[1:])
+        if clues.finding or len(tail) <= FIRST_LOOK:
+            return clues
+        try:
+            async with self._full_looks:
+                whole = (await self._transport.run(_tail(file, scanner.TAIL))).stdout
+                return await self._searches.of_text(file, whole[1:])
+        except (Unreachable, TimeoutError):
+            await self._transport.run(":")  # if this passes, it is that log that is too slow
+            log.warning("only the last 64 KiB of %s could be read in time", file.path)
+            return clues
 
     async def read(self, path: str, offset: int) -> AsyncIterator[bytes]:
         while True:
@@ -112,7 +196,3 @@ def _tail(file: LogFile, size: int) -> str:
     fresh = f"[ ! {path} -ot {quote(file.not_older_than)} ] && " if file.not_older_than else ""
     # head, because tail goes on for as long as the file grows.
     return f"[ -e {path} ] && printf + && [ -f {path} ] && {fresh}tail -c {size} {path} | head -c {size}"
-
-
-def _inspect(file: LogFile, tail: bytes) -> Clues:
-    return scanner.inspect_bytes(tail[1:], file.at_least, file.markers) if tail else Clues(is_missing=True)

@@ -14,7 +14,8 @@ _NOTE_PIPELINES = """_ar_pipeline() {
     done
     [ "$_ar_failed$_ar_last${_ar_noted-}" = 10 ] || return 0
     case $_ar_when in exit | chain* | *e*) ;; *) case $(trap -p EXIT) in *_ar_pipeline*) return 0 ;; esac ;; esac
-    _ar_noted=1; echo " pipeline=${_ar_codes#:}" >>"$ASYNCRUNNER_EXIT_CODES_FILE" || :
+    _ar_noted=1
+    [ -p "$ASYNCRUNNER_EXIT_CODES_FILE" ] || echo " pipeline=${_ar_codes#:}" >>"$ASYNCRUNNER_EXIT_CODES_FILE" || :
 }
 [ -z "$BASH" ] || trap '{ _ar_pipeline exit "${PIPESTATUS[@]}" "$_"; } 2>/dev/null' EXIT"""
 # Before each command too, which slows a loop. -T is for `a | b && (c)`; functions such as `module` are still left out.

@@ -29,7 +29,7 @@ _SCRIPT = r"""#!/bin/bash
 _ar_index=${{1:-${{SLURM_ARRAY_TASK_ID:-0}}}}
 _ar_folder={folder}
 _ar_files=$_ar_folder/$_ar_index
-_ar_note() {{ echo "$@" >>"$_ar_files.exit"; }}
+_ar_note() {{ [ -p "$_ar_files.exit" ] || echo "$@" >>"$_ar_files.exit"; }}  # a FIFO would block for ever
 {helpers}
 
 {before}

@@ -2,11 +2,10 @@
 
 import re
 import secrets
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from shlex import quote
 
-from asyncrunner.backends.base import Misconfigured, Unreachable
-from asyncrunner.backends.shell.exit_record import MAX_RECORD, ExitRecord, parse_record
+from asyncrunner.backends.base import Misconfigured
 from asyncrunner.backends.shell.transport import Transport
 
 VARIABLE = re.compile(r"\$([A-Za-z_]\w*|\{[A-Za-z_]\w*\})", re.ASCII)
@@ -55,15 +54,3 @@ def writing(folder: str, files: Mapping[str, str], failure: int = 1) -> list[str
 def tidying(folder: str) -> str:
     """Shell that removes the folder of a batch that was refused."""
     return f"rm -f {quote(folder)}/* && rmdir {quote(folder)}"
-
-
-async def exit_records(transport: Transport, folder: str, indices: Collection[int]) -> dict[int, ExitRecord]:
-    names = " ".join(f"{index}.exit {index}.codes" for index in indices)
-    result = await transport.run(f"LC_ALL=C; cd {quote(folder)} && echo {names} | xargs grep -asH -m 200 ''")
-    if "cd: " in result.stderr and "No such file" not in result.stderr:  # a file server's outage is no missing record
-        raise Unreachable(f"cannot read the exit records: {result.complaint}")
-    texts: dict[str, str] = {}
-    for line in result.text.split("\n"):
-        name, _, text = line.partition(":")
-        texts[name] = f"{texts.get(name, '')}{text[:MAX_RECORD]}\n"
-    return {i: parse_record(texts.get(f"{i}.exit", ""), texts.get(f"{i}.codes", "")) for i in indices}

@@ -29,7 +29,7 @@ class SlurmBackend(ShellBackend[Watcher]):
         self._settings = settings
         self._commands = Commands(self._transport, clock, has_setup=bool(settings.setup))
         self._submitter = Submitter(self._commands, clock, settings.reject_after, self._has_jobs_like)
-        self.foreign = SlurmForeign(self._transport, self._commands, settings.poll)
+        self.foreign = SlurmForeign(self._commands, settings.poll)
         self._folders: tuple[str, str] | None = None
         self._configurations: dict[str | None, Configuration] = {}
 

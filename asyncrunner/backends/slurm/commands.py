@@ -7,15 +7,12 @@ from collections.abc import Collection, Iterable
 from shlex import quote
 
 from asyncrunner.backends.base import Misconfigured, Unreachable
-from asyncrunner.backends.shell import workdir
-from asyncrunner.backends.shell.exit_record import ExitRecord
 from asyncrunner.backends.shell.transport import Result, Transport
 from asyncrunner.backends.slurm import complaints, configuration, limits, output
 from asyncrunner.backends.slurm.configuration import Configuration
 from asyncrunner.backends.slurm.limits import Limits
 from asyncrunner.backends.slurm.output import Account
 from asyncrunner.model.clock import Clock
-from asyncrunner.model.state import Batch
 
 # Inherited variables would silently override options. When we run inside a job ourselves, they describe that job.
 BEFORE_SETUP = """
@@ -40,8 +37,7 @@ class NoAccounting(Exception):
 class Commands:
     def __init__(self, transport: Transport, clock: Clock, has_setup: bool) -> None:
         self._clock = clock
-        self._transport = transport
-        self.timeout = transport.timeout
+        self.transport = transport
         self._default_clusters: list[str | None] | None = None if has_setup else [None]
         self._limits: dict[str | None, tuple[float, Limits]] = {}
 
@@ -71,7 +67,7 @@ class Commands:
         if known is None or self._clock.monotonic() - asked_at > LIMITS_LAST:
             config = await self.configuration(cluster)
             questions = limits.questions(on_cluster(cluster), quote(config.name or ""))
-            answers = await self._transport.run_each(questions, _AFTER_SETUP)
+            answers = await self.transport.run_each(questions, _AFTER_SETUP)
             known = Limits([answer.decode(errors="replace") for answer in answers], config.max_memory_mb)
             self._limits[cluster] = self._clock.monotonic(), known
         return known
@@ -108,9 +104,6 @@ class Commands:
             raise Unreachable(f"accounting: {result.complaint}")
         return await asyncio.to_thread(output.parse_accounts, result.text, keys, arrays)
 
-    async def records(self, batch: Batch, indices: Collection[int]) -> dict[int, ExitRecord]:
-        return await workdir.exit_records(self._transport, batch.folder, indices)
-
     async def release(self, cluster: str | None, job_id: str) -> Result:
         return await self.run(f"scontrol {on_cluster(cluster)} release {job_id}")
 
@@ -127,7 +120,7 @@ class Commands:
         return next((line.strip() for line in result.text.splitlines() if "prolog" in line.lower()), None)
 
     async def run(self, command: str, *before: str) -> Result:
-        return await self._transport.run(command, _AFTER_SETUP, *before)
+        return await self.transport.run(command, _AFTER_SETUP, *before)
 
 
 def on_cluster(cluster: str | None) -> str:

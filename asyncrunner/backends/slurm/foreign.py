@@ -14,7 +14,6 @@ from msgspec.structs import replace
 from asyncrunner.backends.base import Ended, ForeignJob, Queued, Running, Unreachable
 from asyncrunner.backends.shell import workdir
 from asyncrunner.backends.shell.exit_record import ExitRecord
-from asyncrunner.backends.shell.transport import Transport
 from asyncrunner.backends.slurm import output, pending, verdict
 from asyncrunner.backends.slurm.commands import PLAIN, Commands, NoAccounting, chunks, on_cluster
 from asyncrunner.backends.slurm.output import Account, QueueRow
@@ -50,9 +49,8 @@ class _Details(Struct):
 
 
 class SlurmForeign:
-    def __init__(self, transport: Transport, commands: Commands, poll_interval: float) -> None:
+    def __init__(self, commands: Commands, poll_interval: float) -> None:
         self.poll_interval = poll_interval
-        self._transport = transport
         self._commands = commands
         self._optional_fields = list(_BY_AGE)
 
@@ -131,7 +129,7 @@ class SlurmForeign:
             " && ".join(f"{command} --jobs={','.join([*s, s[0]])}" for s in chunks(arrays))
         )
         if result.status == 127:
-            raise workdir.not_installed("Slurm", self._transport.where)
+            raise workdir.not_installed("Slurm", self._commands.transport.where)
         if result.status:
             raise Unreachable(f"squeue: {result.complaint}")
         rows: dict[Key, QueueRow] = {}
@@ -170,7 +168,9 @@ class SlurmForeign:
     async def _find_logs(self, jobs: list[_Details]) -> None:
         """Before 24.05 accounting keeps no paths. So read the line that submitted each job, and the script."""
         lines = {(job.folder, job.command): _words(job.command)[1:] for job in jobs}
-        scripts = await self._transport.run_each([_directives(folder, words) for (folder, _), words in lines.items()])
+        scripts = await self._commands.transport.run_each(
+            [_directives(folder, words) for (folder, _), words in lines.items()]
+        )
         options = {
             key: [*(word for line in text.decode(errors="replace").split("\n") for word in _words(line)[1:]), *words]
             for (key, words), text in zip(lines.items(), scripts, strict=True)
@@ -189,7 +189,8 @@ class SlurmForeign:
             unless_early = "" if late.stdout == early.stdout else f"[ ! -e {quote(str(early.stdout))} ] && "
             tests.append(f"[ -e {quote(str(late.stderr))} ] && {unless_early}echo late")
         return [
-            pair[bool(answer)] for pair, answer in zip(doubtful, await self._transport.run_each(tests), strict=True)
+            pair[bool(answer)]
+            for pair, answer in zip(doubtful, await self._commands.transport.run_each(tests), strict=True)
         ]
 
 

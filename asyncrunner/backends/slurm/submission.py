@@ -87,7 +87,7 @@ class Submitter:
 
     def _sbatch(self, batch: Batch, clusters: Clusters, *more: str) -> str:
         # On a full queue sbatch retries for minutes; ending it first lets us hear why.
-        limit = f"{self._commands.timeout * 0.6:.1f}"
+        limit = f"{self._commands.transport.timeout * 0.6:.1f}"
         return shlex.join(["timeout", limit, "sbatch", *sbatch_options(batch, clusters), *more]) + " </dev/null"
 
     async def _try_one(self, batch: Batch, clusters: Clusters) -> Result:

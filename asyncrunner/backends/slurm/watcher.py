@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from asyncrunner.backends.base import Ended, Forbidden, Over, PollResult, Receipt, Unreachable
 from asyncrunner.backends.shell.backend import ClusterWatcher
-from asyncrunner.backends.shell.exit_record import ExitRecord
+from asyncrunner.backends.shell.exit_record import ExitRecord, unproved
+from asyncrunner.backends.shell.record_reader import UNREADABLE
 from asyncrunner.backends.slurm import pending, queue, verdict
 from asyncrunner.backends.slurm.commands import Commands, NoAccounting
 from asyncrunner.backends.slurm.output import Account, Accounts, QueueRow
@@ -67,7 +68,7 @@ class Watcher(ClusterWatcher):
     def __init__(
         self, commands: Commands, cluster: str | None, reject_after: float | None, clock: Clock, news: PollResult
     ) -> None:
-        super().__init__(clock, news)
+        super().__init__(commands.transport, clock, news)
         self._commands = commands
         self._cluster = cluster
         self._reject_after = reject_after
@@ -171,8 +172,8 @@ class Watcher(ClusterWatcher):
         held = {(key, job_id): self._watched[key].listing for key, job_id in self._held if self.has_seen(key)}
         for key in await self.releases.forgotten(held, asked_at):
             if watched := self._watched.get(key):
-                waiting = watched.still_there(range(watched.batch.size))
-                for index, record in (await self._commands.records(watched.batch, waiting)).items():
+                folder, waiting = watched.batch.folder, watched.still_there(range(watched.batch.size))
+                for index, record in (await self._records.read({folder: waiting})).get(folder, {}).items():
                     self._news.changes.append((key, index, Over(verdict.after_a_crash(record))))
 
     async def _settle(self, batches: list[_Watched]) -> Unreachable | None:
@@ -184,14 +185,17 @@ class Watcher(ClusterWatcher):
             ids += [task_id(watched.batch, index) for index in watched.left] if by_task else [watched.job_id]
         accounts = await self._ask_accounting(ids, batches)
         known_arrays = set(map(itemgetter(0), accounts))
-        problem = None
+        wanted = {watched.batch.folder: _need_records(watched, accounts) for watched in batches}
+        read, problem = await self._records.read(wanted), None
         for watched in batches:
-            wanted = _need_records(watched, accounts)
-            records = await self._commands.records(watched.batch, wanted) if wanted else {}
+            left, folder = watched.left.copy(), watched.batch.folder
+            records = read.get(folder) or dict.fromkeys(watched.removed.intersection(wanted[folder]), UNREADABLE)
+            for index in set(wanted[folder]).difference(records):  # they wait for their folder
+                watched.tasks_left.forget(index)
+                del left[index]
             siblings_known = watched.listing.has_any or watched.job_id in known_arrays
             wrong_cluster = None if siblings_known else await self._wrong_cluster(watched.batch)
             problem = problem or wrong_cluster
-            left = watched.left.copy()
             for index, row in left.items():
                 account, record = accounts.get((watched.job_id, index)), records.get(index, _NOT_NEEDED)
                 is_removed = index in watched.removed
@@ -205,6 +209,8 @@ class Watcher(ClusterWatcher):
                 elif outcome := self._if_forgotten(watched, index, account, record, siblings_known):
                     ended = Ended(outcome)
                 if ended:
+                    if record.unreadable or (watched.batch.has_pipelines and not record.is_whole):
+                        ended = replace(ended, outcome=unproved(ended.outcome))
                     self._news.changes.append((watched.batch.key, index, ended))
                     watched.is_live[index] = False
                     del watched.left[index]
@@ -212,6 +218,7 @@ class Watcher(ClusterWatcher):
             watched.tasks_left.keep_only(watched.left)
             if True not in watched.is_live:
                 del self._watched[watched.batch.key]
+                self._records.forget(folder)
             await _make_way(left)
         return problem
 
@@ -238,7 +245,7 @@ class Watcher(ClusterWatcher):
         """How long a task must have been seen ended before that is reported."""
         row = watched.left[index]
         witness = row or account
-        if watched.batch.has_pipelines and witness and witness.state == "COMPLETED" and record.status is None:
+        if watched.batch.has_pipelines and witness and witness.state == "COMPLETED" and not record.is_whole:
             return LOST
         if not (row and watched.listing.marks[index]) or index in watched.removed:
             return 0
@@ -253,7 +260,7 @@ class Watcher(ClusterWatcher):
         never_started = record.started_at is None and granted is None
         if never_started and is_removed:
             return Outcome(cause="cancelled", started=False)
-        if never_started and siblings_known and not account:
+        if never_started and siblings_known and not account and not record.unreadable:
             return verdict.cancelled_unseen() if waited >= FORGOTTEN else None
         if is_removed or (record.status is not None and not self._has_accounting):
             patience = 0

@@ -25,6 +25,21 @@ _BEGIN = "asyncrunner-output-begins"
 _STATUS = "asyncrunner-setup-status"
 _TRACE = re.compile(r"^\++ .*", re.M)  # of `set -x`
 
+# Each command is tried first, all at once and apart from our own output: a process on a dead mount may not even die.
+# Only those that ended in time are then run for their output, which by then comes from the cache.
+_TRY_ALL = 'n=0; for each; do { eval "$each" >/dev/null; echo "<$n>"; } & n=$((n + 1)); done; wait'
+_READ_EACH = f"""_ar_read_each() {{
+    _ar_limit=$1 _ar_boundary=$2 _ar_n=0; shift 2
+    _ar_ended=$(timeout $_ar_limit cat < <(
+        exec </dev/null 2>/dev/null; timeout -s KILL $_ar_limit bash --norc -c {shlex.quote(_TRY_ALL)} bash "$@"
+    ))
+    for _ar_each; do
+        case $_ar_ended in *"<$_ar_n>"*) printf +; (eval "$_ar_each") ;; esac
+        printf $_ar_boundary; _ar_n=$((_ar_n + 1))
+    done
+}}"""
+READS_AT_ONCE = 64
+
 
 class Result(Struct, frozen=True):
     status: int
@@ -116,8 +131,21 @@ class Transport(ABC):
         boundary = secrets.token_hex(16)
         script = "\n".join(f"{command}; printf {boundary}" for command in commands)
         result = await self.run(script, *before, shown="; ".join(commands))
+        return self._split(result, boundary, len(commands))
+
+    async def read_each(self, commands: Sequence[str], seconds: float, *before: str) -> list[bytes | None]:
+        """Like `run_each`, for commands that only read files, and that may hang. None for those that take too long."""
+        outputs: list[bytes] = []
+        for start in range(0, len(commands), READS_AT_ONCE):
+            some, boundary = commands[start : start + READS_AT_ONCE], secrets.token_hex(16)
+            script = f"_ar_read_each {min(seconds, self.timeout / 2):.1f} {boundary} {shlex.join(some)}"
+            result = await self.run(script, _READ_EACH, *before, shown="; ".join(some))
+            outputs += self._split(result, boundary, len(some))
+        return [output[1:] if output else None for output in outputs]
+
+    def _split(self, result: Result, boundary: str, count: int) -> list[bytes]:
         outputs = result.stdout.split(boundary.encode())[:-1]
-        if len(outputs) != len(commands):
+        if len(outputs) != count:
             raise Unreachable(f"the answer from {self.where} was cut short: {result.complaint}")
         return outputs
 
