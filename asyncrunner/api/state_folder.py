@@ -8,6 +8,7 @@ from typing import Self
 
 from asyncrunner import backends
 from asyncrunner.api.queries import Queries, as_list
+from asyncrunner.backends import registry
 from asyncrunner.backends.base import Backend
 from asyncrunner.config.jobs import read_resources
 from asyncrunner.model.records import JobRecord
@@ -81,7 +82,9 @@ class StateFolder(Queries):
 
     @asynccontextmanager
     async def _backend(self, name: str) -> AsyncIterator[Backend]:
-        backend = backends.create((await self._store.backends())[name], self._store.folder.path, self._clock)
+        backend = backends.create(
+            (await self._store.backends(registry.decode_settings))[name], self._store.folder.path, self._clock
+        )
         try:
             yield backend
         finally:

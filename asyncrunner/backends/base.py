@@ -4,24 +4,28 @@ A backend deals in batches and reports only changes, so that its cost need not g
 "The scheduler did not answer" is always an exception and "the attempt failed" always an observation.
 """
 
+import asyncio
 import logging
-import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Collection, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterable, Sequence
 from functools import lru_cache
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any, Protocol, Self
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from asyncrunner.diagnosis.catalogue import Authority
 from asyncrunner.diagnosis.scanner import Clues
+from asyncrunner.model.clock import Clock
 from asyncrunner.model.errors import AsyncrunnerError
 from asyncrunner.model.outcome import Outcome
-from asyncrunner.model.placement import Markers
+from asyncrunner.model.placement import Markers, ResolvedDestination
+from asyncrunner.model.records import has_started
 from asyncrunner.model.resources import NOTHING, Resources
-from asyncrunner.model.state import Batch, Cleanup, JobState
-
-DUPLICATE_WATCH = 600  # seconds after a lost reply for which a backend is polled even with no job on it
+from asyncrunner.model.settings import BackendSettings
+from asyncrunner.model.spec import Job
+from asyncrunner.model.state import Batch, Cleanup, Files, JobState
 
 
 class Unreachable(AsyncrunnerError):
@@ -55,18 +59,11 @@ def note_unknown(what: str) -> None:
     logging.getLogger("asyncrunner").warning("%s; waiting for what follows", what)
 
 
-class DuplicateWatch:
-    """Keeps a backend polled after a lost reply, since that submission may still arrive."""
-
-    def __init__(self) -> None:
-        self._until = 0.0
-
-    def start(self) -> None:
-        self._until = time.time() + DUPLICATE_WATCH
-
-    @property
-    def is_over(self) -> bool:
-        return time.time() >= self._until
+async def cancel_all(tasks: Iterable[asyncio.Future[Any]]) -> None:
+    listed = list(tasks)
+    for task in listed:
+        task.cancel()
+    await asyncio.gather(*listed, return_exceptions=True)
 
 
 class Params(Struct, frozen=True):
@@ -82,6 +79,29 @@ class Site(Struct, frozen=True):
     batch_limit: int
     in_containers: bool = False  # jobs have a file system of their own, of which we see only one log
     host: str | None = None  # if its jobs can be followed from there alone
+
+
+class Member(Struct, frozen=True, gc=False):
+    """One attempt of a batch: all that is needed to start it."""
+
+    name: str
+    spec: Job
+    number: int
+    request: Resources
+    destination: ResolvedDestination
+    files: Files
+    earlier: tuple[tuple[int, Files], ...] = ()  # by number, the attempts that started, and so may have left logs
+
+    @classmethod
+    def of(cls, job: JobState) -> Self:
+        """Its latest attempt."""
+        attempt = job.attempt
+        assert attempt.files
+        earlier: tuple[tuple[int, Files], ...] = ()
+        if attempt.number > 1:
+            earlier = tuple((each.number, each.files) for each in job.attempts[:-1] if each.files and has_started(each))
+        destination = attempt.placement.destination
+        return cls(job.name, job.spec, attempt.number, attempt.request, destination, attempt.files, earlier)
 
 
 class Receipt(Struct, frozen=True):
@@ -118,11 +138,19 @@ Observation = Queued | Running | Over | Ended
 
 
 class PollResult(Struct):
+    """What polls have found. A backend notes it in one that it keeps, so that a poll that fails loses nothing."""
+
     changes: list[tuple[str, int, Observation]] = []  # batch key, index, what was seen
     # Held jobs that carry a batch's key but are not being watched: perhaps duplicates left by a lost reply.
     strays: list[tuple[str, Receipt]] = []
     problem: Unreachable | None = None  # some part of the scheduler did not answer
     unsettled: bool = False  # more is about to be known
+
+    def take(self) -> "PollResult":
+        """All that has been noted so far, which this one then forgets."""
+        taken = replace(self)
+        self.changes, self.strays, self.problem, self.unsettled = [], [], None, False
+        return taken
 
 
 class LogFile(Struct, frozen=True):
@@ -138,7 +166,10 @@ class Shrunk(Exception):
 
 class Logs(Protocol):
     def inspect(self, logs: Sequence[LogFile]) -> AsyncGenerator[tuple[int, Clues], None]:
-        """Each log's position and clues, as soon as it is read. A log that is missing or unreadable shows nothing."""
+        """Each log's position and clues, as soon as it is read. One that is missing or unreadable shows nothing.
+
+        Each has a time limit, after which its clues say only that it timed out.
+        """
 
     def read(self, path: str, offset: int) -> AsyncIterator[bytes]:
         """To its present end. Raises FileNotFoundError or Shrunk."""
@@ -187,10 +218,10 @@ class Backend(ABC):
     async def prepare(self, params: dict[str, Any]) -> Site: ...
 
     @abstractmethod
-    async def submit(self, batch: Batch, members: Sequence[JobState]) -> Receipt:
+    async def submit(self, batch: Batch, members: Sequence[Member]) -> Receipt:
         """Submit the members' latest attempts, held. Raises Busy or Rejected."""
 
-    async def test_submit(self, batch: Batch, job: JobState) -> None:  # noqa: B027
+    async def test_submit(self, batch: Batch, job: Member) -> None:  # noqa: B027
         """Ask whether the scheduler would take this batch of one, and leave nothing behind. Raises Busy or Rejected."""
 
     @abstractmethod
@@ -232,3 +263,15 @@ class Backend(ABC):
 
     @abstractmethod
     async def close(self) -> None: ...
+
+
+class SchedulerSettings(BackendSettings, frozen=True, kw_only=True):
+    """What each scheduler's folder gives the registry. Its methods import the rest of that folder."""
+
+    def create(self, state: Path, clock: Clock) -> Backend:
+        """Connects to nothing yet. `state` is the state folder."""
+        raise NotImplementedError
+
+    def read_params(self, params: dict[str, Any]) -> Params:
+        """Check a destination's params, and take out those that set a resource. Raises InputError."""
+        raise NotImplementedError

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import Self
 
 from asyncrunner import backends
+from asyncrunner.backends import registry
 from asyncrunner.backends.base import Backend
 from asyncrunner.config.routing import Routing
 from asyncrunner.engine.live_jobs import LiveJobs
@@ -19,7 +20,7 @@ from asyncrunner.engine.worker import Worker, stop_all
 from asyncrunner.model.clock import Clock
 from asyncrunner.model.errors import Deposed, InputError, StateError
 from asyncrunner.model.records import BackendHealth
-from asyncrunner.model.settings import BackendSettings, address_of
+from asyncrunner.model.settings import BackendSettings
 from asyncrunner.model.state import IN_FLIGHT, JobState
 from asyncrunner.store.store import Store
 
@@ -98,7 +99,9 @@ class Engine:
         if stages:
             backend = stages.backend
         else:
-            backend = backends.create((await self.store.backends())[name], self.store.folder.path, self._clock)
+            backend = backends.create(
+                (await self.store.backends(registry.decode_settings))[name], self.store.folder.path, self._clock
+            )
         try:
             yield backend
         finally:
@@ -123,7 +126,7 @@ class Engine:
 
     async def _take_up(self) -> None:
         store, pipeline, configured = self.store, self._pipeline, self.routing.backends if self.routing else {}
-        stored = await store.backends()
+        stored = await store.backends(registry.decode_settings)
         in_flight = await pipeline.read(await store.ids_in_flight())
         _check_same_schedulers(in_flight, stored, configured)
         self._settings |= stored | configured
@@ -142,7 +145,7 @@ class Engine:
 
     async def _take_on(self, ids: Sequence[int]) -> None:
         """Another handler's jobs, perhaps on a backend that it has added."""
-        self._settings |= await self.store.backends() | self._settings
+        self._settings |= await self.store.backends(registry.decode_settings) | self._settings
         await self._pipeline.take_on(await self._pipeline.read(ids))
 
     def _backend_to_prune(self, name: str) -> Backend | None:
@@ -245,9 +248,9 @@ def _check_same_schedulers(
     problems = {}
     for name in old.keys() & new.keys():
         if type(old[name]) is not type(new[name]):
-            problems[name] = f"as type {old[name].__struct_config__.tag}"
-        elif address_of(old[name]) != address_of(new[name]):
-            problems[name] = address_of(old[name])
+            problems[name] = f"as type {old[name].type_name}"
+        elif old[name].address != new[name].address:
+            problems[name] = old[name].address
     for job in jobs if problems else ():
         if job.step in IN_FLIGHT and (name := job.attempt.placement.destination.backend) in problems:
             raise InputError(

@@ -11,6 +11,7 @@ import random
 import socket
 from collections.abc import Awaitable, Callable, Collection, Sequence
 
+from asyncrunner.backends import registry
 from asyncrunner.config.routing import Routing
 from asyncrunner.engine.live_jobs import LiveJobs, Ticket
 from asyncrunner.engine.worker import Worker
@@ -105,9 +106,16 @@ class SharedOwnership(Ownership):
         self._unfit: set[str] = set()  # orphans that we cannot take
 
     def _describe(self, routing: Routing) -> Handler:
-        types = {backend: str(settings.__struct_config__.tag) for backend, settings in routing.backends.items()}
+        types = {backend: settings.type_name for backend, settings in routing.backends.items()}
         host, folder = socket.gethostname(), str(self._folder)
-        return Handler(name=self._name, host=host, folder=folder, backends=types, destinations=routing.targets)
+        return Handler(
+            name=self._name,
+            host=host,
+            folder=folder,
+            backends=types,
+            destinations=routing.targets,
+            types=frozenset(registry.TYPES),
+        )
 
     @property
     def others(self) -> list[Handler]:

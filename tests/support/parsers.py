@@ -9,11 +9,11 @@ from typing import get_args
 import msgspec
 
 from asyncrunner import Config, InputError, Resources, import_job_conf, load_jobs
-from asyncrunner.backends.exit_record import ExitRecord
 from asyncrunner.backends.htcondor import ads, events
 from asyncrunner.backends.htcondor.task import Task
 from asyncrunner.backends.kubernetes import objects
 from asyncrunner.backends.kubernetes import verdict as kubernetes_verdict
+from asyncrunner.backends.shell.exit_record import ExitRecord
 from asyncrunner.backends.slurm import complaints, configuration, limits, output
 from asyncrunner.backends.slurm import verdict as slurm_verdict
 from asyncrunner.config.jobs import read_job
@@ -70,7 +70,7 @@ def htcondor_ads(data):
     except ValueError:
         return
     for ad in found:
-        (task := Task()).compare(ad, ad.request)
+        (task := Task()).compare(ad, ad.request, 0)
         storable(task.seen)
 
 
@@ -78,7 +78,7 @@ def event_log(data):
     task = Task()
     for event in events.parse(data, 0):
         assert event.end <= events.whole_part(data)
-        task.hear(event, REQUEST, 0)
+        task.hear(event, REQUEST, event.time(0, now=1_800_000_000))
         storable(task.seen)
 
 

@@ -6,17 +6,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from asyncrunner.backends import sweeping
 from asyncrunner.backends.base import (
     Backend,
     Forbidden,
+    Member,
     Misconfigured,
     PollResult,
     Receipt,
     Rejected,
     Site,
     Unreachable,
+    cancel_all,
 )
+from asyncrunner.backends.hanging import Turns
 from asyncrunner.backends.kubernetes import suspension
 from asyncrunner.backends.kubernetes.admission import Admission
 from asyncrunner.backends.kubernetes.api import Api, Denied, decode, pods_of
@@ -24,10 +26,12 @@ from asyncrunner.backends.kubernetes.foreign import KubernetesForeign
 from asyncrunner.backends.kubernetes.logs import PodLogs
 from asyncrunner.backends.kubernetes.manifest import QUEUE_LABEL, job_name, manifest
 from asyncrunner.backends.kubernetes.objects import Job, Pod
+from asyncrunner.backends.kubernetes.settings import KubernetesSettings
 from asyncrunner.backends.kubernetes.watcher import Watcher
+from asyncrunner.backends.shell import sweeping
+from asyncrunner.model.clock import Clock
 from asyncrunner.model.records import batch_file
-from asyncrunner.model.settings import KubernetesSettings
-from asyncrunner.model.state import Batch, Cleanup, JobState
+from asyncrunner.model.state import Batch, Cleanup
 
 REMOVALS_AT_ONCE = 8
 REMOVE_AGAIN = 10  # seconds
@@ -37,20 +41,21 @@ class KubernetesBackend(Backend):
     batches_at_once = 64  # of the library's 100 connections
     holds = False  # until it is known that we may resume a Job
 
-    def __init__(self, settings: KubernetesSettings, state: Path) -> None:
+    def __init__(self, settings: KubernetesSettings, state: Path, clock: Clock) -> None:
+        self._clock = clock
         self.max_active = settings.max_active
         self.poll_interval = settings.poll
         self._settings = settings
         self._workdir = Path(settings.workdir) if settings.workdir else state / "jobs"
-        self._api = Api(settings)
+        self._api = Api(settings, clock)
         self.logs = self._logs = PodLogs(self._api, self._workdir)
         self.foreign = KubernetesForeign(self._api, 20 * settings.poll)
-        self._admission = Admission(self._api)
-        self._watcher = Watcher(self._api, settings)
+        self._admission = Admission(self._api, clock)
+        self._watcher = Watcher(self._api, settings, clock)
         self._created: dict[str, Job] = {}  # by key, so that a release need not read the Job
         self._knows_rights = False
         self._removals: dict[str, asyncio.Task[None]] = {}
-        self._removal_slots = asyncio.Semaphore(REMOVALS_AT_ONCE)
+        self._removal_turns = Turns(REMOVALS_AT_ONCE, seconds=10)  # so that logs that hang hold up no others
         self._removal_problems: dict[str, Unreachable] = {}
 
     async def check(self) -> None:
@@ -66,7 +71,7 @@ class KubernetesBackend(Backend):
         self._watcher.start()
         return Site(str(self._workdir), "~", is_here=False, batch_limit=1, in_containers=True)
 
-    async def submit(self, batch: Batch, members: Sequence[JobState]) -> Receipt:
+    async def submit(self, batch: Batch, members: Sequence[Member]) -> Receipt:
         body = await self._manifest(batch, members[0])
         await self._admission.fit(batch, body["spec"]["template"])
         try:
@@ -80,7 +85,7 @@ class KubernetesBackend(Backend):
                 raise denied.of_job_creation() from None
         return Receipt(job_name(batch.key))
 
-    async def test_submit(self, batch: Batch, job: JobState) -> None:
+    async def test_submit(self, batch: Batch, job: Member) -> None:
         body = await self._manifest(batch, job)
         await self._dry_run(body)
         await self._admission.test(batch, body["spec"]["template"])
@@ -123,12 +128,10 @@ class KubernetesBackend(Backend):
         return report
 
     async def sweep(self, cleanups: Sequence[Cleanup]) -> None:
-        await sweeping.sweep_here(self._workdir, cleanups)
+        await sweeping.sweep_here(self._workdir, cleanups, self._clock)
 
     async def close(self) -> None:
-        for task in (removals := list(self._removals.values())):
-            task.cancel()
-        await asyncio.gather(*removals, return_exceptions=True)
+        await cancel_all(self._removals.values())
         await self._watcher.close()
         await self._api.close()
 
@@ -142,7 +145,7 @@ class KubernetesBackend(Backend):
                 await self.check()  # fails too, unless it is just that right that is missing
             self._knows_rights = True
 
-    async def _manifest(self, batch: Batch, job: JobState) -> dict[str, Any]:
+    async def _manifest(self, batch: Batch, job: Member) -> dict[str, Any]:
         await self._learn_rights()
         body = manifest(batch, job, self._settings.image)
         if not body["spec"]["template"]["spec"]["containers"][0]["image"]:
@@ -178,7 +181,7 @@ class KubernetesBackend(Backend):
     async def _keep_log_and_delete(self, batch: Batch) -> None:
         try:
             try:
-                async with self._removal_slots:
+                async with self._removal_turns.take():
                     pods = await self._pods(batch.key)
                     for pod in pods[:1]:
                         await self._logs.keep(pod, batch_file(batch.folder, 0, "err"))

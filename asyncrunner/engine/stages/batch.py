@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable, Sequence
 
 from asyncrunner.backends.base import Backend, Misconfigured, Site, Unreachable
-from asyncrunner.backends.pipelines import has_pipeline
+from asyncrunner.backends.shell.pipelines import has_pipeline
 from asyncrunner.engine import layout
 from asyncrunner.engine.backlog import PAGE, Backlog
 from asyncrunner.engine.live_jobs import LiveJobs

@@ -10,7 +10,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterable
 
-from asyncrunner.backends.base import Backend, Busy, Receipt, Rejected, Unreachable
+from asyncrunner.backends.base import Backend, Busy, Member, Receipt, Rejected, Unreachable
 from asyncrunner.engine.live_jobs import LiveJobs
 from asyncrunner.engine.outages import Outages
 from asyncrunner.engine.stages.lane import Lane
@@ -160,7 +160,7 @@ class SubmitStage(Worker):
         opened.offers += 1
         await live.pace.take(opened.batch.size)
         try:
-            receipt = await self._backend.submit(opened.batch, opened.members)
+            receipt = await self._backend.submit(opened.batch, list(map(Member.of, opened.members)))
         except Rejected as answer:
             outcome, receipt = refusal(answer.source, str(answer), answer.site_limits), None
             await self._give_up(opened, lambda job: live.apply(job, lifecycle.refused, outcome))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from asyncrunner import backends
+from asyncrunner.backends.kubernetes.settings import KubernetesSettings
 from asyncrunner.config.backends import read_backend
 from asyncrunner.config.galaxy.entries import env_and_setup
 from asyncrunner.config.galaxy.params import translate
@@ -19,7 +20,6 @@ from asyncrunner.galaxy.job_conf.lint import examine
 from asyncrunner.galaxy.job_conf.printing import comments, entry
 from asyncrunner.galaxy.job_conf.runners import backend_for, inherited_params
 from asyncrunner.model.errors import InputError
-from asyncrunner.model.settings import KubernetesSettings
 from asyncrunner.model.units import format_duration
 
 _Backends = dict[str, tuple[dict[str, Any], list[str]]]  # by name: its keys, and comments

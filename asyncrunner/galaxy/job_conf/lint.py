@@ -1,6 +1,6 @@
 """What is wrong with a job_conf, most of which Galaxy does not report."""
 
-from asyncrunner.config.backends import TYPES
+from asyncrunner.backends.registry import TYPES
 from asyncrunner.config.galaxy.params import translate
 from asyncrunner.config.text_file import Keys, TextFile
 from asyncrunner.galaxy.job_conf.conditions import FAILURES, check_expression, holds_for_ever

@@ -2,12 +2,11 @@
 
 import re
 import secrets
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from shlex import quote
 
-from asyncrunner.backends.base import Misconfigured, Unreachable
-from asyncrunner.backends.exit_record import MAX_RECORD, ExitRecord, parse_record
-from asyncrunner.backends.transport import Transport
+from asyncrunner.backends.base import Misconfigured
+from asyncrunner.backends.shell.transport import Transport
 
 VARIABLE = re.compile(r"\$([A-Za-z_]\w*|\{[A-Za-z_]\w*\})", re.ASCII)
 _MISSING = "missing"
@@ -40,30 +39,18 @@ async def make(transport: Transport, workdir: str, scheduler: str, tools: str, u
     return folder, home
 
 
-def writing(folder: str, files: Mapping[str, str]) -> str:
-    """Shell that makes a batch's folder, or exits. Each text ends in a newline."""
+def writing(folder: str, files: Mapping[str, str], failure: int = 1) -> list[str]:
+    """Lines of shell that make a batch's folder, or exit with the status `failure`. Each text ends in a newline."""
     end = secrets.token_hex(16)
     # Private, since env has secrets. By umask, so that a default ACL can still let in the account that runs the jobs.
-    lines = [f"(umask 077; mkdir -p {quote(folder)}) || exit"]
+    lines = [f"(umask 077; mkdir -p {quote(folder)}) || exit {failure}"]
     for name, text in files.items():
         # Renamed into place, in case the tasks of an earlier try are reading them by now.
         path = quote(f"{folder}/{name}")
-        lines.append(f"cat >{path}.$$ <<'{end}' && mv -f {path}.$$ {path} || exit\n{text}{end}")
-    return "\n".join(lines)
+        lines.append(f"cat >{path}.$$ <<'{end}' && mv -f {path}.$$ {path} || exit {failure}\n{text}{end}")
+    return lines
 
 
 def tidying(folder: str) -> str:
     """Shell that removes the folder of a batch that was refused."""
     return f"rm -f {quote(folder)}/* && rmdir {quote(folder)}"
-
-
-async def exit_records(transport: Transport, folder: str, indices: Collection[int]) -> dict[int, ExitRecord]:
-    names = " ".join(f"{index}.exit {index}.codes" for index in indices)
-    result = await transport.run(f"LC_ALL=C; cd {quote(folder)} && echo {names} | xargs grep -asH -m 200 ''")
-    if "cd: " in result.stderr and "No such file" not in result.stderr:  # a file server's outage is no missing record
-        raise Unreachable(f"cannot read the exit records: {result.complaint}")
-    texts: dict[str, str] = {}
-    for line in result.text.split("\n"):
-        name, _, text = line.partition(":")
-        texts[name] = f"{texts.get(name, '')}{text[:MAX_RECORD]}\n"
-    return {i: parse_record(texts.get(f"{i}.exit", ""), texts.get(f"{i}.codes", "")) for i in indices}

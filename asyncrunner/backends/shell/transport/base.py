@@ -9,9 +9,10 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from asyncrunner.backends import shell
 from asyncrunner.backends.base import Misconfigured, Unreachable
 from asyncrunner.backends.meter import timed_call
+from asyncrunner.backends.shell import snippets
+from asyncrunner.model.clock import Clock
 from asyncrunner.model.units import format_duration
 
 # The script arrives on standard input, so that neither the user's login shell nor a limit on arguments matters.
@@ -23,6 +24,21 @@ MAX_AT_ONCE = 5
 _BEGIN = "asyncrunner-output-begins"
 _STATUS = "asyncrunner-setup-status"
 _TRACE = re.compile(r"^\++ .*", re.M)  # of `set -x`
+
+# Each command is tried first, all at once and apart from our own output: a process on a dead mount may not even die.
+# Only those that ended in time are then run for their output, which by then comes from the cache.
+_TRY_ALL = 'n=0; for each; do { eval "$each" >/dev/null; echo "<$n>"; } & n=$((n + 1)); done; wait'
+_READ_EACH = f"""_ar_read_each() {{
+    _ar_limit=$1 _ar_boundary=$2 _ar_n=0; shift 2
+    _ar_ended=$(timeout $_ar_limit cat < <(
+        exec </dev/null 2>/dev/null; timeout -s KILL $_ar_limit bash --norc -c {shlex.quote(_TRY_ALL)} bash "$@"
+    ))
+    for _ar_each; do
+        case $_ar_ended in *"<$_ar_n>"*) printf +; (eval "$_ar_each") ;; esac
+        printf $_ar_boundary; _ar_n=$((_ar_n + 1))
+    done
+}}"""
+READS_AT_ONCE = 64
 
 
 class Result(Struct, frozen=True):
@@ -53,26 +69,32 @@ class Transport(ABC):
     is_here: bool
     where: str
 
-    def __init__(self, setup: Sequence[str], timeout: float, before_setup: str = "") -> None:
+    def __init__(self, setup: Sequence[str], timeout: float, clock: Clock, before_setup: str = "") -> None:
+        self._clock = clock
         self.timeout = timeout
-        needs = [need for line in setup for need in shell.need_module(line)][:1]
-        self._before_setup = "\n".join([before_setup, *([shell.NEED, *needs] if needs else ())])
+        needs = [need for line in setup for need in snippets.need_module(line)][:1]
+        self._before_setup = "\n".join([before_setup, *([snippets.NEED, *needs] if needs else ())])
         self._setup = "\n".join([self._before_setup, *setup, "set +eu"])
         self._unproved = tuple(setup)
         self._slots = asyncio.Semaphore(MAX_AT_ONCE)
 
-    async def run(self, script: str) -> Result:
-        """Raises Unreachable unless the script ran to its end."""
+    async def run(self, command: str, *before: str, stdin: str | None = None, shown: str | None = None) -> Result:
+        """Raises Unreachable unless the script ran to its end.
+
+        Only `command` is logged, or else `shown`. So boilerplate, and whatever has a job's variables, goes in `before`.
+        """
         if self._unproved:
             await self._prove_setup()
-        return await self._run(self._setup, script)
+        end = "" if stdin is None else secrets.token_hex(16)
+        last = command if stdin is None else f"{command} <<'{end}'\n{stdin}{end}"
+        return await self._run(self._setup, [*before, last], shown or command)
 
     async def _prove_setup(self) -> None:
         """A line that fails without a word is let pass: a file that is sourced often ends in a test."""
         lines = self._unproved
         script = "\n".join(f"{line}\nprintf '\\n%s\\n' \"{_STATUS} $? {n}\" >&2" for n, line in enumerate(lines))
         # By eval, since where one command goes over several lines, ours between them can be a syntax error.
-        result = await self._run(self._before_setup, f"eval {shlex.quote(script)}")
+        result = await self._run(self._before_setup, [f"eval {shlex.quote(script)}"], "the backend's `setup`")
         for said, status, n in re.findall(rf"(.*?)\n{_STATUS} (\d+) (\d+)\n", result.stderr, re.S):
             if int(status) and (words := one_line(_TRACE.sub("", said))):
                 raise Misconfigured(
@@ -81,14 +103,16 @@ class Transport(ABC):
                 )
         self._unproved = ()
 
-    async def _run(self, setup: str, script: str) -> Result:
+    async def _run(self, setup: str, lines: Sequence[str], shown: str) -> Result:
         # Within braces, a script that is cut short on the way is a syntax error, and no part of it runs.
-        whole = f"{{\n{setup}\necho {_BEGIN}; echo {_BEGIN} >&2\n{script}\n}}\n"
+        parts = ("{", setup, f"echo {_BEGIN}; echo {_BEGIN} >&2", *lines, "}\n")
         async with self._slots:
             try:
-                with timed_call():
+                with timed_call(self._clock, f"on {self.where}: {shown}") as call:
                     async with asyncio.timeout(self.timeout):
-                        status, stdout, stderr = await self._execute(whole.encode(errors="surrogateescape"))
+                        script = "\n".join(parts).encode(errors="surrogateescape")
+                        status, stdout, stderr = await self._execute(script)
+                    call.status = f"exit status {status}"
             except TimeoutError:
                 raise Unreachable(f"no answer from {self.where} within {format_duration(self.timeout)}") from None
         _, begun, output = stdout.partition(f"{_BEGIN}\n".encode())
@@ -100,14 +124,28 @@ class Transport(ABC):
             )
         return result
 
-    async def run_each(self, commands: Sequence[str]) -> list[bytes]:
+    async def run_each(self, commands: Sequence[str], *before: str) -> list[bytes]:
         """The output of each command, in one round trip."""
         if not commands:
             return []
         boundary = secrets.token_hex(16)
-        result = await self.run("\n".join(f"{command}; printf {boundary}" for command in commands))
+        script = "\n".join(f"{command}; printf {boundary}" for command in commands)
+        result = await self.run(script, *before, shown="; ".join(commands))
+        return self._split(result, boundary, len(commands))
+
+    async def read_each(self, commands: Sequence[str], seconds: float, *before: str) -> list[bytes | None]:
+        """Like `run_each`, for commands that only read files, and that may hang. None for those that take too long."""
+        outputs: list[bytes] = []
+        for start in range(0, len(commands), READS_AT_ONCE):
+            some, boundary = commands[start : start + READS_AT_ONCE], secrets.token_hex(16)
+            script = f"_ar_read_each {min(seconds, self.timeout / 2):.1f} {boundary} {shlex.join(some)}"
+            result = await self.run(script, _READ_EACH, *before, shown="; ".join(some))
+            outputs += self._split(result, boundary, len(some))
+        return [output[1:] if output else None for output in outputs]
+
+    def _split(self, result: Result, boundary: str, count: int) -> list[bytes]:
         outputs = result.stdout.split(boundary.encode())[:-1]
-        if len(outputs) != len(commands):
+        if len(outputs) != count:
             raise Unreachable(f"the answer from {self.where} was cut short: {result.complaint}")
         return outputs
 

@@ -10,10 +10,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from asyncrunner.backends import shell
 from asyncrunner.backends.base import Misconfigured, Unreachable
-from asyncrunner.backends.transport.base import INTERPRETER, Transport
-from asyncrunner.model.settings import SshSettings
+from asyncrunner.backends.shell import snippets
+from asyncrunner.backends.shell.settings import SshSettings
+from asyncrunner.backends.shell.transport.base import INTERPRETER, Transport
+from asyncrunner.model.clock import Clock
 
 with warnings.catch_warnings():
     # asyncssh names ciphers that cryptography is retiring, which is nothing that our users can mend.
@@ -31,8 +32,10 @@ _JUMP = re.compile(r"(?:ssh://)?(?:(?P<user>.+)@)?(?:\[(?P<address>.+)\]|(?P<hos
 class SshTransport(Transport):
     is_here = False
 
-    def __init__(self, settings: SshSettings, setup: Sequence[str], timeout: float, before_setup: str = "") -> None:
-        super().__init__(setup, timeout, before_setup)
+    def __init__(
+        self, settings: SshSettings, setup: Sequence[str], timeout: float, clock: Clock, before_setup: str = ""
+    ) -> None:
+        super().__init__(setup, timeout, clock, before_setup)
         self.where = settings.host
         self._settings = settings
         self._chain: list[asyncssh.SSHClientConnection] = []  # the jump hosts, then the host itself
@@ -54,7 +57,7 @@ class SshTransport(Transport):
         sshd reads no profile for a command. It is read once, since at many sites that takes seconds.
         """
         limit = min(PROFILE_TIMEOUT_S, self.timeout / 3)
-        script = f"{shell.PRINT_PROFILE}\nprintf '\\0'; _ar_print_profile timeout -s KILL {limit:.1f}"
+        script = f"{snippets.PRINT_PROFILE}\nprintf '\\0'; _ar_print_profile timeout -s KILL {limit:.1f}"
         _, stdout, _ = await self._communicate(script.encode())
         profile = stdout.rpartition(b"\0")[2] if b"\0" in stdout else b""
         keep_path = "PATH=$PATH:$_ar_path"  # which may have what only ~/.bashrc adds

@@ -1,0 +1,198 @@
+"""Reading attempts' logs, here or behind a transport. Each log has a time limit of its own."""
+
+import asyncio
+import errno
+import logging
+import math
+import os
+import threading
+from collections import defaultdict
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Sequence
+from contextlib import aclosing
+from pathlib import Path
+from shlex import quote
+from typing import Any, TypeVar
+
+import aiofiles
+
+from asyncrunner.backends.base import LogFile, Shrunk, Unreachable, cancel_all
+from asyncrunner.backends.hanging import Turns, in_a_thread
+from asyncrunner.backends.shell.transport import Transport
+from asyncrunner.diagnosis import scanner
+from asyncrunner.diagnosis.scanner import Clues
+
+log = logging.getLogger("asyncrunner")
+
+FIRST_LOOK = 64 * 1024
+PIECE = 4 * 2**20
+TIME_LIMIT = 30  # seconds
+QUICK = 2  # seconds for which remote logs that are fetched together wait for one another
+MOST_HUNG = 256  # threads under one mount. Many more would use up the user's limit on processes
+_SHRUNK = 9
+
+T = TypeVar("T")
+
+
+async def as_they_are_read(reads: Iterable[Coroutine[Any, Any, Clues]]) -> AsyncGenerator[tuple[int, Clues], None]:
+    """With their positions. A read may raise TimeoutError."""
+
+    async def numbered(position: int, read: Awaitable[Clues]) -> tuple[int, Clues]:
+        try:
+            return position, await read
+        except TimeoutError:
+            return position, Clues(timed_out=True)
+
+    begun = list(map(asyncio.create_task, reads))
+    tasks = [asyncio.create_task(numbered(*each)) for each in enumerate(begun)]
+    try:
+        for task in asyncio.as_completed(tasks):
+            yield await task
+    finally:
+        await cancel_all([*begun, *tasks])
+
+
+class Searches:
+    """Runs searches on threads. Small logs take turns apart from large ones, so they never wait for those."""
+
+    def __init__(self) -> None:
+        self._small, self._large = Turns(4, 0.1), Turns(2, 2)
+
+    async def run(self, search: Callable[[], T], is_large: bool = False) -> T:
+        """Raises TimeoutError."""
+        async with (self._large if is_large else self._small).take():
+            return await in_a_thread(search, TIME_LIMIT)
+
+    async def of_text(self, file: LogFile, text: bytes) -> Clues:
+        return await self.run(lambda: scanner.inspect_bytes(text, file.at_least, file.markers), len(text) > FIRST_LOOK)
+
+
+class LocalLogs:
+    """Logs on this machine."""
+
+    def __init__(self, workdir: Path | None = None) -> None:
+        """With a `workdir`, a batch's log is also looked for there: the folder above it may have been renamed."""
+        self._workdir = workdir
+        self._searches = Searches()
+        self._threads: dict[tuple[str, ...], set[int]] = defaultdict(set)  # by the start of their logs' paths
+
+    def inspect(self, logs: Sequence[LogFile]) -> AsyncGenerator[tuple[int, Clues], None]:
+        return as_they_are_read(map(self.inspect_one, logs))
+
+    async def inspect_one(self, file: LogFile) -> Clues:
+        """Raises TimeoutError."""
+        threads = self._threads[Path(file.path).parts[:3]]
+
+        def search(largest: float) -> Clues | None:
+            if len(threads) >= MOST_HUNG:
+                raise TimeoutError
+            threads.add(threading.get_ident())
+            try:
+                return _inspect_here(file, self._moved(file.path), largest)
+            finally:
+                threads.discard(threading.get_ident())
+
+        clues = await self._searches.run(lambda: search(FIRST_LOOK))
+        return clues or await self._searches.run(lambda: search(math.inf), is_large=True) or Clues()
+
+    async def find(self, path: str) -> str | None:
+        """Where it is now, if it is a file."""
+        try:
+            return await in_a_thread(lambda: next(filter(os.path.isfile, [self._moved(path)]), None), TIME_LIMIT)
+        except TimeoutError:
+            raise Unreachable(f"{path} could not be read in time; is its file server down?") from None
+
+    def _moved(self, path: str) -> str:
+        if not self._workdir or os.path.exists(path):
+            return path
+        moved = self._workdir.joinpath(*Path(path).parts[-2:])
+        return str(moved) if os.path.exists(moved) else path
+
+    async def read(self, path: str, offset: int) -> AsyncIterator[bytes]:
+        found = await self.find(path)
+        if found is None:
+            raise FileNotFoundError(path)
+        async with aiofiles.open(found, "rb") as file:
+            if await file.seek(0, os.SEEK_END) < offset:
+                raise Shrunk
+            await file.seek(offset)
+            while chunk := await file.read(2**18):
+                yield chunk
+
+
+def _inspect_here(file: LogFile, path: str, largest: float) -> Clues | None:
+    """None if it is larger than that."""
+    try:
+        if file.not_older_than and os.path.getmtime(path) < os.path.getmtime(file.not_older_than):
+            return Clues()
+        return scanner.inspect_file(path, file.at_least, file.markers) if os.path.getsize(path) <= largest else None
+    except OSError as error:
+        return Clues(is_missing=error.errno in (errno.ENOENT, errno.ESTALE, errno.EIO))
+
+
+class RemoteLogs:
+    """Fetches tails only: a short one of many logs at once, then the full one of those that showed nothing."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self._searches = Searches()
+        # These leave some of the transport's channels for polls.
+        self._second_looks, self._full_looks = asyncio.Semaphore(2), asyncio.Semaphore(1)
+
+    async def inspect(self, logs: Sequence[LogFile]) -> AsyncGenerator[tuple[int, Clues], None]:
+        tails = await self._transport.read_each([_tail(file, FIRST_LOOK) for file in logs], QUICK)
+        slow = [file for file, tail in zip(logs, tails, strict=True) if tail is None]
+        second_look = asyncio.create_task(self._look_again(slow))
+
+        async def inspect_one(file: LogFile, tail: bytes | None) -> Clues:
+            return await self._inspect(file, (await second_look)[file] if tail is None else tail)
+
+        try:
+            async with aclosing(as_they_are_read(map(inspect_one, logs, tails))) as results:
+                async for result in results:
+                    yield result
+        finally:
+            await cancel_all([second_look])
+
+    async def _look_again(self, logs: list[LogFile]) -> dict[LogFile, bytes | None]:
+        async with self._second_looks:
+            tails = await self._transport.read_each([_tail(file, FIRST_LOOK) for file in logs], TIME_LIMIT)
+        return dict(zip(logs, tails, strict=True))
+
+    async def _inspect(self, file: LogFile, tail: bytes | None) -> Clues:
+        if not tail:
+            return Clues(timed_out=True) if tail is None else Clues(is_missing=True)
+        clues = await self._searches.of_text(file, tail[1:])
+        if clues.finding or len(tail) <= FIRST_LOOK:
+            return clues
+        try:
+            async with self._full_looks:
+                whole = (await self._transport.run(_tail(file, scanner.TAIL))).stdout
+                return await self._searches.of_text(file, whole[1:])
+        except (Unreachable, TimeoutError):
+            await self._transport.run(":")  # if this passes, it is that log that is too slow
+            log.warning("only the last 64 KiB of %s could be read in time", file.path)
+            return clues
+
+    async def read(self, path: str, offset: int) -> AsyncIterator[bytes]:
+        while True:
+            piece = f"tail -c +{offset + 1} {quote(path)} | head -c {PIECE}"
+            reaches = f"[ $(wc -c <{quote(path)}) -ge {offset} ] || exit {_SHRUNK}"
+            result = await self._transport.run(
+                f"[ -f {quote(path)} ] && [ -r {quote(path)} ] || exit; {reaches}; {piece}"
+            )
+            if result.status == _SHRUNK:
+                raise Shrunk
+            if result.status:
+                raise FileNotFoundError(path)
+            yield result.stdout
+            if len(result.stdout) < PIECE:
+                return
+            offset += PIECE
+
+
+def _tail(file: LogFile, size: int) -> str:
+    """Its output begins with one byte that says that the file exists."""
+    path = quote(file.path)
+    fresh = f"[ ! {path} -ot {quote(file.not_older_than)} ] && " if file.not_older_than else ""
+    # head, because tail goes on for as long as the file grows.
+    return f"[ -e {path} ] && printf + && [ -f {path} ] && {fresh}tail -c {size} {path} | head -c {size}"
