@@ -33,13 +33,14 @@ def parse_resources(
     disk: str | None = None,
     gpus: int | None = None,
 ) -> Resources:
-    return Resources(
+    request = Resources(
         cores=cores,
         memory_mb=None if memory is None else parse_size(memory),
         walltime_s=None if walltime is None else parse_walltime(walltime),
         disk_mb=None if disk is None else parse_size(disk),
         gpus=gpus,
     )
+    return NOTHING if request == NOTHING else request  # which is left out of what is stored
 
 
 def overlaid(under: Resources, over: Resources) -> Resources:

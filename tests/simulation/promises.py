@@ -3,6 +3,7 @@
 from itertools import pairwise
 
 from tests.simulation.scheduler import FATES
+from tests.simulation.world import IN_TIME_S
 
 CAUSE_OF = {fate.state: cause for cause, fate in FATES.items()} | {"CANCELLED": "cancelled"}
 
@@ -76,6 +77,7 @@ def a_rules_target_is_stored_whole(world):
 
 
 def one_jobs_trouble_stays_its_own(world):
+    assert world.waited_s < IN_TIME_S, "the other jobs were held up"
     for job in world.records:
         if job.state == "failed" and job.attempts[-1].decision.action == "retry":
             assert (job.tool, "a fault in a site's code" in job.reason) == ("unroutable", True)

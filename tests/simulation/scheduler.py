@@ -13,6 +13,9 @@ FATES = {
     "error": Fate("FAILED", 3, stderr="no such sample\n"),
 }
 STALE_S = 6
+TROUBLED = "troubled"  # the job that has a lasting fault of its own
+CONFINED_FAULTS = ("no answer", "busy", "no release", "closed folder", "hung folder", "hung log")
+_BUSY = "sbatch: error: Batch job submission failed: Rate limit exceeded, please retry momentarily\n"
 
 
 class UnreliableSlurm(SimulatedSlurm):
@@ -24,6 +27,7 @@ class UnreliableSlurm(SimulatedSlurm):
         self.trouble = random.choice([0, 0.05, 0.2])
         self.has_accounting = random.random() < 0.8
         self.fate = self._draw_fate
+        self.confined_fault = random.choice([*CONFINED_FAULTS, *[None] * 6])
         self.calm = False
         self.forgotten = set()  # names and attempts
         self.late = []  # timers
@@ -53,6 +57,25 @@ class UnreliableSlurm(SimulatedSlurm):
         answer = await super().answer(script)
         await self.crash_point()
         return (1, "", TIMED_OUT) if self._chance(1) else answer
+
+    def _sbatch(self, script):
+        if f"='{TROUBLED}'" in script and self.confined_fault in ("no answer", "busy"):
+            return 1, "", _BUSY if self.confined_fault == "busy" else TIMED_OUT
+        return super()._sbatch(script)
+
+    def _release(self, script):
+        if self.confined_fault == "no release" and any(f"release {t.job_id}\n" in script for t in self.of(TROUBLED)):
+            return 1, "", TIMED_OUT
+        return super()._release(script)
+
+    def start(self, task):
+        super().start(task)
+        if task.name == TROUBLED:
+            task.fate, folder = FATES["error"], task.options["chdir"]
+            if self.confined_fault == "closed folder":
+                self.closed.add(folder)
+            else:
+                self.hung.add(folder if self.confined_fault == "hung folder" else f"{task.files}.err")
 
     def _squeue(self, script):
         report = super()._squeue(script)

@@ -17,9 +17,11 @@ import sqlalchemy as sa
 from asyncrunner import Config, Destination, Job, Rule, Runner
 from asyncrunner.store.database import Database
 from asyncrunner.store.sqlite import engine_for
-from tests.simulation.scheduler import UnreliableSlurm
+from tests.simulation.scheduler import TROUBLED, UnreliableSlurm
 from tests.support import virtual_time
 from tests.support.helpers import AWKWARD_TEXT
+
+IN_TIME_S = 900  # once Slurm is calm. A job may have to be waited out as forgotten in each of its attempts
 
 
 @cache
@@ -64,6 +66,8 @@ class World:
             Job(name=f"j{n}", command=["echo", AWKWARD_TEXT], tool=self.random.choice([None, "bwa", "unroutable"]))
             for n in range(self.random.randint(2, 6))
         ]
+        if self.slurm.confined_fault:  # its size keeps it in batches of its own
+            self.jobs.insert(self.random.randint(0, 2), Job(name=TROUBLED, command="false", memory="666M"))
         self.accepted, self.cancelled, self.errors = set(), set(), []
         self.attempts_at_cancel = {}  # of the jobs whose cancellation was answered
         self.points = self.crashes = 0
@@ -161,8 +165,14 @@ class World:
         calming = asyncio.get_running_loop().call_later(
             max(0, self._calm_at - time.time()), setattr, self.slurm, "calm", True
         )
+        began = max(time.time(), self._calm_at)
         for job in self.jobs:
-            await runner.wait(job.name)
+            if job.name != TROUBLED:
+                await runner.wait(job.name)
+        self.waited_s = time.time() - began
+        if self.slurm.confined_fault:
+            self.cancelled.add(TROUBLED)
+            await runner.cancel(TROUBLED, timeout=IN_TIME_S)
         calming.cancel()
         self.slurm.calm, self._crash_at = True, None
         if self.slurm.late or self.crashes or self.slurm.trouble:

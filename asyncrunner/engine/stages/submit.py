@@ -234,16 +234,14 @@ class SubmitStage(Worker):
         opened.failures += 1
         opened.not_before = self._clock.monotonic() + backoff(opened.failures, error)
         is_its_own = self._released != opened.released_before  # other batches have got through since
+        opened.problem = why = str(error)
         if not isinstance(error, Unreachable):
             self._report(error, self)
         elif not is_its_own:
             self._note_outage(error)
-        if isinstance(error, Unreachable) and str(error) != opened.problem:
-            opened.problem = str(error)
-            if is_its_own:
-                await self._live.in_slices(
-                    opened.members, lambda job: self._live.apply(job, lifecycle.held, str(error))
-                )
+        else:
+            unaware = [job for job in opened.members if job.reason != why and not job.cancelling]
+            await self._live.in_slices(unaware, lambda job: self._live.apply(job, lifecycle.held, why))
         self._poll.wake()  # to look out for duplicates
         self._waiting[opened.batch.key] = opened
         if opened.has_cancelled_member and opened.batch.external_id is None:
