@@ -58,7 +58,7 @@ def _task_in_scratch(job: Member) -> Iterator[str]:
     yield f"if {_FIT}; then :; else printf '%s\\n' {complaint} >&2; exit 1; fi"
     if job.spec.stdout and job.spec.stdout == job.spec.stderr:
         yield "exec 1>&2"
-    yield from launch.steps(job)
+    yield launch.start(job)
 
 
 def links(batch: Batch, members: Sequence[Member]) -> str:

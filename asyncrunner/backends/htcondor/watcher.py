@@ -22,8 +22,7 @@ from asyncrunner.backends.htcondor.settings import HtcondorSettings
 from asyncrunner.backends.htcondor.submission import KEY_ATTRIBUTE
 from asyncrunner.backends.htcondor.task import Task
 from asyncrunner.backends.shell.backend import ClusterWatcher
-from asyncrunner.backends.shell.exit_record import ExitRecord, unproved
-from asyncrunner.backends.shell.record_reader import UNREADABLE
+from asyncrunner.backends.shell.exit_record import UNREADABLE, ExitRecord, unproved
 from asyncrunner.backends.tracker import Timer, Tracker
 from asyncrunner.model.clock import Clock
 from asyncrunner.model.resources import NOTHING, Resources

@@ -63,6 +63,7 @@ class ExitRecord(Struct, gc=False):
         )
 
 
+NO_RECORD, UNREADABLE = ExitRecord(), ExitRecord(unreadable=True)
 MAX_RECORD = 16384  # bytes. A file that has more is unreadable
 
 

@@ -34,12 +34,11 @@ def environment(job: Member) -> dict[str, str]:
     return {name: OUR_VARIABLE.sub(lambda match: ours[match[2]], value) for name, value in theirs.items()} | ours
 
 
-def steps(job: Member) -> Iterator[str]:
+def start(job: Member) -> str:
     """Shell that ends by becoming the command. It needs HELPERS."""
-    yield f"export {_exports(job)}"
-    yield from setup(job)
     program, arguments = command_line(job)
-    yield f"trap - EXIT; exec {program}{' '.join(map(word, arguments))}"
+    prepared = "".join([f"{step}; " for step in setup(job)])
+    return f"export {_exports(job)}; {prepared}trap - EXIT; exec {program}{' '.join(map(word, arguments))}"
 
 
 def setup(job: Member) -> Iterator[str]:

@@ -12,7 +12,7 @@ from posixpath import dirname
 from shlex import quote
 
 from asyncrunner.backends.base import Unreachable
-from asyncrunner.backends.shell.exit_record import MAX_RECORD, ExitRecord, parse_record
+from asyncrunner.backends.shell.exit_record import MAX_RECORD, UNREADABLE, ExitRecord, parse_record
 from asyncrunner.backends.shell.transport import Transport
 from asyncrunner.backends.tracker import Timer, Tracker
 from asyncrunner.model.clock import Clock
@@ -23,8 +23,6 @@ TIME_LIMIT = 10  # seconds
 PAUSE = 60  # seconds between tries of a folder that hangs, since each holds up a poll
 PATIENCE = 600  # seconds for which a folder may fail while the workdir is sound
 TASKS_PER_COMMAND = 500  # so that a large batch on a slow disk is no hang
-
-UNREADABLE = ExitRecord(unreadable=True)
 
 # For each file, its name and then `+` and its text, or `-` if it is no regular file, is too long, or gives an error.
 _PRINT_RECORDS = rf"""_ar_records() {{

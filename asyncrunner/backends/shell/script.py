@@ -69,19 +69,18 @@ def batch_files(
     `pass_on` names the signals that the scheduler sends to the script alone, and that are meant for the command.
     """
     script = _SCRIPT.format(folder=shlex.quote(folder), helpers=HELPERS, before=before, pass_on=pass_on, after=after)
-    return {TASKS_FILE: "".join("; ".join(_task(job)) + "\n" for job in members), SCRIPT_FILE: script}
+    return {TASKS_FILE: "".join(map(_task, members)), SCRIPT_FILE: script}
 
 
-def _task(job: Member) -> Iterator[str]:
+def _task(job: Member) -> str:
     files = job.files
-    if files.make_cwd:
-        yield f"mkdir -p {word(files.cwd)}"
-    yield f"cd {word(files.cwd)}"
+    steps = [f"mkdir -p {word(files.cwd)}"] if files.make_cwd else []
+    steps.append(f"cd {word(files.cwd)}")
     if files.scan:
-        yield ': >"$_ar_files.start"'
-    yield from keeping_earlier_logs(job)
-    yield from redirections(files.stdout, files.stderr)
-    yield from launch.steps(job)
+        steps.append(': >"$_ar_files.start"')
+    if files.stdout or files.stderr:
+        steps += (*keeping_earlier_logs(job), *redirections(files.stdout, files.stderr))
+    return f"{'; '.join(steps)}; {launch.start(job)}\n"
 
 
 def keeping_earlier_logs(job: Member) -> Iterator[str]:

@@ -34,8 +34,9 @@ _FIRST_WORD = re.compile(r"\s*([A-Za-z_][\w-]*)(?:\s|$)", re.A)
 
 def word(text: str) -> str:
     """One shell word, on one line. It needs NEWLINE."""
-    escaped = text.replace("'", "'\\''").replace("\n", "'\"$_ar_newline\"'")
-    return f"'{escaped}'"
+    if "'" in text or "\n" in text:
+        text = text.replace("'", "'\\''").replace("\n", "'\"$_ar_newline\"'")
+    return f"'{text}'"
 
 
 def need_module(text: str) -> Iterator[str]:

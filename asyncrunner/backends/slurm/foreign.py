@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from asyncrunner.backends.base import Ended, ForeignJob, Queued, Running, Unreachable
 from asyncrunner.backends.shell import workdir
-from asyncrunner.backends.shell.exit_record import ExitRecord
+from asyncrunner.backends.shell.exit_record import NO_RECORD
 from asyncrunner.backends.slurm import output, pending, verdict
 from asyncrunner.backends.slurm.commands import PLAIN, Commands, NoAccounting, chunks, on_cluster
 from asyncrunner.backends.slurm.output import Account, QueueRow
@@ -245,7 +245,7 @@ def _foreign_job(key: Key, row: QueueRow | None, account: Account | None, detail
     label = f"{key[0]}_{key[1]}" if details.is_task else key[0]
     seen: Queued | Running | Ended
     if witness.is_final:
-        seen = Ended(verdict.from_scheduler(label, row, account, ExitRecord()))
+        seen = Ended(verdict.from_scheduler(label, row, account, NO_RECORD))
         if seen.outcome.cause == "error" and verdict.could_not_open_logs(row, account):
             seen = Ended(refusal("slurm", "the node cannot write the job's logs; is their folder on a shared disk?"))
     elif row and pending.is_hopeless(row):

@@ -39,7 +39,7 @@ class QueueRow(Struct, frozen=True, gc=False):
     may_requeue: bool
     start: float | None
     end: float | None
-    time_limit: str
+    granted: Resources
     tres: str
     nodes: int
     partition: str
@@ -53,10 +53,6 @@ class QueueRow(Struct, frozen=True, gc=False):
     def is_final(self) -> bool:
         return self.state in FINAL_STATES
 
-    @property
-    def granted(self) -> Resources:
-        return _granted(self.tres, clock_seconds(self.time_limit))
-
 
 def parse_queue_row(line: str) -> QueueRow | None:
     fields = line.split("|", 18)
@@ -65,16 +61,16 @@ def parse_queue_row(line: str) -> QueueRow | None:
     job_id, tasks, state, status, derived, restarts, requeue, start, end, limit, tres, nodes = fields[:12]
     partition, node, preempted_at, account, qos, reason = fields[12:18]
     return QueueRow(
-        job_id=intern(job_id),  # since thousands of rows have the same
-        tasks=intern(tasks),
-        state=intern(state),
+        job_id=job_id,
+        tasks=tasks,
+        state=intern(state),  # since thousands of rows have the same
         wait_status=_wait_status(status),
         step_ran_out_of_memory=_wait_status(derived) == _OOM_STATUS,
         restarts=_number(restarts) or 0,
         may_requeue=requeue != "0",
         start=_number(start),
         end=_number(end),
-        time_limit=intern(limit),
+        granted=_granted(tres, clock_seconds(limit)),
         tres=intern(tres),
         nodes=_number(nodes.partition("-")[0]) or 1,
         partition=intern(partition),
@@ -122,9 +118,7 @@ class Account(Struct, gc=False):
     granted: Resources
     peak_mb: int | None = None
     steps_out_of_memory: tuple[str, ...] = ()
-    batch_exit_code: str | None = (
-        None  # of the script. Empty if that was never launched, and None if steps go unrecorded
-    )
+    batch_exit_code: str | None = None  # the script's. Empty if it was never launched, None if steps go unrecorded
     last_step_end: float = 0  # of those that srun started
 
     @property
@@ -134,7 +128,8 @@ class Account(Struct, gc=False):
 
 Accounts = dict[tuple[str, int], Account]  # by job id and task
 
-_ACCOUNT_ID = re.compile(r"(\d+)(?:_\[?([\d,:%-]+)\]?)?(?:\.([\w+]+))?")
+_ACCOUNT_ID = re.compile(r"(\d+)(?:_\[?([\d,:%-]+)\]?)?")
+_OF_AN_ARRAY = re.compile(r"^(\d+)_", re.M)
 _COMPONENT = re.compile(r"^(\d{1,10})\+(\d{1,3})", re.M)
 
 
@@ -143,36 +138,39 @@ def with_own_ids(text: str) -> str:
     return _COMPONENT.sub(lambda match: str(int(match[1]) + int(match[2])), text) if "+" in text else text
 
 
-def parse_accounts(text: str, keys: dict[str, str], arrays: Collection[str] = ()) -> dict[tuple[str, int], Account]:
-    """By job id and task. `keys` gives each id's batch, since ids start again when a cluster is rebuilt."""
-    accounts: dict[tuple[str, int], Account] = {}
-    lines = with_own_ids(text).split("\n")
-    arrays = {*arrays, *(line.partition("_")[0] for line in lines if "_" in line.partition("|")[0])}
-    for line in lines:
-        fields = line.split("|", 9)
-        if len(fields) < 10 or not (match := _ACCOUNT_ID.fullmatch(fields[0])) or match[1] not in keys:
+def parse_accounts(text: str, keys: dict[str, str], arrays: Collection[str] = ()) -> Accounts:
+    """`keys` gives each id's batch, since ids start again when a cluster is rebuilt."""
+    accounts: Accounts = {}
+    by_label: dict[str, Account] = {}
+    text = with_own_ids(text)
+    if not set(arrays).issuperset(keys):
+        arrays = {*arrays, *_OF_AN_ARRAY.findall(text)}
+    for line in text.split("\n"):
+        if len(fields := line.split("|", 9)) < 10:
             continue
         label, state, exit_code, start, end, minutes, tres, rss, node, rest = fields
-        job_id, tasks, step = match.groups("")
-        if not tasks and job_id in arrays:
-            continue  # some task that accounting does not yet know for one. It is not task 0
-        if not step:
+        owner_label, _, step = label.partition(".")
+        if step:
+            if owner := by_label.get(owner_label):
+                owner.peak_mb = max(owner.peak_mb or 0, mebibytes(rss)) or None  # 0 means never sampled
+                if step != "extern" and _state(state) == "OUT_OF_MEMORY":
+                    owner.steps_out_of_memory += (label,)
+                if step == "batch":
+                    owner.batch_exit_code = exit_code
+                elif step != "extern":
+                    owner.last_step_end = max(owner.last_step_end, _number(end) or math.inf)
+        elif (match := _ACCOUNT_ID.fullmatch(label)) and match[1] in keys:
+            job_id, tasks = match.groups("")
+            if not tasks and job_id in arrays:
+                continue  # some task that accounting does not yet know for one. It is not task 0
             # A job that ends before accounting hears of its start is at first called "allocation".
             if keys[job_id] in rest or rest.endswith("|allocation"):
                 granted = _granted(tres, (_number(minutes) or 0) * 60)
-                account = Account(
+                account = by_label[label] = Account(
                     label, _state(state), state, exit_code, _number(start), _number(end), _node(node), granted
                 )
                 for index in task_indices(tasks):
                     accounts[job_id, index] = account
-        elif owner := accounts.get((job_id, (task_indices(tasks) or (0,))[0])):
-            owner.peak_mb = max(owner.peak_mb or 0, mebibytes(rss)) or None  # 0 means never sampled
-            if _state(state) == "OUT_OF_MEMORY" and step != "extern":
-                owner.steps_out_of_memory += (label,)
-            if step == "batch":
-                owner.batch_exit_code = exit_code
-            elif step != "extern":
-                owner.last_step_end = max(owner.last_step_end, _number(end) or math.inf)
     return accounts
 
 

@@ -89,12 +89,16 @@ def compare(answer: bytes, known: Mapping[Identity, Listing]) -> tuple[dict[Iden
             if index < len(before) and before[index] == mark:
                 lines.marks[index] = mark
             elif rest.find(word) >= 0:  # in its name and its folder. An id alone may be from a cluster since rebuilt
-                _note(lines, tasks, rest, stream.tell() - len(line))
+                start = stream.tell() - len(line)
+                if index < len(before) and not rest.startswith(b"REVOKED|"):
+                    lines.marks[index], lines.starts[index] = mark, start
+                else:
+                    _note(lines, tasks, rest, start)
     return {each: lines for each, lines in found.items() if lines.marks != known[each].marks}, list(held)
 
 
 def _note(lines: Lines, tasks: bytes, rest: bytes, start: int) -> None:
-    """A REVOKED line gives way to any other. Its mark is not its hash, so that it always comes here to do so."""
+    """For any line. A REVOKED one gives way to others, so its mark is not its hash, and it always comes here."""
     is_revoked = rest.startswith(b"REVOKED|")
     mark, marks = ~hash(rest) if is_revoked else hash(rest), lines.marks
     for index in task_indices(tasks.decode(errors="replace")):

@@ -1,7 +1,7 @@
 """How an attempt ended, from up to three witnesses: the queue, accounting, and the attempt's own exit record."""
 
 from asyncrunner.backends.base import Queued, Running, note_unknown
-from asyncrunner.backends.shell.exit_record import ExitRecord
+from asyncrunner.backends.shell.exit_record import NO_RECORD, ExitRecord
 from asyncrunner.backends.slurm.output import CANNOT_OPEN_LOGS, Account, QueueRow, accounted_exit_code, exit_code_of
 from asyncrunner.backends.slurm.script import FOLDER_NOT_SHARED
 from asyncrunner.model.outcome import Cause, Certainty, Evidence, Outcome
@@ -35,11 +35,11 @@ def progress(row: QueueRow) -> Queued | Running:
 
 
 def needs_its_record(row: QueueRow | None, account: Account | None) -> bool:
-    account = account if account and account.is_final else None
-    witness = row or account
-    if witness is None or witness.state != "COMPLETED" or _steps_out_of_memory(row, account):
+    if account and account.steps_out_of_memory:
         return True
-    return row is None and account is not None and bool(account.last_step_end)  # it may have been preempted
+    if row:
+        return row.state != "COMPLETED" or row.step_ran_out_of_memory
+    return account is None or account.state != "COMPLETED" or bool(account.last_step_end)  # it may have been preempted
 
 
 def could_not_open_logs(row: QueueRow | None, account: Account | None) -> bool:
@@ -75,6 +75,15 @@ def from_scheduler(
     assert witness
     if account and account.state != witness.state:
         account = None
+    if record is NO_RECORD and witness.node and not (needs_its_record(row, account) or (row and row.preempted_at)):
+        return Outcome(  # a plain success, as most are
+            exit_code=0,
+            started_at=witness.start,
+            ended_at=witness.end,
+            node=witness.node,
+            peak_memory_mb=account.peak_mb if account else None,
+            granted=witness.granted,
+        )
     state = account.state_in_full if account else witness.state
     evidence = [Evidence("sacct" if account else "squeue", f"job {label} {state}")]
     cause, certainty = _CAUSE_OF_STATE.get(witness.state), _CERTAIN

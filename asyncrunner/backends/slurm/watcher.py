@@ -3,15 +3,14 @@
 import asyncio
 import math
 from array import array
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sized
 from operator import itemgetter
 
 from msgspec.structs import replace
 
 from asyncrunner.backends.base import Ended, Forbidden, Over, PollResult, Receipt, Unreachable
 from asyncrunner.backends.shell.backend import ClusterWatcher
-from asyncrunner.backends.shell.exit_record import ExitRecord, unproved
-from asyncrunner.backends.shell.record_reader import UNREADABLE
+from asyncrunner.backends.shell.exit_record import NO_RECORD, UNREADABLE, ExitRecord, unproved
 from asyncrunner.backends.slurm import pending, queue, verdict
 from asyncrunner.backends.slurm.commands import Commands, NoAccounting
 from asyncrunner.backends.slurm.output import Account, Accounts, QueueRow
@@ -29,9 +28,8 @@ FORGOTTEN = 15  # gone from queue and accounting, but explained
 LOST = 60  # unexplained: an exit record can take this long to show on NFS
 STALE_ACCOUNT = 300  # gone from the queue while accounting says that it runs
 
-LARGE = 100  # tasks
-SETTLED_AT_ONCE = 20_000  # tasks, which bounds the memory that their accounts take
-_NOT_NEEDED = ExitRecord()
+LARGE = 100
+SETTLED_AT_ONCE = 10_000  # tasks, which bounds the memory that their accounts take
 _MAY_COME_BACK = frozenset({"PREEMPTED", "NODE_FAIL", "BOOT_FAIL"})
 
 
@@ -124,8 +122,10 @@ class Watcher(ClusterWatcher):
                 watched.tasks_left.restart()
                 watched.reasons.restart()
             raise
+        await _make_way(answer)  # which may have many megabytes, so that each pass over it takes a while
         if b"|RUNNING|" in answer or b"|SUSPENDED|" in answer:
             self._last_ran = asked_at
+        await _make_way(answer)
         if hash(answer) != self._last_answer or any(watched.listing.is_new for watched in batches):
             self._last_answer = None
             known = {(watched.batch.key, watched.job_id): watched.listing for watched in batches}
@@ -197,7 +197,7 @@ class Watcher(ClusterWatcher):
             wrong_cluster = None if siblings_known else await self._wrong_cluster(watched.batch)
             problem = problem or wrong_cluster
             for index, row in left.items():
-                account, record = accounts.get((watched.job_id, index)), records.get(index, _NOT_NEEDED)
+                account, record = accounts.get((watched.job_id, index)), records.get(index, NO_RECORD)
                 is_removed = index in watched.removed
                 ended = None
                 if row or (account and account.is_final):
@@ -311,7 +311,7 @@ def _need_records(watched: _Watched, accounts: Accounts) -> list[int]:
     return [i for i, row in watched.left.items() if verdict.needs_its_record(row, accounts.get((watched.job_id, i)))]
 
 
-async def _make_way(handled: Collection[int]) -> None:
+async def _make_way(handled: Sized) -> None:
     """For the event loop's other work, after a large batch."""
     if len(handled) > LARGE:
         await asyncio.sleep(0)
