@@ -210,3 +210,11 @@ def test_verbose_shows_the_debug_log_on_stderr_and_as_text():
     assert json.loads(result.stdout)["counts"]["succeeded"] == 1
     with sidecar("--verbose"):
         assert any(line.endswith(" debug sent \\x1b[2J") for line in lines_of("serve.log"))
+
+
+def test_a_run_stops_for_a_broken_backend_only_once_its_other_jobs_have_ended():
+    write("asyncrunner.yaml", "backends: {here: {type: local}, hpc: {type: slurm, setup: export SBATCH_WAIT=1}}")
+    jobs = [{"command": "true", "destination": "hpc"}, {"command": "sleep 2", "destination": "here"}]
+    result = cli("run", "--json", write("jobs.json", json.dumps(jobs)), status=2)
+    assert "backend hpc: the backend's `setup` exports SBATCH_WAIT" in result.stderr
+    assert [job["state"] for job in json.loads(result.stdout)["jobs"]] == ["waiting", "succeeded"]
