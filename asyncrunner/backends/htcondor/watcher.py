@@ -57,7 +57,7 @@ class _Watched:
 Touched = set[tuple[_Watched, int]]
 
 
-class Watcher(ClusterWatcher):
+class Watcher(ClusterWatcher[_Watched]):
     """Follows the batches on one schedd."""
 
     def __init__(
@@ -67,17 +67,12 @@ class Watcher(ClusterWatcher):
         self._commands = commands
         self._settings = settings
         self._schedd = schedd
-        self._watched: dict[str, _Watched] = {}
         self._touched: Touched = set()  # not yet reported
         self._between_queries = Timer(clock, POLLS_PER_QUERY * settings.poll)
         self._missing: Tracker[Task] = Tracker(clock)  # or its exit record is
         self._stalled: Tracker[Task] = Tracker(clock)
         self._queue_problem: Unreachable | None = None
         self.is_silent = False  # the last query has had no answer, or none yet
-
-    @property
-    def has_batches(self) -> bool:
-        return bool(self._watched)
 
     def watch(self, batch: Batch, indices: Collection[int]) -> None:
         self._watched[batch.key] = _Watched(batch, indices)
@@ -232,6 +227,7 @@ class Watcher(ClusterWatcher):
                     self._stalled.forget(task)
             if not watched.tasks:
                 del self._watched[watched.batch.key]
+            if not any((watched, index) in self._touched for index in wanted[folder]):
                 self._records.forget(folder)
 
     def _with_record(self, batch: Batch, task: Task, record: ExitRecord | None) -> Over | Ended | None:

@@ -3,7 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from asyncrunner.backends.base import Backend, PollResult, Unreachable, cancel_all
 from asyncrunner.backends.shell import sweeping, transport
@@ -15,20 +15,23 @@ from asyncrunner.backends.tracker import DUPLICATE_WATCH, Timer
 from asyncrunner.model.clock import Clock
 from asyncrunner.model.state import Batch, Cleanup
 
+B = TypeVar("B")  # what a watcher knows of a batch
 
-class ClusterWatcher(ABC):
+
+class ClusterWatcher(ABC, Generic[B]):
     """Follows the batches on one cluster or schedd, and notes what it sees in its backend's `news`."""
 
     def __init__(self, transport: Transport, clock: Clock, news: PollResult) -> None:
         self._records = RecordReader(transport, clock)
         self._clock = clock
         self._news = news
+        self._watched: dict[str, B] = {}  # by key
         self.problem: Unreachable | None = None  # as of the last poll
         self.duplicates = Timer(clock, DUPLICATE_WATCH)
 
     @property
-    @abstractmethod
-    def has_batches(self) -> bool: ...
+    def has_batches(self) -> bool:
+        return bool(self._watched)
 
     @abstractmethod
     def watch(self, batch: Batch, indices: Collection[int]) -> None: ...
@@ -48,7 +51,7 @@ class ClusterWatcher(ABC):
             self.problem = error
 
 
-W = TypeVar("W", bound=ClusterWatcher)
+W = TypeVar("W", bound=ClusterWatcher[Any])
 
 
 class ShellBackend(Backend, Generic[W]):

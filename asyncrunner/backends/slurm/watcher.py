@@ -3,8 +3,10 @@
 import asyncio
 import math
 from array import array
-from collections.abc import Collection, Iterable, Sized
+from collections.abc import Collection, Iterable, Iterator, Sized
+from itertools import islice
 from operator import itemgetter
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -21,6 +23,8 @@ from asyncrunner.model.outcome import Outcome
 from asyncrunner.model.resources import Resources
 from asyncrunner.model.state import Batch
 
+T = TypeVar("T")
+
 # How many seconds a thing must stay so before it is believed.
 ACCOUNTING_LAG = 10  # after that, the queue's word serves, without the peak
 REQUEUE_OFF, REQUEUE_ON = 2, 60  # a preempted job may come back under the same id
@@ -28,7 +32,7 @@ FORGOTTEN = 15  # gone from queue and accounting, but explained
 LOST = 60  # unexplained: an exit record can take this long to show on NFS
 STALE_ACCOUNT = 300  # gone from the queue while accounting says that it runs
 
-LARGE = 100
+LARGE, SLICE = 100, 500  # tasks
 SETTLED_AT_ONCE = 10_000  # tasks, which bounds the memory that their accounts take
 _MAY_COME_BACK = frozenset({"PREEMPTED", "NODE_FAIL", "BOOT_FAIL"})
 
@@ -60,7 +64,7 @@ def task_id(batch: Batch, index: int) -> str:
     return f"{batch.external_id}_{index}" if batch.size > 1 else str(batch.external_id)
 
 
-class Watcher(ClusterWatcher):
+class Watcher(ClusterWatcher[_Watched]):
     """Follows the batches on one Slurm cluster."""
 
     def __init__(
@@ -71,16 +75,11 @@ class Watcher(ClusterWatcher):
         self._cluster = cluster
         self._reject_after = reject_after
         self._last_ran = -math.inf  # when any job of the user was last seen running
-        self._watched: dict[str, _Watched] = {}
         self._accounting_problem: Unreachable | None = None
         self._has_accounting = False  # it answered the last question
         self._last_answer: int | None = None  # its hash
         self._held: list[queue.Identity] = []
         self.releases = RecentReleases(commands, cluster, clock)
-
-    @property
-    def has_batches(self) -> bool:
-        return bool(self._watched)
 
     def watch(self, batch: Batch, indices: Collection[int]) -> None:
         self._watched[batch.key] = _Watched(batch, indices, self._clock)
@@ -132,8 +131,9 @@ class Watcher(ClusterWatcher):
             changed, self._held = await asyncio.to_thread(queue.compare, answer, known)
             for (key, _), lines in changed.items():
                 watched = self._watched[key]
-                self._note_rows(watched, watched.listing.update(lines, answer))
-                await _make_way(lines.marks)
+                for rows in _slices(watched.listing.update(lines, answer)):
+                    self._note_rows(watched, rows)
+                    await _make_way(rows)
             self._last_answer = hash(answer)
 
     def _note_rows(self, watched: _Watched, rows: Iterable[tuple[int, QueueRow | None]]) -> None:
@@ -196,31 +196,33 @@ class Watcher(ClusterWatcher):
             siblings_known = watched.listing.has_any or watched.job_id in known_arrays
             wrong_cluster = None if siblings_known else await self._wrong_cluster(watched.batch)
             problem = problem or wrong_cluster
-            for index, row in left.items():
-                account, record = accounts.get((watched.job_id, index)), records.get(index, NO_RECORD)
-                is_removed = index in watched.removed
-                ended = None
-                if row or (account and account.is_final):
-                    ended = await self._end_of(
-                        watched, index, account if account and account.is_final else None, record
-                    )
-                elif (self._accounting_problem or wrong_cluster) and not is_removed:
-                    watched.tasks_left.forget(index)  # its silence is no time spent missing
-                elif outcome := self._if_forgotten(watched, index, account, record, siblings_known):
-                    ended = Ended(outcome)
-                if ended:
-                    if record.unreadable or (watched.batch.has_pipelines and not record.is_whole):
-                        ended = replace(ended, outcome=unproved(ended.outcome))
-                    self._news.changes.append((watched.batch.key, index, ended))
-                    watched.is_live[index] = False
-                    del watched.left[index]
+            is_unheard = bool(self._accounting_problem or wrong_cluster)
+            for indices in _slices(left):
+                for index in indices:
+                    account, record = accounts.get((watched.job_id, index)), records.get(index, NO_RECORD)
+                    final = account if account and account.is_final else None
+                    if left[index] or final:
+                        if ended := await self._end_of(watched, index, final, record):
+                            self._report(watched, index, ended, record)
+                    elif is_unheard and index not in watched.removed:
+                        watched.tasks_left.forget(index)  # its silence is no time spent missing
+                    elif outcome := self._if_forgotten(watched, index, account, record, siblings_known):
+                        self._report(watched, index, Ended(outcome), record)
+                await _make_way(indices)
             watched.left = dict(watched.left)  # a dict does not shrink by itself
             watched.tasks_left.keep_only(watched.left)
-            if True not in watched.is_live:
-                del self._watched[watched.batch.key]
+            if not watched.left:
                 self._records.forget(folder)
-            await _make_way(left)
         return problem
+
+    def _report(self, watched: _Watched, index: int, ended: Ended, record: ExitRecord) -> None:
+        if record.unreadable or (watched.batch.has_pipelines and not record.is_whole):
+            ended = replace(ended, outcome=unproved(ended.outcome))
+        self._news.changes.append((watched.batch.key, index, ended))
+        del watched.left[index]
+        watched.is_live[index] = False
+        if True not in watched.is_live:
+            del self._watched[watched.batch.key]
 
     async def _end_of(self, watched: _Watched, index: int, account: Account | None, record: ExitRecord) -> Ended | None:
         """For a task that the queue or accounting shows ended. None while more may yet be learned."""
@@ -309,6 +311,11 @@ def _need_records(watched: _Watched, accounts: Accounts) -> list[int]:
     if watched.batch.has_pipelines:
         return list(watched.left)
     return [i for i, row in watched.left.items() if verdict.needs_its_record(row, accounts.get((watched.job_id, i)))]
+
+
+def _slices(items: Iterable[T]) -> Iterator[list[T]]:
+    rest = iter(items)
+    return iter(lambda: list(islice(rest, SLICE)), [])
 
 
 async def _make_way(handled: Sized) -> None:
