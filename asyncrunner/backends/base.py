@@ -67,12 +67,16 @@ async def cancel_all(tasks: Iterable[asyncio.Future[Any]]) -> None:
 
 
 class Params(Struct, frozen=True):
+    """A destination's params, sorted into the scheduler's own options and the resources that they set."""
+
     options: dict[str, Any] = {}
     request: Resources = NOTHING
     memory_per_core_mb: int | None = None
 
 
 class Site(Struct, frozen=True):
+    """What `prepare` has learned of where jobs will run."""
+
     workdir: str
     home: str
     is_here: bool  # on this machine, so that jobs can run where they were submitted
@@ -105,17 +109,23 @@ class Member(Struct, frozen=True, gc=False):
 
 
 class Receipt(Struct, frozen=True):
+    """How the scheduler knows a batch that it has taken."""
+
     external_id: str
     cluster: str | None = None
     cursor: str | None = None
 
 
 class Queued(Struct, frozen=True, gc=False):
+    """Waiting to start, and why if the scheduler says."""
+
     reason: str | None = None
     restarts: int = 0
 
 
 class Running(Struct, frozen=True, gc=False):
+    """Started, and not known to have stopped."""
+
     since: float | None = None
     node: str | None = None
     restarts: int = 0
@@ -154,6 +164,8 @@ class PollResult(Struct):
 
 
 class LogFile(Struct, frozen=True):
+    """A log to search, and whose lines in it count."""
+
     path: str
     at_least: Authority
     markers: Markers = ()
@@ -165,6 +177,8 @@ class Shrunk(Exception):
 
 
 class Logs(Protocol):
+    """Reads attempts' logs, wherever their backend keeps them."""
+
     def inspect(self, logs: Sequence[LogFile]) -> AsyncGenerator[tuple[int, Clues], None]:
         """Each log's position and clues, as soon as it is read. One that is missing or unreadable shows nothing.
 
@@ -190,6 +204,8 @@ class ForeignJob(Struct, frozen=True, kw_only=True):
 
 
 class Foreign(Protocol):
+    """Asks about jobs that were submitted by other means."""
+
     poll_interval: float
 
     async def look_up(self, ids: Collection[str]) -> dict[str, list[ForeignJob]]:
@@ -199,7 +215,7 @@ class Foreign(Protocol):
 
 
 class Backend(ABC):
-    """Any coroutine may raise Unreachable, and must then be safe to call again."""
+    """One scheduler. Any coroutine may raise Unreachable, and must then be safe to call again."""
 
     max_active: int
     poll_interval: float
@@ -215,11 +231,12 @@ class Backend(ABC):
         """Ask something cheap, to hear whether it answers."""
 
     @abstractmethod
-    async def prepare(self, params: dict[str, Any]) -> Site: ...
+    async def prepare(self, params: dict[str, Any]) -> Site:
+        """Get ready to submit with these params. It is called before each batch, so what it learns is kept."""
 
     @abstractmethod
     async def submit(self, batch: Batch, members: Sequence[Member]) -> Receipt:
-        """Submit the members' latest attempts, held. Raises Busy or Rejected."""
+        """Submit them, held, in the order of their indices. Raises Busy or Rejected."""
 
     async def test_submit(self, batch: Batch, job: Member) -> None:  # noqa: B027
         """Ask whether the scheduler would take this batch of one, and leave nothing behind. Raises Busy or Rejected."""
@@ -229,21 +246,24 @@ class Backend(ABC):
         """Look for a submission whose reply was lost."""
 
     @abstractmethod
-    async def release(self, batch: Batch) -> None: ...
+    async def release(self, batch: Batch) -> None:
+        """Let a batch start, once its id is stored. Doing it again starts nothing twice."""
 
     @abstractmethod
     async def remove(self, batch: Batch, indices: Collection[int]) -> None:
         """Ask for these attempts to be ended. Only a poll confirms it."""
 
     @abstractmethod
-    async def discard(self, key: str, duplicate: Receipt) -> None: ...
+    async def discard(self, key: str, duplicate: Receipt) -> None:
+        """Remove a held batch that a poll gave as a stray, and that is known to be a duplicate."""
 
     @abstractmethod
     def id_prefix(self, batch: Batch) -> str | None:
         """A member's id is this and its index. None if the one member has the batch's own id."""
 
     @abstractmethod
-    def watch(self, batch: Batch, indices: Collection[int]) -> None: ...
+    def watch(self, batch: Batch, indices: Collection[int]) -> None:
+        """Have polls report on these attempts of a released batch, until each has ended."""
 
     @property
     @abstractmethod
@@ -251,7 +271,8 @@ class Backend(ABC):
         """Whether polls can stop until the next `watch`."""
 
     @abstractmethod
-    async def poll(self) -> PollResult: ...
+    async def poll(self) -> PollResult:
+        """What has changed since the last poll that returned."""
 
     @abstractmethod
     async def sweep(self, cleanups: Sequence[Cleanup]) -> None:
@@ -262,7 +283,8 @@ class Backend(ABC):
         return None
 
     @abstractmethod
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        """Let go of connections and tasks. Jobs go on."""
 
 
 class SchedulerSettings(BackendSettings, frozen=True, kw_only=True):

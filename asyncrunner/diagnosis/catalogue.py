@@ -28,6 +28,8 @@ class Authority(IntEnum):
 
 
 class Family(Struct, frozen=True, forbid_unknown_fields=True):
+    """Messages that mean the same: the words to search for, and what a line that has them must fit."""
+
     literals: tuple[str, ...]
     cause: Cause | None = None
     certainty: Certainty = "certain"
@@ -55,6 +57,8 @@ class Line(Struct, frozen=True):
 
 
 class Catalogue:
+    """All the families, arranged for searching and for judging the lines that are found."""
+
     def __init__(self, families: list[Family], context: dict[str, Any]) -> None:
         self.families = families
         self._context = {name: "|".join(value) if isinstance(value, list) else value for name, value in context.items()}

@@ -35,12 +35,16 @@ _CHAINED = re.compile("above exception|^caused by", re.I | re.M)
 
 
 class Finding(Struct, frozen=True):
+    """A line of a log, and the cause of failure that it shows."""
+
     cause: Cause
     certainty: Certainty
     line: str
 
 
 class Weight(IntEnum):
+    """How telling a finding is, from least to most."""
+
     EARLY = 0  # a program's, with much output after it
     HINT = 1  # probable
     MESSAGE = 2  # a program's, and certain
@@ -95,6 +99,8 @@ def weightiest(found: Iterable[Clues]) -> Clues | None:
 
 
 class _Log:
+    """One search, of an open file or of bytes."""
+
     def __init__(self, source: int | bytes, size: int) -> None:
         self._source = source
         self._size = size

@@ -16,6 +16,8 @@ ATTRIBUTES = (
 
 
 class Status(IntEnum):
+    """The values of JobStatus."""
+
     IDLE = 1
     RUNNING = 2
     REMOVED = 3

@@ -43,6 +43,8 @@ JOBS_PER_LOG = 20_000  # bounds what a restart reads again. A log in use must ne
 
 
 class HtcondorBackend(ShellBackend[Watcher]):
+    """Submits, releases and removes clusters, on whichever schedd has them."""
+
     sampling_s = DEFAULT_SAMPLING_S
 
     def __init__(self, settings: HtcondorSettings, clock: Clock) -> None:

@@ -17,6 +17,8 @@ LAST_KNOWN_EVENT = 46
 
 
 class Kind(IntEnum):
+    """The numbers of the events that we read."""
+
     SUBMITTED = 0
     EXECUTING = 1
     EVICTED = 4
@@ -31,6 +33,8 @@ class Kind(IntEnum):
 
 
 class Event(Struct, frozen=True, gc=False):
+    """One entry of the log."""
+
     kind: int
     cluster: str
     proc: int

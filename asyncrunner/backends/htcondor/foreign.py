@@ -20,6 +20,8 @@ _ATTRIBUTES = (
 
 
 class HtcondorForeign:
+    """Looks up and removes jobs by the ids that users give."""
+
     def __init__(self, commands: Commands, poll_interval: float) -> None:
         self.poll_interval = poll_interval
         self._commands = commands

@@ -16,6 +16,8 @@ from asyncrunner.backends.htcondor.submission import KEY_ATTRIBUTE
 
 
 class Search(Struct):
+    """What the schedds answered when asked for one batch."""
+
     ad: Ad | None = None
     silent: dict[str | None, Unreachable] = {}
     has_answer: bool = False  # from any schedd
@@ -28,6 +30,8 @@ class Search(Struct):
 
 
 class Schedds:
+    """Finds the schedd that has a batch, asking first the one that had the last."""
+
     def __init__(self, commands: Commands) -> None:
         self._commands = commands
         self.last_used: str | None = None

@@ -12,6 +12,8 @@ _QUEUED = Queued()
 
 
 class Task:
+    """What is known of one attempt, and what was last reported of it."""
+
     __slots__ = ("interruption", "needs_ad", "removed", "run", "seen", "shown")
 
     def __init__(self) -> None:

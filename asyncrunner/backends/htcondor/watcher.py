@@ -35,6 +35,8 @@ LOST = 60  # seconds in neither the queue, the log nor the history
 
 
 class _Watched:
+    """A batch's attempts, and how far its event log has been read."""
+
     def __init__(self, batch: Batch, indices: Collection[int]) -> None:
         offset, _, self.log = (batch.cursor or "0:").partition(":")
         self.offset = int(offset)

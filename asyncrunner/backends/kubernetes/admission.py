@@ -25,6 +25,8 @@ _SITE_POLICY = re.compile("admission webhook|ValidatingAdmissionPolicy|security 
 
 
 class Admission:
+    """Tries Pods out, and remembers the answers for a minute."""
+
     def __init__(self, api: Api, clock: Clock) -> None:
         self._api = api
         self._remembering = Timer(clock, REMEMBER)

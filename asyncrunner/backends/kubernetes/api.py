@@ -64,6 +64,8 @@ class Denied(Exception):
 
 
 class _Session:
+    """Connections with one set of credentials."""
+
     def __init__(self, configuration: Configuration, namespace: str, clock: Clock) -> None:
         self.configuration = configuration
         self.namespace = namespace

@@ -38,6 +38,8 @@ REMOVE_AGAIN = 10  # seconds
 
 
 class KubernetesBackend(Backend):
+    """Creates, resumes and deletes Jobs, and keeps their logs."""
+
     batches_at_once = 64  # of the library's 100 connections
     holds = False  # until it is known that we may resume a Job
 

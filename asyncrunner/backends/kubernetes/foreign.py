@@ -20,22 +20,30 @@ ONE_BY_ONE = 10  # Jobs; for more, the whole namespace is listed
 
 
 class _Container(objects.Container):
+    """With what it runs."""
+
     image: str = ""
     command: tuple[str, ...] = ()
     args: tuple[str, ...] = ()
 
 
 class _PodSpec(objects.Object):
+    """As the Job declares it, before the cluster adds to it."""
+
     active_deadline_seconds: int | None = None
     restart_policy: str = ""
     containers: tuple[_Container, ...] = (_Container(),)
 
 
 class _Template(objects.Object):
+    """A Job's `spec.template`."""
+
     spec: _PodSpec = field(default_factory=_PodSpec)
 
 
 class _Spec(objects.JobSpec):
+    """With the fields that allow several Pods."""
+
     active_deadline_seconds: int | None = None
     backoff_limit: int = 0
     completions: int | None = None
@@ -44,6 +52,8 @@ class _Spec(objects.JobSpec):
 
 
 class _Job(objects.Job):
+    """With the fields that we need not read of our own Jobs."""
+
     spec: _Spec = field(default_factory=_Spec)
 
     @property
@@ -53,6 +63,8 @@ class _Job(objects.Job):
 
 
 class KubernetesForeign:
+    """Looks up and deletes Jobs by name."""
+
     def __init__(self, api: Api, poll_interval: float) -> None:
         self.poll_interval = poll_interval
         self._api = api

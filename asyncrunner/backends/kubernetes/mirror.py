@@ -23,11 +23,15 @@ GATHERING = 0.05  # seconds between reads, unless we are behind: waking up costs
 
 
 class _Change(msgspec.Struct):
+    """One line of a watch."""
+
     type: str
     object: msgspec.Raw
 
 
 class Mirror(Generic[T]):
+    """Lists once, then watches, and lists again whenever the watch cannot go on."""
+
     def __init__(self, api: Api, kind: type[T], path: str, changed: Callable[[T, bool], None]) -> None:
         """`changed` also hears whether the object is gone. A deleted one comes with its last status."""
         self._api = api

@@ -18,15 +18,19 @@ _QUANTITY = re.compile(r"(\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})(?:([KMGTPE])i|([mk
 
 
 class Object(Struct, rename="camel", kw_only=True, gc=False):
-    pass
+    """Part of a response, whose fields are in camelCase there."""
 
 
 class Owner(Object):
+    """A reference to another object."""
+
     name: str = ""
     uid: str = ""
 
 
 class Metadata(Object):
+    """Of an object, or of a page of a list."""
+
     name: str = ""
     uid: str = ""
     resource_version: str = ""
@@ -41,6 +45,8 @@ class Metadata(Object):
 
 
 class Condition(Object):
+    """One of `status.conditions`."""
+
     type: str = ""
     status: str = ""
     reason: str = ""
@@ -58,12 +64,16 @@ class Stage(Object):
 
 
 class ContainerState(Object):
+    """One of the three is set, or none yet."""
+
     waiting: Stage | None = None
     running: Stage | None = None
     terminated: Stage | None = None
 
 
 class ContainerStatus(Object):
+    """One of a Pod's `status.containerStatuses`."""
+
     name: str = ""
     state: ContainerState = field(default_factory=ContainerState)
     last_state: ContainerState = field(default_factory=ContainerState)
@@ -86,16 +96,22 @@ class Status(Object):
 
 
 class Amounts(Object):
+    """A container's `resources`."""
+
     limits: dict[str, str] = {}
     requests: dict[str, str] = {}
 
 
 class Container(Object):
+    """One of a Pod's `spec.containers`."""
+
     name: str = ""
     resources: Amounts = field(default_factory=Amounts)
 
 
 class PodSpec(Object):
+    """A Pod's `spec`."""
+
     node_name: str = ""
     active_deadline_seconds: int | None = None
     containers: list[Container] | None = None
@@ -105,6 +121,8 @@ class PodSpec(Object):
 
 
 class Pod(Object):
+    """Where an attempt runs. Its status tells how that ended."""
+
     metadata: Metadata = field(default_factory=Metadata)
     spec: PodSpec = field(default_factory=PodSpec)
     status: Status = field(default_factory=Status)
@@ -114,16 +132,22 @@ class Pod(Object):
 
 
 class JobSpec(Object):
+    """A Job's `spec`."""
+
     suspend: bool = False
 
 
 class Job(Object):
+    """What we create for an attempt. It outlives its Pod."""
+
     metadata: Metadata = field(default_factory=Metadata)
     spec: JobSpec = field(default_factory=JobSpec)
     status: Status = field(default_factory=Status)
 
 
 class Event(Object):
+    """The cluster's note on an object, kept for an hour."""
+
     involved_object: Owner = field(default_factory=Owner)
     reason: str = ""
     message: str = ""
@@ -131,6 +155,8 @@ class Event(Object):
 
 
 class Page(Object, Generic[T]):
+    """One response to a list."""
+
     metadata: Metadata = field(default_factory=Metadata)
     items: list[T] | None = None
 

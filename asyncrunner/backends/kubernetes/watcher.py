@@ -52,6 +52,8 @@ class Trace:
 
 
 class _Task:
+    """An attempt that is watched, and what was last reported of it."""
+
     def __init__(self, batch: Batch, now: float) -> None:
         self.batch = batch
         self.shown: Observation = Queued()
@@ -59,6 +61,8 @@ class _Task:
 
 
 class Watcher:
+    """Turns what the watches of Jobs and Pods bring into observations."""
+
     def __init__(self, api: Api, settings: KubernetesSettings, clock: Clock) -> None:
         self._clock = clock
         self._api = api

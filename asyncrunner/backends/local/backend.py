@@ -39,6 +39,8 @@ _BEFORE = f"{script.ONLY_ONCE}\nASYNCRUNNER_SCHEDULER_ID=${{_ar_folder##*/}}.$_a
 
 
 class LocalBackend(Backend):
+    """Starts a supervisor for each attempt, and reads what that leaves in the batch's folder."""
+
     def __init__(self, settings: LocalSettings, state: Path, clock: Clock) -> None:
         self._clock = clock
         self.max_active = settings.max_active or _usable_cores()

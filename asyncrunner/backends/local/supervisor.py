@@ -79,6 +79,8 @@ def send(pids: list[int], number: int) -> None:
 
 
 class Supervisor:
+    """Samples the attempt's processes until none is left."""
+
     def __init__(self, files: str, memory_mb: int, walltime_s: int) -> None:
         self.files = files
         self.memory_limit = memory_mb * MIB

@@ -22,6 +22,8 @@ from asyncrunner.model.state import Batch
 
 
 class SlurmBackend(ShellBackend[Watcher]):
+    """Submits, releases and cancels arrays, on one cluster or several."""
+
     sampling_s = configuration.parse("").sampling_s
 
     def __init__(self, settings: SlurmSettings, clock: Clock) -> None:

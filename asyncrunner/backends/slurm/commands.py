@@ -31,10 +31,12 @@ _IDS_PER_CALL = 2000  # far below the 128 KiB that one argument may have
 
 
 class NoAccounting(Exception):
-    pass
+    """The site has none, which is no outage."""
 
 
 class Commands:
+    """`cluster` is a name, or None for the one to which the host belongs."""
+
     def __init__(self, transport: Transport, clock: Clock, has_setup: bool) -> None:
         self._clock = clock
         self.transport = transport

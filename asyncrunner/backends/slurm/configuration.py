@@ -9,6 +9,8 @@ _SHOWS_PREEMPTION_SINCE = (24, 11)
 
 
 class Configuration(Struct, frozen=True):
+    """The settings that change how we submit or judge jobs."""
+
     name: str | None
     batch_limit: int  # the most tasks in one array
     sampling_s: int  # between looks at a job's memory

@@ -49,6 +49,8 @@ class _Details(Struct):
 
 
 class SlurmForeign:
+    """Looks up and cancels jobs by the ids that users give."""
+
     def __init__(self, commands: Commands, poll_interval: float) -> None:
         self.poll_interval = poll_interval
         self._commands = commands

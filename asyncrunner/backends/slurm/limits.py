@@ -39,6 +39,8 @@ class Request(Struct, frozen=True):
 
 
 class Limits:
+    """The answers to `questions`: partitions, nodes, QOSes and the user's associations."""
+
     def __init__(self, answers: Sequence[str], max_memory_mb: int | None) -> None:
         partitions, nodes, qoses, associations, lineages, default_account = answers
         described = (dict(re.findall(r"(\w+)=(\S*)", line)) for line in partitions.splitlines())

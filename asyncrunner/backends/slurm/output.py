@@ -30,6 +30,8 @@ ACCOUNT_FORMAT = "JobID,State,ExitCode,Start,End,TimelimitRaw,AllocTRES,MaxRSS,N
 
 
 class QueueRow(Struct, frozen=True, gc=False):
+    """One line of squeue: a job, a task, or a range of tasks that wait."""
+
     job_id: str
     tasks: str
     state: str

@@ -13,6 +13,8 @@ SETTLES_WITHIN = 60  # seconds in which it hears from the nodes, and ends the st
 
 
 class RecentReleases:
+    """The releases that the controller may not have saved yet."""
+
     def __init__(self, commands: Commands, cluster: str | None, clock: Clock) -> None:
         self._clock = clock
         self._commands = commands

@@ -28,6 +28,8 @@ _DID_NOT_END = (124, 125, 126, 127, 129, 137, 143)  # timed out, not started, or
 
 
 class Submitter:
+    """Tells a refusal for good from one for now, and both from silence."""
+
     def __init__(
         self, commands: Commands, clock: Clock, reject_after: float | None, has_jobs_like: Callable[[Batch], bool]
     ) -> None:

@@ -42,6 +42,8 @@ READS_AT_ONCE = 64
 
 
 class Result(Struct, frozen=True):
+    """How a script ended, and what it printed."""
+
     status: int
     stdout: bytes
     stderr: str
@@ -66,6 +68,8 @@ def one_line(text: str) -> str:
 
 
 class Transport(ABC):
+    """Runs scripts in bash after the backend's `setup`, a few at once."""
+
     is_here: bool
     where: str
 

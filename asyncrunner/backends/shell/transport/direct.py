@@ -11,6 +11,8 @@ from asyncrunner.backends.shell.transport.base import INTERPRETER, Transport
 
 
 class DirectTransport(Transport):
+    """Each script is a child process."""
+
     is_here = True
     where = "this machine"
 

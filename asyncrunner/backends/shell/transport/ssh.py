@@ -30,6 +30,8 @@ _JUMP = re.compile(r"(?:ssh://)?(?:(?P<user>.+)@)?(?:\[(?P<address>.+)\]|(?P<hos
 
 
 class SshTransport(Transport):
+    """Each script is a channel of the one connection."""
+
     is_here = False
 
     def __init__(
