@@ -3,10 +3,11 @@
 import json
 import os
 import re
+import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import redirect_stdout
+from contextlib import closing, redirect_stdout
 from pathlib import Path
 
 import psutil
@@ -26,22 +27,34 @@ def _usage(pid):
 
 
 def run_file(version, folder, count, padding=0):
-    """`asyncrunner run` of a file of commands, until Slurm has all that there are slots for. It is then stopped."""
+    """`asyncrunner run` of a file of commands, until Slurm has all it has slots for, and on until all are stored."""
     backend = simulated_slurm.install(folder, "run") | {"max_active": SLOTS, "poll": "1s"}
     config, jobs = Path(folder, "config.yaml"), Path(folder, "jobs.txt")
     config.write_text(json.dumps({"backends": {"hpc": backend}, "destinations": {"d": {"memory": "1G"}}}))
     with jobs.open("w") as file:
         file.writelines(f"bwa mem ref.fa sample-{n}.fq >sample-{n}.sam{' x' * (padding // 2)}\n" for n in range(count))
     words = version.command("run", jobs, "--config", config, "--state", f"{folder}/state")
-    start = time.perf_counter()
+    goals = {
+        "released": lambda: sum(batch["size"] for batch in simulated_slurm.batches(folder)) >= min(count, SLOTS),
+        "stored": lambda: _stored(folder) == count,
+    }
+    figures, start = {}, time.perf_counter()
     with open(f"{folder}/errors", "w") as errors, subprocess.Popen(words, stdout=errors, stderr=errors) as run:
         try:
-            while sum(batch["size"] for batch in simulated_slurm.batches(folder)) < min(count, SLOTS):
-                assert run.poll() is None, Path(errors.name).read_text()
-                time.sleep(0.1)
-            return {"time, s": time.perf_counter() - start} | _usage(run.pid)
+            for what, is_reached in goals.items():
+                while not is_reached():
+                    assert run.poll() is None, Path(errors.name).read_text()
+                    time.sleep(0.1)
+                usage = {"time, s": time.perf_counter() - start} | _usage(run.pid)
+                figures |= {f"{what}: {name}": value for name, value in usage.items()}
+            return figures
         finally:
             run.terminate()
+
+
+def _stored(folder):
+    with closing(sqlite3.connect(f"{folder}/state/state.sqlite", timeout=60)) as database:
+        return database.execute("SELECT max(id) FROM jobs").fetchone()[0]
 
 
 def command(*words):

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import socket
 from pathlib import Path
@@ -156,3 +157,18 @@ def test_the_examples_command_lines_start_a_sidecar(monkeypatch, line):
             "serve",
             True,
         )
+
+
+@pytest.mark.parametrize("words", [("serve",), ("run", "--", "sleep", "30")])
+def test_a_command_whose_state_is_deleted_stops_and_names_its_jobs(words):
+    write("asyncrunner.yaml", "backends: {here: {type: local, workdir: work}}")
+    with background(*words) as process:
+        wait_for(Path(".asyncrunner/sidecar.sock").exists)
+        name = cli_json("submit", "--", "sleep", "30")["jobs"][0]["name"]
+        wait_for(lambda: cli_json("explain", name)["state"] == "running")
+        attempt = cli_json("explain", name)["attempts"][0]["external_id"]
+        shutil.move(".asyncrunner", "moved")
+        output = process.stdout.read()
+    cli("cancel", "--all", "--state", "moved")
+    assert (process.wait(), "was deleted or moved" in output, f"in flight: {attempt}" in output) == (2, True, True)
+    assert "Traceback" not in output

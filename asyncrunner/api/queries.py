@@ -12,6 +12,7 @@ from asyncrunner.backends.base import Backend
 from asyncrunner.config import fields
 from asyncrunner.model.clock import Clock
 from asyncrunner.model.errors import AsyncrunnerError, InputError, UnknownJob, suggest, under
+from asyncrunner.model.job_source import JobSource
 from asyncrunner.model.records import (
     LARGEST_PAGE,
     BackendHealth,
@@ -34,8 +35,8 @@ EVENTS_PER_QUERY = 1000
 NAMES_PER_QUERY = 1000
 
 
-class Queries:
-    """The methods that only read."""
+class Queries(JobSource):
+    """The methods that only read. JobSource says what each does."""
 
     def __init__(self, state: str | os.PathLike[str]) -> None:
         self._state = state
@@ -43,13 +44,11 @@ class Queries:
         self._opened: Store | None = None
 
     async def get(self, name: str) -> JobRecord:
-        """Raises UnknownJob."""
         return (await self._records([name]))[0]
 
     async def jobs(
         self, *, state: State | Iterable[State] | None = None, tool: str | None = None, limit: int | None = None
     ) -> list[JobRecord]:
-        """In the order of their submission."""
         listing = Listing(states=_states(state), tool=_searchable("tool", tool), limit=limit)
         return await (await self._current()).list_jobs(listing, lambda jobs: list(map(record_of, jobs)))
 
@@ -63,7 +62,6 @@ class Queries:
         limit: int = 100,
         oldest_first: bool = False,
     ) -> JobPage:
-        """The newest first. `search` is any part of a name or tool. New jobs do not shift the later pages."""
         if cursor is not None and not re.fullmatch(r"[0-9]{1,18}", cursor):
             raise InputError(f"{cursor!r} is not the `next` of a page; leave it out for the first page", "cursor")
         if not 1 <= limit <= LARGEST_PAGE:
@@ -84,25 +82,20 @@ class Queries:
         return await (await self._current()).counts(_searchable("tool", tool))
 
     async def report(self, *, tool: str | None = None) -> list[ToolReport]:
-        """One for each tool, the most wasteful first."""
         return await (await self._current()).list_jobs(Listing(tool=_searchable("tool", tool)), reporting.by_tool)
 
     async def failures(self, *, since: float = 0, step: float = 3600) -> list[FailureCount]:
-        """Failed attempts by cause, in periods of `step` seconds. Periods without any are left out."""
         if not 1 <= step < math.inf:
             raise InputError("it is in seconds, and at least 1", "step")
         return await (await self._current()).failures(since, step)
 
     async def backends(self) -> list[BackendHealth]:
-        """As a runner last found them. One that has had no job shows no problem."""
         return await (await self._current()).health()
 
     async def last_event_id(self) -> int:
-        """Pass it to `events` to hear only of what happens from now on."""
         return await (await self._current()).last_event_id()
 
     async def events(self, after: int = 0) -> AsyncIterator[Event]:
-        """Every event with a higher id, in order, stored ones first. It ends when the `async with` block does."""
         store = self._store
         while self._opened is store:
             news = store.news
@@ -132,10 +125,6 @@ class Queries:
         follow: bool = False,
         raw: bool = False,
     ) -> AsyncIterator[bytes]:
-        """The output of an attempt, by default the last that ran. Unless `raw`, without the scheduler's noise.
-
-        With `follow` it goes on as the log grows: until that attempt has ended, or else through the job's last.
-        """
         if stream not in ("stdout", "stderr"):
             raise InputError(f"there is no stream {stream!r}; use 'stdout' or 'stderr'")
         reader = LogReader(lambda: self.get(name), self._backend, stream, raw)

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from asyncrunner.api.queries import Queries, as_list
 from asyncrunner.backends.base import Backend
+from asyncrunner.backends.hanging import in_a_thread
 from asyncrunner.config import fields
 from asyncrunner.config.config import Config, routing_of
 from asyncrunner.config.database import database_from_environment
@@ -18,12 +19,11 @@ from asyncrunner.config.routing import Routing
 from asyncrunner.engine import adopted
 from asyncrunner.engine.engine import Engine
 from asyncrunner.engine.ownership import Ownership, SharedOwnership
-from asyncrunner.engine.threads import in_a_daemon
 from asyncrunner.model.errors import AsyncrunnerError, InputError, located, of_one_job, under
 from asyncrunner.model.handler import DEFAULT_HANDLER
 from asyncrunner.model.records import JobRecord, record_of
 from asyncrunner.model.spec import Job
-from asyncrunner.model.state import LIVE_STATES, State
+from asyncrunner.model.state import LIVE_STATES, JobState, State
 from asyncrunner.store.store import Request, Store
 
 _CHECKED_ON_THE_LOOP = 200  # jobs; more go to a thread
@@ -107,9 +107,14 @@ class Runner(Queries):
     ) -> dict[str, State]:
         """As `submit_many(load_jobs(path, **defaults))`, in little memory. Returns each job's state, by its name."""
         engine, states = self._engine, dict[str, State]()
-        jobs = await asyncio.to_thread(CheckedFile, path, defaults, self._routing, engine.ownership.others)
+        check = partial(CheckedFile, path, defaults, self._routing, engine.ownership.others)
+        jobs = await in_a_thread(check, None)  # it may be a pipe, for which Ctrl-C must not wait
+
+        def note(job: JobState) -> None:
+            states[job.name] = job.state
+
         with jobs.locating():
-            await engine.requests.submit(jobs, None, again, lambda job: states.update({job.name: job.state}))
+            await engine.requests.submit(jobs, None, again, note)
         return states
 
     async def adopt(self, backend: str, ids: str | int | Iterable[str | int]) -> list[JobRecord]:
@@ -131,7 +136,6 @@ class Runner(Queries):
                 return record
 
     async def cancel(self, names: str | Iterable[str], *, timeout: float = 60) -> list[JobRecord]:
-        """Returns when the jobs are gone, or after `timeout` seconds. The wish is stored and stands either way."""
         live = listed = await self._order(Request("cancel", as_list(names)))
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
@@ -141,10 +145,6 @@ class Runner(Queries):
         return await self._records(listed)
 
     async def retry(self, names: str | Iterable[str], **resources: str | int | None) -> list[JobRecord]:
-        """Give paused, failed or cancelled jobs a new attempt, and new budgets. Others are left as they are.
-
-        `cores`, `memory`, `walltime`, `disk` and `gpus` replace the jobs' own.
-        """
         return await self._records(await self._order(Request("retry", as_list(names), read_resources(resources))))
 
     async def reload(self, config: Config | str | os.PathLike[str] | None) -> None:
@@ -181,6 +181,6 @@ class Runner(Queries):
 async def _loaded(config: Config | str | os.PathLike[str] | None) -> Routing:
     """It runs the resolvers' files, which may hang."""
     try:
-        return await asyncio.wait_for(in_a_daemon(lambda: routing_of(config), "asyncrunner-config"), _LOAD_S)
+        return await in_a_thread(lambda: routing_of(config), _LOAD_S, "asyncrunner-config")
     except TimeoutError:
         raise InputError(f"it did not load within {_LOAD_S}s; see what its resolvers do when imported") from None

@@ -13,6 +13,9 @@ T = TypeVar("T")
 class _Daemons(Executor):
     """A new thread for each call. A pool's threads would be used up by hung calls, and waited for at exit."""
 
+    def __init__(self, name: str) -> None:
+        self._name = name
+
     def submit(self, work: Callable[..., T], /, *arguments: Any, **options: Any) -> Future[T]:
         result: Future[T] = Future()
         result.set_running_or_notify_cancel()
@@ -23,14 +26,14 @@ class _Daemons(Executor):
             except BaseException as error:
                 result.set_exception(error)
 
-        threading.Thread(target=run, name="asyncrunner-files", daemon=True).start()
+        threading.Thread(target=run, name=self._name, daemon=True).start()
         return result
 
 
-async def in_a_thread(work: Callable[[], T], seconds: float | None) -> T:
+async def in_a_thread(work: Callable[[], T], seconds: float | None, name: str = "asyncrunner-files") -> T:
     """Raises TimeoutError after that long, and leaves the thread behind."""
     async with asyncio.timeout(seconds):
-        return await asyncio.get_running_loop().run_in_executor(_Daemons(), work)
+        return await asyncio.get_running_loop().run_in_executor(_Daemons(name), work)
 
 
 class Turns:

@@ -4,10 +4,10 @@ import asyncio
 import logging
 import os
 import signal
-from contextlib import suppress
 
 from asyncrunner import AsyncrunnerError, Runner
 from asyncrunner.cli.common import find_config
+from asyncrunner.model.errors import Deposed
 from asyncrunner.model.handler import DATABASE_VARIABLE
 from asyncrunner.sidecar.access import Port
 from asyncrunner.sidecar.server import serving
@@ -23,10 +23,14 @@ async def run(config: str | None, state: str, port: Port | None, handler: str | 
     async with runner, serving(runner, state, port) as addresses:
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, stop.set)
-        tasks = [asyncio.create_task(each) for each in (_reload_on(hang_up, runner, config), _log_troubles(runner))]
+        troubles = asyncio.create_task(_log_troubles(runner))
+        troubles.add_done_callback(lambda _: stop.set())
+        tasks = [asyncio.create_task(_reload_on(hang_up, runner, config)), troubles]
         log.info("listening on %s, with %s", " and ".join(addresses), config or "no config: jobs run on this machine")
         try:
             await stop.wait()
+            if troubles.done():
+                await troubles
             log.info("stopping; jobs keep running")
         finally:
             for task in tasks:
@@ -49,12 +53,15 @@ async def _reload_on(hang_up: asyncio.Event, runner: Runner, config: str | None)
 
 
 async def _log_troubles(runner: Runner) -> None:
-    """Successes are left to the events: there may be thousands a second."""
+    """Successes are left to the events: there may be thousands a second. Raises Deposed."""
     while True:
-        with suppress(AsyncrunnerError):  # which the store has reported
+        try:
             async for event in runner.events(await runner.last_event_id()):
                 if event.cause or event.state in ("failed", "paused"):
                     fields = {"job": event.name, "state": event.state, "attempt": event.attempt, "cause": event.cause}
                     why = f": {event.reason}" if event.reason else ""
                     log.info("job %s %s%s", event.name, event.state, why, extra={"fields": fields})
-        await asyncio.sleep(1)
+        except Deposed:
+            raise
+        except AsyncrunnerError:  # which the store has reported
+            await asyncio.sleep(1)

@@ -46,7 +46,7 @@ def files_for(job: JobState, site: Site, folder: str) -> Files:
         is_own_folder,
         spec.stdout and within(cwd, spec.stdout),
         spec.stderr and within(cwd, spec.stderr),
-        tuple(within(cwd, path) for path in further if path != STDOUT),
+        tuple(within(cwd, path) for path in further if path != STDOUT) if further else (),
         STDOUT in further,
         site.host,
     )

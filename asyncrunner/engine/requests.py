@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, nullcontext
+from itertools import islice
 
 from asyncrunner.engine.live_jobs import LiveJobs
 from asyncrunner.engine.ownership import Ownership
@@ -62,14 +63,14 @@ class Requests(Worker):
         self, jobs: Iterable[Named], origin: str | None, again: bool, note: Callable[[JobState], object]
     ) -> None:
         """`note` gets each job as of its submission. Many jobs are gone through twice, and never held all at once."""
-        folder, parts = origin or _working_folder(), _in_parts(jobs)
-        first, second = next(parts, None), next(parts, None)
-        if second:  # so that an error in the last part keeps the first from being submitted
-            for start, part in _in_parts(jobs):
-                await self._check_all(await self._store.jobs_named([name for name, _ in part]), part, start, folder)
+        folder, first_parts = origin or _working_folder(), list(islice(_in_parts(jobs), 2))
+        is_large = len(first_parts) > 1
+        # So that an error in the last part keeps the first from being submitted.
+        for start, part in _in_parts(jobs) if is_large and await self._store.has_jobs() else ():
+            await self._check_all(await self._store.jobs_named([name for name, _ in part]), part, start, folder)
         amended: dict[str, Job] = {}
-        with self._live.pace.burst() if second else nullcontext():
-            for start, part in _in_parts(jobs) if second else filter(None, [first]):
+        with self._live.pace.burst() if is_large else nullcontext():
+            for start, part in _in_parts(jobs) if is_large else first_parts:
                 if start:
                     await self._store.flush(all_but_noted=True)  # or what is to be written would pile up
                 amended |= await self._submit_part(part, start, folder, again, note)

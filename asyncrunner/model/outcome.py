@@ -61,6 +61,8 @@ class Outcome(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     @property
     def hidden_exit_code(self) -> int | None:
         """That of the last member of a pipeline to fail, if the command exited 0 all the same."""
+        if not self.pipeline_codes:
+            return None
         failures = (code for code in reversed(self.pipeline_codes) if code not in (0, _BY_SIGPIPE))
         return next(failures, None) if self.exit_code == 0 else None
 

@@ -164,7 +164,7 @@ class JobState(Progress, kw_only=True, gc=False):
     @property
     def asked(self) -> Resources:
         own = own_request(self.spec)
-        return own if self.override == NOTHING else overlaid(own, self.override)
+        return own if self.override is NOTHING else overlaid(own, self.override)
 
     @property
     def basis(self) -> AttemptState | None:
@@ -179,11 +179,8 @@ class JobState(Progress, kw_only=True, gc=False):
     @property
     def further_logs(self) -> list[str]:
         """To scan after a failure, as the job and its destination name them. One may be STDOUT."""
-        return list(
-            dict.fromkeys(
-                (*self.spec.scan, *(self.plan.placement.destination.hints.scan if self.plan.placement else ()))
-            )
-        )
+        hinted = self.plan.placement.destination.hints.scan if self.plan.placement else ()
+        return list(dict.fromkeys((*self.spec.scan, *hinted))) if hinted or self.spec.scan else []
 
     @property
     def flying_on(self) -> str | None:

@@ -202,6 +202,10 @@ class Store:
         )
         return await run(lambda connection: consume(self._codec.jobs(connection, connection.execute(query))))
 
+    async def has_jobs(self) -> bool:
+        await self.flush()
+        return any((await self.counts(None)).values())
+
     async def counts(self, tool: str | None) -> dict[State, int]:
         counts = schema.counts.c
         query = sa.select(counts.state, sa.func.sum(counts.jobs)).group_by(counts.state)

@@ -8,7 +8,7 @@ import asyncio
 import itertools
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -28,7 +28,7 @@ from asyncrunner.store.statements import Row, add_to_counts, among, insert_many,
 log = logging.getLogger("asyncrunner")
 
 RETRY_S = 2
-_ENCODED_AT_ONCE = 2000
+_ENCODED_AT_ONCE = 1000
 
 
 class Changes:
@@ -56,22 +56,25 @@ class Changes:
 
     def add_status(self, job: JobState) -> None:
         self.jobs[job.name] = self._unencoded[job.name] = job
-        if len(self._unencoded) > _ENCODED_AT_ONCE:
-            self.encode_all()
+        if len(self._unencoded) > 2 * _ENCODED_AT_ONCE:  # the latest are the likeliest to change again
+            self._encode([self._unencoded.pop(name) for name in list(self._unencoded)[:_ENCODED_AT_ONCE]])
 
     def encode_all(self) -> None:
         """On the event loop, where the objects are changed."""
         while self.histories:
             tool, history = self.histories.popitem()
             self.rows[schema.histories][tool] = {"key": tool, "body": self.encode(history)}
+        self._encode(self._unencoded.values())
+        self._unencoded = {}
+
+    def _encode(self, jobs: Iterable[JobState]) -> None:
         now, encode, counts = self._clock.now(), self.encode, self.counts
-        for job in self._unencoded.values():
+        for job in jobs:
             self._statuses[job.id] = (job.id, job.state, str(job.step), encode(progress_of(job)), now)
             if job.counted_state:
                 counts[job.counted_tool, job.counted_state] -= 1
             job.counted_tool, job.counted_state = job.spec.tool, job.state
             counts[job.counted_tool, job.state] += 1
-        self._unencoded = {}
 
     def write(self, connection: sa.Connection) -> None:
         for table, rows in ((schema.jobs, self._specs), (schema.statuses, self._statuses)):

@@ -93,7 +93,6 @@ class World:
                 "asyncrunner.backends.slurm.watcher.LARGE": self.random.choice([0, 100]),
                 "asyncrunner.backends.shell.transport.connect": self.slurm.connect,
                 "asyncrunner.engine.layout.new_batch_key": lambda now: f"{next(keys)}x",
-                "asyncrunner.engine.stages.resolver_calls.in_a_daemon": lambda work, name: asyncio.to_thread(work),
                 "asyncrunner.store.database.Database.write": self._around_commits(Database.write),
                 "asyncrunner.store.folder.Folder.claim": lambda folder: folder.path.mkdir(exist_ok=True),  # no lock
                 # These only save time: SQL is compiled once, and a crash here loses nothing that the kernel has.

@@ -22,10 +22,11 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def time(self):
         return self._now
 
-    def run_in_executor(self, *args):
-        self._in_threads += 1
-        future = super().run_in_executor(*args)
-        future.add_done_callback(self._thread_done)
+    def run_in_executor(self, executor, *args):
+        future = super().run_in_executor(executor, *args)
+        if getattr(executor, "_name", None) not in WAITED_FOR:  # those are known by their threads' names
+            self._in_threads += 1
+            future.add_done_callback(self._thread_done)
         return future
 
     async def shutdown_default_executor(self, timeout=None):

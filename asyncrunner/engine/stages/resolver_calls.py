@@ -8,9 +8,9 @@ from collections.abc import Awaitable, Callable, Hashable
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
+from asyncrunner.backends.hanging import in_a_thread
 from asyncrunner.config.destinations import Dynamic
 from asyncrunner.engine.live_jobs import LiveJobs
-from asyncrunner.engine.threads import in_a_daemon
 from asyncrunner.engine.worker import INSTANT, Worker
 from asyncrunner.model.errors import NotReady
 from asyncrunner.model.units import format_duration
@@ -89,8 +89,7 @@ class ResolverCalls(Worker, Generic[Asker]):
             await self._deliver(askers, NotReady(f"it is still hung in {MAX_THREADS} earlier calls"))
             return
         try:
-            call = in_a_daemon(lambda: self._invoke(arguments), "asyncrunner-resolver")
-            answer = await asyncio.wait_for(call, self._dynamic.timeout)
+            answer = await in_a_thread(lambda: self._invoke(arguments), self._dynamic.timeout, "asyncrunner-resolver")
         except TimeoutError:
             answer = self._too_slow()
         except RuntimeError as error:
