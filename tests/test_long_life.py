@@ -1,11 +1,13 @@
 """What a runner needs to last for months: metrics, reloading, pruning, and opening earlier formats."""
 
 import asyncio
+import json
 import sqlite3
-from contextlib import closing
+from contextlib import aclosing, closing
 from pathlib import Path
 
 import pytest
+from msgspec.structs import astuple
 from prometheus_client.parser import text_string_to_metric_families
 
 from asyncrunner import Config, Destination, InputError, Runner, StateError, StateFolder
@@ -166,7 +168,11 @@ def shape(state):
 @pytest.mark.parametrize("is_looked_at_first", [True, False])
 async def test_a_state_of_every_format_opens_whole_and_goes_on(slurm, number, is_looked_at_first):
     restore(number)
-    events = rows("SELECT id, name, state FROM events", "old")
+    if number < 3:
+        events = rows("SELECT id, time, name, state, attempt, cause, reason FROM events", "old")
+    else:
+        stored = [each for (body,) in rows("SELECT body FROM events", "old") for each in json.loads(body)]
+        events = [(n, *each) for n, each in enumerate(stored, 1)]
     if is_looked_at_first:
         async with StateFolder("old") as folder:
             assert (await folder.counts())["paused"] == 1
@@ -184,7 +190,9 @@ async def test_a_state_of_every_format_opens_whole_and_goes_on(slurm, number, is
         assert column(await runner.wait("running"), "exit_code") == [0]
         await runner.retry("paused")
         assert (await runner.wait("paused")).state == "succeeded"
-    assert rows("SELECT id, name, state FROM events", "old")[: len(events)] == events
+        async with aclosing(runner.events()) as replayed:
+            assert [astuple(await anext(replayed)) for _ in events] == events
+        assert {each.cause: each.count for each in await runner.failures()} == {"memory": 1, "error": 3, "cancelled": 1}
     await run_one(slurm.config())
     assert shape("old") == shape(".asyncrunner")
 

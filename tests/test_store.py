@@ -51,9 +51,11 @@ async def test_what_is_saved_comes_back_whole_and_in_order(opened):
             add(store, name)
         await store.flush()
         [changed] = (await store.jobs_named(["Z"])).values()
-        changed.spec, changed.state = Job(command="true", name="Z", tool="bwa"), "failed"
+        changed.set_spec(Job(command="true", name="Z", tool="bwa"))
+        changed.state = "failed"
         store.save_spec(changed)
         store.add_event(changed, 1_800_000_000.25, 1, "memory")
+        store.add_failure(1_800_000_000.25, "memory")
         store.save_batch(batch)
         store.save_health(BackendHealth(name="b", problem="away"))
         store.change_history("bwa", History(successes=3), None, None)

@@ -93,15 +93,18 @@ class Static:
             raise InputError("it has no effect without `memory: auto`; add that, or remove this", "auto")
         self.spec = spec
         self._top = top
-        self._own: dict[str, Any] = fields.carried_over(spec, ResolvedDestination) | {
-            "name": name,
-            "backend": backend,
-            "request": request,
-            "memory_per_core_mb": params.memory_per_core_mb,
-            "params": galaxy.expressions | params.options,
-            "setup": tuple(spec.setup),
-            "auto": auto,
-        }
+        self._own = fields.carried_over(
+            spec,
+            ResolvedDestination,
+            name=name,
+            backend=backend,
+            request=request,
+            memory_per_core_mb=params.memory_per_core_mb,
+            params=galaxy.expressions | params.options,
+            setup=tuple(spec.setup),
+            auto=auto,
+            rules=(),
+        )
         self._placements: dict[tuple[tuple[Dynamic, ...], Tool], Placement] = {}
 
     def placement(self, via: tuple[Dynamic, ...] = (), tool: Tool = ANY_TOOL) -> Placement:
@@ -110,8 +113,8 @@ class Static:
             specs = (tool.overrides, self.spec, *(dynamic.spec for dynamic in reversed(via)))
             given = ChainMap(*map(fields.set_in, specs), dict(self._top))
             rules = compile_rules(given["resubmit"]) if "resubmit" in given else DEFAULT_RULES
-            destination = ResolvedDestination(
-                **self._own,
+            destination = replace(
+                self._own,
                 rules=compile_rules(tool.resubmit) + rules,
                 limits=parse_resources(**given.get("limits", {})),
                 max_attempts=given.get("max_attempts", DEFAULT_MAX_ATTEMPTS),

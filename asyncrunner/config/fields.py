@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from functools import cache
 from typing import Any, TypeVar
 
 import msgspec
@@ -14,6 +13,7 @@ from asyncrunner.model.errors import InputError, suggest
 from asyncrunner.model.units import parse_duration, parse_size, parse_walltime
 
 T = TypeVar("T")
+S = TypeVar("S", bound=msgspec.Struct)
 Reader = Callable[[Any], T]
 
 MAX_NAME = 1000
@@ -265,22 +265,16 @@ _READER_OF_TYPE: dict[object, Reader[Any]] = {
 
 def readers_of(struct: type[msgspec.Struct], **special: Reader[Any]) -> dict[str, Reader[Any]]:
     """A struct's fields are its keys. Each is read as is usual for its type, unless it has a special reader."""
-    types = _types_in(struct)
+    types = {field.name: field.type for field in msgspec.structs.fields(struct)}
     readers = {key: _READER_OF_TYPE[kind] for key, kind in types.items() if kind in _READER_OF_TYPE} | special
     if readers.keys() != types.keys():
         raise TypeError(f"{struct.__name__} and its readers differ in {sorted(readers.keys() ^ types.keys())}")
     return readers
 
 
-def carried_over(source: msgspec.Struct, target: type[msgspec.Struct]) -> dict[str, Any]:
-    """The fields that `target` has under the same name and type, which need no converting."""
-    ours, theirs = _types_in(type(source)), _types_in(target)
-    return {key: getattr(source, key) for key, kind in ours.items() if theirs.get(key) == kind}
-
-
-@cache
-def _types_in(struct: type[msgspec.Struct]) -> dict[str, Any]:
-    return {field.name: field.type for field in msgspec.structs.fields(struct)}
+def carried_over(source: msgspec.Struct, target: type[S], **converted: Any) -> S:
+    """One with these fields, and with the others that `source` has under the same name."""
+    return target(**{key: getattr(source, key) for key in target.__struct_fields__ if hasattr(source, key)} | converted)
 
 
 def _under(key: str | int, reader: Reader[T], value: Any) -> T:

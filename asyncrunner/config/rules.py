@@ -33,8 +33,9 @@ def read_rule(value: Any) -> Rule:
 def compile_rules(rules: list[Rule]) -> tuple[ResubmitRule, ...]:
     """Of rules that `read_rule` returned."""
     return tuple(
-        ResubmitRule(
-            **fields.carried_over(rule, ResubmitRule),
+        fields.carried_over(
+            rule,
+            ResubmitRule,
             condition=rule.condition or "any_failure",
             target=rule.destination,
             delay=None if rule.delay is None else str(rule.delay),

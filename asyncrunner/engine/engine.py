@@ -18,7 +18,7 @@ from asyncrunner.engine.requests import Requests
 from asyncrunner.engine.stages.prune import PruneStage
 from asyncrunner.engine.worker import Worker, stop_all
 from asyncrunner.model.clock import Clock
-from asyncrunner.model.errors import Deposed, InputError, StateError
+from asyncrunner.model.errors import InputError, StateError
 from asyncrunner.model.records import BackendHealth
 from asyncrunner.model.settings import BackendSettings
 from asyncrunner.model.state import IN_FLIGHT, JobState
@@ -48,7 +48,7 @@ class Engine:
         self._metrics = Metrics()
         self._tasks: set[asyncio.Task[None]] = set()
         self._restart: asyncio.Task[None] | None = None
-        self._is_stopped = False
+        self._is_stopped = self._has_given_up = False
         self.requests = Requests(self._live, self.store, ownership, self._settings)
         self._pipeline = self._new_pipeline()
 
@@ -74,6 +74,7 @@ class Engine:
             await self._halt(drain)
         finally:
             await stop_all(self._tasks)
+            self._say_if_deposed()
             self._wake_all_waiters()
             await self.store.close()
 
@@ -174,7 +175,8 @@ class Engine:
     async def _yield_to_others(self) -> None:
         """A handler that was taken for dead comes back empty. The one runner of a SQLite file cannot."""
         if not self.ownership.is_shared:
-            await self._give_up(await self._live.depositions.get())
+            await self._live.depositions.get()
+            await self._give_up()
             return
         while await self._live.depositions.get():
             await self._until_restarted()
@@ -220,12 +222,18 @@ class Engine:
 
     # Stopping
 
-    async def _give_up(self, why: Deposed) -> None:
-        await self.store.abandon(why)
+    async def _give_up(self) -> None:
+        await self.store.discard()
         await self._halt(drain=False)
-        ids = [job.attempt.external_id for job in self._live.jobs.values() if job.step in IN_FLIGHT]
-        log.error("%s. This runner stops. Its jobs in flight: %s", why, " ".join(filter(None, ids)) or "none")
+        self._say_if_deposed()
         self._wake_all_waiters()
+
+    def _say_if_deposed(self) -> None:
+        if self.store.lost and not self._has_given_up:
+            self._has_given_up = True
+            ids = (job.attempt.external_id for job in self._live.jobs.values() if job.step in IN_FLIGHT)
+            listed = " ".join(filter(None, ids)) or "none"
+            log.error("%s. This runner stops. Its jobs in flight: %s", self.store.lost, listed)
 
     async def _halt(self, drain: bool) -> None:
         is_running = not self._is_stopped and not (self._restart and not self._restart.done())

@@ -41,6 +41,9 @@ class NoJournal:
     def add_event(self, job: JobState, time: float, attempt: int, cause: Cause | None) -> None:
         pass
 
+    def add_failure(self, time: float, cause: Cause) -> None:
+        pass
+
 
 class Ticket(Struct, gc=False):
     """A job's place in some queue. It lapses when the job is cancelled or planned anew, so no queue is searched."""
@@ -163,7 +166,9 @@ class LiveJobs:
         has_moved = new_step is not step or job.plan is not plan
         diagnosis = attempts[-1].diagnosis if has_moved and len(attempts) > ended_before else None
         if diagnosis:
-            self._journal.add_event(job, min(now, attempts[-1].ended_at or now), len(attempts), diagnosis.cause)
+            self._journal.add_event(job, now, len(attempts), diagnosis.cause)
+            if diagnosis.cause:  # perhaps long ago, while no runner lived
+                self._journal.add_failure(min(now, attempts[-1].ended_at or now), diagnosis.cause)
             self.news.diagnosed.append(job)
         elif job.state != state:
             self._journal.add_event(job, now, len(attempts), None)

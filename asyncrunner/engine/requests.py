@@ -95,7 +95,8 @@ class Requests(Worker):
                     elif name not in elsewhere:
                         self._resubmit(job, spec, origin, again)
                     elif job.spec != spec:
-                        amended[name] = job.spec = spec
+                        amended[name] = spec
+                        job.set_spec(spec)
                     note(job)
         return amended
 
@@ -130,7 +131,7 @@ class Requests(Worker):
             self._live.awaken(job)
 
     def _amend(self, job: JobState, spec: Job, origin: str) -> None:
-        if spec.tool != job.spec.tool:
+        if spec.tool != job.tool:
             self._live.news.withdrawn.append(job)
         self._live.apply(job, lifecycle.amended, spec, origin)
         self._store.save_spec(job)

@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import Literal, get_args
 
-from msgspec import Struct, field
+from msgspec import Struct, field, json
 
 from asyncrunner.model.outcome import Decision, Diagnosis, Outcome
 from asyncrunner.model.placement import Placement, ResubmitRule
@@ -14,6 +14,8 @@ State = Literal["waiting", "queued", "running", "paused", "succeeded", "failed",
 STATES: tuple[State, ...] = get_args(State)
 LIVE_STATES: tuple[State, ...] = ("waiting", "queued", "running")
 ENDED_STATES: tuple[State, ...] = ("succeeded", "failed", "cancelled")
+
+_decode_spec = json.Decoder(Job).decode
 
 STDOUT = "stdout"  # among files to scan
 
@@ -147,7 +149,8 @@ class JobState(Progress, kw_only=True, gc=False):
     """A job as the engine has it: what was submitted, and how far it has come."""
 
     name: str
-    spec: Job
+    tool: str | None  # the spec's
+    spec_or_json: Job | bytes  # as JSON it takes less than half the room, and the garbage collector skips it
     origin: str  # the folder from which it was submitted
     submitted_at: float
     state: State
@@ -156,6 +159,19 @@ class JobState(Progress, kw_only=True, gc=False):
     # Under which the store counts it.
     counted_state: State | None = None
     counted_tool: str | None = None
+
+    @property
+    def spec(self) -> Job:
+        spec = self.spec_or_json
+        return _decode_spec(spec) if isinstance(spec, bytes) else spec
+
+    def set_spec(self, spec: Job) -> None:
+        self.spec_or_json, self.tool = spec, spec.tool
+
+    def pack_spec(self) -> None:
+        """For the long time in flight, in which it is seldom needed."""
+        if not isinstance(self.spec_or_json, bytes):
+            self.spec_or_json = bytes(memoryview(json.encode(self.spec_or_json)))  # a copy, without room to grow
 
     @property
     def attempt(self) -> AttemptState:

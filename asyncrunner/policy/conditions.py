@@ -77,7 +77,7 @@ _OF_ATTEMPT: dict[str, Callable[[Failure], Any]] = {
     "failures": Failure.count_alike,
     "exit_code": lambda f: f.outcome.exit_code,
     "exit_codes": lambda f: f.outcome.exit_codes,
-    "tool": lambda f: f.job.spec.tool,
+    "tool": lambda f: f.job.tool,
     "memory_mb": lambda f: f.attempt.request.memory_mb or f.outcome.granted.memory_mb,
     "peak_memory_mb": lambda f: f.outcome.peak_memory_mb,
 }

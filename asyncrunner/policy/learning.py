@@ -170,7 +170,7 @@ def why_braked(job: JobState, history: History) -> str | None:
     recent = history.failed[-brake.of :]
     if sum(recent) < round(brake.share * brake.of, 6):
         return None
-    return f"the brake is on: {sum(recent)} of the last {len(recent)} jobs of tool {job.spec.tool!r} failed"
+    return f"the brake is on: {sum(recent)} of the last {len(recent)} jobs of tool {job.tool!r} failed"
 
 
 def _may_lift(destination: ResolvedDestination) -> bool:

@@ -47,14 +47,22 @@ def _during(*steps: Step) -> Callable[[Transition[P]], Transition[P]]:
 
 def admitted(name: str, spec: Job, origin: str, now: float) -> JobState:
     return JobState(
-        name=name, spec=spec, origin=origin, submitted_at=now, state="waiting", step=Step.RESOLVE, plan=Plan()
+        name=name,
+        tool=spec.tool,
+        spec_or_json=spec,
+        origin=origin,
+        submitted_at=now,
+        state="waiting",
+        step=Step.RESOLVE,
+        plan=Plan(),
     )
 
 
 def adopted(name: str, spec: Job, attempt: AttemptState, now: float) -> JobState:
     return JobState(
         name=name,
-        spec=spec,
+        tool=None,
+        spec_or_json=spec,
         origin="",
         submitted_at=now,
         state="queued",
@@ -67,10 +75,11 @@ def adopted(name: str, spec: Job, attempt: AttemptState, now: float) -> JobState
 
 def amended(job: JobState, now: float, spec: Job, origin: str) -> None:
     """The same job was submitted again, with changes that apply from its next attempt."""
-    rerouted = (spec.destination, spec.tool) != (job.spec.destination, job.spec.tool)
+    rerouted = (spec.destination, spec.tool) != (job.spec.destination, job.tool)
     if own_request(spec) != own_request(job.spec):
         job.override = NOTHING
-    is_changed, job.spec, job.origin = spec != job.spec, spec, origin
+    is_changed, job.origin = spec != job.spec, origin
+    job.set_spec(spec)
     if is_changed and job.step in WAITING:
         own_route = job.plan.rule is None
         _wait(job, Plan(after=job.plan.after) if rerouted and own_route else replace(job.plan), job.reason)
@@ -224,6 +233,7 @@ def refused(job: JobState, now: float, outcome: Outcome) -> None:
 @_during(Step.SUBMIT)
 def accepted(job: JobState, now: float) -> None:
     job.attempt.queued_at = now
+    job.pack_spec()
     job.step = Step.REMOVE if job.cancelling else Step.WATCH
     _show(job, "queued", None)
 

@@ -68,7 +68,7 @@ def by_tool(jobs: Iterable[JobState]) -> list[ToolReport]:
     """The most wasteful first."""
     tallies: dict[str | None, _Tally] = defaultdict(_Tally)
     for job in jobs:
-        tally = tallies[job.spec.tool]
+        tally = tallies[job.tool]
         tally.states[job.state] += 1
         for attempt in job.attempts:
             tally.add(job, attempt)

@@ -8,11 +8,11 @@ from weakref import WeakValueDictionary
 
 import msgspec
 import sqlalchemy as sa
-from msgspec.structs import astuple, force_setattr, replace
+from msgspec.structs import astuple, replace
 
 from asyncrunner.model.placement import Placement, ResolvedDestination
-from asyncrunner.model.spec import EMPTY, Job
-from asyncrunner.model.state import STATES, Batch, JobState, Progress, Step
+from asyncrunner.model.spec import Job
+from asyncrunner.model.state import IN_FLIGHT, STATES, Batch, JobState, Progress, Step
 from asyncrunner.store import schema
 from asyncrunner.store.statements import portions, rows_with
 
@@ -100,7 +100,8 @@ def _job(row: Any, decode: Callable[[bytes], Progress]) -> JobState:
         *astuple(decode(progress)),
         id=number,
         name=name,
-        spec=spec,
+        tool=spec.tool,
+        spec_or_json=spec,
         origin=sys.intern(origin),
         submitted_at=submitted_at,
         state=_STATES[state],
@@ -111,7 +112,7 @@ def _job(row: Any, decode: Callable[[bytes], Progress]) -> JobState:
 
 
 def sharing(jobs: Iterable[JobState]) -> Iterator[JobState]:
-    """With one copy of what is equal, as they had before they were stored. It halves their memory."""
+    """With one copy of what is equal, as they had before they were stored."""
     seen: dict[Any, Any] = {}
 
     def shared(value: T) -> T:
@@ -119,15 +120,9 @@ def sharing(jobs: Iterable[JobState]) -> Iterator[JobState]:
         return first
 
     for job in jobs:
-        spec = job.spec
-        force_setattr(spec, "tool", shared(spec.tool))
-        job.counted_tool = spec.tool
-        for key, empty in EMPTY.items():
-            force_setattr(spec, key, getattr(spec, key) or empty)
-        if isinstance(spec.command, list):
-            spec.command[:] = map(seen.setdefault, spec.command, spec.command)
-        if spec.name == job.name:
-            job.name = spec.name
+        job.tool = job.counted_tool = shared(job.tool)
+        if job.step in IN_FLIGHT:
+            job.pack_spec()
         for each in job.attempts:
             each.request, each.sized_by, each.node = shared(each.request), shared(each.sized_by), shared(each.node)
             each.queued_at, each.started_at = shared(each.queued_at), shared(each.started_at)

@@ -9,7 +9,7 @@ from typing import TypeVar
 import msgspec
 import sqlalchemy as sa
 
-from asyncrunner.model.errors import StateError
+from asyncrunner.model.errors import Deposed, StateError
 from asyncrunner.store import migrations, schema
 from asyncrunner.store.folder import Folder
 
@@ -32,6 +32,7 @@ class Database(ABC):
         self._writer = ThreadPoolExecutor(1, "asyncrunner-store-write")
         self._reader = ThreadPoolExecutor(1, "asyncrunner-store-read")
         self._scanner = ThreadPoolExecutor(1, "asyncrunner-store-scan")
+        self.lost: Deposed | None = None  # for good
         self.fence: Work[None] = lambda connection: None  # comes first in every write, and may raise Deposed
 
     async def open(self, as_runner: bool) -> None:

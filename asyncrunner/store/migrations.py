@@ -4,6 +4,8 @@ Each step is spelt out, and not taken from schema.py, which goes on changing. Al
 """
 
 import time
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import msgspec
 import sqlalchemy as sa
@@ -62,6 +64,12 @@ def _to_format_3(connection: sa.Connection) -> None:
     for statement in (
         "ALTER TABLE litter RENAME TO cleanups",
         "ALTER TABLE jobs RENAME TO whole_jobs",
+        "ALTER TABLE events RENAME TO single_events",
+        "DROP INDEX failures",
+        f"CREATE TABLE events (id {key} NOT NULL PRIMARY KEY, time FLOAT NOT NULL, body {blob} NOT NULL)",
+        "CREATE TABLE failures (time FLOAT NOT NULL, cause TEXT NOT NULL)",
+        "INSERT INTO failures SELECT time, cause FROM single_events WHERE cause IS NOT NULL",
+        "CREATE INDEX failures_by_time ON failures (time, cause)",
         f"CREATE TABLE jobs (id {key} NOT NULL PRIMARY KEY, name TEXT NOT NULL UNIQUE, tool TEXT, "
         f"origin TEXT NOT NULL, submitted_at FLOAT NOT NULL, body {blob} NOT NULL)",
         f"CREATE TABLE statuses (id {key} NOT NULL PRIMARY KEY, state TEXT NOT NULL, step TEXT NOT NULL, "
@@ -73,21 +81,31 @@ def _to_format_3(connection: sa.Connection) -> None:
         "INSERT INTO counts SELECT coalesce(tool, ''), state, count(*) FROM whole_jobs GROUP BY 1, 2",
     ):
         connection.exec_driver_sql(statement)
-    page = sa.text("SELECT id, name, tool, body, saved_at FROM whole_jobs WHERE id > :last ORDER BY id LIMIT 500")
-    last = 0
-    while rows := connection.execute(page, {"last": last}).all():
+    for rows in _emptying(connection, "single_events", "time, name, state, attempt, cause, reason"):
+        body = msgspec.json.encode([row[1:] for row in rows])
+        insert_many(connection, "events", ("id", "time", "body"), [(rows[-1].id, rows[-1].time, body)])
+    for rows in _emptying(connection, "whole_jobs", "name, tool, body, saved_at"):
         jobs, statuses = [], []
-        for last, name, tool, body, saved_at in rows:
+        for number, name, tool, body, saved_at in rows:
             job, fields = (
                 msgspec.json.decode(body, type=_WholeJob),
                 msgspec.json.decode(body, type=dict[str, msgspec.Raw]),
             )
             status = {field: value for field, value in fields.items() if field not in job.__struct_fields__}
-            jobs.append((last, name, tool, job.origin, job.submitted_at, bytes(job.spec)))
-            statuses.append((last, job.state, job.step, msgspec.json.encode(status), saved_at))
+            jobs.append((number, name, tool, job.origin, job.submitted_at, bytes(job.spec)))
+            statuses.append((number, job.state, job.step, msgspec.json.encode(status), saved_at))
         insert_many(connection, "jobs", ("id", "name", "tool", "origin", "submitted_at", "body"), jobs)
         insert_many(connection, "statuses", ("id", "state", "step", "body", "saved_at"), statuses)
-    connection.exec_driver_sql("DROP TABLE whole_jobs")
+
+
+def _emptying(connection: sa.Connection, table: str, columns: str) -> Iterator[Sequence[Any]]:
+    """A table's rows, a page at a time. It is then dropped."""
+    page = sa.text(f"SELECT id, {columns} FROM {table} WHERE id > :last ORDER BY id LIMIT 500")
+    last = 0
+    while rows := connection.execute(page, {"last": last}).all():
+        yield rows
+        last = rows[-1].id
+    connection.exec_driver_sql(f"DROP TABLE {table}")
 
 
 _STEPS = (_to_format_2, _to_format_3)

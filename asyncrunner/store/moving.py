@@ -54,7 +54,7 @@ def _copy(source: sa.Connection, target: sa.Connection, database: Postgres, now:
         if table not in _NOT_COPIED:
             target.execute(table.delete())
             for rows in source.execute(sa.select(table)).mappings().partitions(_ROWS_AT_ONCE):
-                target.execute(table.insert(), [{key: _storable(value) for key, value in row.items()} for row in rows])
+                target.execute(table.insert(), list(map(dict, rows)))
     sequence = sa.func.pg_get_serial_sequence("requests", "id")
     target.execute(sa.select(sa.func.setval(sequence, sa.func.coalesce(sa.func.max(schema.requests.c.id), 0) + 1)))
     live = Codec().jobs(source, source.execute(WHOLE_JOBS.where(schema.statuses.c.state.in_(LIVE_STATES))))
@@ -68,7 +68,3 @@ def _copy(source: sa.Connection, target: sa.Connection, database: Postgres, now:
 
 def _count(connection: sa.Connection, table: sa.Table) -> int:
     return connection.scalar(sa.select(sa.func.count()).select_from(table)) or 0
-
-
-def _storable(value: object) -> object:
-    return value.replace("\0", "") if isinstance(value, str) else value

@@ -13,17 +13,16 @@ import sqlalchemy as sa
 
 from asyncrunner.model.clock import Clock
 from asyncrunner.model.state import ENDED_STATES, Batch, Cleanup
-from asyncrunner.store import schema
+from asyncrunner.store import events, schema
 from asyncrunner.store.codec import WHOLE_JOBS, Codec
 from asyncrunner.store.database import Database
 from asyncrunner.store.statements import add_to_counts, upsert
 
 ROWS_AT_ONCE = 500
-EVENTS_AT_ONCE = 20_000
 _PLACEMENT_KEY = re.compile(rb'"([0-9a-f]{24})"')
 
 jobs, statuses = schema.jobs, schema.statuses
-batches, events, placements = schema.batches, schema.events, schema.placements
+batches, placements = schema.batches, schema.placements
 
 
 class Pruning:
@@ -49,7 +48,7 @@ class Pruning:
             rows = connection.execute(WHOLE_JOBS.where(jobs.c.name.in_(names), _is_due(cutoff))).all()
             counts: dict[tuple[str | None, str], int] = defaultdict(int)
             for job in self._codec.jobs(connection, rows):
-                counts[job.spec.tool, job.state] -= 1
+                counts[job.tool, job.state] -= 1
                 for attempt in job.attempts:
                     members[attempt.batch_key or ""].append(attempt.index)
             for table in (jobs, statuses):
@@ -78,8 +77,9 @@ class Pruning:
         for start in range(0, len(unused), ROWS_AT_ONCE):
             some = placements.c.key.in_(unused[start : start + ROWS_AT_ONCE])
             await self._execute(placements.delete().where(some, placements.c.saved_at < cutoff))
-        while await self._database.write(lambda connection: _forget_events(connection, cutoff)):
+        while await self._database.write(lambda connection: events.forget_some(connection, cutoff)):
             pass
+        await self._execute(schema.failures.delete().where(schema.failures.c.time < cutoff))
 
     async def cleanups(self) -> dict[str, Cleanup]:
         query = sa.select(schema.cleanups.c.key, schema.cleanups.c.body)
@@ -132,11 +132,3 @@ def _unused_placements(connection: sa.Connection, cutoff: float) -> list[str]:
         for body in connection.scalars(sa.select(table.c.body).where(table.c.saved_at < cutoff)):
             unused.difference_update(key.decode() for key in _PLACEMENT_KEY.findall(body))
     return list(unused)
-
-
-def _forget_events(connection: sa.Connection, cutoff: float) -> int:
-    """From the oldest on, and never the last, so that a reader can tell from the ids that it has missed some."""
-    first, last = (connection.scalar(sa.select(end(events.c.id))) or 0 for end in (sa.func.min, sa.func.max))
-    end = min(last, first + EVENTS_AT_ONCE)
-    young = connection.scalar(sa.select(sa.func.min(events.c.id)).where(events.c.id < end, events.c.time >= cutoff))
-    return connection.execute(events.delete().where(events.c.id < (young or end))).rowcount

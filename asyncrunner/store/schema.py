@@ -22,7 +22,6 @@ FORMAT = 3
 
 metadata = MetaData()
 _Serial = BigInteger().with_variant(Integer, "sqlite")
-_HAS_CAUSE = text("cause IS NOT NULL")
 IS_BEING_SUBMITTED = text("step = 'submit'")
 
 
@@ -75,17 +74,21 @@ counts = Table(
     Column("jobs", BigInteger, nullable=False),
 )
 
+# A row has the events of one commit, or some of them: there are three for each job, and nobody searches them.
 events = Table(
     "events",
     metadata,
-    Column("id", _Serial, primary_key=True, autoincrement=False),  # by the writer, since a sequence would leave gaps
-    Column("time", Float, nullable=False),
-    Column("name", Text, nullable=False),
-    Column("state", Text, nullable=False),
-    Column("attempt", Integer, nullable=False),
-    Column("cause", Text),
-    Column("reason", Text),
-    Index("failures", "time", "cause", sqlite_where=_HAS_CAUSE, postgresql_where=_HAS_CAUSE),
+    Column("id", _Serial, primary_key=True, autoincrement=False),  # of its last. A sequence would leave gaps
+    Column("time", Float, nullable=False),  # likewise
+    Column("body", LargeBinary, nullable=False),
+)
+
+failures = Table(
+    "failures",
+    metadata,
+    Column("time", Float, nullable=False),  # at which the attempt ended
+    Column("cause", Text, nullable=False),
+    Index("failures_by_time", "time", "cause"),
 )
 
 # What other processes ask of a job's runner. The only table that a command writes.

@@ -10,7 +10,7 @@ from asyncrunner.model.placement import ResolvedDestination
 from asyncrunner.model.records import BackendHealth
 from asyncrunner.model.spec import Job
 from asyncrunner.model.state import Batch, Progress
-from asyncrunner.store import schema
+from asyncrunner.store import events, schema
 from asyncrunner.store.codec import Codec
 
 _KINDS: dict[sa.Table, Any] = {
@@ -22,6 +22,7 @@ _KINDS: dict[sa.Table, Any] = {
     schema.health: BackendHealth,
     schema.histories: History,
     schema.requests: dict,
+    schema.events: list[events.Stored],
 }
 _IS_COMPLETE = """SELECT count(statuses.id) = count(*) AND count(*) = (SELECT coalesce(sum(jobs), 0) FROM counts)
 FROM jobs LEFT JOIN statuses USING (id)"""
@@ -35,7 +36,7 @@ def find_damage(connection: sa.Connection, stored_format: int) -> str | None:
     if is_current and not connection.exec_driver_sql(_IS_COMPLETE).scalar():
         return "its jobs, statuses and counts do not match"
     for table, kind in _KINDS.items():
-        if table is schema.statuses and stored_format < 3:
+        if table in (schema.statuses, schema.events) and stored_format < 3:
             continue
         decode = Codec().decoder(kind if is_current else dict, connection)
         with connection.exec_driver_sql(f"SELECT rowid, CAST(body AS BLOB) FROM {table.name}") as rows:

@@ -66,10 +66,14 @@ class Sqlite(Database):
 
     def _transaction(self, begin: str, work: Work[T]) -> T:
         if self._file and not self._is_in_place(self._file):  # SQLite would go on with a file that nobody can find
-            raise Deposed(f"the state in {self.name} was deleted or moved while in use; put it back, or start afresh")
+            self._lose(f"the state in {self.name} was deleted or moved while in use; put it back, or start afresh")
         with self._engine.begin() as connection:
             connection.exec_driver_sql(begin)
             return work(connection)
+
+    def _lose(self, why: str) -> None:
+        self.lost = Deposed(why)
+        raise Deposed(why)
 
     def _is_in_place(self, file: os.stat_result) -> bool:
         try:
@@ -100,7 +104,7 @@ class Sqlite(Database):
 
     def check_still_ours(self, connection: sa.Connection) -> None:
         if self._token and connection.exec_driver_sql(_RUNNER).scalar() != self._token:
-            raise Deposed(f"another runner has taken over {self.name}, whose runner.lock was deleted; use that one")
+            self._lose(f"another runner has taken over {self.name}, whose runner.lock was deleted; use that one")
 
     def _open_as_guest(self) -> None:
         folder = self._folder

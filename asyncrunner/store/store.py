@@ -19,7 +19,7 @@ from asyncrunner.model.resources import NOTHING, Resources
 from asyncrunner.model.settings import BackendSettings
 from asyncrunner.model.spec import Job
 from asyncrunner.model.state import LIVE_STATES, STATES, Batch, JobState, State
-from asyncrunner.store import schema
+from asyncrunner.store import events, schema
 from asyncrunner.store.codec import WHOLE_JOBS, Codec, sharing
 from asyncrunner.store.database import Database
 from asyncrunner.store.folder import Folder
@@ -83,7 +83,6 @@ class Store:
         self._codec = Codec()
         self._ids: Iterator[int] = iter(())  # for new jobs
         self._last_saved: dict[tuple[sa.Table, str], object] = {}  # backends and their health
-        self._end: Deposed | None = None
         self.pruning = Pruning(self._database, self._codec, clock)
 
     async def open(self, *, as_runner: bool) -> None:
@@ -97,13 +96,17 @@ class Store:
 
     async def close(self) -> None:
         try:
-            await self._writer.close()
+            await (self._writer.discard() if self.lost else self._writer.close())
         finally:
             await self._database.close()
 
-    async def abandon(self, why: Deposed) -> None:
-        """Drop what is not committed, and raise this to all who ask from now on."""
-        self._end = self._writer.problem = why
+    @property
+    def lost(self) -> Deposed | None:
+        """Why its runner can use a SQLite file no longer. All who ask from then on are told."""
+        return self._database.lost
+
+    async def discard(self) -> None:
+        """What is not committed."""
         await self._writer.discard()
 
     async def flush(self, *, all_but_noted: bool = False) -> None:
@@ -112,12 +115,12 @@ class Store:
         await self._writer.flush(all_but_noted=all_but_noted)
 
     def check_not_deposed(self) -> None:
-        if self._end:
-            raise Deposed(str(self._end))
+        if self.lost:
+            raise Deposed(str(self.lost))
 
     async def check(self) -> None:
         """Raises StateError while commits fail."""
-        if self._writer.problem or self._end:
+        if self._writer.problem or self.lost:
             await self.flush()
 
     @property
@@ -219,17 +222,19 @@ class Store:
         reason = job.reason and _storable(job.reason)
         self._writer.changes.events.append((time, job.name, job.state, attempt, cause, reason))
 
+    def add_failure(self, time: float, cause: Cause) -> None:
+        self._writer.changes.failures.append((time, cause))
+
     async def events(self, after: int, limit: int) -> list[Event]:
-        query = sa.select(schema.events).where(schema.events.c.id > after).order_by(schema.events.c.id).limit(limit)
-        return [Event(**row._asdict()) for row in await self._rows(query)]
+        return await self._database.read(lambda connection: events.read(connection, after, limit))
 
     async def last_event_id(self) -> int:
-        return (await self._rows(sa.select(sa.func.max(schema.events.c.id))))[0][0] or 0
+        return await self._database.read(events.last_id)
 
     async def failures(self, since: float, step: float) -> list[FailureCount]:
-        events = schema.events.c
-        period = sa.func.floor(events.time / step).label("period")
-        query = sa.select(period, events.cause, sa.func.count()).where(events.cause.is_not(None), events.time >= since)
+        failures = schema.failures.c
+        period = sa.func.floor(failures.time / step).label("period")
+        query = sa.select(period, failures.cause, sa.func.count()).where(failures.time >= since)
         rows = await self._rows(query.group_by("period", "cause").order_by("period", "cause"))
         return [FailureCount(start=number * step, cause=cause, count=count) for number, cause, count in rows]
 

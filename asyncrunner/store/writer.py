@@ -20,7 +20,7 @@ from asyncrunner.model.errors import Deposed, StateError
 from asyncrunner.model.history import History
 from asyncrunner.model.placement import Placement
 from asyncrunner.model.state import JobState
-from asyncrunner.store import schema
+from asyncrunner.store import events, schema
 from asyncrunner.store.codec import encoder, progress_of
 from asyncrunner.store.database import Database, Work
 from asyncrunner.store.statements import Row, add_to_counts, among, insert_many, replace_many, upsert
@@ -39,7 +39,8 @@ class Changes:
         self.jobs: dict[str, JobState] = {}
         self.histories: dict[str, History] = {}
         self.rows: dict[sa.Table, dict[str, dict[str, Any] | None]] = defaultdict(dict)  # by key; None deletes
-        self.events: list[Row] = []  # but for the id
+        self.events: list[events.Stored] = []
+        self.failures: list[Row] = []
         self.counts: dict[tuple[str | None, str], int] = defaultdict(int)  # to add, by tool and state
         self.edits: list[Work[None]] = []  # of rows that other processes write too
         self._placements: dict[str, Placement] = {}  # that what was encoded refers to
@@ -52,7 +53,7 @@ class Changes:
         return bool(self.jobs or self.histories or self.rows or self.events or self.edits)
 
     def add_spec(self, job: JobState) -> None:
-        self._specs[job.id] = (job.id, job.name, job.spec.tool, job.origin, job.submitted_at, self.encode(job.spec))
+        self._specs[job.id] = (job.id, job.name, job.tool, job.origin, job.submitted_at, self.encode(job.spec))
 
     def add_status(self, job: JobState) -> None:
         self.jobs[job.name] = self._unencoded[job.name] = job
@@ -73,7 +74,7 @@ class Changes:
             self._statuses[job.id] = (job.id, job.state, str(job.step), encode(progress_of(job)), now)
             if job.counted_state:
                 counts[job.counted_tool, job.counted_state] -= 1
-            job.counted_tool, job.counted_state = job.spec.tool, job.state
+            job.counted_tool, job.counted_state = job.tool, job.state
             counts[job.counted_tool, job.state] += 1
 
     def write(self, connection: sa.Connection) -> None:
@@ -90,9 +91,8 @@ class Changes:
             for some in among(table.c.key, [key for key, row in by_key.items() if row is None]):
                 connection.execute(table.delete().where(some))
         if self.events:
-            last = connection.exec_driver_sql("SELECT max(id) FROM events").scalar() or 0
-            numbered = [(number, *event) for number, event in enumerate(self.events, last + 1)]
-            insert_many(connection, "events", schema.events.c.keys(), numbered)
+            events.append(connection, self.events)
+        insert_many(connection, "failures", ("time", "cause"), self.failures)
         for edit in self.edits:
             edit(connection)
 

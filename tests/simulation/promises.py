@@ -1,5 +1,6 @@
 """What must hold after any run."""
 
+from collections import Counter
 from itertools import pairwise
 
 from tests.simulation.scheduler import FATES
@@ -23,6 +24,7 @@ def _runs(world):
 
 
 def no_job_is_lost(world):
+    assert +Counter(world.counts) == Counter(record.state for record in world.records)
     stored = {record.name: record for record in world.records}
     for job in world.jobs:
         assert stored[job.name].job == job, "it is not as it was submitted"

@@ -4,9 +4,8 @@ import asyncio
 import itertools
 import logging
 import random
-import sqlite3
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, aclosing
 from functools import cache
 from pathlib import Path
 from shutil import rmtree
@@ -181,10 +180,10 @@ class World:
             )
             await runner.wait((await runner.submit(Job(name="last", command="true"))).name)
             await asyncio.sleep(1)
-        self.records = await runner.jobs()
+        self.records, self.counts = await runner.jobs(), await runner.counts()
+        last, self.events = await runner.last_event_id(), []
+        async with aclosing(runner.events()) as events:
+            while len(self.events) < last:
+                event = await anext(events)
+                self.events.append((event.id, event.name, event.state, event.attempt, event.cause))
         await runner.__aexit__(None)
-        with sqlite3.connect(self.state / "state.sqlite") as connection:
-            self.events = connection.execute(
-                "SELECT id, name, state, attempt, cause FROM events ORDER BY id"
-            ).fetchall()
-        connection.close()

@@ -13,8 +13,13 @@ CREATE TABLE batches (
 	pruned INTEGER DEFAULT '0' NOT NULL, 
 	PRIMARY KEY ("key")
 );
-INSERT INTO "batches" VALUES('20270115-aa8f1283d0fc',CAST('{"key":"20270115-aa8f1283d0fc","backend":"hpc","size":6,"folder":"/jobs/20270115-aa8f1283d0fc","placement":"06b9099e271dea6467c6c629","request":{"memory_mb":1024},"files":{"folder":"/jobs/20270115-aa8f1283d0fc","cwd":"/jobs/work/grown-89ba524184","make_cwd":true},"external_id":"101","id_prefix":"101_","cursor":"one","released":true}' AS BLOB),1800000000.04,0);
-INSERT INTO "batches" VALUES('20270115-7d968755d1df',CAST('{"key":"20270115-7d968755d1df","backend":"hpc","size":1,"folder":"/jobs/20270115-7d968755d1df","placement":"06b9099e271dea6467c6c629","request":{"memory_mb":2048},"files":{"folder":"/jobs/20270115-7d968755d1df","cwd":"/jobs/work/grown-89ba524184","make_cwd":true},"external_id":"102","cursor":"one","released":true,"ended":true}' AS BLOB),1800000021.06,0);
+INSERT INTO "batches" VALUES('20270115-a7831603818e',CAST('{"key":"20270115-a7831603818e","backend":"hpc","size":6,"folder":"/jobs/20270115-a7831603818e","placement":"73a5b19a2e6829c6af60731f","request":{"memory_mb":1024},"files":{"folder":"/jobs/20270115-a7831603818e","cwd":"/jobs/work/grown-89ba524184","make_cwd":true},"external_id":"101","id_prefix":"101_","cursor":"one","released":true}' AS BLOB),1800000000.04,0);
+INSERT INTO "batches" VALUES('20270115-8516ec0e72e7',CAST('{"key":"20270115-8516ec0e72e7","backend":"hpc","size":1,"folder":"/jobs/20270115-8516ec0e72e7","placement":"73a5b19a2e6829c6af60731f","request":{"memory_mb":2048},"files":{"folder":"/jobs/20270115-8516ec0e72e7","cwd":"/jobs/work/grown-89ba524184","make_cwd":true},"external_id":"102","cursor":"one","released":true,"ended":true}' AS BLOB),1800000021.07,0);
+INSERT INTO "batches" VALUES('20270115-32e242659b29',CAST('{"key":"20270115-32e242659b29","backend":"hpc","size":1,"folder":"/jobs/20270115-32e242659b29","placement":"73a5b19a2e6829c6af60731f","request":{"memory_mb":1024},"files":{"folder":"/jobs/20270115-32e242659b29","cwd":"/jobs/work/paused-bd2e32f121","make_cwd":true},"external_id":"103","cursor":"one","released":true,"ended":true}' AS BLOB),1800000021.07,0);
+INSERT INTO "batches" VALUES('20270115-dd3ba1dfe5ff',CAST('{"key":"20270115-dd3ba1dfe5ff","backend":"hpc","size":1,"folder":"/jobs/20270115-dd3ba1dfe5ff","placement":"73a5b19a2e6829c6af60731f","request":{"memory_mb":1024},"files":{"folder":"/jobs/20270115-dd3ba1dfe5ff","cwd":"/jobs/work/paused-bd2e32f121","make_cwd":true},"external_id":"104","cursor":"one","released":true,"ended":true}' AS BLOB),1800000031.07,0);
+INSERT INTO "batches" VALUES('20270115-1bd66e0ce900',CAST('{"key":"20270115-1bd66e0ce900","backend":"hpc","size":1,"folder":"/jobs/20270115-1bd66e0ce900","placement":"73a5b19a2e6829c6af60731f","request":{"memory_mb":1024},"files":{"folder":"/jobs/20270115-1bd66e0ce900","cwd":"/jobs/work/paused-bd2e32f121","make_cwd":true},"external_id":"105","cursor":"one","released":true,"ended":true}' AS BLOB),1800000041.07,0);
+INSERT INTO "batches" VALUES('20270115-727d2a817802',CAST('{"key":"20270115-727d2a817802","backend":"hpc","size":1,"folder":"/jobs/20270115-727d2a817802","placement":"73a5b19a2e6829c6af60731f","request":{"memory_mb":1024},"files":{"folder":"/jobs/20270115-727d2a817802","cwd":"/jobs/work/paused-bd2e32f121","make_cwd":true},"external_id":"106","cursor":"one","released":true,"ended":true}' AS BLOB),1800000051.07,0);
+INSERT INTO "batches" VALUES('20270115-2f2b5dea9e91',CAST('{"key":"20270115-2f2b5dea9e91","backend":"hpc","size":1,"folder":"/jobs/20270115-2f2b5dea9e91","placement":"73a5b19a2e6829c6af60731f","request":{"memory_mb":1024},"files":{"folder":"/jobs/20270115-2f2b5dea9e91","cwd":"/jobs/work/paused-bd2e32f121","make_cwd":true},"external_id":"107","cursor":"one","released":true,"ended":true}' AS BLOB),1800000060.04,0);
 CREATE TABLE claims (
 	"key" TEXT NOT NULL, 
 	handler TEXT, 
@@ -36,47 +41,49 @@ CREATE TABLE counts (
 	PRIMARY KEY (tool, state)
 );
 INSERT INTO "counts" VALUES('bwa','waiting',1);
-INSERT INTO "counts" VALUES('bwa','queued',0);
+INSERT INTO "counts" VALUES('bwa','queued',1);
 INSERT INTO "counts" VALUES('bwa','running',1);
-INSERT INTO "counts" VALUES('bwa','paused',1);
 INSERT INTO "counts" VALUES('bwa','failed',1);
 INSERT INTO "counts" VALUES('bwa','succeeded',1);
 INSERT INTO "counts" VALUES('bwa','cancelled',1);
 CREATE TABLE events (
 	id INTEGER NOT NULL, 
 	time FLOAT NOT NULL, 
-	name TEXT NOT NULL, 
-	state TEXT NOT NULL, 
-	attempt INTEGER NOT NULL, 
-	cause TEXT, 
-	reason TEXT, 
+	body BLOB NOT NULL, 
 	PRIMARY KEY (id)
 );
-INSERT INTO "events" VALUES(1,1800000000.0,'grown','waiting',0,NULL,NULL);
-INSERT INTO "events" VALUES(2,1800000000.0,'running','waiting',0,NULL,NULL);
-INSERT INTO "events" VALUES(3,1800000000.0,'cancelled','waiting',0,NULL,NULL);
-INSERT INTO "events" VALUES(4,1800000000.0,'paused','waiting',0,NULL,NULL);
-INSERT INTO "events" VALUES(5,1800000000.0,'delayed','waiting',0,NULL,NULL);
-INSERT INTO "events" VALUES(6,1800000000.0,'failed','waiting',0,NULL,NULL);
-INSERT INTO "events" VALUES(7,1800000000.03,'grown','queued',1,NULL,NULL);
-INSERT INTO "events" VALUES(8,1800000000.03,'running','queued',1,NULL,NULL);
-INSERT INTO "events" VALUES(9,1800000000.03,'cancelled','queued',1,NULL,NULL);
-INSERT INTO "events" VALUES(10,1800000000.03,'paused','queued',1,NULL,NULL);
-INSERT INTO "events" VALUES(11,1800000000.03,'delayed','queued',1,NULL,NULL);
-INSERT INTO "events" VALUES(12,1800000000.03,'failed','queued',1,NULL,NULL);
-INSERT INTO "events" VALUES(13,1800000001.05,'grown','running',1,NULL,NULL);
-INSERT INTO "events" VALUES(14,1800000001.05,'running','running',1,NULL,NULL);
-INSERT INTO "events" VALUES(15,1800000001.05,'cancelled','running',1,NULL,NULL);
-INSERT INTO "events" VALUES(16,1800000001.05,'paused','running',1,NULL,NULL);
-INSERT INTO "events" VALUES(17,1800000001.05,'delayed','running',1,NULL,NULL);
-INSERT INTO "events" VALUES(18,1800000001.05,'failed','running',1,NULL,NULL);
-INSERT INTO "events" VALUES(19,1800000005.0,'grown','waiting',1,'memory','attempt 1 ran out of memory at 1G; trying again with memory 2G');
-INSERT INTO "events" VALUES(20,1800000011.08,'grown','queued',2,NULL,NULL);
-INSERT INTO "events" VALUES(21,1800000005.0,'paused','paused',1,'error','attempt 1 failed with an error (exit code 3)');
-INSERT INTO "events" VALUES(22,1800000005.0,'delayed','waiting',1,'error','attempt 1 failed with an error (exit code 4); trying again after 1h');
-INSERT INTO "events" VALUES(23,1800000005.0,'failed','failed',1,'error','attempt 1 failed with an error (exit code 1)');
-INSERT INTO "events" VALUES(24,1800000016.0,'grown','succeeded',2,NULL,NULL);
-INSERT INTO "events" VALUES(25,1800000060.0,'cancelled','cancelled',1,'cancelled',NULL);
+INSERT INTO "events" VALUES(6,1800000000.0,CAST('[[1800000000.0,"grown","waiting",0,null,null],[1800000000.0,"running","waiting",0,null,null],[1800000000.0,"cancelled","waiting",0,null,null],[1800000000.0,"paused","waiting",0,null,null],[1800000000.0,"delayed","waiting",0,null,null],[1800000000.0,"failed","waiting",0,null,null]]' AS BLOB));
+INSERT INTO "events" VALUES(12,1800000000.03,CAST('[[1800000000.03,"grown","queued",1,null,null],[1800000000.03,"running","queued",1,null,null],[1800000000.03,"cancelled","queued",1,null,null],[1800000000.03,"paused","queued",1,null,null],[1800000000.03,"delayed","queued",1,null,null],[1800000000.03,"failed","queued",1,null,null]]' AS BLOB));
+INSERT INTO "events" VALUES(18,1800000001.05,CAST('[[1800000001.05,"grown","running",1,null,null],[1800000001.05,"running","running",1,null,null],[1800000001.05,"cancelled","running",1,null,null],[1800000001.05,"paused","running",1,null,null],[1800000001.05,"delayed","running",1,null,null],[1800000001.05,"failed","running",1,null,null]]' AS BLOB));
+INSERT INTO "events" VALUES(19,1800000011.07,CAST('[[1800000011.07,"grown","waiting",1,"memory","attempt 1 ran out of memory at 1G; trying again with memory 2G"]]' AS BLOB));
+INSERT INTO "events" VALUES(20,1800000011.08,CAST('[[1800000011.08,"grown","queued",2,null,null]]' AS BLOB));
+INSERT INTO "events" VALUES(21,1800000011.08,CAST('[[1800000011.08,"paused","waiting",1,"error","attempt 1 failed with an error (exit code 3); trying again"]]' AS BLOB));
+INSERT INTO "events" VALUES(22,1800000011.08,CAST('[[1800000011.08,"failed","failed",1,"error","attempt 1 failed with an error (exit code 1)"]]' AS BLOB));
+INSERT INTO "events" VALUES(23,1800000011.08,CAST('[[1800000011.08,"delayed","waiting",1,"error","attempt 1 failed with an error (exit code 4); trying again after 1h"]]' AS BLOB));
+INSERT INTO "events" VALUES(24,1800000011.33,CAST('[[1800000011.33,"paused","queued",2,null,null]]' AS BLOB));
+INSERT INTO "events" VALUES(25,1800000021.07,CAST('[[1800000021.07,"grown","succeeded",2,null,null]]' AS BLOB));
+INSERT INTO "events" VALUES(26,1800000021.08,CAST('[[1800000021.08,"paused","waiting",2,"error","attempt 2 failed with an error (exit code 3); trying again"]]' AS BLOB));
+INSERT INTO "events" VALUES(27,1800000021.09,CAST('[[1800000021.09,"paused","queued",3,null,null]]' AS BLOB));
+INSERT INTO "events" VALUES(28,1800000031.08,CAST('[[1800000031.08,"paused","waiting",3,"error","attempt 3 failed with an error (exit code 3); trying again"]]' AS BLOB));
+INSERT INTO "events" VALUES(29,1800000031.09,CAST('[[1800000031.09,"paused","queued",4,null,null]]' AS BLOB));
+INSERT INTO "events" VALUES(30,1800000041.08,CAST('[[1800000041.08,"paused","waiting",4,"error","attempt 4 failed with an error (exit code 3); trying again"]]' AS BLOB));
+INSERT INTO "events" VALUES(31,1800000041.09,CAST('[[1800000041.09,"paused","queued",5,null,null]]' AS BLOB));
+INSERT INTO "events" VALUES(32,1800000051.08,CAST('[[1800000051.08,"paused","waiting",5,"error","attempt 5 failed with an error (exit code 3); trying again"]]' AS BLOB));
+INSERT INTO "events" VALUES(33,1800000051.09,CAST('[[1800000051.09,"paused","queued",6,null,null]]' AS BLOB));
+INSERT INTO "events" VALUES(34,1800000060.04,CAST('[[1800000060.04,"cancelled","cancelled",1,"cancelled",null]]' AS BLOB));
+CREATE TABLE failures (
+	time FLOAT NOT NULL, 
+	cause TEXT NOT NULL
+);
+INSERT INTO "failures" VALUES(1800000005.0,'memory');
+INSERT INTO "failures" VALUES(1800000005.0,'error');
+INSERT INTO "failures" VALUES(1800000005.0,'error');
+INSERT INTO "failures" VALUES(1800000005.0,'error');
+INSERT INTO "failures" VALUES(1800000016.0,'error');
+INSERT INTO "failures" VALUES(1800000026.0,'error');
+INSERT INTO "failures" VALUES(1800000036.0,'error');
+INSERT INTO "failures" VALUES(1800000046.0,'error');
+INSERT INTO "failures" VALUES(1800000060.0,'cancelled');
 CREATE TABLE handlers (
 	"key" TEXT NOT NULL, 
 	token TEXT, 
@@ -122,14 +129,14 @@ CREATE TABLE meta (
 	PRIMARY KEY ("key")
 );
 INSERT INTO "meta" VALUES('format','3');
-INSERT INTO "meta" VALUES('runner','4c9b22db0c2fe298c4180b7c44ec7ce3');
+INSERT INTO "meta" VALUES('runner','30cb7313aa1c925f585fc4921c21d52a');
 CREATE TABLE placements (
 	"key" TEXT NOT NULL, 
 	body BLOB NOT NULL, 
 	saved_at FLOAT NOT NULL, 
 	PRIMARY KEY ("key")
 );
-INSERT INTO "placements" VALUES('06b9099e271dea6467c6c629',CAST('{"name":"d","backend":"hpc","rules":[{"condition":"memory_limit_reached","jitter":0.0,"growth":{"memory_mb":{"multiply":2.0}}},{"condition":"exit_code == 3","action":"pause","jitter":0.0},{"condition":"exit_code == 4","delay":"3600.0","jitter":0.0}],"max_attempts":20,"request":{"memory_mb":1024},"limits":{},"lore":{}}' AS BLOB),1800000060.04);
+INSERT INTO "placements" VALUES('73a5b19a2e6829c6af60731f',CAST('{"name":"d","backend":"hpc","rules":[{"condition":"memory_limit_reached","jitter":0.0,"growth":{"memory_mb":{"multiply":2.0}}},{"condition":"exit_code == 3","jitter":0.0},{"condition":"exit_code == 4","delay":"3600.0","jitter":0.0}],"max_attempts":20,"request":{"memory_mb":1024},"lore":{}}' AS BLOB),1800000060.04);
 CREATE TABLE requests (
 	id INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT, 
 	body BLOB NOT NULL
@@ -150,15 +157,15 @@ CREATE TABLE statuses (
 	saved_at FLOAT NOT NULL, 
 	PRIMARY KEY (id)
 );
-INSERT INTO "statuses" VALUES(1,'succeeded','rest',CAST('{"plan":{"after":1,"rule":0,"grown":{"memory_mb":2048},"placement":"06b9099e271dea6467c6c629"},"attempts":[{"number":1,"placement":"06b9099e271dea6467c6c629","request":{"memory_mb":1024},"asked":{},"sized_by":"the request of destination ''d''","batch":"20270115-aa8f1283d0fc","queued_at":1800000000.03,"started_at":1800000000,"ended_at":1800000005,"node":"node1","outcome":{"cause":"memory","exit_code":137,"peak_memory_mb":50,"unsampled_share":1.0,"granted":{"memory_mb":1024,"walltime_s":3600}},"diagnosis":{"cause":"memory","certainty":"certain","evidence":[{"source":"sacct","text":"job 101_0 OUT_OF_MEMORY"}]},"decision":{"action":"retry","rule":"memory_limit_reached","changes":{"memory_mb":{"from":1024,"to":2048}},"notes":[]}},{"number":2,"placement":"06b9099e271dea6467c6c629","request":{"memory_mb":2048},"asked":{},"sized_by":"the rule''s growth after attempt 1","batch":"20270115-7d968755d1df","queued_at":1800000011.08,"started_at":1800000011,"ended_at":1800000016,"node":"node1","outcome":{"exit_code":0,"peak_memory_mb":50,"unsampled_share":1.0,"granted":{"memory_mb":2048,"walltime_s":3600}},"diagnosis":{"cause":null,"certainty":null,"evidence":[]}}]}' AS BLOB),1800000021.06);
-INSERT INTO "statuses" VALUES(2,'running','watch',CAST('{"plan":{"placement":"06b9099e271dea6467c6c629"},"attempts":[{"number":1,"placement":"06b9099e271dea6467c6c629","request":{"memory_mb":1024},"asked":{},"sized_by":"the request of destination ''d''","batch":"20270115-aa8f1283d0fc","index":1,"files":{"folder":"/jobs/20270115-aa8f1283d0fc","cwd":"/jobs/work/running-1807ee8b31","make_cwd":true},"queued_at":1800000000.03,"started_at":1800000000,"node":"node1"}]}' AS BLOB),1800000001.05);
-INSERT INTO "statuses" VALUES(3,'cancelled','rest',CAST('{"plan":{"placement":"06b9099e271dea6467c6c629"},"attempts":[{"number":1,"placement":"06b9099e271dea6467c6c629","request":{"memory_mb":1024},"asked":{},"sized_by":"the request of destination ''d''","batch":"20270115-aa8f1283d0fc","index":2,"files":{"folder":"/jobs/20270115-aa8f1283d0fc","cwd":"/jobs/work/cancelled-378ddcc0db","make_cwd":true},"queued_at":1800000000.03,"started_at":1800000000,"ended_at":1800000060,"node":"node1","outcome":{"cause":"cancelled","exit_code":143,"peak_memory_mb":50,"unsampled_share":0.5,"granted":{"memory_mb":1024,"walltime_s":3600}},"diagnosis":{"cause":"cancelled","certainty":"certain","evidence":[{"source":"asyncrunner","text":"cancelled on request"}]}}]}' AS BLOB),1800000060.04);
-INSERT INTO "statuses" VALUES(4,'paused','rest',CAST('{"plan":{"placement":"06b9099e271dea6467c6c629"},"attempts":[{"number":1,"placement":"06b9099e271dea6467c6c629","request":{"memory_mb":1024},"asked":{},"sized_by":"the request of destination ''d''","batch":"20270115-aa8f1283d0fc","index":3,"files":{"folder":"/jobs/20270115-aa8f1283d0fc","cwd":"/jobs/work/paused-bd2e32f121","make_cwd":true},"queued_at":1800000000.03,"started_at":1800000000,"ended_at":1800000005,"node":"node1","outcome":{"exit_code":3,"peak_memory_mb":50,"unsampled_share":1.0,"granted":{"memory_mb":1024,"walltime_s":3600}},"diagnosis":{"cause":"error","certainty":"certain","evidence":[{"source":"sacct","text":"job 101_3 FAILED"}]},"decision":{"action":"pause","rule":"exit_code == 3","changes":{},"notes":[]}}],"reason":"attempt 1 failed with an error (exit code 3)"}' AS BLOB),1800000011.08);
-INSERT INTO "statuses" VALUES(5,'waiting','resolve',CAST('{"plan":{"after":1,"rule":2,"grown":{},"not_before":1800003611.08,"delay":3600.0,"placement":"06b9099e271dea6467c6c629"},"attempts":[{"number":1,"placement":"06b9099e271dea6467c6c629","request":{"memory_mb":1024},"asked":{},"sized_by":"the request of destination ''d''","batch":"20270115-aa8f1283d0fc","index":4,"files":{"folder":"/jobs/20270115-aa8f1283d0fc","cwd":"/jobs/work/delayed-cb7b1bead3","make_cwd":true},"queued_at":1800000000.03,"started_at":1800000000,"ended_at":1800000005,"node":"node1","outcome":{"exit_code":4,"peak_memory_mb":50,"unsampled_share":1.0,"granted":{"memory_mb":1024,"walltime_s":3600}},"diagnosis":{"cause":"error","certainty":"certain","evidence":[{"source":"sacct","text":"job 101_4 FAILED"}]},"decision":{"action":"retry","rule":"exit_code == 4","changes":{"delay_s":3600.0},"notes":[]}}],"reason":"attempt 1 failed with an error (exit code 4); trying again after 1h"}' AS BLOB),1800000011.08);
-INSERT INTO "statuses" VALUES(6,'failed','rest',CAST('{"plan":{"placement":"06b9099e271dea6467c6c629"},"attempts":[{"number":1,"placement":"06b9099e271dea6467c6c629","request":{"memory_mb":1024},"asked":{},"sized_by":"the request of destination ''d''","batch":"20270115-aa8f1283d0fc","index":5,"files":{"folder":"/jobs/20270115-aa8f1283d0fc","cwd":"/jobs/work/failed-b61cd09f8d","make_cwd":true},"queued_at":1800000000.03,"started_at":1800000000,"ended_at":1800000005,"node":"node1","outcome":{"exit_code":1,"peak_memory_mb":50,"unsampled_share":1.0,"granted":{"memory_mb":1024,"walltime_s":3600}},"diagnosis":{"cause":"error","certainty":"certain","evidence":[{"source":"sacct","text":"job 101_5 FAILED"},{"source":"stderr","text":"no such sample"}]},"decision":{"action":"fail","rule":null,"changes":{},"notes":[]}}],"reason":"attempt 1 failed with an error (exit code 1)"}' AS BLOB),1800000011.08);
+INSERT INTO "statuses" VALUES(1,'succeeded','rest',CAST('{"plan":{"after":1,"rule":0,"grown":{"memory_mb":2048},"placement":"73a5b19a2e6829c6af60731f"},"attempts":[{"number":1,"placement":"73a5b19a2e6829c6af60731f","request":{"memory_mb":1024},"sized_by":"the request of destination ''d''","batch":"20270115-a7831603818e","queued_at":1800000000.03,"started_at":1800000000,"ended_at":1800000005,"node":"node1","outcome":{"cause":"memory","exit_code":137,"peak_memory_mb":50,"unsampled_share":1.0,"granted":{"memory_mb":1024,"walltime_s":3600}},"diagnosis":{"cause":"memory","certainty":"certain","evidence":[{"source":"sacct","text":"job 101_0 OUT_OF_MEMORY"}]},"decision":{"action":"retry","rule":"memory_limit_reached","changes":{"memory_mb":{"from":1024,"to":2048}},"notes":[]}},{"number":2,"placement":"73a5b19a2e6829c6af60731f","request":{"memory_mb":2048},"sized_by":"the rule''s growth after attempt 1","batch":"20270115-8516ec0e72e7","queued_at":1800000011.08,"started_at":1800000011,"ended_at":1800000016,"node":"node1","outcome":{"exit_code":0,"peak_memory_mb":50,"unsampled_share":1.0,"granted":{"memory_mb":2048,"walltime_s":3600}},"diagnosis":{"cause":null,"certainty":null,"evidence":[]}}]}' AS BLOB),1800000021.07);
+INSERT INTO "statuses" VALUES(2,'running','watch',CAST('{"plan":{"placement":"73a5b19a2e6829c6af60731f"},"attempts":[{"number":1,"placement":"73a5b19a2e6829c6af60731f","request":{"memory_mb":1024},"sized_by":"the request of destination ''d''","batch":"20270115-a7831603818e","index":1,"files":{"folder":"/jobs/20270115-a7831603818e","cwd":"/jobs/work/running-1807ee8b31","make_cwd":true},"queued_at":1800000000.03,"started_at":1800000000,"node":"node1"}]}' AS BLOB),1800000001.05);
+INSERT INTO "statuses" VALUES(3,'cancelled','rest',CAST('{"plan":{"placement":"73a5b19a2e6829c6af60731f"},"attempts":[{"number":1,"placement":"73a5b19a2e6829c6af60731f","request":{"memory_mb":1024},"sized_by":"the request of destination ''d''","batch":"20270115-a7831603818e","index":2,"files":{"folder":"/jobs/20270115-a7831603818e","cwd":"/jobs/work/cancelled-378ddcc0db","make_cwd":true},"queued_at":1800000000.03,"started_at":1800000000,"ended_at":1800000060,"node":"node1","outcome":{"cause":"cancelled","exit_code":143,"peak_memory_mb":50,"unsampled_share":0.5,"granted":{"memory_mb":1024,"walltime_s":3600}},"diagnosis":{"cause":"cancelled","certainty":"certain","evidence":[{"source":"asyncrunner","text":"cancelled on request"}]}}]}' AS BLOB),1800000060.04);
+INSERT INTO "statuses" VALUES(4,'queued','diagnose',CAST('{"plan":{"after":5,"rule":1,"grown":{},"placement":"73a5b19a2e6829c6af60731f"},"attempts":[{"number":1,"placement":"73a5b19a2e6829c6af60731f","request":{"memory_mb":1024},"sized_by":"the request of destination ''d''","batch":"20270115-a7831603818e","index":3,"files":{"folder":"/jobs/20270115-a7831603818e","cwd":"/jobs/work/paused-bd2e32f121","make_cwd":true},"queued_at":1800000000.03,"started_at":1800000000,"ended_at":1800000005,"node":"node1","outcome":{"exit_code":3,"peak_memory_mb":50,"unsampled_share":1.0,"granted":{"memory_mb":1024,"walltime_s":3600}},"diagnosis":{"cause":"error","certainty":"certain","evidence":[{"source":"sacct","text":"job 101_3 FAILED"}]},"decision":{"action":"retry","rule":"exit_code == 3","changes":{},"notes":[]}},{"number":2,"placement":"73a5b19a2e6829c6af60731f","request":{"memory_mb":1024},"sized_by":"as for attempt 1","batch":"20270115-32e242659b29","queued_at":1800000011.33,"started_at":1800000011,"ended_at":1800000016,"node":"node1","outcome":{"exit_code":3,"peak_memory_mb":50,"unsampled_share":1.0,"granted":{"memory_mb":1024,"walltime_s":3600}},"diagnosis":{"cause":"error","certainty":"certain","evidence":[{"source":"sacct","text":"job 103 FAILED"}]},"decision":{"action":"retry","rule":"exit_code == 3","changes":{},"notes":[]}},{"number":3,"placement":"73a5b19a2e6829c6af60731f","request":{"memory_mb":1024},"sized_by":"as for attempt 2","batch":"20270115-dd3ba1dfe5ff","queued_at":1800000021.09,"started_at":1800000021,"ended_at":1800000026,"node":"node1","outcome":{"exit_code":3,"peak_memory_mb":50,"unsampled_share":1.0,"granted":{"memory_mb":1024,"walltime_s":3600}},"diagnosis":{"cause":"error","certainty":"certain","evidence":[{"source":"sacct","text":"job 104 FAILED"}]},"decision":{"action":"retry","rule":"exit_code == 3","changes":{},"notes":[]}},{"number":4,"placement":"73a5b19a2e6829c6af60731f","request":{"memory_mb":1024},"sized_by":"as for attempt 3","batch":"20270115-1bd66e0ce900","queued_at":1800000031.09,"started_at":1800000031,"ended_at":1800000036,"node":"node1","outcome":{"exit_code":3,"peak_memory_mb":50,"unsampled_share":1.0,"granted":{"memory_mb":1024,"walltime_s":3600}},"diagnosis":{"cause":"error","certainty":"certain","evidence":[{"source":"sacct","text":"job 105 FAILED"}]},"decision":{"action":"retry","rule":"exit_code == 3","changes":{},"notes":[]}},{"number":5,"placement":"73a5b19a2e6829c6af60731f","request":{"memory_mb":1024},"sized_by":"as for attempt 4","batch":"20270115-727d2a817802","queued_at":1800000041.09,"started_at":1800000041,"ended_at":1800000046,"node":"node1","outcome":{"exit_code":3,"peak_memory_mb":50,"unsampled_share":1.0,"granted":{"memory_mb":1024,"walltime_s":3600}},"diagnosis":{"cause":"error","certainty":"certain","evidence":[{"source":"sacct","text":"job 106 FAILED"}]},"decision":{"action":"retry","rule":"exit_code == 3","changes":{},"notes":[]}},{"number":6,"placement":"73a5b19a2e6829c6af60731f","request":{"memory_mb":1024},"sized_by":"as for attempt 5","batch":"20270115-2f2b5dea9e91","queued_at":1800000051.09,"started_at":1800000051,"ended_at":1800000056,"node":"node1","outcome":{"evidence":[{"source":"sacct","text":"job 107 FAILED"}],"exit_code":3,"peak_memory_mb":50,"unsampled_share":1.0,"granted":{"memory_mb":1024,"walltime_s":3600}}}]}' AS BLOB),1800000060.04);
+INSERT INTO "statuses" VALUES(5,'waiting','resolve',CAST('{"plan":{"after":1,"rule":2,"grown":{},"not_before":1800003611.08,"delay":3600.0,"placement":"73a5b19a2e6829c6af60731f"},"attempts":[{"number":1,"placement":"73a5b19a2e6829c6af60731f","request":{"memory_mb":1024},"sized_by":"the request of destination ''d''","batch":"20270115-a7831603818e","index":4,"files":{"folder":"/jobs/20270115-a7831603818e","cwd":"/jobs/work/delayed-cb7b1bead3","make_cwd":true},"queued_at":1800000000.03,"started_at":1800000000,"ended_at":1800000005,"node":"node1","outcome":{"exit_code":4,"peak_memory_mb":50,"unsampled_share":1.0,"granted":{"memory_mb":1024,"walltime_s":3600}},"diagnosis":{"cause":"error","certainty":"certain","evidence":[{"source":"sacct","text":"job 101_4 FAILED"}]},"decision":{"action":"retry","rule":"exit_code == 4","changes":{"delay_s":3600.0},"notes":[]}}],"reason":"attempt 1 failed with an error (exit code 4); trying again after 1h"}' AS BLOB),1800000011.08);
+INSERT INTO "statuses" VALUES(6,'failed','rest',CAST('{"plan":{"placement":"73a5b19a2e6829c6af60731f"},"attempts":[{"number":1,"placement":"73a5b19a2e6829c6af60731f","request":{"memory_mb":1024},"sized_by":"the request of destination ''d''","batch":"20270115-a7831603818e","index":5,"files":{"folder":"/jobs/20270115-a7831603818e","cwd":"/jobs/work/failed-b61cd09f8d","make_cwd":true},"queued_at":1800000000.03,"started_at":1800000000,"ended_at":1800000005,"node":"node1","outcome":{"exit_code":1,"peak_memory_mb":50,"unsampled_share":1.0,"granted":{"memory_mb":1024,"walltime_s":3600}},"diagnosis":{"cause":"error","certainty":"certain","evidence":[{"source":"sacct","text":"job 101_5 FAILED"},{"source":"stderr","text":"no such sample"}]},"decision":{"action":"fail","rule":null,"changes":{},"notes":[]}}],"reason":"attempt 1 failed with an error (exit code 1)"}' AS BLOB),1800000011.08);
 CREATE INDEX statuses_by_state ON statuses (state, id);
 CREATE INDEX being_submitted ON statuses (id) WHERE step = 'submit';
-CREATE INDEX failures ON events (time, cause) WHERE cause IS NOT NULL;
+CREATE INDEX failures_by_time ON failures (time, cause);
 CREATE INDEX claims_by_pool ON claims (pool);
 CREATE INDEX claims_by_handler ON claims (handler, is_new);
 DELETE FROM "sqlite_sequence";

@@ -100,7 +100,8 @@ async def read_logs(
 
 def diagnosis_of(job: JobState, clues: dict[str, Clues]) -> Diagnosis:
     assert job.attempt.outcome
-    return weighing.diagnose(job.attempt.outcome, clues, job.attempt.placement.destination, job.spec.pipefail)
+    pipefail = job.spec.pipefail if job.attempt.outcome.pipeline_codes else None
+    return weighing.diagnose(job.attempt.outcome, clues, job.attempt.placement.destination, pipefail)
 
 
 def _may_be_late(job: JobState, clues: dict[str, Clues]) -> bool:

@@ -48,7 +48,7 @@ class SizeStage(Worker):
 
     def admit(self, job: JobState) -> Sizing | None:
         """The size of its next attempt. None if it is not to start now, in which case it is in our hands."""
-        tool, placement = job.spec.tool, job.plan.placement
+        tool, placement = job.tool, job.plan.placement
         assert placement
         history = None if tool is None else self._histories[tool]
         if tool and history:
@@ -106,13 +106,13 @@ class SizeStage(Worker):
     # Histories
 
     def _learn_from_attempt(self, job: JobState) -> None:
-        if tool := job.spec.tool:
+        if tool := job.tool:
             self._teach(tool, learning.note_attempt, job)
             self._sizes.pop(tool, None)
 
     def _learn_from_end(self, job: JobState) -> None:
         self._discharge(job)
-        tool, placement = job.spec.tool, job.plan.placement
+        tool, placement = job.tool, job.plan.placement
         if tool and placement and placement.destination.brake and job.state in ("succeeded", "failed"):
             self._teach(tool, learning.note_end, job)
             if job.state == "failed" and tool not in self._braked and learning.why_braked(job, self._histories[tool]):
@@ -138,7 +138,7 @@ class SizeStage(Worker):
 
     def _release_brake(self, job: JobState) -> None:
         """Whoever retries a job has looked into it."""
-        tool = job.spec.tool
+        tool = job.tool
         if tool and self._histories[tool].failed:
             self._braked.discard(tool)
             self._teach(tool, lambda history, _: history.failed.clear(), job)
@@ -165,7 +165,7 @@ class SizeStage(Worker):
         return True
 
     def _enlist(self, job: JobState) -> None:
-        tool, scouts = job.spec.tool, job.plan.placement and job.plan.placement.destination.scouts
+        tool, scouts = job.tool, job.plan.placement and job.plan.placement.destination.scouts
         if tool and scouts and self._histories[tool].successes < scouts.jobs and job.name not in self._scouts:
             self._scouts[job.name] = tool
             self._scouts_out[tool] += 1
