@@ -22,7 +22,7 @@ log = logging.getLogger("asyncrunner")
 TIME_LIMIT = 10  # seconds
 PAUSE = 60  # seconds between tries of a folder that hangs, since each holds up a poll
 PATIENCE = 600  # seconds for which a folder may fail while the workdir is sound
-TASKS_PER_COMMAND = 500  # so that a large batch on a slow disk is no hang
+TASKS_PER_COMMAND = 100  # so that a large batch on a slow disk is no hang
 
 # For each file, its name and then `+` and its text, or `-` if it is no regular file, is too long, or gives an error.
 _PRINT_RECORDS = rf"""_ar_records() {{
