@@ -12,7 +12,7 @@ async def test_a_job_that_harms_its_files_fails_alone(scheduler, bed, monkeypatc
     monkeypatch.setattr("asyncrunner.backends.slurm.watcher.LOST", 3)
     monkeypatch.setattr("asyncrunner.backends.htcondor.watcher.LOST", 3)
     monkeypatch.setattr("asyncrunner.engine.stages.diagnose.LOOKS_AGAIN", (1,))
-    harms = HARMS | {"closes its folder": f"chmod 000 {FOLDER}"}
+    harms = HARMS | {"closes its folder": f"chmod 000 {FOLDER}", "makes it read-only": f"chmod 555 {FOLDER}"}
     async with Runner(bed.config(**NO_RULES)) as runner:
         for n, (name, harm) in enumerate(harms.items()):  # of different sizes, so that each has its own batch
             await runner.submit(job(name, command=f"{harm}; false | true", pipefail=True, memory=f"{50 + n}M"))

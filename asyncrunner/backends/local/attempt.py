@@ -175,7 +175,9 @@ class LocalAttempt:
         return Outcome(cause="lost", evidence=(Evidence("supervisor", why),), started=started)
 
     def _record(self) -> ExitRecord:
-        return parse_record(self._read("exit"), self._read("codes"))
+        codes = self._read("codes")
+        could_be_noted = codes or os.access(self._batch.folder, os.W_OK)
+        return parse_record(self._read("exit"), codes if could_be_noted else None)
 
     def _read(self, suffix: str) -> str | None:
         """Empty if it does not exist, and None if it cannot be read."""

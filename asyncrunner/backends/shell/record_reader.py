@@ -25,13 +25,13 @@ PATIENCE = 600  # seconds for which a folder may fail while the workdir is sound
 TASKS_PER_COMMAND = 100  # so that a large batch on a slow disk is no hang
 
 # For each file, its name and then `+` and its text, or `-` if it is no regular file, is too long, or gives an error.
+# So too for codes that are missing from a folder in which they could not have been written.
 _PRINT_RECORDS = rf"""_ar_records() {{
     local LC_ALL=C index name text
     cd -- "$1" 2>&1 || return
-    [ -w . ] || {{ echo Permission denied; return; }}
     printf 'entered\0'; shift
     for index; do for name in $index.exit $index.codes; do
-        [[ -e $name || -L $name ]] || continue
+        [[ -e $name || -L $name || ($name = *.codes && ! -w .) ]] || continue
         text=
         if [[ -f $name && -r $name ]] && ! IFS= read -r -d '' -n {MAX_RECORD} text <$name && [[ $text || ! -s $name ]]
         then printf '%s\0+%s\0' $name "$text"
