@@ -272,7 +272,7 @@ def readers_of(struct: type[msgspec.Struct], **special: Reader[Any]) -> dict[str
     return readers
 
 
-def carried_over(source: msgspec.Struct, target: type[S], **converted: Any) -> S:
+def carried_over(source: msgspec.Struct, target: type[S], /, **converted: Any) -> S:
     """One with these fields, and with the others that `source` has under the same name."""
     return target(**{key: getattr(source, key) for key in target.__struct_fields__ if hasattr(source, key)} | converted)
 
