@@ -169,7 +169,7 @@ class Engine:
             pause = min(2 * pause, MAX_START_AGAIN_S) if has_come_back else START_AGAIN_S
             await asyncio.sleep(pause)  # the other jobs go on meanwhile
             self._live.has_fault.clear()
-            await self._start_anew(None, drain=False)
+            await self._start_anew_by_itself()
             last = self._clock.monotonic()
 
     async def _yield_to_others(self) -> None:
@@ -181,15 +181,21 @@ class Engine:
         while await self._live.depositions.get():
             await self._until_restarted()
             if self.ownership.is_deposed:
-                await self._start_anew(None, drain=False)
+                await self._start_anew_by_itself()
+
+    async def _start_anew_by_itself(self) -> None:
+        try:
+            await self._start_anew(None, drain=False)
+        except Exception as error:  # which has no caller to go to
+            self._live.report_fault(error)
 
     async def _start_anew(self, routing: Routing | None, drain: bool) -> None:
         """A caller that is cancelled does not cut it short."""
 
         async def restart() -> None:
             async with self._live.loading:
-                await self._pipeline.halt(drain)
                 try:
+                    await self._pipeline.halt(drain)
                     if routing:
                         _check_same_schedulers(self._live.jobs.values(), self._settings, routing.backends)
                         self.routing = routing

@@ -162,6 +162,8 @@ class SharedOwnership(Ownership):
                 if isinstance(error, Deposed):
                     live.depositions.put_nowait(error)
                 has_problem = True
+            except Exception as error:
+                live.report_fault(error)
             else:
                 if has_problem:
                     log.warning("handler %s is at work again", self._name)

@@ -1,6 +1,7 @@
 """Several runners on real PostgreSQL, with the simulated Slurm and a virtual clock."""
 
 import asyncio
+import json
 import os
 import sqlite3
 import time
@@ -9,13 +10,14 @@ from contextlib import AsyncExitStack, closing
 from functools import partial
 from pathlib import Path
 
+import psycopg
 import pytest
 
 from asyncrunner import Client, Config, Destination, InputError, Runner, StateError, StateFolder, migrate
 from asyncrunner.sidecar.server import serving
 from asyncrunner.store.database import Database
 from tests.support.helpers import column, job, until, until_reason, until_state
-from tests.support.simulated_slurm import FOREVER, OUT_OF_MEMORY, SUCCESS, Fate
+from tests.support.simulated_slurm import FOREVER, OUT_OF_MEMORY, SUCCESS, Fate, Task
 
 SLURM = {"type": "slurm", "ssh": "login", "workdir": "/jobs", "poll": "1s"}
 
@@ -220,7 +222,7 @@ async def test_a_commit_whose_answer_was_lost_is_not_made_twice(slurm, handler, 
 
     async def write(self, work):
         result = await usual(self, work)
-        if "_commit" in work.__qualname__ and work not in lost:
+        if "_commit" in repr(work) and work not in lost:
             lost.add(work)
             raise StateError("the connection broke")
         return result
@@ -296,6 +298,36 @@ async def test_a_stored_state_of_any_format_moves_whole(slurm, postgres, number)
     os.rename("state/state.sqlite.moved", "state/state.sqlite")  # as after a crash before the last step
     assert await migrate(config, "state") == 6
     assert await contents() == before
+
+
+def restore_format_2(postgres, script=""):
+    with psycopg.connect(postgres.url) as connection:
+        connection.execute((Path(__file__).parents[1] / "states/format-2-postgresql.sql").read_text() + script)
+
+
+async def test_a_database_of_the_last_release_is_converted_and_its_jobs_go_on(slurm, handler, postgres):
+    restore_format_2(postgres)
+    keys = {json.loads(body)["external_id"]: key for key, body in postgres.rows("SELECT key, body FROM batches")}
+    for name, job_id, index in (("running", 101, 1), ("held-0", 103, 0), ("held-1", 103, 1)):
+        options = {"chdir": f"/jobs/{keys[str(job_id)]}", "job-name": f"asyncrunner-{keys[str(job_id)]}"}
+        slurm.tasks.append(Task(job_id, index, options, {"ASYNCRUNNER_JOB": name, "ASYNCRUNNER_ATTEMPT": "1"}))
+    slurm.start(slurm.tasks[0])
+    slurm.last_id, events = 200, postgres.rows("SELECT id, name, state FROM events ORDER BY id")
+    async with handler("a") as a:
+        await a.submit(job("new"))
+        records = [await a.wait(each.name) for each in await a.jobs()]
+        assert [(each.id, each.name, each.state) for each in await all_events(a)][: len(events)] == events
+        assert {state: n for state, n in (await a.counts()).items() if n} == {"succeeded": 6, "paused": 1}
+    ids = {each.name: column(each, "external_id") for each in records}
+    assert [ids[name] for name in ("grown", "running", "held-1")] == [["101_0", "102"], ["101_1"], ["103_1"]]
+    assert (records[0].job.labels, list(ids)[-1], len(slurm.tasks)) == ({"sample": "é"}, "new", 5)
+
+
+async def test_a_database_is_not_converted_under_an_earlier_versions_handler(slurm, handler, postgres):
+    restore_format_2(postgres, f"UPDATE handlers SET token = 'theirs', saved_at = {time.time()}")
+    with pytest.raises(StateError, match="an earlier version"):
+        await handler("a").__aenter__()
+    assert postgres.rows("SELECT value FROM meta") == [("2",)]
 
 
 async def test_jobs_in_flight_go_on_after_a_move(slurm, handler, postgres):
