@@ -180,6 +180,8 @@ class SimulatedSlurm:
         for task in self._on_cluster(script):
             is_meant = {task.label, str(task.job_id)} & labels and name in (None, task.options["job-name"])
             if is_meant and task.end is None:
+                if task.start:  # as the script does on SIGTERM
+                    self.files[f"{task.files}.exit"] += "signalled\n"
                 self.finish(task, Fate("CANCELLED", 143, by=" by 1001"))
                 if task.start is None and task.label in labels and task.index is not None:
                     task.in_queue = task.in_accounting = False
