@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from asyncrunner import Config, Job
 from asyncrunner.config.config import routing_of
+from asyncrunner.engine.layout import new_batch
 from asyncrunner.model.history import History
 from asyncrunner.model.outcome import Diagnosis, Outcome
 from asyncrunner.model.state import Step
@@ -121,8 +122,9 @@ def replay(rows, destination_for):
         is_first = not job.attempts
         under_way[row.tool] += is_first
         scouts_waits += [now - row.submit] * is_first
-        lifecycle.batched(job, now, learning.size(job, history), None, 0, None)
-        lifecycle.accepted(job, now, "", None)
+        size = learning.size(job, history)
+        lifecycle.batched(job, now, size, new_batch(job, size.request, "", 0), None)
+        lifecycle.accepted(job, now)
         heapq.heappush(events, (now + max(row.runtime, (row.finish - row.submit) * is_first), ENDS, n))
     assert all(job.state == "succeeded" for job in jobs)
     return {

@@ -136,6 +136,40 @@ async def test_reloading_an_unchanged_config_writes_nothing(slurm):
         assert (writes()["statuses"], writes()["jobs"]) == (25, 0)
 
 
+async def test_a_reload_that_adds_a_member_to_a_tag_gives_it_waiting_jobs(slurm):
+    def config(names):
+        backends = {name: {"type": "slurm", "ssh": name, "max_active": 2} for name in names}
+        destinations = {name: {"backend": name, "tags": ["any"]} for name in names}
+        return Config(backends=backends, destinations=destinations, default="any")
+
+    slurm.fate = lambda task: FOREVER
+    async with Runner(config("a")) as runner:
+        await runner.submit_many(many(60))
+        await runner.reload(config("ab"))
+        await until(lambda: len(slurm.tasks) == 4)
+
+
+async def test_the_end_of_one_scout_among_several_reads_no_waiting_job(slurm, monkeypatch):
+    slurm.fate = lambda task: (
+        Fate("FAILED", 1, after=50) if task.name == "j1" else Fate(after=50 * len(slurm.runs) + 50)
+    )
+    async with Runner(slurm.config(d={"scouts": 3})) as runner:
+        await runner.submit_many(many(60, tool="t"))
+        await until_reason(runner, "j59", "waiting for the scouts")
+        read = []
+        monkeypatch.setattr("asyncrunner.store.store.sharing", lambda jobs: [read.append(1) or each for each in jobs])
+        await asyncio.sleep(170)
+        assert ([task.name for task in slurm.tasks], read) == (["j0", "j1", "j2", "j3"], [])
+        assert (await runner.wait("j4")).state == "succeeded"
+
+
+async def test_jobs_with_a_pipeline_have_batches_of_their_own(slurm):
+    async with Runner(slurm.config()) as runner:
+        await runner.submit_many([job(f"j{n}", command="true | true" if n % 2 else "true") for n in range(4)])
+        await until(lambda: len(slurm.tasks) == 4)
+    assert [task.name for task in slurm.tasks if task.job_id == slurm.of("j0")[0].job_id] == ["j0", "j2"]
+
+
 async def test_a_spec_is_written_once(slurm):
     slurm.fate = lambda task: OUT_OF_MEMORY if task.attempt == 1 else SUCCESS
     async with Runner(slurm.config()) as runner:

@@ -129,7 +129,7 @@ async def test_a_burst_of_failures_takes_few_round_trips_and_delays_no_poll(slur
     slurm.once["tail"].append(held)
     async with Runner(slurm.config(d={"resubmit": []})) as runner:
         await runner.submit_many([*(job(f"f{n}") for n in range(640)), job()])
-        assert ((await runner.wait("j")).state, slurm.calls["tail"]) == ("succeeded", 1)
+        assert ((await runner.wait("j")).state, (await runner.get("f0")).state) == ("succeeded", "running")
         gate.set()
         assert column(await runner.wait("f639"), "cause") == ["memory"]
     assert slurm.calls["tail"] <= 11

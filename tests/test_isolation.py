@@ -9,7 +9,7 @@ import pytest
 
 from asyncrunner import Destination, Runner, StateError, StateFolder
 from asyncrunner.policy import lifecycle
-from tests.support.helpers import column, job, until, until_reason, until_state
+from tests.support.helpers import column, job, until, until_problem, until_reason, until_state
 from tests.support.simulated_slurm import FOREVER, OUT_OF_MEMORY, SUCCESS, TIMED_OUT, Fate
 from tests.test_dispatch import POLICY, many, states
 from tests.test_long_life import samples
@@ -37,17 +37,66 @@ async def finished(runner, names, within):
 async def test_a_batch_that_never_gets_through_holds_up_no_other(slurm, complaint, max_active):
     slurm.refuse = refusing_size("666M", complaint)
     async with Runner(slurm.config({"max_active": max_active})) as runner:
-        bad = [f"bad{n}" for n in range(min(max_active, 30))]
+        bad = [f"bad{n}" for n in range(300)]
         await runner.submit_many([job(name, memory="666M") for name in bad])
         await asyncio.sleep(600)
         await runner.submit_many(many(4, memory="1G"))
-        assert states(await finished(runner, [f"j{n}" for n in range(4)], 200)) == {("succeeded", 1)}
+        assert states(await finished(runner, [f"j{n}" for n in range(4)], 400)) == {("succeeded", 1)}
         cancelled = await runner.cancel(bad, timeout=5)
         assert states(cancelled) == {("cancelled", 0)}
         slurm.refuse = lambda options, size: None
         await asyncio.sleep(300)
         assert [health.problem for health in await runner.backends()] == [None]
     assert len(slurm.tasks) == 4
+
+
+async def test_a_partition_that_never_answers_holds_up_no_other(slurm):
+    slurm.refuse = lambda options, size: "partition" in options and NO_ANSWER
+    async with Runner(slurm.config(d={}, bad={"params": {"partition": "bad"}})) as runner:
+        await runner.submit_many([job(f"bad{n}", destination="bad", memory=f"{100 + n}M") for n in range(100)])
+        await asyncio.sleep(200)
+        await runner.submit(job())
+        assert states(await finished(runner, "j", 60)) == {("succeeded", 1)}
+
+
+async def test_a_retry_for_a_cluster_that_is_away_holds_up_no_new_job(slurm, monkeypatch):
+    usual = slurm._config
+    monkeypatch.setattr(slurm, "_config", lambda script: (1, "", TIMED_OUT) if "away" in script else usual(script))
+    slurm.fate = lambda task: Fate("FAILED", 1) if task.name == "a" else SUCCESS
+    config = slurm.config(d={"resubmit": [{"destination": "far"}]}, far={"params": {"clusters": "away"}})
+    async with Runner(config) as runner:
+        await runner.submit(job("a"))
+        await until_problem(runner, TIMED_OUT)
+        await runner.submit(job())
+        assert states(await finished(runner, "j", 30)) == {("succeeded", 1)}
+
+
+@pytest.mark.parametrize("complaint", [NO_ANSWER, NOT_NOW])
+async def test_one_job_that_is_always_turned_away_hardly_slows_the_others(slurm, complaint):
+    slurm.refuse = refusing_size("666M", complaint)
+    async with Runner(slurm.config({"max_active": 20, "poll": "5s"})) as runner:
+        await runner.submit_many([job("bad", memory="666M"), *many(600)])
+        assert states(await finished(runner, ["j599"], 2 * 600 / 20 * 7)) == {("succeeded", 1)}
+
+
+async def test_a_job_that_was_turned_away_is_not_overtaken_for_ever(slurm):
+    slurm.refuse = lambda options, size: NOT_NOW
+    async with Runner(slurm.config({"max_active": 2})) as runner:
+        await runner.submit(job("first"))
+        await until(lambda: slurm.calls["sbatch"] >= 2)
+        await runner.submit_many(many(100))
+        slurm.refuse = lambda options, size: None
+        assert states(await finished(runner, ["first"], 60)) == {("succeeded", 1)}
+
+
+@pytest.mark.parametrize("seconds", [0.5, 100, 200, 230])
+async def test_a_mended_config_frees_a_job_whose_batch_gets_no_answer(slurm, seconds):
+    slurm.refuse = lambda options, size: "partition" in options and NO_ANSWER
+    async with Runner(slurm.config(d={"params": {"partition": "bad"}})) as runner:
+        await runner.submit(job())
+        await asyncio.sleep(seconds)
+        await runner.reload(slurm.config(d={}))
+        assert states(await finished(runner, "j", 100)) == {("succeeded", 1)}
 
 
 async def test_a_member_that_spoils_its_batch_ends_up_alone_and_says_why(slurm, monkeypatch):
@@ -171,6 +220,28 @@ async def test_a_write_of_a_deposed_runner_is_refused_before_it_has_noticed(slur
             assert (await second.jobs(), slurm.tasks) == ([], [])
 
 
+async def test_a_command_does_not_depose_a_runner_whose_lock_was_deleted(slurm):
+    slurm.fate = lambda task: Fate(after=100)
+    async with Runner(slurm.config({"max_active": 1})) as runner, StateFolder() as folder:
+        await runner.submit_many(many(2))
+        await until_state(runner, "j0", "running")
+        os.remove(".asyncrunner/runner.lock")
+        assert states(await folder.cancel("j0")) == {("cancelled", 1)}
+        assert states([await runner.wait("j1")]) == {("succeeded", 1)}
+
+
+async def test_an_error_in_closing_a_backend_does_not_end_the_engine(slurm):
+    async def fail():
+        raise OSError
+
+    async with Runner(slurm.config()) as runner:
+        runner._engine._pipeline.stages_of("hpc").backend.close = fail
+        with pytest.raises(OSError):
+            await runner.reload(slurm.config())
+        await runner.submit(job())
+        assert states(await finished(runner, "j", 60)) == {("succeeded", 1)}
+
+
 async def test_a_runner_whose_state_was_deleted_stops(slurm, caplog):
     async with Runner(slurm.config({"max_active": 1})) as runner:
         await runner.submit_many(many(2))
@@ -212,7 +283,9 @@ async def test_the_wait_for_scouts_and_for_a_resolver_lasts_no_longer_either(slu
         await asyncio.sleep(1)
         put_the_clock_back(monkeypatch)
         await until(lambda: len(slurm.tasks) == 2)
-    assert [round(task.start - began) for task in slurm.tasks] == [5, 65]
+        await runner.submit_many([job(name, tool="other") for name in "ab"])
+        await until_reason(runner, "b", "waiting for the scouts")
+    assert [round(task.start - began) for task in slurm.tasks[:2]] == [5, 65]
 
 
 async def test_the_peers_of_a_scout_whose_tool_is_amended_go_on(slurm):

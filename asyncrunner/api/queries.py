@@ -98,7 +98,7 @@ class Queries(JobSource):
     async def events(self, after: int = 0) -> AsyncIterator[Event]:
         store = self._store
         while self._opened is store:
-            news = store.news
+            committed = store.committed
             store.check_not_deposed()
             events = await store.events(after, EVENTS_PER_QUERY)
             if events and 0 < after < events[0].id - 1:
@@ -114,7 +114,7 @@ class Queries(JobSource):
                 await asyncio.sleep(EVENT_GATHERING_S)
             elif not events:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(news.wait(), EVENT_POLL_S)
+                    await asyncio.wait_for(committed.wait(), EVENT_POLL_S)
 
     async def logs(
         self,

@@ -16,6 +16,7 @@ from asyncrunner.store.folder import Folder, Taken
 from asyncrunner.store.store import Request, Store
 
 _POLL_S = 0.1
+_RUNNER_ANSWERS_S = 3
 
 
 class StateFolder(Queries):
@@ -56,14 +57,23 @@ class StateFolder(Queries):
         async with AsyncExitStack() as stack:
             with suppress(TimeoutError):
                 async with asyncio.timeout(timeout):
+                    # A runner whose lock was deleted may be alive, and standing in would depose it.
+                    has_hidden_runner = self._store.folder.lacks_its_lock() and await self._is_served(request)
                     while True:
-                        is_standing_in = is_standing_in or await self._stand_in(stack)
+                        is_standing_in = is_standing_in or has_hidden_runner or await self._stand_in(stack)
                         if not await self._store.has_request(request):
                             pending = await self._store.still_live(pending)
                             if not pending:
                                 break
                         await asyncio.sleep(_POLL_S)
         return await self._records(names)
+
+    async def _is_served(self, request: int) -> bool:
+        for _ in range(round(_RUNNER_ANSWERS_S / _POLL_S)):
+            await asyncio.sleep(_POLL_S)
+            if not await self._store.has_request(request):
+                return True
+        return False
 
     async def _stand_in(self, stack: AsyncExitStack) -> bool:
         if self._store.folder.database_url() or await self.has_runner():

@@ -18,7 +18,11 @@ async def load(live: LiveJobs, store: Store, ids: Sequence[int]) -> list[JobStat
 
 
 class Backlog:
-    """A job that is cancelled or changed stays in the queue, so whoever takes one checks that it still belongs."""
+    """Each job that waits for a slot is in at least one, or in the news.
+
+    A job that is cancelled or changed stays in its queue, and may join another. So no queue is ever searched, and
+    whoever takes a job checks that it still belongs.
+    """
 
     def __init__(self, live: LiveJobs, store: Store, ids: Iterable[int] = ()) -> None:
         self._live = live
@@ -37,20 +41,23 @@ class Backlog:
         else:
             self._front.append(job)
 
+    def swap_with(self, other: "Backlog") -> None:
+        self._front, other._front, self._rest, other._rest = other._front, self._front, other._rest, self._rest
+
     async def take(self, most: int) -> list[JobState]:
         """It takes a turn of the event loop for them, so work on them before the next `await`."""
         if self._rest and not self._front:
             await self._read_page()
-        count = min(most, len(self._front), PAGE)
-        await self._live.pace.take(count)
-        in_memory, taken = self._live.jobs, [self._front.popleft() for _ in range(count)]
+        await self._live.pace.take(min(most, len(self._front), PAGE))
+        in_memory, taken = self._live.jobs, [self._front.popleft() for _ in range(min(most, len(self._front), PAGE))]
         return [job for job in taken if in_memory.get(job.name) is job]
 
     async def _read_page(self) -> None:
         async with self._live.loading:
-            ids = self._rest[:PAGE]
+            front, rest = self._front, self._rest  # which may be swapped away meanwhile
+            ids = rest[:PAGE]
             for job in await load(self._live, self._store, ids):
                 if job.step in WAITING and job.handler == self._store.handler:  # else it was passed on meanwhile
                     self._live.jobs[job.name] = job
-                    self._front.append(job)
-            del self._rest[: len(ids)]
+                    front.append(job)
+            del rest[: len(ids)]

@@ -82,7 +82,7 @@ class Engine:
         await self.store.check()
         await self.ownership.check(routing)
         _check_same_schedulers(self._live.jobs.values(), self._settings, routing.backends)
-        await self._start_anew(routing, drain=True)
+        await self._start_anew(routing)
 
     async def until_at_rest(self, name: str) -> None:
         """Also returns when the engine stops."""
@@ -135,7 +135,7 @@ class Engine:
             await self._reset_health({*configured, *filter(None, (job.flying_on for job in in_flight))})
         await pipeline.size.load()
         if self._live.has_any_awake:
-            pipeline.resume.take(self._live.awake_among(await store.ids_waiting()))
+            pipeline.resuming.take(self._live.awake_among(await store.ids_waiting()))
         await pipeline.take_on(in_flight)
 
     def _start_pipeline(self) -> None:
@@ -175,33 +175,36 @@ class Engine:
     async def _yield_to_others(self) -> None:
         """A handler that was taken for dead comes back empty. The one runner of a SQLite file cannot."""
         if not self.ownership.is_shared:
-            await self._live.depositions.get()
+            await self._live.is_deposed.wait()
             await self._give_up()
             return
-        while await self._live.depositions.get():
+        while await self._live.is_deposed.wait():
             await self._until_restarted()
+            self._live.is_deposed.clear()
             if self.ownership.is_deposed:
                 await self._start_anew_by_itself()
 
     async def _start_anew_by_itself(self) -> None:
         try:
-            await self._start_anew(None, drain=False)
+            await self._start_anew(None)
         except Exception as error:  # which has no caller to go to
             self._live.report_fault(error)
 
-    async def _start_anew(self, routing: Routing | None, drain: bool) -> None:
+    async def _start_anew(self, routing: Routing | None) -> None:
         """A caller that is cancelled does not cut it short."""
 
         async def restart() -> None:
+            if routing:
+                await self._pipeline.drain()
             async with self._live.loading:
                 try:
-                    await self._pipeline.halt(drain)
+                    await self._pipeline.halt()
                     if routing:
                         _check_same_schedulers(self._live.jobs.values(), self._settings, routing.backends)
                         self.routing = routing
                 finally:  # with the old routing, if a job has taken off since the new one was checked
                     while not await self._has_taken_up():
-                        await self._pipeline.halt(drain=False)
+                        await self._pipeline.halt()
                         await asyncio.sleep(START_AGAIN_S)
                     self._start_pipeline()
 
@@ -247,8 +250,10 @@ class Engine:
         try:
             await stop_all({self._restart} if self._restart else set())
             await self.requests.close()
+            if drain and is_running:
+                await self._pipeline.drain()
         finally:
-            await self._pipeline.halt(drain and is_running)
+            await self._pipeline.halt()
 
     def _wake_all_waiters(self) -> None:
         for name in list(self._live.awaited):

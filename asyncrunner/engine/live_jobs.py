@@ -11,7 +11,6 @@ from msgspec import Struct
 
 from asyncrunner.engine.pace import Pace
 from asyncrunner.model.clock import Clock
-from asyncrunner.model.errors import Deposed
 from asyncrunner.model.history import History
 from asyncrunner.model.outcome import Cause
 from asyncrunner.model.state import IN_FLIGHT, LIVE_STATES, JobState, Plan, Step
@@ -89,7 +88,7 @@ class LiveJobs:
         self.in_flight: Counter[str] = Counter()  # by backend
         self.has_news = asyncio.Event()
         self.has_fault = asyncio.Event()
-        self.depositions: asyncio.Queue[Deposed] = asyncio.Queue()
+        self.is_deposed = asyncio.Event()
         # Only its holder may bring jobs from the store into memory, so that no job is ever there twice.
         self.loading = asyncio.Lock()
 

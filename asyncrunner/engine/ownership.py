@@ -160,7 +160,7 @@ class SharedOwnership(Ownership):
                 if not has_problem:
                     log.warning("%s", error)
                 if isinstance(error, Deposed):
-                    live.depositions.put_nowait(error)
+                    live.is_deposed.set()
                 has_problem = True
             except Exception as error:
                 live.report_fault(error)
@@ -185,7 +185,7 @@ class SharedOwnership(Ownership):
         owner = sharing.owner_for(job, roster.me, roster.live, roster.absent, turn)
         if owner is None:
             able = " or ".join(repr(each.name) for each in roster.absent if sharing.can_take(each, job))
-            live.apply(job, lifecycle.held, f"waiting for the handler {able}, which has its destination")
+            live.apply(job, lifecycle.explained, f"waiting for the handler {able}, which has its destination")
             self._stranded.append(Ticket.of(job))
             if self._stranded_among != (roster.live, roster.absent):
                 self._stranded_among = ([], [])

@@ -21,7 +21,7 @@ from asyncrunner.engine.stages.poll import PollStage
 from asyncrunner.engine.stages.resolve import ResubmitCoordinator
 from asyncrunner.engine.stages.resume import ResumeStage
 from asyncrunner.engine.stages.size import SizeStage
-from asyncrunner.engine.stages.submit import SubmitStage
+from asyncrunner.engine.stages.submit import OpenBatch, SubmitStage
 from asyncrunner.engine.worker import Worker, stop_all
 from asyncrunner.model.settings import BackendSettings
 from asyncrunner.model.state import WAITING, Batch, JobState, Step
@@ -83,27 +83,22 @@ class Pipeline(Worker):
         self._metrics = metrics
         self._workers: set[asyncio.Task[None]] = set()
         self.by_backend: dict[str, BackendStages] = {}
-        self.resume = ResumeStage(live, store)
+        self.resuming = ResumeStage(live, store)
         self.size = SizeStage(live, store)
         self._resolve = ResubmitCoordinator(live, routing, self.is_answering, metrics.note_answer) if routing else None
 
     # Starting and stopping
 
     def start(self, *more: Worker) -> None:
-        for worker in (self, self.resume, self.size, self._resolve, *more):
+        for worker in (self, self.resuming, self.size, self._resolve, *more):
             if worker:
                 self._start(worker)
 
-    async def halt(self, drain: bool) -> None:
-        try:
-            if drain:
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._drain(), DRAIN_S)
-        finally:
-            await stop_all(self._workers)
-            self._learn(self._live.take_news())
-            while self.by_backend:
-                await self.by_backend.popitem()[1].backend.close()
+    async def halt(self) -> None:
+        await stop_all(self._workers)
+        self._learn(self._live.take_news())
+        while self.by_backend:
+            await self.by_backend.popitem()[1].backend.close()
 
     def stages_of(self, name: str) -> BackendStages:
         if name not in self.by_backend:
@@ -127,14 +122,16 @@ class Pipeline(Worker):
         name = f"asyncrunner {type(worker).__name__}"
         self._workers.add(asyncio.create_task(worker.run(), name=name, context=context))
 
-    async def _drain(self) -> None:
+    async def drain(self) -> None:
         def before_the_scheduler() -> Iterable[Worker | None]:
-            yield from (self, self.resume, self._resolve)
+            yield from (self, self.resuming, self._resolve)
             for stages in self.by_backend.values():
                 yield from (stages.batch, stages.submit)
 
-        while any(worker and worker.is_busy for worker in before_the_scheduler()):
-            await asyncio.sleep(0.01)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(DRAIN_S):
+                while any(worker and worker.is_busy for worker in before_the_scheduler()):
+                    await asyncio.sleep(0.005)
 
     # Taking jobs on from the store
 
@@ -153,12 +150,12 @@ class Pipeline(Worker):
 
         def restore(job: JobState) -> None:
             self._ownership.picked_up(job, live)
-            if not live.restore(job):
+            if not live.restore(job):  # a backlog that still had its id was first
+                live.news.moved |= {job.name: job} if job.step in WAITING else {}
                 return
             if job.name in cancelled:  # before anything else, since it must not be released
                 live.apply(job, lifecycle.cancelled)
-            if not live.is_dormant(job.id):
-                self.size.resume(job)
+            self.size.note_resumed(job)
             if job.step in (Step.SUBMIT, Step.WATCH, Step.REMOVE) and job.attempt.batch:
                 batch, members = batches.setdefault(job.attempt.batch.key, (job.attempt.batch, []))
                 job.attempt.batch = batch  # each page that was read has a copy of its own
@@ -173,7 +170,7 @@ class Pipeline(Worker):
             if batch.released:
                 stages.poll.watch(batch, members)
             elif self._resolve or any(job.cancelling for job in members):
-                stages.submit.resume(batch, members)
+                stages.submit.offer(OpenBatch(batch, members, None))
         for name in {batch.backend for batch, _ in batches.values()}:
             self.by_backend[name].poll.poll_now()
 

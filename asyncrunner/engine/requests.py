@@ -39,6 +39,7 @@ class Requests(Worker):
         self._ownership = ownership
         self._backends = backends
         self._is_closed = False
+        # Single submissions that arrive together share one look-up of their names.
         self._sought: set[str] = set()
         self._unused: set[str] = set()  # names that no job has; only the holder of `live.loading` can change that
 

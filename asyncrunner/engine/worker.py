@@ -100,7 +100,7 @@ class Worker(ABC):
         if isinstance(error, Unreachable) and self._outages_to_report:
             self._outages_to_report.report(reporter, error)
         elif isinstance(error, Deposed):
-            self._live.depositions.put_nowait(error)
+            self._live.is_deposed.set()
         elif not isinstance(error, StateError):  # which the store has reported
             self._live.report_fault(error)
 

@@ -49,7 +49,8 @@ class Plan(Struct, kw_only=True, omit_defaults=True, gc=False):
     answered: bool = False  # a resolver gave the placement, and must not be asked again
     deferrals: int = 0
     false_starts: int = 0  # how often the scheduler could not start its script, for a reason that may pass
-    is_turned_away: bool = False  # the scheduler was too busy for it
+    turned_away: int = 0  # 1 once the scheduler has not taken its batch, and 1 more for each time that it was alone
+    choices: int = 1  # the destinations among which its placement was chosen
     alternatives: tuple[Placement, ...] = ()  # its tag's members on other backends, in case of an outage
 
 

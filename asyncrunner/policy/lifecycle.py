@@ -26,7 +26,7 @@ from asyncrunner.policy.sizing import Sizing
 P = ParamSpec("P")
 Transition = Callable[Concatenate[JobState, float, P], None]
 
-MAX_DEFERRAL = 60  # seconds between calls to a resolver that keeps saying NotReady
+MAX_DEFERRAL = 60  # seconds between tries, while a resolver says NotReady or a scheduler turns the job away
 AFTER_FALSE_STARTS = (5, 20, 50)  # seconds to each further try
 
 
@@ -114,10 +114,11 @@ def retried(job: JobState, now: float, resources: Resources = NOTHING) -> None:
 
 def follows_the_config(job: JobState) -> bool:
     """Whether another config can change its placement. Resolvers' answers and reused destinations stand."""
-    return job.step is Step.DISPATCH and not job.plan.answered and bool(job.plan.target or job.plan.rule is None)
+    plan = job.plan
+    return job.step in WAITING and bool(plan.placement and not plan.answered and (plan.target or plan.rule is None))
 
 
-@_during(Step.DISPATCH)
+@_during(Step.RESOLVE, Step.DISPATCH)
 def reopened(job: JobState, now: float) -> None:
     _wait(job, replace(job.plan, placement=None, alternatives=()), job.reason)
 
@@ -167,7 +168,8 @@ def diverted(job: JobState, now: float, alternative: Placement) -> None:
 
 
 @_during(Step.RESOLVE, Step.DISPATCH, Step.SUBMIT, Step.WATCH)
-def held(job: JobState, now: float, why: str) -> None:
+def explained(job: JobState, now: float, why: str) -> None:
+    """Why it waits."""
     _show(job, job.state, why)
 
 
@@ -207,22 +209,25 @@ def batched(job: JobState, now: float, size: Sizing, batch: Batch, files: Files 
 
 
 @_during(Step.SUBMIT)
-def unbatched(job: JobState, now: float, why: str | None = None, delay: float = 0) -> None:
+def unbatched(job: JobState, now: float) -> None:
     """Its batch was given up, and it goes in a later one. No attempt is spent."""
     job.attempts = job.attempts[:-1]
     if job.cancelling:
         _rest(job, "paused" if job.pausing else "cancelled", job.pausing)
-    elif delay:
-        _wait(job, replace(job.plan, not_before=now + delay, delay=delay), why)
     else:
-        job.step, job.reason = Step.DISPATCH, why or job.reason
+        job.step = Step.DISPATCH
 
 
 @_during(Step.SUBMIT)
-def turned_away(job: JobState, now: float, why: str) -> None:
-    """The scheduler will take it later."""
-    job.plan.is_turned_away = True
-    unbatched(job, now, f"the scheduler takes no more for now: {why}")
+def turned_away(job: JobState, now: float, why: str, is_alone: bool) -> None:
+    """The scheduler may take it later. If that keeps happening to it alone, it stays out of the others' way."""
+    unbatched(job, now)
+    if job.step is Step.DISPATCH:
+        times = job.plan.turned_away = max(1, job.plan.turned_away) + is_alone
+        job.reason = why
+        if times > 3:
+            delay = min(2 ** min(times - 3, 30), MAX_DEFERRAL)
+            _wait(job, replace(job.plan, not_before=now + delay, delay=delay), why)
 
 
 @_during(Step.SUBMIT)

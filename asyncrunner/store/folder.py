@@ -120,6 +120,9 @@ class Folder:
             os.close(self._lock)
             self._lock = None
 
+    def lacks_its_lock(self) -> bool:
+        return not self._lock_file.exists()
+
     def runner(self) -> str | None:
         """In words, the process that runs on this folder."""
         try:

@@ -124,7 +124,7 @@ class Store:
             await self.flush()
 
     @property
-    def news(self) -> asyncio.Event:
+    def committed(self) -> asyncio.Event:
         """Set at our own next commit."""
         return self._writer.committed
 

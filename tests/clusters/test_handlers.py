@@ -124,6 +124,24 @@ async def test_a_rule_moves_a_job_to_its_handler_and_waits_for_one_that_alone_ha
     assert (column(record, "handler"), column(record, "memory_mb")) == (["a", "b"], [None, 9216])
 
 
+async def test_a_job_that_is_handed_back_while_its_id_is_still_in_the_backlog_goes_on(slurm, handler, monkeypatch):
+    monkeypatch.setattr("asyncrunner.engine.backlog.PAGE", 1)
+    slurm.fate = lambda task: FOREVER if task.name in ("j0", "blocker") else SUCCESS
+    one_slot = SLURM | {"max_active": 1}
+    async with handler("a", {"hpc": one_slot}) as a, handler("b", {"other": one_slot}) as b:
+        await met(a, b)
+        await b.submit(job("blocker", destination="other"))
+        for jobs in ([job(f"j{n}", destination="hpc") for n in range(4)], [job("j3", destination="other")]):
+            await a.submit_many(jobs)
+            await asyncio.sleep(2)
+        with monkeypatch.context() as patch:  # widens the time between two looks
+            patch.setattr(a._store, "ids_handed_to_us", partial(asyncio.sleep, 0, []))
+            await b.submit(job("j3", destination="hpc"))
+            await a.cancel("j0")
+            await asyncio.sleep(30)
+        await until_state(a, "j3", "succeeded")
+
+
 async def test_a_level_is_learned_from_all_handlers_jobs(slurm, handler):
     slurm.fate = lambda task: OUT_OF_MEMORY if task.memory_mb < 200 else Fate(peak_mb=190)
     async with handler("a") as a, handler("b") as b:
@@ -189,7 +207,7 @@ async def test_a_reload_leaves_no_claim_on_jobs_that_have_ended(slurm, handler, 
         async with a._engine._live.loading:  # so that the claim is not let go of first
             await until_state(a, "j", "succeeded")
             reloading = asyncio.create_task(a.reload(Config(backends={"hpc": SLURM}, database=postgres.url)))
-            await a._engine._pipeline.halt(drain=False)
+            await a._engine._pipeline.halt()
         await reloading
         assert not postgres.rows("SELECT * FROM claims")
 

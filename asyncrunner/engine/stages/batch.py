@@ -11,8 +11,8 @@ from asyncrunner.engine.live_jobs import LiveJobs
 from asyncrunner.engine.outages import Outages
 from asyncrunner.engine.stages.lane import Lane
 from asyncrunner.engine.stages.size import SizeStage
-from asyncrunner.engine.stages.submit import OpenBatch, SubmitStage
-from asyncrunner.engine.worker import INSTANT, Worker
+from asyncrunner.engine.stages.submit import OUTAGE_LOOK, OpenBatch, SubmitStage
+from asyncrunner.engine.worker import INSTANT, Worker, backoff
 from asyncrunner.model.handler import pool_of
 from asyncrunner.model.resources import Resources
 from asyncrunner.model.spec import length_of
@@ -25,11 +25,10 @@ LARGEST_BATCH = 2500
 LARGEST_SCRIPT = 4_000_000  # characters of commands
 BURST_LOOK, LONGEST_BURST = 0.002, 1  # seconds, while more jobs are about to be ready
 SLOT_LOOK = 0.5  # seconds between looks for a slot that another handler has freed
-OUTAGE_LOOK = 5  # seconds between looks at the backend's health, while jobs wait that could go elsewhere
 
 
 class BatchStage(Worker):
-    """Jobs share a batch if they have the same params and the same size."""
+    """Jobs share a batch if they have the same params and the same size, and all or none have a pipeline."""
 
     def __init__(
         self,
@@ -75,16 +74,16 @@ class BatchStage(Worker):
         if not self._outages.is_answering:
             await self._divert()
         for lane in self._lanes.values():
-            if lane.not_before - self._clock.monotonic() < INSTANT:
-                lane.not_before = 0
+            if lane.paused_until - self._clock.monotonic() < INSTANT:
+                lane.paused_until = 0
         ready = [lane for lane in self._lanes.values() if self._is_ready(lane)] if self._free_slots > 0 else []
         if wait := self._time_to_gather(ready):
             return wait
         if await self._serve(ready):
             return 0
         now = self._clock.monotonic()
-        self._lanes = {key: lane for key, lane in self._lanes.items() if lane or lane.on_first_try or lane.not_before}
-        waits = [max(0, lane.not_before - now) for lane in self._lanes.values() if lane.not_before]
+        self._lanes = {key: lane for key, lane in self._lanes.items() if lane or lane.on_their_way or lane.paused_until}
+        waits = [max(0, lane.paused_until - now) for lane in self._lanes.values() if lane.paused_until]
         waits += [OUTAGE_LOOK for lane in self._lanes.values() if lane.other_backends]
         return min(waits + [SLOT_LOOK] * bool(self._is_crowded_out and ready), default=None)
 
@@ -94,8 +93,8 @@ class BatchStage(Worker):
 
     def _is_ready(self, lane: Lane) -> bool:
         """After a limit has been met, each answer is waited for."""
-        has_room = lane.on_first_try < (1 if lane.allowance else self._backend.batches_at_once)
-        return bool(lane) and has_room and not lane.not_before
+        has_room = lane.on_their_way < (1 if lane.allowance else self._backend.batches_at_once)
+        return bool(lane) and has_room and not lane.paused_until
 
     def _time_to_gather(self, ready: list[Lane]) -> float | None:
         """So that a trickle of jobs is no flood of calls, and a burst goes in full batches."""
@@ -113,29 +112,37 @@ class BatchStage(Worker):
 
     async def _serve(self, lanes: list[Lane]) -> bool:
         """Whether any job has left a queue. The retries of all lanes go first."""
-        problem, has_served = None, False
-        for retries_only in (True, False):
-            for lane in lanes:
-                queues = [lane.retries] if retries_only else list(lane.queues)
-                if self._free_slots <= 0 or not any(queues) or not self._is_ready(lane):
-                    continue
-                self._lanes[lane.key] = self._lanes.pop(lane.key)  # lanes take turns, also when this one fails
-                try:
-                    has_served |= await self._fill_slots(lane, queues, await self._backend.prepare(lane.params))
-                except Unreachable as error:
-                    problem = error
-                if problem or self._is_crowded_out:
-                    break
-            if problem:
+        turns = [(lane, [lane.retries]) for lane in lanes if not lane.is_newcomers_turn]
+        has_served = False
+        for lane, queues in turns + [(lane, lane.queues) for lane in lanes]:
+            if self._free_slots <= 0 or not any(queues) or not self._is_ready(lane):
+                continue
+            self._lanes[lane.key] = self._lanes.pop(lane.key)  # lanes take turns
+            try:
+                site = await self._backend.prepare(lane.params)
+                if self._store.handler and not self._backend.holds:
+                    raise Misconfigured(
+                        "with a `database`, Jobs must be created suspended; grant the right to patch jobs"
+                    )
+            except Unreachable as error:
+                self._pause_after(error, lane)
+                continue
+            lane.unprepared = 0
+            has_served |= await self._fill_slots(lane, queues, site)
+            if self._is_crowded_out:
                 break
-        if problem and not has_served:
-            raise problem
         return has_served
+
+    def _pause_after(self, error: Unreachable, lane: Lane) -> None:
+        """A cluster that one lane's params name may be away. But a login that fails would fail for all."""
+        lane.unprepared += 1
+        seconds = backoff(lane.unprepared, error)
+        for each in self._lanes.values() if isinstance(error, Misconfigured) else [lane]:
+            each.paused_until = self._clock.monotonic() + seconds
+        self._submit.note_outage(error, seconds)
 
     async def _fill_slots(self, lane: Lane, queues: list[Backlog], site: Site) -> bool:
         """False if other handlers have them all."""
-        if self._store.handler and not self._backend.holds:
-            raise Misconfigured("with a `database`, Jobs must be created suspended; grant the right to patch jobs")
         pool, limit = pool_of(self._name, site.host), min(site.batch_limit, LARGEST_BATCH)
         most = self._backend.batches_at_once * limit
         if self._live.pace.bursts and len(lane) > limit:  # the rest will have company
@@ -143,7 +150,9 @@ class BatchStage(Worker):
         wanted = min(self._free_slots, lane.allowance or most, most)
         room = await self._store.reserve(pool, self._backend.max_active, wanted)
         self._is_crowded_out = room < wanted
-        growing: dict[Resources, OpenBatch] = {}
+        if lane.allowance and lane.allowance >= most:
+            lane.allowance = None
+        growing: dict[tuple[Resources, bool], OpenBatch] = {}
         try:
             await self._form(lane, queues, site, room, growing)
         finally:
@@ -153,7 +162,7 @@ class BatchStage(Worker):
         return room > 0
 
     async def _form(
-        self, lane: Lane, queues: list[Backlog], site: Site, room: int, growing: dict[Resources, OpenBatch]
+        self, lane: Lane, queues: list[Backlog], site: Site, room: int, growing: dict[tuple[Resources, bool], OpenBatch]
     ) -> None:
         """Batches grow a slice at a time. Each is whole in between, so a crash leaves only a smaller one."""
         limit, grown = min(site.batch_limit, LARGEST_BATCH), dict[str, Batch]()
@@ -163,20 +172,22 @@ class BatchStage(Worker):
             size = self._size.admit(job) if self._belongs(job, lane) else None
             if size is None:
                 return
-            opened = growing.get(size.request)
-            if opened is None:
-                opened = growing[size.request] = self._open(job, size.request, lane, site)
-            batch, command = opened.batch, job.spec.command
+            command = job.spec.command
+            kind = size.request, has_pipeline(command)  # whose success needs more proof than the others'
+            if kind not in growing:
+                growing[kind] = self._open(job, *kind, lane, site)
+            opened = growing[kind]
+            batch = opened.batch
             self._live.apply(job, lifecycle.batched, size, batch, layout.files_for(job, site, batch.folder))
             opened.members.append(job)
             opened.characters += length_of(command)
-            batch.has_pipelines |= has_pipeline(command)
             grown[batch.key], room = batch, room - 1
             if batch.size == limit or opened.characters > LARGEST_SCRIPT:
-                self._submit.offer(growing.pop(size.request))
+                self._submit.offer(growing.pop(kind))
 
+        left_at_least = len(lane) - room - LARGEST_BATCH  # if nearly all are held back, the few go without waiting
         for queue in queues:
-            while queue and room and not lane.not_before:
+            while queue and room and not lane.paused_until and len(lane) > left_at_least:
                 self._live.for_each(await queue.take(room), add)
                 while grown:
                     self._store.save_batch(grown.popitem()[1])
@@ -187,9 +198,9 @@ class BatchStage(Worker):
             return False
         return placement.lane == lane.key and placement.destination.backend == self._name
 
-    def _open(self, first: JobState, request: Resources, lane: Lane, site: Site) -> OpenBatch:
+    def _open(self, first: JobState, request: Resources, has_pipelines: bool, lane: Lane, site: Site) -> OpenBatch:
         batch = layout.new_batch(first, request, site.workdir, self._clock.now())
-        batch.files = layout.files_for(first, site, batch.folder)
+        batch.files, batch.has_pipelines = layout.files_for(first, site, batch.folder), has_pipelines
         self._formed_at = self._clock.monotonic()
         return OpenBatch(batch, [], lane)
 

@@ -7,7 +7,7 @@ from asyncrunner.engine.live_jobs import LiveJobs
 from asyncrunner.model.state import JobState
 from asyncrunner.store.store import Store
 
-MAX_BUSY_WAIT = 60
+LONGEST_PAUSE = 60
 
 
 class Lane:
@@ -16,39 +16,46 @@ class Lane:
     def __init__(self, key: str, params: dict[str, Any], live: LiveJobs, store: Store) -> None:
         self.key = key
         self.params = params
-        self.retries, self._fresh, self._turned_away = (Backlog(live, store) for _ in range(3))
-        self._is_their_turn = False  # of those that were turned away
-        self.allowance: int | None = None  # jobs to offer at once, since the scheduler was last busy
-        self.busy_wait = 0.0
-        self.not_before = 0.0  # on the monotonic clock
-        self.on_first_try = 0  # batches. Those that have failed hold up no new one
+        self.retries = Backlog(live, store)
+        self._set_aside = Backlog(live, store)  # first attempts that have met trouble, or waited behind it
+        self._newcomers = Backlog(live, store)
+        self.is_newcomers_turn = False
+        self.allowance: int | None = None  # jobs to offer at once, since the last trouble
+        self.pause = 0.0  # seconds, after the last trouble
+        self.paused_until = 0.0  # on the monotonic clock; 0 once that has passed
+        self.unprepared = 0  # times in a row that the backend did not answer a question about its params
+        self.on_their_way = 0  # batches, for whose fate it waits
         self.other_backends: set[str] = set()  # to which some of its jobs could turn in an outage
 
     def __len__(self) -> int:
-        return len(self.retries) + len(self._fresh) + len(self._turned_away)
+        return len(self.retries) + len(self._set_aside) + len(self._newcomers)
 
     @property
-    def queues(self) -> tuple[Backlog, ...]:
+    def queues(self) -> list[Backlog]:
         """In the order in which they are served."""
-        if self._is_their_turn:
-            return self._turned_away, self.retries, self._fresh
-        return self.retries, self._fresh, self._turned_away
+        usual = [self.retries, self._set_aside, self._newcomers]
+        return usual[::-1] if self.is_newcomers_turn else usual
 
     def add(self, job: JobState, needed_soon: int) -> None:
         plan = job.plan
-        queue = self._turned_away if plan.is_turned_away else self.retries if job.attempts else self._fresh
+        queue = self.retries if job.attempts else self._set_aside if plan.turned_away else self._newcomers
         queue.add(job, needed_soon)
         for placement in plan.alternatives:
             self.other_backends.add(placement.destination.backend)
 
-    def slow_down(self, members: list[JobState], now: float) -> None:
-        """The batch may be larger than a limit ever allows, so halve it first, and only then wait longer."""
-        self.allowance = max(1, len(members) // 2)
-        self.busy_wait = min(2 * self.busy_wait or 1, MAX_BUSY_WAIT) if len(members) == 1 else 1
-        self.not_before = now + self.busy_wait
-        # The trouble may be those jobs' own, so they take turns with the others.
-        self._is_their_turn = not members[0].plan.is_turned_away
+    def slow_down(self, offered: int, now: float) -> None:
+        """The batch may be larger than a limit ever allows, or one member may spoil it. So halve first, then wait."""
+        if self.paused_until:  # a batch that was offered at the same time has done so
+            return
+        self.allowance = max(1, offered // 2)
+        self.pause = min(2 * self.pause or 1, LONGEST_PAUSE) if offered == 1 else 1
+        self.paused_until = now + self.pause
+        # The trouble may be that of the jobs in front, so those that come later get every other try.
+        self.is_newcomers_turn = not self.is_newcomers_turn
+        if not self._set_aside:
+            self._set_aside.swap_with(self._newcomers)
 
     def speed_up(self, taken: int) -> None:
+        self.is_newcomers_turn = False
         if self.allowance:
-            self.allowance, self.busy_wait = self.allowance + taken, min(self.busy_wait, 0.5)
+            self.allowance, self.pause = self.allowance + taken, min(self.pause, 0.5)

@@ -58,7 +58,8 @@ class ResubmitCoordinator(Worker):
             return True
         tool, plan = self._routing.tool(job.spec), job.plan
         offered = {member.placement((), tool).key for member in candidates if isinstance(member, Static)}
-        return any(each is None or each.key not in offered for each in (plan.placement, *plan.alternatives))
+        is_gone = any(each is None or each.key not in offered for each in (plan.placement, *plan.alternatives))
+        return is_gone or len(candidates) != plan.choices
 
     @property
     def is_busy(self) -> bool:
@@ -98,6 +99,7 @@ class ResubmitCoordinator(Worker):
     def _go_to(self, candidates: list[Static | Dynamic], job: JobState, via: Via) -> None:
         destination, others = (candidates[0], ()) if len(candidates) == 1 else self._choose(candidates, job, via)
         if isinstance(destination, Static):
+            job.plan.choices = len(candidates)
             self._live.apply(
                 job, lifecycle.placed, destination.placement(via, self._routing.tool(job.spec)), bool(via), others
             )

@@ -22,6 +22,8 @@ class _Held:
 
     def __init__(self, jobs: Backlog) -> None:
         self.jobs = jobs
+        self.scouts = 10**9  # the fewest for which any of them waits
+        self.newest = 0  # the id
         self.deadline = float("inf")  # the earliest of theirs
         self.due = float("inf")  # the same, on the monotonic clock
 
@@ -38,7 +40,7 @@ class SizeStage(Worker):
         self._scouts: dict[str, str] = {}  # the tool of each, by its name
         self._scouts_out: Counter[str] = Counter()
         self._held: dict[str, _Held] = {}
-        self._waited_until = 0.0  # deadlines up to this one have passed, whatever the wall clock says now
+        self._waited_out: dict[str, _Held] = {}  # their deadline has passed, whatever the wall clock says now
         self._let_go: list[Backlog] = []
         self._braked: set[str] = set()
         self._to_brake: list[str] = []
@@ -55,7 +57,9 @@ class SizeStage(Worker):
             if placement.destination.brake and (why := learning.why_braked(job, history)):
                 self._live.apply(job, lifecycle.braked, why)
                 return None
-            if placement.destination.scouts and self._waits_for_scouts(job, tool, history):
+            if placement.destination.scouts and self._waits_for_scouts(
+                job, tool, history, placement.destination.scouts.jobs
+            ):
                 return None
         if job.attempts or job.is_unlearned:
             return learning.size(job, history)
@@ -66,9 +70,9 @@ class SizeStage(Worker):
             sizes[alike] = learning.size(job, history)
         return sizes[alike]
 
-    def resume(self, job: JobState) -> None:
+    def note_resumed(self, job: JobState) -> None:
         """A job of an earlier run is a scout only once this runner sees it through. Else it might never end."""
-        if job.attempts and job.step is not Step.REST:
+        if job.attempts and job.step is not Step.REST and not self._live.is_dormant(job.id):
             self._enlist(job)
 
     def learn(self, news: News) -> None:
@@ -76,22 +80,31 @@ class SizeStage(Worker):
         for tool in news.histories:
             self._sizes.pop(tool, None)
             self._braked.discard(tool)
-            self._release(tool)
         for jobs, work in (
             (news.diagnosed, self._learn_from_attempt),
             (news.rested, self._learn_from_end),
             (news.withdrawn, self._discharge),
             (news.retried, self._release_brake),
-            (news.awakened, self.resume),
+            (news.awakened, self.note_resumed),
         ):
             self._live.for_each(jobs, work)
+        if self._held and (news.histories or news.rested or news.withdrawn):
+            self.wake()
 
     async def turn(self) -> float | None:
         live = self._live
         for tool, held in list(self._held.items()):
+            missing = held.scouts - self._histories[tool].successes
             if held.due - self._clock.monotonic() <= INSTANT:
-                self._waited_until = max(self._waited_until, held.deadline)
-                self._release(tool)
+                self._waited_out[tool] = held
+            if missing <= 0 or self._waited_out.get(tool) is held:
+                self._let_go.append(self._held.pop(tool).jobs)
+                continue
+            while missing > self._scouts_out[tool] and held.jobs:  # a scout has failed, and another goes out
+                for job in await held.jobs.take(1):
+                    if job.step is Step.DISPATCH:
+                        self._enlist(job)
+                        live.news.moved[job.name] = job
         while self._to_brake:
             await self._brake(self._to_brake[0])
             del self._to_brake[0]
@@ -145,20 +158,22 @@ class SizeStage(Worker):
 
     # Scouts
 
-    def _waits_for_scouts(self, job: JobState, tool: str, history: History) -> bool:
+    def _waits_for_scouts(self, job: JobState, tool: str, history: History, scouts: int) -> bool:
         others_out = self._scouts_out[tool] - (self._scouts.get(job.name) == tool)
         deadline = learning.scouts_deadline(job, history, others_out) or 0
         left = min(deadline - self._clock.now(), deadline - job.submitted_at)
-        if deadline <= self._waited_until or left <= INSTANT:
+        over = self._waited_out.get(tool)
+        if left <= INSTANT or (over and job.id <= over.newest and deadline <= over.deadline):
             self._enlist(job)
             return False
         why = f"waiting for the scouts of tool {tool!r}"
         if job.reason != why:
-            self._live.apply(job, lifecycle.held, why)
+            self._live.apply(job, lifecycle.explained, why)
         if tool not in self._held:
             self._held[tool] = _Held(Backlog(self._live, self._store))
         held = self._held[tool]
         held.jobs.add(job)
+        held.scouts, held.newest = min(held.scouts, scouts), max(held.newest, job.id)
         if deadline < held.deadline:
             held.deadline, held.due = deadline, self._clock.monotonic() + left
             self.wake()
@@ -173,9 +188,3 @@ class SizeStage(Worker):
     def _discharge(self, job: JobState) -> None:
         if tool := self._scouts.pop(job.name, None):
             self._scouts_out[tool] -= 1
-            self._release(tool)
-
-    def _release(self, tool: str) -> None:
-        if tool in self._held:
-            self._let_go.append(self._held.pop(tool).jobs)
-            self.wake()

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 from asyncrunner.backends.base import Backend, Busy, Member, Receipt, Rejected, Unreachable
 from asyncrunner.engine.live_jobs import LiveJobs
 from asyncrunner.engine.outages import Outages
-from asyncrunner.engine.stages.lane import Lane
+from asyncrunner.engine.stages.lane import LONGEST_PAUSE, Lane
 from asyncrunner.engine.stages.poll import PollStage
 from asyncrunner.engine.worker import INSTANT, Worker, backoff
 from asyncrunner.model.errors import StateError
@@ -24,10 +24,8 @@ from asyncrunner.store.store import Store
 
 log = logging.getLogger("asyncrunner")
 
-MAX_OFFERS = 3  # without an answer, to a scheduler that answers other questions
-SPLIT_DELAY_S = 5
+OUTAGE_LOOK = 5  # seconds between looks at the other backends, for jobs that could go there
 _SUBMITTING = "submitting"  # as the reporter of an outage
-OUTAGE_LOOK = 5  # seconds between looks at the other backends, for batches that could go there
 
 
 class OpenBatch:
@@ -38,11 +36,11 @@ class OpenBatch:
         self.members = members
         self.lane = lane
         self.characters = 0  # of its commands
-        self.offers = 0
+        self.may_be_there = lane is None  # at the scheduler, though it has no id
+        self.is_awaited = lane is not None  # by its lane
         self.failures = 0
         self.problem = ""
         self.not_before = 0.0  # on the monotonic clock
-        self.released_before: int | None = None  # how many other batches were, when it was first tried
 
     @property
     def has_cancelled_member(self) -> bool:
@@ -68,21 +66,17 @@ class SubmitStage(Worker):
         self._outages = outages
         self._is_answering = is_answering
         self._waiting: dict[str, OpenBatch] = {}
-        self._cancelled: set[str] = set()  # keys of the batches to look at first
-        self._released = 0
-        # The back-off of the whole stage, while no batch gets through.
-        self._failures = 0
-        self._not_before = 0.0
+        self._cancelled: set[str] = set()  # keys of the batches that have a cancelled member
+        self._failures = 0  # in a row, of any batches
+        self._not_before = 0.0  # the back-off after those
+        self._check_at: float | None = None  # in an outage: when to ask, if no batch is left that would tell
         self.has_made_progress = asyncio.Event()
 
     def offer(self, opened: OpenBatch) -> None:
         if opened.lane is not None:
-            opened.lane.on_first_try += 1
+            opened.lane.on_their_way += 1
         self._waiting[opened.batch.key] = opened
         self.wake()
-
-    def resume(self, batch: Batch, members: list[JobState]) -> None:
-        self.offer(OpenBatch(batch, sorted(members, key=lambda job: job.attempt.index), None))
 
     def take(self, cancelled: Iterable[JobState]) -> None:
         batches = (job.attempt.batch for job in cancelled)
@@ -90,35 +84,41 @@ class SubmitStage(Worker):
             self._cancelled |= keys
             self.wake()
 
+    def note_outage(self, error: Unreachable, next_try_s: float) -> None:
+        self._outages.report(_SUBMITTING, error)
+        self._check_at = self._clock.monotonic() + next_try_s + 1
+        self.wake()
+
     async def turn(self) -> float | None:
-        await self._take_back_what_cannot_wait()
+        await self._take_back_what_should_not_wait()
         now = self._clock.monotonic()
-        is_paused = self._not_before - now > INSTANT
-        room = 0 if is_paused else self._backend.batches_at_once - len(self._tasks)
-        due = [each for each in self._waiting.values() if each.not_before - now < INSTANT] if room > 0 else []
-        for opened in sorted(due, key=lambda each: each.failures)[:room]:
+        starts = {opened: max(opened.not_before, self._not_before) - now for opened in self._waiting.values()}
+        due = sorted((opened for opened in starts if starts[opened] < INSTANT), key=lambda opened: opened.failures)
+        for opened in due[: self._backend.batches_at_once - len(self._tasks)]:
             del self._waiting[opened.batch.key]
             self._spawn(self._try(opened))
-        if self._failures and not (is_paused or self._waiting or self._tasks):
+        waits = [wait for wait in starts.values() if wait >= INSTANT]
+        if self._check_at is not None and self._waiting:
+            waits.append(OUTAGE_LOOK)
+        elif self._check_at is not None and not self._tasks:
+            if self._check_at - now >= INSTANT:
+                return self._check_at - now
             self._spawn(self._hear_whether_it_is_back())
-        waits = [each.not_before - now for each in self._waiting.values() if each.not_before - now >= INSTANT]
-        waits += [self._not_before - now] * is_paused + [OUTAGE_LOOK] * bool(self._failures and self._waiting)
         return min(waits, default=None)
 
-    async def _take_back_what_cannot_wait(self) -> None:
-        """Without a call, if the batch has no id and can therefore never start."""
+    async def _take_back_what_should_not_wait(self) -> None:
+        """Without a call, and only a batch that can never start."""
         cancelled, self._cancelled = self._cancelled, set()
         is_out = not self._outages.is_answering
-        for key in [key for key in self._waiting if is_out or key in cancelled]:
-            opened = self._waiting[key]
+        for key, opened in list(self._waiting.items()):
             if key in cancelled:
                 opened.not_before = 0
-            is_unsent = opened.lane is not None and not opened.offers
-            cannot_start = opened.batch.external_id is None and (is_unsent or (self._backend.holds and opened.failures))
-            if cannot_start and (key in cancelled or any(map(self._has_a_way_out, opened.members))):
+            # One that may be there is first looked for, which also starts the watch for duplicates.
+            if opened.batch.external_id or (opened.may_be_there and not (self._backend.holds and opened.failures)):
+                continue
+            if key in cancelled or _is_in_vain(opened) or (is_out and any(map(self._has_a_way_out, opened.members))):
                 del self._waiting[key]
-                self._note_tried(opened)
-                await self._give_up(opened, lambda job: self._live.apply(job, lifecycle.unbatched))
+                await self._give_up(opened, self._send_back)
 
     def _has_a_way_out(self, job: JobState) -> bool:
         return any(self._is_answering(each.destination.backend) for each in job.plan.alternatives)
@@ -126,50 +126,58 @@ class SubmitStage(Worker):
     # One try
 
     async def _try(self, opened: OpenBatch) -> None:
-        if opened.released_before is None:
-            opened.released_before = self._released
         try:
             if opened.batch.external_id or await self._get_an_id(opened):
                 await self._release(opened)
-            self._note_tried(opened)
         except Exception as error:
-            self._note_tried(opened)
             await self._note_failure(opened, error)
 
     async def _get_an_id(self, opened: OpenBatch) -> bool:
         """False if the batch has been given up."""
-        batch, live, lane = opened.batch, self._live, opened.lane
+        batch = opened.batch
         await self._store.flush()
-        receipt = await self._backend.find(batch) if (opened.offers or lane is None) and not batch.abandoned else None
-        if receipt is None:
-            # After a restart, a runner that was deposed may yet submit it. So its members get another key and folder.
-            is_contested = lane is None and (self._backend.holds or batch.abandoned)
-            is_in_vain = lane is not None and lane.not_before  # an earlier batch has just met a limit
-            if is_contested or is_in_vain or opened.has_cancelled_member:
-                return await self._give_up(opened, lambda job: live.apply(job, lifecycle.unbatched))
-            if opened.offers >= MAX_OFFERS and self._backend.holds:
-                return await self._split(opened)
-            receipt = await self._submit(opened)
+        receipt = await self._backend.find(batch) if opened.may_be_there and not batch.abandoned else None
+        receipt = receipt or await self._submit_or_give_up(opened)
         if receipt:
             batch.external_id, batch.cluster, batch.cursor = receipt.external_id, receipt.cluster, receipt.cursor
             self._store.save_batch(batch)
         return receipt is not None
 
+    async def _submit_or_give_up(self, opened: OpenBatch) -> Receipt | None:
+        if opened.batch.abandoned or opened.has_cancelled_member or _is_in_vain(opened):
+            await self._give_up(opened, self._send_back)
+        # Without a hold, a late arrival would run, and only the same name can keep a second one out.
+        elif not opened.may_be_there or not self._backend.holds:
+            return await self._submit(opened)
+        elif opened.lane is None:  # a deposed runner may yet submit it, so its members get another key and folder
+            await self._give_up(opened, self._send_back)
+        else:
+            await self._turn_away(opened, opened.problem)
+        return None
+
     async def _submit(self, opened: OpenBatch) -> Receipt | None:
-        live = self._live
-        opened.offers += 1
-        await live.pace.take(opened.batch.size)
+        batch, lane, live = opened.batch, opened.lane, self._live
+        if opened.failures:  # the scheduler has just answered, so the trouble is its own
+            self._stop_awaiting(opened)
+        await live.pace.take(batch.size)
+        members = list(map(Member.of, opened.members))
+        opened.may_be_there = True
         try:
-            receipt = await self._backend.submit(opened.batch, list(map(Member.of, opened.members)))
+            receipt = await self._backend.submit(batch, members)
         except Rejected as answer:
-            outcome, receipt = refusal(answer.source, str(answer), answer.site_limits), None
+            outcome = refusal(answer.source, str(answer), answer.site_limits)
             await self._give_up(opened, lambda job: live.apply(job, lifecycle.refused, outcome))
         except Busy as busy:
-            why, receipt = str(busy), None
-            self._slow_down(opened, why)
-            await self._give_up(opened, lambda job: live.apply(job, lifecycle.turned_away, why))
+            if lane is not None:
+                if not lane.pause:
+                    log.warning("backend %s takes no more for now (%s); its jobs wait", batch.backend, busy)
+                lane.slow_down(batch.size, self._clock.monotonic())
+            await self._turn_away(opened, f"the scheduler takes no more for now: {busy}")
+        else:
+            self._outages.has_answered = True
+            return receipt
         self._note_it_answers()
-        return receipt
+        return None
 
     async def _release(self, opened: OpenBatch) -> None:
         batch, members, live = opened.batch, opened.members, self._live
@@ -178,87 +186,92 @@ class SubmitStage(Worker):
             self._store.save_batch(batch)
             await live.in_slices(unaccepted, lambda job: live.apply(job, lifecycle.accepted))
         await self._store.flush()
-        if any(job.step is Step.SUBMIT for job in members):
-            raise StateError("after an internal error, not every member of the batch has its id")
+        if any(job.step is Step.SUBMIT for job in unaccepted):
+            raise StateError("its batch is not released, because of an internal error with one member; see the log")
         cancelled = [job.attempt.index for job in members if job.step is Step.REMOVE]
         if len(cancelled) < len(members):  # else it stays held, and the poll stage removes it
             if cancelled:
                 await self._backend.remove(batch, cancelled)
             await self._backend.release(batch)
-            self._released += 1
             self._note_it_answers()
         batch.released = True
         self._store.save_batch(batch)
         self._poll.watch(batch, members)
         if opened.lane is not None:
             opened.lane.speed_up(batch.size)
+        self._stop_awaiting(opened)
 
-    async def _give_up(self, opened: OpenBatch, send_on: Callable[[JobState], None]) -> bool:
+    # Giving a batch up
+
+    async def _give_up(self, opened: OpenBatch, send_on: Callable[[JobState], None]) -> None:
         opened.batch.abandoned = True
         self._store.save_batch(opened.batch)
         await self._live.in_slices(opened.members, send_on)
-        return False
+        if opened.lane is None:  # the config may have been mended since
+            self._live.news.awakened += opened.members
+        self._stop_awaiting(opened)
 
-    async def _split(self, opened: OpenBatch) -> bool:
-        """The trouble may be one member's, or the folder's. Meanwhile their slots are free for other jobs."""
-        half = opened.batch.size // 2
+    def _send_back(self, job: JobState) -> None:
+        self._live.apply(job, lifecycle.unbatched)
 
-        def delay(job: JobState) -> None:
-            seconds = SPLIT_DELAY_S * (1 if job.attempt.index < half else 2)
-            self._live.apply(job, lifecycle.unbatched, opened.problem, seconds)
+    async def _turn_away(self, opened: OpenBatch, why: str) -> None:
+        is_alone = opened.batch.size == 1
+        await self._give_up(opened, lambda job: self._live.apply(job, lifecycle.turned_away, why, is_alone))
+        if self._check_at is not None:  # they will be back, and tell
+            self._check_at = self._clock.monotonic() + LONGEST_PAUSE + 1
 
-        if self._failures:
-            self._not_before = self._clock.monotonic() + 2 * SPLIT_DELAY_S + 1
-        return await self._give_up(opened, delay)
+    def _stop_awaiting(self, opened: OpenBatch) -> None:
+        if opened.lane is not None and opened.is_awaited:
+            opened.is_awaited = False
+            opened.lane.on_their_way -= 1
+            self.has_made_progress.set()
 
     # Answers and failures
 
-    def _slow_down(self, opened: OpenBatch, why: str) -> None:
-        lane = opened.lane
-        if lane is not None and not lane.not_before:  # else a batch that was offered at the same time has done so
-            if not lane.busy_wait:
-                log.warning("backend %s takes no more for now (%s); its jobs wait", opened.batch.backend, why)
-            lane.slow_down(opened.members, self._clock.monotonic())
-
-    def _note_tried(self, opened: OpenBatch) -> None:
-        """Its lane need wait for it no longer."""
-        if opened.lane is not None and not opened.failures:
-            opened.lane.on_first_try -= 1
-        self.has_made_progress.set()
-
     def _note_it_answers(self) -> None:
-        self._failures, self._not_before, self._outages.has_answered = 0, 0, True
+        self._failures, self._not_before, self._check_at, self._outages.has_answered = 0, 0, None, True
         self._outages.report(_SUBMITTING, None)
 
     async def _note_failure(self, opened: OpenBatch, error: Exception) -> None:
-        opened.failures += 1
-        opened.not_before = self._clock.monotonic() + backoff(opened.failures, error)
-        is_its_own = self._released != opened.released_before  # other batches have got through since
-        opened.problem = why = str(error)
+        now, why = self._clock.monotonic(), str(error)
+        # If it has failed before, and others have got through since, it is no sign of an outage.
+        is_its_own = self._check_at is None and bool(opened.failures or opened.members[0].plan.turned_away)
+        opened.failures, opened.problem = opened.failures + 1, why
+        opened.not_before = now + backoff(opened.failures, error)
         if not isinstance(error, Unreachable):
             self._report(error, self)
         elif not is_its_own:
-            self._note_outage(error)
-        else:
+            self._back_off(error)
+        if opened.lane is not None and opened.failures == 1 and not isinstance(error, StateError):
+            opened.lane.slow_down(opened.batch.size, now)
+            self.has_made_progress.set()  # or the end of the lane's pause would go unnoticed
+        if opened.batch.external_id:
+            self._stop_awaiting(opened)
+        if is_its_own:
             unaware = [job for job in opened.members if job.reason != why and not job.cancelling]
-            await self._live.in_slices(unaware, lambda job: self._live.apply(job, lifecycle.held, why))
+            await self._live.in_slices(unaware, lambda job: self._live.apply(job, lifecycle.explained, why))
         self._poll.wake()  # to look out for duplicates
         self._waiting[opened.batch.key] = opened
-        if opened.has_cancelled_member and opened.batch.external_id is None:
+        if opened.has_cancelled_member and self._backend.holds and not opened.batch.external_id:
             self._cancelled.add(opened.batch.key)
 
-    def _note_outage(self, error: Unreachable) -> None:
+    def _back_off(self, error: Unreachable) -> None:
         now = self._clock.monotonic()
         if self._not_before - now < INSTANT:  # else a batch that was offered at the same time has counted it
             self._failures += 1
             self._not_before = now + backoff(self._failures, error)
-        self._outages.report(_SUBMITTING, error)
+        self.note_outage(error, self._not_before - now)
 
     async def _hear_whether_it_is_back(self) -> None:
-        """Its batches have left, which is no sign of that."""
+        """Its jobs have left, which is no sign of that."""
         try:
             await self._backend.check()
         except Unreachable as error:
-            self._note_outage(error)
+            self._back_off(error)
         else:
             self._note_it_answers()
+
+
+def _is_in_vain(opened: OpenBatch) -> bool:
+    """An earlier batch of its lane has just met trouble."""
+    return opened.lane is not None and bool(opened.lane.paused_until) and not opened.may_be_there
