@@ -49,7 +49,9 @@ async def test_a_running_task_takes_few_bytes(slurm):
         try:
             backend.watch(batch_of(size), range(size))
             assert len((await backend.poll()).changes) == size
-            assert tracemalloc.get_traced_memory()[0] < 150 * size
+            # Not squeue's answer, of which a thread may not have let go yet.
+            kept = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/backends/slurm/*")])
+            assert 8 * size < sum(trace.size for trace in kept.traces) < 150 * size
         finally:
             tracemalloc.stop()
 
