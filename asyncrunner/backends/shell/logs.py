@@ -6,9 +6,9 @@ import logging
 import math
 import os
 import threading
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from pathlib import Path
 from shlex import quote
 from typing import Any, TypeVar
@@ -27,6 +27,7 @@ FIRST_LOOK = 64 * 1024
 PIECE = 4 * 2**20
 TIME_LIMIT = 30  # seconds
 QUICK = 2  # seconds for which remote logs that are fetched together wait for one another
+QUICK_HERE = 0.5  # likewise, for logs on this machine
 MOST_HUNG = 256  # threads under one mount. Many more would use up the user's limit on processes
 _SHRUNK = 9
 
@@ -73,26 +74,44 @@ class LocalLogs:
         """With a `workdir`, a batch's log is also looked for there: the folder above it may have been renamed."""
         self._workdir = workdir
         self._searches = Searches()
+        self._together = Turns(1, QUICK_HERE)
         self._threads: dict[tuple[str, ...], set[int]] = defaultdict(set)  # by the start of their logs' paths
 
-    def inspect(self, logs: Sequence[LogFile]) -> AsyncGenerator[tuple[int, Clues], None]:
-        return as_they_are_read(map(self.inspect_one, logs))
+    async def inspect(self, logs: Sequence[LogFile]) -> AsyncGenerator[tuple[int, Clues], None]:
+        """One thread for all of them is twice as quick. Those that it has not done in time get a thread each."""
+        left = deque(logs)
+        found: list[Clues | None] = []
+
+        def search_all() -> None:
+            with suppress(IndexError):
+                while True:
+                    found.append(self._search(left.popleft(), math.inf))
+
+        with suppress(TimeoutError):
+            async with self._together.take():
+                await in_a_thread(search_all, QUICK_HERE)
+        left.clear()
+        done = len(found)
+        for position in range(done):
+            yield position, found[position] or Clues()
+        async with aclosing(as_they_are_read(map(self.inspect_one, logs[done:]))) as results:
+            async for position, clues in results:
+                yield done + position, clues
 
     async def inspect_one(self, file: LogFile) -> Clues:
         """Raises TimeoutError."""
+        clues = await self._searches.run(lambda: self._search(file, FIRST_LOOK))
+        return clues or await self._searches.run(lambda: self._search(file, math.inf), is_large=True) or Clues()
+
+    def _search(self, file: LogFile, largest: float) -> Clues | None:
         threads = self._threads[Path(file.path).parts[:3]]
-
-        def search(largest: float) -> Clues | None:
-            if len(threads) >= MOST_HUNG:
-                raise TimeoutError
-            threads.add(threading.get_ident())
-            try:
-                return _inspect_here(file, self._moved(file.path), largest)
-            finally:
-                threads.discard(threading.get_ident())
-
-        clues = await self._searches.run(lambda: search(FIRST_LOOK))
-        return clues or await self._searches.run(lambda: search(math.inf), is_large=True) or Clues()
+        if len(threads) >= MOST_HUNG:
+            raise TimeoutError
+        threads.add(threading.get_ident())
+        try:
+            return _inspect_here(file, self._moved(file.path), largest)
+        finally:
+            threads.discard(threading.get_ident())
 
     async def find(self, path: str) -> str | None:
         """Where it is now, if it is a file."""
