@@ -82,7 +82,7 @@ async def live(folder, count):
 
 async def restart(folder, count):
     """On the state that `live` has left, until the end of one of its jobs is stored."""
-    figures, backend = {}, {"type": "slurm", "setup": f'PATH="{folder}/bin:$PATH"', "max_active": 10**6}
+    figures, backend = {}, {"type": "slurm", "setup": f'PATH="{folder}/bin:$PATH"', "max_active": 10**7}
     last = max(simulated_slurm.batches(folder), key=lambda batch: int(batch["id"]))
     simulated_slurm.show(folder, last, lambda index: "RUNNING" if index else "COMPLETED")
     before = _memory()

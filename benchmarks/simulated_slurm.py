@@ -22,7 +22,7 @@ def install(folder, mode):
         with open(path := f"{folder}/bin/{command}", "w") as file:
             print(f'#!/bin/sh\nexec "{sys.executable}" -IS "{__file__}" "{folder}" {mode} {command} "$@"', file=file)
         os.chmod(path, 0o700)
-    return {"type": "slurm", "setup": f'PATH="{folder}/bin:$PATH"', "workdir": f"{folder}/jobs", "max_active": 10**6}
+    return {"type": "slurm", "setup": f'PATH="{folder}/bin:$PATH"', "workdir": f"{folder}/jobs", "max_active": 10**7}
 
 
 def batches(folder):
