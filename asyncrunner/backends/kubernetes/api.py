@@ -156,7 +156,9 @@ class Api:
     async def close(self) -> None:
         for session in filter(None, (self._session, *self._retired)):
             await session.client.close()
-        self._session, self._retired = None, set()
+        was_open, self._session, self._retired = self._session is not None, None, set()
+        if was_open:  # a watch that was just ended is still shutting its TLS down, which aiohttp does not wait for
+            await asyncio.sleep(0.25)
 
     async def _send(self, session: _Session, method: str, path: str, body: Any, query: dict[str, Any]) -> Any:
         group = "apis/batch/v1" if path.startswith("jobs") else "api/v1"
