@@ -94,7 +94,7 @@ class Sqlite(Database):
         found = self.reading(self._format)
         with closing(self._engine.connect()) as connection:
             # The write-ahead log is quicker, but needs memory that is shared by all who use the file.
-            connection.exec_driver_sql(f"PRAGMA journal_mode={'DELETE' if on_network else 'WAL'}")
+            connection.exec_driver_sql(f"PRAGMA journal_mode={'DELETE' if on_network else 'WAL'}").close()
         if found != schema.FORMAT:
             self.writing(self._update)
         # The folder's lock is not enough, since its file can be deleted.
