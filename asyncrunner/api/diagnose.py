@@ -10,10 +10,10 @@ from asyncrunner.engine.live_jobs import LiveJobs, NoJournal
 from asyncrunner.engine.stages.diagnose import JOBS_AT_ONCE, diagnosis_of, read_logs
 from asyncrunner.engine.stages.poll import apply_observation
 from asyncrunner.model.clock import Clock
+from asyncrunner.model.portions import portions
 from asyncrunner.model.records import JobRecord, record_of
 from asyncrunner.model.state import Step
 from asyncrunner.policy import lifecycle
-from asyncrunner.store.statements import portions
 
 
 async def diagnose(

@@ -13,6 +13,7 @@ from asyncrunner.config import fields
 from asyncrunner.model.clock import Clock
 from asyncrunner.model.errors import AsyncrunnerError, InputError, UnknownJob, suggest, under
 from asyncrunner.model.job_source import JobSource
+from asyncrunner.model.portions import portions
 from asyncrunner.model.records import (
     LARGEST_PAGE,
     BackendHealth,
@@ -26,7 +27,6 @@ from asyncrunner.model.records import (
 )
 from asyncrunner.model.state import STATES, State
 from asyncrunner.policy import reporting
-from asyncrunner.store.statements import portions
 from asyncrunner.store.store import Listing, Store, is_storable
 
 EVENT_POLL_S = 0.25

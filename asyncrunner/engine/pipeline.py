@@ -23,10 +23,10 @@ from asyncrunner.engine.stages.resume import ResumeStage
 from asyncrunner.engine.stages.size import SizeStage
 from asyncrunner.engine.stages.submit import OpenBatch, SubmitStage
 from asyncrunner.engine.worker import Worker, stop_all
+from asyncrunner.model.portions import portions
 from asyncrunner.model.settings import BackendSettings
 from asyncrunner.model.state import WAITING, Batch, JobState, Step
 from asyncrunner.policy import lifecycle
-from asyncrunner.store.statements import portions
 from asyncrunner.store.store import Store
 
 DRAIN_S = 3  # before a stop, for jobs that were just submitted to reach their scheduler

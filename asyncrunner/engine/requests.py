@@ -10,13 +10,13 @@ from asyncrunner.engine.live_jobs import LiveJobs
 from asyncrunner.engine.ownership import Ownership
 from asyncrunner.engine.worker import Worker
 from asyncrunner.model.errors import InputError, StateError
+from asyncrunner.model.portions import portions
 from asyncrunner.model.records import JobRecord, record_of
 from asyncrunner.model.resources import NOTHING, Resources
 from asyncrunner.model.settings import BackendSettings
 from asyncrunner.model.spec import Job, is_same_job, length_of
 from asyncrunner.model.state import IN_FLIGHT, JobState, Step
 from asyncrunner.policy import lifecycle
-from asyncrunner.store.statements import portions
 from asyncrunner.store.store import Request, Store
 
 Named = tuple[str, Job]

@@ -11,10 +11,11 @@ import sqlalchemy as sa
 from msgspec.structs import astuple, replace
 
 from asyncrunner.model.placement import Placement, ResolvedDestination
+from asyncrunner.model.portions import portions
 from asyncrunner.model.spec import Job
 from asyncrunner.model.state import IN_FLIGHT, STATES, Batch, JobState, Progress, Step
 from asyncrunner.store import schema
-from asyncrunner.store.statements import portions, rows_with
+from asyncrunner.store.statements import rows_with
 
 T = TypeVar("T")
 

@@ -6,10 +6,11 @@ import msgspec
 import sqlalchemy as sa
 
 from asyncrunner.model.outcome import Cause
+from asyncrunner.model.portions import portions
 from asyncrunner.model.records import Event
 from asyncrunner.model.state import State
 from asyncrunner.store import schema
-from asyncrunner.store.statements import insert_many, portions
+from asyncrunner.store.statements import insert_many
 
 Stored = tuple[float, str, State, int, Cause | None, str | None]  # an Event's fields, but for its id
 

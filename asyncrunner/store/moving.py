@@ -7,6 +7,7 @@ import sqlalchemy as sa
 
 from asyncrunner.model.clock import Clock
 from asyncrunner.model.errors import StateError
+from asyncrunner.model.portions import portions
 from asyncrunner.model.state import LIVE_STATES
 from asyncrunner.store import schema
 from asyncrunner.store.codec import WHOLE_JOBS, Codec
@@ -14,7 +15,7 @@ from asyncrunner.store.folder import Folder
 from asyncrunner.store.postgres import Postgres
 from asyncrunner.store.shared import slot_of
 from asyncrunner.store.sqlite import Sqlite
-from asyncrunner.store.statements import portions, upsert
+from asyncrunner.store.statements import upsert
 
 _ROWS_AT_ONCE = 2000
 _NOT_COPIED = (schema.meta, schema.health)  # each handler reports its backends' health anew

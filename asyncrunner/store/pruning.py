@@ -16,7 +16,7 @@ from asyncrunner.model.state import ENDED_STATES, Batch, Cleanup
 from asyncrunner.store import events, schema
 from asyncrunner.store.codec import WHOLE_JOBS, Codec
 from asyncrunner.store.database import Database
-from asyncrunner.store.statements import add_to_counts, upsert
+from asyncrunner.store.statements import add_to_counts, among, upsert
 
 ROWS_AT_ONCE = 500
 _PLACEMENT_KEY = re.compile(rb'"([0-9a-f]{24})"')
@@ -74,8 +74,7 @@ class Pruning:
         """Batches that never ran, destinations that nothing refers to, and events."""
         await self._database.write(lambda connection: self._forget_abandoned(connection, cutoff))
         unused = await self._database.scan(lambda connection: _unused_placements(connection, cutoff))
-        for start in range(0, len(unused), ROWS_AT_ONCE):
-            some = placements.c.key.in_(unused[start : start + ROWS_AT_ONCE])
+        for some in among(placements.c.key, unused):
             await self._execute(placements.delete().where(some, placements.c.saved_at < cutoff))
         while await self._database.write(lambda connection: events.forget_some(connection, cutoff)):
             pass

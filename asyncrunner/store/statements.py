@@ -2,14 +2,14 @@
 
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain, islice
-from typing import Any, TypeVar
+from itertools import chain
+from typing import Any
 
 import sqlalchemy as sa
 
+from asyncrunner.model.portions import portions
 from asyncrunner.store import schema
 
-T = TypeVar("T")
 Row = tuple[Any, ...]
 
 _ROWS_PER_STATEMENT = 500
@@ -56,12 +56,6 @@ def rows_with(connection: sa.Connection, select: str, column: str, keys: Iterabl
 def among(column: sa.ColumnElement[Any], keys: Iterable[Any]) -> Iterator[sa.ColumnElement[bool]]:
     """A condition for each query that it takes."""
     return map(column.in_, portions(keys, _KEYS_PER_QUERY))
-
-
-def portions(items: Iterable[T], size: int) -> Iterator[tuple[T, ...]]:
-    left = iter(items)
-    while some := tuple(islice(left, size)):
-        yield some
 
 
 def _mark(connection: sa.Connection) -> str:

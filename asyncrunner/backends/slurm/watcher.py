@@ -3,10 +3,8 @@
 import asyncio
 import math
 from array import array
-from collections.abc import Collection, Iterable, Iterator, Sized
-from itertools import islice
+from collections.abc import Collection, Iterable, Sized
 from operator import itemgetter
-from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -20,10 +18,9 @@ from asyncrunner.backends.slurm.releases import RecentReleases
 from asyncrunner.backends.tracker import Tracker
 from asyncrunner.model.clock import Clock
 from asyncrunner.model.outcome import Outcome
+from asyncrunner.model.portions import portions
 from asyncrunner.model.resources import Resources
 from asyncrunner.model.state import Batch
-
-T = TypeVar("T")
 
 # How many seconds a thing must stay so before it is believed.
 ACCOUNTING_LAG = 10  # after that, the queue's word serves, without the peak
@@ -131,7 +128,7 @@ class Watcher(ClusterWatcher[_Watched]):
             changed, self._held = await asyncio.to_thread(queue.compare, answer, known)
             for (key, _), lines in changed.items():
                 watched = self._watched[key]
-                for rows in _slices(watched.listing.update(lines, answer)):
+                for rows in portions(watched.listing.update(lines, answer), SLICE):
                     self._note_rows(watched, rows)
                     await _make_way(rows)
             self._last_answer = hash(answer)
@@ -197,7 +194,7 @@ class Watcher(ClusterWatcher[_Watched]):
             wrong_cluster = None if siblings_known else await self._wrong_cluster(watched.batch)
             problem = problem or wrong_cluster
             is_unheard = bool(self._accounting_problem or wrong_cluster)
-            for indices in _slices(left):
+            for indices in portions(left, SLICE):
                 for index in indices:
                     account, record = accounts.get((watched.job_id, index)), records.get(index, NO_RECORD)
                     final = account if account and account.is_final else None
@@ -311,11 +308,6 @@ def _need_records(watched: _Watched, accounts: Accounts) -> list[int]:
     if watched.batch.has_pipelines:
         return list(watched.left)
     return [i for i, row in watched.left.items() if verdict.needs_its_record(row, accounts.get((watched.job_id, i)))]
-
-
-def _slices(items: Iterable[T]) -> Iterator[list[T]]:
-    rest = iter(items)
-    return iter(lambda: list(islice(rest, SLICE)), [])
 
 
 async def _make_way(handled: Sized) -> None:

@@ -8,10 +8,10 @@ from asyncrunner.engine.backlog import PAGE, Backlog
 from asyncrunner.engine.live_jobs import LiveJobs, News
 from asyncrunner.engine.worker import INSTANT, Worker
 from asyncrunner.model.history import History, Lesson
+from asyncrunner.model.portions import portions
 from asyncrunner.model.state import JobState, Step
 from asyncrunner.policy import learning, lifecycle
 from asyncrunner.policy.sizing import Sizing
-from asyncrunner.store.statements import portions
 from asyncrunner.store.store import Store
 
 _SIZES_KEPT = 1000  # for each tool
