@@ -11,7 +11,7 @@ from asyncrunner.model.history import History
 from asyncrunner.model.placement import Placement, ResolvedDestination
 from asyncrunner.model.records import BackendHealth
 from asyncrunner.model.resources import NOTHING
-from asyncrunner.model.state import Batch
+from asyncrunner.model.state import Batch, Plan
 from asyncrunner.policy import lifecycle
 from asyncrunner.store import schema
 from asyncrunner.store.database import Database
@@ -37,7 +37,7 @@ def opened(either_database):
 
 def add(store, name, state="waiting", tool=None):
     job = lifecycle.admitted(name, Job(command=AWKWARD_TEXT, name=name, tool=tool), "/", 1.5)
-    job.state, job.plan.placement, job.reason = state, PLACEMENT, "a\0b"
+    job.state, job.plan, job.reason = state, Plan(placement=PLACEMENT), "a\0b"
     store.add_job(job)
     store.add_event(job, 1_800_000_000.25, 1, "memory" if state == "failed" else None)
     return job

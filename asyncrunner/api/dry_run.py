@@ -4,6 +4,8 @@ import asyncio
 import os
 from collections.abc import Iterable, Sequence
 
+from msgspec.structs import replace
+
 from asyncrunner.config.config import Config, routing_of
 from asyncrunner.config.destinations import Dynamic, Static
 from asyncrunner.config.jobs import check_jobs
@@ -65,7 +67,7 @@ async def rehearse(routing: Routing, name: str, spec: Job, failures: Sequence[Ou
     try:
         while job.step is not Step.REST and not (job.step is Step.RESOLVE and job.plan.deferrals):
             if job.step is Step.RESOLVE:
-                job.plan.not_before = 0
+                job.plan = replace(job.plan, not_before=0)
                 live.take_news()
                 coordinator.take([job])
                 await live.has_news.wait()

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterable
 
-from asyncrunner.backends.base import Backend, Ended, Foreign, ForeignJob, Observation, Queued
+from asyncrunner.backends.base import Backend, Ended, Foreign, ForeignJob, Observation, Queued, Unreachable
+from asyncrunner.backends.tracker import Tracker
 from asyncrunner.model.clock import Clock
 from asyncrunner.model.errors import InputError, UnknownJob
 from asyncrunner.model.outcome import Evidence, Outcome
@@ -62,7 +63,7 @@ class AdoptedAttempts:
         self._foreign = foreign
         self._clock = clock
         self._jobs: dict[str, JobState] = {}  # by the scheduler's id
-        self._in_doubt_since: dict[str, float] = {}
+        self._doubts: Tracker[str] = Tracker(clock)
         self._next_poll = 0.0
 
     def __len__(self) -> int:
@@ -80,19 +81,21 @@ class AdoptedAttempts:
 
     async def poll(self) -> list[tuple[JobState, Observation]]:
         ids, changes = list(self._jobs), []
-        doubts, self._in_doubt_since = self._in_doubt_since, {}  # time without an answer proves nothing
         self._next_poll = self._clock.monotonic() + self._foreign.poll_interval
-        found = await self._foreign.look_up(ids)
-        now = self._clock.monotonic()
+        try:
+            found = await self._foreign.look_up(ids)
+        except Unreachable:
+            self._doubts.restart()
+            raise
         for each in ids:
             job = self._jobs[each]
             theirs = next((other for other in found.get(each, ()) if other.id == each), None)
             seen, patience = _judged(job, theirs)
             if isinstance(seen, Ended):
-                if job.step is Step.WATCH and now - doubts.get(each, now) < patience:
-                    self._in_doubt_since[each] = doubts.get(each, now)
+                if job.step is Step.WATCH and self._doubts.waited(each) < patience:
                     continue
                 del self._jobs[each]
+            self._doubts.forget(each)
             changes.append((job, seen))
         return changes
 

@@ -77,7 +77,7 @@ class Worker(ABC):
                 pause = await self.turn()
             except Exception as error:
                 failures += 1
-                self._report(error, self)
+                self._report(error)
                 self._is_backing_off = True
                 await asyncio.sleep(backoff(failures, error))
                 continue
@@ -96,9 +96,9 @@ class Worker(ABC):
                     async with asyncio.timeout(pause):
                         await self._woken.wait()
 
-    def _report(self, error: Exception, reporter: object) -> None:
+    def _report(self, error: Exception) -> None:
         if isinstance(error, Unreachable) and self._outages_to_report:
-            self._outages_to_report.report(reporter, error)
+            self._outages_to_report.report(self, error)
         elif isinstance(error, Deposed):
             self._live.is_deposed.set()
         elif not isinstance(error, StateError):  # which the store has reported

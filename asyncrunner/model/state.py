@@ -36,8 +36,8 @@ WAITING = frozenset({Step.RESOLVE, Step.DISPATCH})
 IN_FLIGHT = frozenset({Step.SUBMIT, Step.WATCH, Step.REMOVE, Step.DIAGNOSE})
 
 
-class Plan(Struct, kw_only=True, omit_defaults=True, gc=False):
-    """How the next attempt, or the one in flight, comes about."""
+class Plan(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    """How the next attempt, or the one in flight, comes about. Jobs that are alike share one."""
 
     after: int = 0  # the attempt whose request it builds on
     rule: int | None = None  # the position of the rule of that attempt which called for it

@@ -9,7 +9,7 @@ come to count once.
 """
 
 from collections.abc import Callable
-from functools import wraps
+from functools import lru_cache, wraps
 from typing import Concatenate, ParamSpec
 
 from msgspec.structs import replace
@@ -136,10 +136,16 @@ def unresolved(job: JobState, now: float, state: State, why: str) -> None:
 
 @_during(Step.RESOLVE)
 def placed(
-    job: JobState, now: float, placement: Placement, answered: bool, alternatives: tuple[Placement, ...]
+    job: JobState,
+    now: float,
+    placement: Placement,
+    answered: bool = False,
+    alternatives: tuple[Placement, ...] = (),
+    choices: int = 1,
 ) -> None:
-    destination, plan, basis = placement.destination, job.plan, job.basis
-    plan.placement, plan.answered, plan.alternatives, job.step = placement, answered, alternatives, Step.DISPATCH
+    destination, basis = placement.destination, job.basis
+    plan = job.plan = _with_placement(job.plan, placement, answered, alternatives, choices)
+    job.step = Step.DISPATCH
     if plan.deferrals:
         job.reason = None
     own = job.asked
@@ -157,6 +163,13 @@ def placed(
             if job.wanted_handler == job.handler != basis.handler:
                 changes["handler"] = {"from": basis.handler, "to": job.handler}
             job.attempt.decision = replace(decision, changes=changes)
+
+
+@lru_cache(maxsize=16)  # so that jobs that are alike share the plan
+def _with_placement(
+    plan: Plan, placement: Placement, answered: bool, alternatives: tuple[Placement, ...], choices: int
+) -> Plan:
+    return replace(plan, placement=placement, answered=answered, alternatives=alternatives, choices=choices)
 
 
 @_during(Step.DISPATCH)
@@ -223,8 +236,8 @@ def turned_away(job: JobState, now: float, why: str, is_alone: bool) -> None:
     """The scheduler may take it later. If that keeps happening to it alone, it stays out of the others' way."""
     unbatched(job, now)
     if job.step is Step.DISPATCH:
-        times = job.plan.turned_away = max(1, job.plan.turned_away) + is_alone
-        job.reason = why
+        times = max(1, job.plan.turned_away) + is_alone
+        job.plan, job.reason = replace(job.plan, turned_away=times), why
         if times > 3:
             delay = min(2 ** min(times - 3, 30), MAX_DEFERRAL)
             _wait(job, replace(job.plan, not_before=now + delay, delay=delay), why)
@@ -236,8 +249,9 @@ def refused(job: JobState, now: float, outcome: Outcome) -> None:
 
 
 @_during(Step.SUBMIT)
-def accepted(job: JobState, now: float) -> None:
-    job.attempt.queued_at = now
+def accepted(job: JobState, now: float, at: float | None = None) -> None:
+    """`at` is the time for its whole batch."""
+    job.attempt.queued_at = at or now
     job.pack_spec()
     job.step = Step.REMOVE if job.cancelling else Step.WATCH
     _show(job, "queued", None)

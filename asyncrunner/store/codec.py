@@ -122,6 +122,7 @@ def sharing(jobs: Iterable[JobState]) -> Iterator[JobState]:
 
     for job in jobs:
         job.tool = job.counted_tool = shared(job.tool)
+        job.plan, job.submitted_at = shared(job.plan), shared(job.submitted_at)
         if job.step in IN_FLIGHT:
             job.pack_spec()
         for each in job.attempts:

@@ -180,7 +180,7 @@ class SharedStore(Store):
 
     def change_history(self, tool: str, history: History, lesson: Lesson, job: JobState) -> None:
         """The stored history gets the lesson anew, since it may have had others' meanwhile."""
-        as_now = msgspec.structs.replace(job, plan=copy(job.plan), attempts=tuple(map(copy, job.attempts)))
+        as_now = msgspec.structs.replace(job, attempts=tuple(map(copy, job.attempts)))
 
         def teach(connection: sa.Connection) -> None:
             body = connection.scalar(sa.select(histories.c.body).where(histories.c.key == tool))

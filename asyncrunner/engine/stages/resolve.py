@@ -87,7 +87,7 @@ class ResubmitCoordinator(Worker):
     def _resolve(self, job: JobState) -> None:
         plan = job.plan
         if plan.placement:
-            self._live.apply(job, lifecycle.placed, plan.placement, plan.answered, plan.alternatives)
+            self._live.apply(job, lifecycle.placed, plan.placement, plan.answered, plan.alternatives, plan.choices)
             return
         try:
             candidates = self._candidates(job)
@@ -99,10 +99,8 @@ class ResubmitCoordinator(Worker):
     def _go_to(self, candidates: list[Static | Dynamic], job: JobState, via: Via) -> None:
         destination, others = (candidates[0], ()) if len(candidates) == 1 else self._choose(candidates, job, via)
         if isinstance(destination, Static):
-            job.plan.choices = len(candidates)
-            self._live.apply(
-                job, lifecycle.placed, destination.placement(via, self._routing.tool(job.spec)), bool(via), others
-            )
+            placement = destination.placement(via, self._routing.tool(job.spec))
+            self._live.apply(job, lifecycle.placed, placement, bool(via), others, len(candidates))
         elif len(via) == MAX_CHAIN:
             circle = ", ".join(dict.fromkeys(dynamic.name for dynamic in via))
             self._live.apply(job, lifecycle.unresolved, "failed", f"resolvers pass the job in a circle: {circle}")

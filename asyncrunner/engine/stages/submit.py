@@ -184,7 +184,8 @@ class SubmitStage(Worker):
         if unaccepted := [job for job in members if job.step is Step.SUBMIT]:
             batch.id_prefix = self._backend.id_prefix(batch)
             self._store.save_batch(batch)
-            await live.in_slices(unaccepted, lambda job: live.apply(job, lifecycle.accepted))
+            now = self._clock.now()
+            await live.in_slices(unaccepted, lambda job: live.apply(job, lifecycle.accepted, now))
         await self._store.flush()
         if any(job.step is Step.SUBMIT for job in unaccepted):
             raise StateError("its batch is not released, because of an internal error with one member; see the log")
@@ -239,7 +240,7 @@ class SubmitStage(Worker):
         opened.failures, opened.problem = opened.failures + 1, why
         opened.not_before = now + backoff(opened.failures, error)
         if not isinstance(error, Unreachable):
-            self._report(error, self)
+            self._report(error)
         elif not is_its_own:
             self._back_off(error)
         if opened.lane is not None and opened.failures == 1 and not isinstance(error, StateError):
