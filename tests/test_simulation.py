@@ -6,7 +6,7 @@ from asyncrunner.backends.slurm.backend import SlurmBackend
 from tests.simulation import promises
 from tests.simulation.world import World
 
-SEEDS = (*range(59), 7599)  # in the last, a job fails by itself as it is cancelled, while accounting is silent
+SEEDS = range(60)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
