@@ -95,12 +95,16 @@ class Runner(Queries):
         with under("origin"):
             if origin is not None and not os.path.isabs(origin := fields.text(origin)):
                 raise InputError(f"{origin!r} is not an absolute path; start it with /")
-        records: list[JobRecord] = []
+        records: dict[str, JobRecord] = {}
+
+        def note(job: JobState) -> None:
+            records[job.name] = record_of(job)
+
         with located(jobs):
             listed, check = list(jobs), partial(check_jobs, routing=self._routing, others=engine.ownership.others)
             specs = check(listed) if len(listed) <= _CHECKED_ON_THE_LOOP else await asyncio.to_thread(check, listed)
-            await engine.requests.submit(specs, origin, again, lambda job: records.append(record_of(job)))
-        return records
+            await engine.requests.submit(specs, any(job.after for _, job in specs), origin, again, note)
+        return [records[name] for name, _ in specs]
 
     async def submit_file(
         self, path: str | os.PathLike[str], *, again: bool = False, **defaults: Any
@@ -114,7 +118,7 @@ class Runner(Queries):
             states[job.name] = job.state
 
         with jobs.locating():
-            await engine.requests.submit(jobs, None, again, note)
+            await engine.requests.submit(jobs, jobs.has_chains, None, again, note)
         return states
 
     async def adopt(self, backend: str, ids: str | int | Iterable[str | int]) -> list[JobRecord]:

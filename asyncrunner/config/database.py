@@ -26,6 +26,6 @@ def database_from_environment() -> str | None:
 
 
 def check_fits_an_index(job: Job) -> None:
-    for key, text in (("name", job.name), ("tool", job.tool)):
+    for key, text in (("name", job.name), ("tool", job.tool), ("array", job.array)):
         if text and len(text.encode()) > LONGEST_KEY:
             raise InputError(f"with PostgreSQL it may have {LONGEST_KEY:,} bytes in UTF-8; shorten it", key)

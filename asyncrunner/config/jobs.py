@@ -18,6 +18,7 @@ from asyncrunner.model.spec import EMPTY, Destination, Job
 
 _FEW_WORDS = 100_000  # whose pointers cannot take up the room that Linux has for arguments
 _GENERATED_NAME = re.compile(r"([0-9a-f]{12})-([1-9][0-9]*)")
+_read_entries = fields.list_of(fields.filled)
 _read_words = fields.list_of(fields.argument)
 
 
@@ -57,6 +58,9 @@ READERS: dict[str, fields.Reader[Any]] = {
     "scan": fields.list_of(fields.filled),
     "labels": fields.map_of(fields.text),
     "pipefail": fields.flag,
+    "after": lambda value: _read_entries(value) or None,
+    "array": fields.name,
+    "at_once": fields.whole(),
 }
 
 
@@ -70,13 +74,14 @@ def _read(value: Any) -> dict[str, Any]:
     return given
 
 
-def _read_after(previous: Job, value: Any) -> Job:
+def _read_next(previous: Job, value: Any) -> Job:
     """Most jobs differ from the one before them only in command and name. The rest has then been read already."""
     is_alike = (
         type(value) is Job
         and value == replace(previous, command=value.command, name=value.name)
         and not isinstance(value.destination, Destination)
         # True equals 1, but is no number of cores.
+        and value.at_once is previous.at_once
         and (value.cores is previous.cores and value.gpus is previous.gpus and value.pipefail is previous.pipefail)
     )
     if is_alike:
@@ -113,7 +118,7 @@ def check_jobs(
     check, job = Checker(routing, others).check, Job(command="", **EMPTY)
     try:
         for value in jobs:
-            job = check(_read_after(job, value))
+            job = check(_read_next(job, value))
             checked.append((job.name or "", job))
     except InputError as error:
         error.keys = (len(checked), *error.keys)
@@ -134,6 +139,8 @@ class Checker:
     def check(self, job: Job) -> Job:
         """Its own fields have been read. Returns it with a name."""
         routing = self._routing
+        if job.at_once and not job.array:
+            raise InputError("it counts the jobs of an array; give them one under `array`", "at_once")
         if self._others is not None:
             check_fits_an_index(job)
         try:

@@ -59,10 +59,12 @@ class CheckedFile:
         file, check = TextFile(path), Checker(routing, others).check
         self.locating = file.locating
         self._jobs = PackedList(Job)
+        self.has_chains = False
         jobs = _jobs(file, defaults)
         for position, job in enumerate(jobs):
             try:
                 self._jobs.append(check(job))
+                self.has_chains |= bool(job.after)
             except InputError as error:
                 for _ in jobs:  # a line that cannot be read comes first, as it does with `load_jobs`
                     pass

@@ -2,7 +2,7 @@
 
 from array import array
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 
 from asyncrunner.engine.live_jobs import LiveJobs
 from asyncrunner.model.state import LIVE_STATES, WAITING, JobState
@@ -52,12 +52,23 @@ class Backlog:
         in_memory, taken = self._live.jobs, [self._front.popleft() for _ in range(min(most, len(self._front), PAGE))]
         return [job for job in taken if in_memory.get(job.name) is job]
 
-    async def _read_page(self) -> None:
+    async def first(self, count: int) -> AsyncIterator[list[JobState]]:
+        """Takes so many, a page at a time. What is added meanwhile stays."""
+        while count > 0 and self:
+            if not self._front:
+                count -= await self._read_page()
+            else:
+                count -= (most := min(count, len(self._front), PAGE))
+                yield await self.take(most)
+
+    async def _read_page(self) -> int:
+        """Returns how many of its jobs no longer wait."""
         async with self._live.loading:
             front, rest = self._front, self._rest  # which may be swapped away meanwhile
-            ids = rest[:PAGE]
+            ids, before = rest[:PAGE], len(front)
             for job in await load(self._live, self._store, ids):
                 if job.step in WAITING and job.handler == self._store.handler:  # else it was passed on meanwhile
                     self._live.jobs[job.name] = job
                     front.append(job)
             del rest[: len(ids)]
+        return len(ids) - (len(front) - before)

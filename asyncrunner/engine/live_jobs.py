@@ -91,6 +91,8 @@ class LiveJobs:
         self.is_deposed = asyncio.Event()
         # Only its holder may bring jobs from the store into memory, so that no job is ever there twice.
         self.loading = asyncio.Lock()
+        # So that no job is judged by its predecessors while a request has changed only some. It is taken first.
+        self.judging_chains = asyncio.Lock()
 
     @property
     def news(self) -> News:
@@ -140,6 +142,10 @@ class LiveJobs:
     def is_dormant(self, job_id: int) -> bool:
         """Left by an earlier runner, and to get no new attempt until it is submitted again."""
         return self._awake is not None and not self._awake[job_id // _IDS_PER_WORD] >> job_id % _IDS_PER_WORD & 1
+
+    @property
+    def may_have_dormant(self) -> bool:
+        return self._awake is not None
 
     @property
     def has_any_awake(self) -> bool:

@@ -181,7 +181,7 @@ class SharedOwnership(Ownership):
         roster, turn = self._roster, None
         if job.step is Step.DISPATCH and job.name in self._undealt:
             self._undealt.remove(job.name)
-            turn = next(self._turns)
+            turn = None if job.spec.at_once else next(self._turns)  # one handler has to count its array
         owner = sharing.owner_for(job, roster.me, roster.live, roster.absent, turn)
         if owner is None:
             able = " or ".join(repr(each.name) for each in roster.absent if sharing.can_take(each, job))

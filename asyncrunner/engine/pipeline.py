@@ -15,6 +15,7 @@ from asyncrunner.engine.live_jobs import LiveJobs, News
 from asyncrunner.engine.metrics import Metrics
 from asyncrunner.engine.outages import Outages
 from asyncrunner.engine.ownership import Ownership
+from asyncrunner.engine.stages.after import AfterStage
 from asyncrunner.engine.stages.batch import BatchStage
 from asyncrunner.engine.stages.diagnose import DiagnoseStage
 from asyncrunner.engine.stages.poll import PollStage
@@ -84,13 +85,14 @@ class Pipeline(Worker):
         self._workers: set[asyncio.Task[None]] = set()
         self.by_backend: dict[str, BackendStages] = {}
         self.resuming = ResumeStage(live, store)
+        self._after = AfterStage(live, store)
         self.size = SizeStage(live, store)
         self._resolve = ResubmitCoordinator(live, routing, self.is_answering, metrics.note_answer) if routing else None
 
     # Starting and stopping
 
     def start(self, *more: Worker) -> None:
-        for worker in (self, self.resuming, self.size, self._resolve, *more):
+        for worker in (self, self.resuming, self._after, self.size, self.size.throttle, self._resolve, *more):
             if worker:
                 self._start(worker)
 
@@ -124,7 +126,7 @@ class Pipeline(Worker):
 
     async def drain(self) -> None:
         def before_the_scheduler() -> Iterable[Worker | None]:
-            yield from (self, self.resuming, self._resolve)
+            yield from (self, self.resuming, self._after, self._resolve)
             for stages in self.by_backend.values():
                 yield from (stages.batch, stages.submit)
 
@@ -188,6 +190,7 @@ class Pipeline(Worker):
 
     def _learn(self, news: News) -> None:
         self.size.learn(news)
+        self._after.note_rested(news.rested)
         self._metrics.note_ends(news.diagnosed)
         self._ownership.note_rested(news.rested)
 
@@ -214,6 +217,8 @@ class Pipeline(Worker):
     def _give(self, backend: str | None, step: Step, jobs: list[JobState]) -> None:
         if backend:
             self.stages_of(backend).take(step, jobs)
+        elif step is Step.AFTER:
+            self._after.take(jobs)
         elif self._resolve:
             self._resolve.take(jobs)
 

@@ -6,9 +6,12 @@ from collections.abc import AsyncIterator, Callable, Collection, Iterable, Itera
 from contextlib import asynccontextmanager, nullcontext
 from itertools import islice
 
+from asyncrunner.engine import backlog
+from asyncrunner.engine.chains import Chains, Named
 from asyncrunner.engine.live_jobs import LiveJobs
 from asyncrunner.engine.ownership import Ownership
 from asyncrunner.engine.worker import Worker
+from asyncrunner.model.after import keys_in
 from asyncrunner.model.errors import InputError, StateError
 from asyncrunner.model.portions import portions
 from asyncrunner.model.records import JobRecord, record_of
@@ -17,9 +20,10 @@ from asyncrunner.model.settings import BackendSettings
 from asyncrunner.model.spec import Job, is_same_job, length_of
 from asyncrunner.model.state import IN_FLIGHT, JobState, Step
 from asyncrunner.policy import lifecycle
+from asyncrunner.store import chains as queries
 from asyncrunner.store.store import Request, Store
 
-Named = tuple[str, Job]
+Note = Callable[[JobState], object]
 
 POLL_S = 1
 CONTENDED_S, CONTENDED_TRIES = 0.1, 300  # longer than it takes to find a handler dead
@@ -61,14 +65,31 @@ class Requests(Worker):
     # Submitting
 
     async def submit(
-        self, jobs: Iterable[Named], origin: str | None, again: bool, note: Callable[[JobState], object]
+        self, jobs: Iterable[Named], has_chains: bool, origin: str | None, again: bool, note: Note
     ) -> None:
-        """`note` gets each job as of its submission. Many jobs are gone through twice, and never held all at once."""
-        folder, first_parts = origin or _working_folder(), list(islice(_in_parts(jobs), 2))
+        """`note` gets each job as of its submission. Many jobs are gone through again, and never held all at once."""
+        folder = origin or _working_folder()
+        if not (has_chains or (again and self._store.may_have_chains)):
+            await self._submit(jobs, folder, again, note)
+            return
+        async with self._live.judging_chains:
+            chains = await asyncio.to_thread(Chains, jobs)
+            for start, part in _in_parts(jobs):
+                await self._check_all(known := await self._store.jobs_named(_names(part)), part, start, folder)
+                chains.note(part, known)
+            await chains.check(self._store)
+            outdated = chains.outdated
+            dependants = await self._store.ask(queries.dependants, chains.known if again else outdated)
+            async with self._beforehand(Request("outdate", outdated + dependants)):
+                await self._submit(chains, folder, again, note)
+            await self._awaken_predecessors(chains.keys)
+
+    async def _submit(self, jobs: Iterable[Named], folder: str, again: bool, note: Note) -> None:
+        first_parts = list(islice(_in_parts(jobs), 2))
         is_large = len(first_parts) > 1
         # So that an error in the last part keeps the first from being submitted.
         for start, part in _in_parts(jobs) if is_large and await self._store.has_jobs() else ():
-            await self._check_all(await self._store.jobs_named([name for name, _ in part]), part, start, folder)
+            await self._check_all(await self._store.jobs_named(_names(part)), part, start, folder)
         amended: dict[str, Job] = {}
         with self._live.pace.burst() if is_large else nullcontext():
             for start, part in _in_parts(jobs) if is_large else first_parts:
@@ -80,11 +101,11 @@ class Requests(Worker):
             await self._store.post(Request("amend", list(amended), specs=amended))
 
     async def _submit_part(
-        self, part: Sequence[Named], start: int, origin: str, again: bool, note: Callable[[JobState], object]
+        self, part: Sequence[Named], start: int, origin: str, again: bool, note: Note
     ) -> dict[str, Job]:
         """Returns the changes to jobs that live on other handlers."""
         amended = {}
-        async with self._holding([name for name, _ in part]) as (known, elsewhere):
+        async with self._holding(_names(part)) as (known, elsewhere):
             await self._check_all(known, part, start, origin)
             async for some in self._live.pace.slices(part):
                 now = self._clock.now()
@@ -134,8 +155,22 @@ class Requests(Worker):
     def _amend(self, job: JobState, spec: Job, origin: str) -> None:
         if spec.tool != job.tool:
             self._live.news.withdrawn.append(job)
+        earlier_after = job.spec.after
+        if job.is_blocked:
+            self._wake(job)
         self._live.apply(job, lifecycle.amended, spec, origin)
-        self._store.save_spec(job)
+        self._store.save_spec(job, earlier_after)
+
+    async def _awaken_predecessors(self, keys: Collection[str]) -> None:
+        """Those that an earlier runner left, or their dependants would wait for ever."""
+        live = self._live
+        while keys and live.may_have_dormant:
+            ids, keys = filter(live.is_dormant, await self._store.ask(queries.live_members, keys)), set()
+            for some in portions(ids, backlog.PAGE):
+                async with live.loading:
+                    for job in await backlog.load(live, self._store, some):
+                        live.awaken(job)
+                        keys.update(keys_in(job.spec.after))
 
     async def adopt(self, found: Sequence[JobState]) -> list[JobRecord]:
         async with self._holding([job.name for job in found]) as (known, _):
@@ -158,6 +193,23 @@ class Requests(Worker):
 
     async def _serve(self, request: Request) -> set[str]:
         """Returns the names that are for other handlers."""
+        if request.action not in ("retry", "cancel") or not self._store.may_have_chains:
+            return await self._carry_out(request)
+        async with self._live.judging_chains:
+            named, dependants = set(request.names), await self._store.ask(queries.dependants, request.names)
+            async with self._beforehand(Request("unblock", [name for name in dependants if name not in named])):
+                return await self._carry_out(request)
+
+    @asynccontextmanager
+    async def _beforehand(self, request: Request) -> AsyncIterator[None]:
+        """For dependants. If we crash before their predecessors change, they are only judged or run once more."""
+        left = await self._carry_out(request)
+        yield
+        if left:  # their handlers would not wait for the change
+            await self._store.flush()
+            await self._store.post(Request(request.action, list(left)))
+
+    async def _carry_out(self, request: Request) -> set[str]:
         waiting: list[str] = []
         in_flight: list[str] = []
         async for some in self._live.pace.slices(list(dict.fromkeys(request.names))):
@@ -180,12 +232,18 @@ class Requests(Worker):
             self._live.apply(job, lifecycle.cancelled)
         elif request.action == "amend":
             self._amend(job, request.specs[job.name], job.origin)
-        elif job.state in ("paused", "failed", "cancelled"):
+        elif request.action == "outdate" or (request.action == "unblock" and job.is_blocked):
+            self._wake(job)
+            self._live.apply(job, lifecycle.outdated)
+        elif request.action == "retry" and job.state in ("paused", "failed", "cancelled"):
             self._retry(job, request.resources)
 
-    def _retry(self, job: JobState, resources: Resources) -> None:
+    def _wake(self, job: JobState) -> None:
         self._ownership.welcome(job)
         self._live.mark_awake(job)
+
+    def _retry(self, job: JobState, resources: Resources) -> None:
+        self._wake(job)
         self._live.news.retried.append(job)
         self._live.apply(job, lifecycle.retried, resources)
 
@@ -222,6 +280,10 @@ class Requests(Worker):
         found = await self._store.jobs_named(names | sought)
         self._unused = sought.difference(found)
         return {name: job for name, job in found.items() if name in names}
+
+
+def _names(jobs: Iterable[Named]) -> list[str]:
+    return [name for name, _ in jobs]
 
 
 def _in_parts(jobs: Iterable[Named]) -> Iterator[tuple[int, list[Named]]]:

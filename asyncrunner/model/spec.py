@@ -81,6 +81,9 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     scan: list[str] = []
     labels: dict[str, str] = {}
     pipefail: bool | None = None  # by default the destination's
+    after: list[str] | None = None
+    array: str | None = None
+    at_once: int | None = None  # of its array
 
 
 # Shared by the engine's jobs, where they would be a tenth of the memory. So users get only copies of those jobs.
@@ -95,6 +98,7 @@ def copy_of(job: Job) -> Job:
         env=job.env.copy(),
         scan=job.scan[:],
         labels=job.labels.copy(),
+        after=job.after and job.after[:],
     )
 
 

@@ -23,6 +23,7 @@ STDOUT = "stdout"  # among files to scan
 class Step(StrEnum):
     """What the engine must do next for a job. It is stored, so a restart carries on like any other moment."""
 
+    AFTER = "after"  # wait for its predecessors
     RESOLVE = "resolve"  # sit out any delay, then find the destination
     DISPATCH = "dispatch"  # find a slot
     SUBMIT = "submit"  # get the attempt's batch accepted
@@ -32,7 +33,7 @@ class Step(StrEnum):
     REST = "rest"  # nothing: the job has ended or paused
 
 
-WAITING = frozenset({Step.RESOLVE, Step.DISPATCH})
+WAITING = frozenset({Step.AFTER, Step.RESOLVE, Step.DISPATCH})
 IN_FLIGHT = frozenset({Step.SUBMIT, Step.WATCH, Step.REMOVE, Step.DIAGNOSE})
 
 
@@ -142,6 +143,8 @@ class Progress(Struct, omit_defaults=True, gc=False):
     pausing: str | None = None  # why, if it is being cancelled only so as to pause
     override: Resources = NOTHING  # from `retry`. Kept apart, so that submitting the same job again does not undo it
     is_unlearned: bool = False  # its size is not to be taken from other jobs
+    is_blocked: bool = False  # it rests only because of how its predecessors stand
+    is_stale: bool = False  # a predecessor is run again, so it starts anew whatever comes of this attempt
     adopted: bool = False  # submitted by other means: its one attempt has no batch
     handler: str | None = None  # its owner, or the last one; None on SQLite
 
@@ -151,6 +154,7 @@ class JobState(Progress, kw_only=True, gc=False):
 
     name: str
     tool: str | None  # the spec's
+    array: str | None = None  # likewise
     spec_or_json: Job | bytes  # as JSON it takes less than half the room, and the garbage collector skips it
     origin: str  # the folder from which it was submitted
     submitted_at: float
@@ -167,7 +171,7 @@ class JobState(Progress, kw_only=True, gc=False):
         return _decode_spec(spec) if isinstance(spec, bytes) else spec
 
     def set_spec(self, spec: Job) -> None:
-        self.spec_or_json, self.tool = spec, spec.tool
+        self.spec_or_json, self.tool, self.array = spec, spec.tool, spec.array
 
     def pack_spec(self) -> None:
         """For the long time in flight, in which it is seldom needed."""

@@ -4,8 +4,8 @@ Each transition takes a job, the time and what happened, and changes the job. Th
 instruction. A transition that does not apply in the current step does nothing, which is how repeated and late reports
 come to count once.
 
-    RESOLVE -> DISPATCH -> SUBMIT -> WATCH -> (REMOVE) -> DIAGNOSE -> REST
-       ^-------------------------------------------------------'
+    (AFTER) -> RESOLVE -> DISPATCH -> SUBMIT -> WATCH -> (REMOVE) -> DIAGNOSE -> REST
+                  ^-------------------------------------------------------'
 """
 
 from collections.abc import Callable
@@ -20,7 +20,7 @@ from asyncrunner.model.resources import KEY_OF, NOTHING, Resources, excess, form
 from asyncrunner.model.spec import Job, own_request
 from asyncrunner.model.state import WAITING, AttemptState, Batch, Files, JobState, Plan, State, Step
 from asyncrunner.model.units import format_duration
-from asyncrunner.policy import rules, sizing
+from asyncrunner.policy import chains, rules, sizing
 from asyncrunner.policy.sizing import Sizing
 
 P = ParamSpec("P")
@@ -49,11 +49,13 @@ def admitted(name: str, spec: Job, origin: str, now: float) -> JobState:
     return JobState(
         name=name,
         tool=spec.tool,
+        array=spec.array,
         spec_or_json=spec,
         origin=origin,
         submitted_at=now,
         state="waiting",
-        step=Step.RESOLVE,
+        step=Step.AFTER if spec.after else Step.RESOLVE,
+        reason=chains.in_words(spec.after) if spec.after else None,
         plan=Plan(),
     )
 
@@ -78,11 +80,13 @@ def amended(job: JobState, now: float, spec: Job, origin: str) -> None:
     rerouted = (spec.destination, spec.tool) != (job.spec.destination, job.tool)
     if own_request(spec) != own_request(job.spec):
         job.override = NOTHING
-    is_changed, job.origin = spec != job.spec, origin
+    is_changed, has_other_after, job.origin = spec != job.spec, spec.after != job.spec.after, origin
     job.set_spec(spec)
-    if is_changed and job.step in WAITING:
-        own_route = job.plan.rule is None
-        _wait(job, Plan(after=job.plan.after) if rerouted and own_route else replace(job.plan), job.reason)
+    plan = Plan(after=job.plan.after) if rerouted and job.plan.rule is None else replace(job.plan)
+    if job.step is Step.AFTER or (has_other_after and (job.step in WAITING or job.is_blocked)):
+        _begin(job, plan)
+    elif is_changed and job.step in WAITING:
+        _wait(job, plan, job.reason)
 
 
 def given_to(job: JobState, now: float, handler: str) -> None:
@@ -90,6 +94,7 @@ def given_to(job: JobState, now: float, handler: str) -> None:
 
 
 def cancelled(job: JobState, now: float) -> None:
+    job.is_stale = False
     if job.step in WAITING or job.state == "paused":
         _rest(job, "cancelled", None)
     elif job.step is not Step.REST:
@@ -103,10 +108,32 @@ def retried(job: JobState, now: float, resources: Resources = NOTHING) -> None:
     """Start afresh, with new budgets, but from the size that the job has grown to unless others are given."""
     if job.adopted:
         return
-    job.budget_from, job.override = len(job.attempts), overlaid(job.override, resources)
-    job.is_unlearned = resources.memory_mb is not None
-    sized = (a.number for a in reversed(job.attempts) if not (a.diagnosis and a.diagnosis.cause == "rejected"))
-    _wait(job, Plan(after=next(sized, 0)), None)
+    job.override, job.is_unlearned = overlaid(job.override, resources), resources.memory_mb is not None
+    _start_afresh(job)
+
+
+# Predecessors
+
+
+@_during(Step.AFTER)
+def judged(job: JobState, now: float, verdict: chains.Verdict) -> None:
+    if verdict.action == "start":
+        _wait(job, job.plan, None)
+    else:
+        _rest(job, "paused" if verdict.action == "pause" else "cancelled", verdict.text)
+        job.is_blocked = True
+
+
+def outdated(job: JobState, now: float) -> None:
+    """A predecessor is about to change. So the job is judged again, and no result from before that may stand."""
+    if job.step in WAITING or job.is_blocked:
+        _begin(job, replace(job.plan))
+    elif job.step is Step.REST:
+        if job.state != "cancelled":
+            _start_afresh(job)
+    elif not job.cancelling or job.pausing:
+        cancelled(job, now)
+        job.is_stale, job.pausing = True, "a job that it comes after is run again"
 
 
 # Finding a destination
@@ -180,7 +207,7 @@ def diverted(job: JobState, now: float, alternative: Placement) -> None:
     _wait(job, replace(job.plan, placement=alternative, alternatives=others), job.reason)
 
 
-@_during(Step.RESOLVE, Step.DISPATCH, Step.SUBMIT, Step.WATCH)
+@_during(*WAITING, Step.SUBMIT, Step.WATCH)
 def explained(job: JobState, now: float, why: str) -> None:
     """Why it waits."""
     _show(job, job.state, why)
@@ -453,8 +480,23 @@ def _show(job: JobState, state: State, reason: str | None) -> None:
 
 
 def _wait(job: JobState, plan: Plan, reason: str | None) -> None:
-    job.state, job.step, job.plan, job.reason = "waiting", Step.RESOLVE, plan, reason
+    job.state, job.step, job.plan, job.reason, job.is_blocked = "waiting", Step.RESOLVE, plan, reason, False
+
+
+def _begin(job: JobState, plan: Plan) -> None:
+    _wait(job, plan, None)
+    if after := job.spec.after:
+        job.step, job.reason = Step.AFTER, chains.in_words(after)
+
+
+def _start_afresh(job: JobState) -> None:
+    job.budget_from, job.is_stale = len(job.attempts), False
+    sized = (a.number for a in reversed(job.attempts) if not (a.diagnosis and a.diagnosis.cause == "rejected"))
+    _begin(job, Plan(after=next(sized, 0)))
 
 
 def _rest(job: JobState, state: State, reason: str | None) -> None:
     job.state, job.step, job.reason, job.cancelling, job.pausing = state, Step.REST, reason, False, None
+    job.is_blocked = False
+    if job.is_stale:
+        _start_afresh(job)

@@ -102,6 +102,7 @@ def _job(row: Any, decode: Callable[[bytes], Progress]) -> JobState:
         id=number,
         name=name,
         tool=spec.tool,
+        array=spec.array,
         spec_or_json=spec,
         origin=sys.intern(origin),
         submitted_at=submitted_at,
@@ -122,6 +123,7 @@ def sharing(jobs: Iterable[JobState]) -> Iterator[JobState]:
 
     for job in jobs:
         job.tool = job.counted_tool = shared(job.tool)
+        job.array = shared(job.array)
         job.plan, job.submitted_at = shared(job.plan), shared(job.submitted_at)
         if job.step in IN_FLIGHT:
             job.pack_spec()

@@ -98,6 +98,16 @@ def _to_format_3(connection: sa.Connection) -> None:
         insert_many(connection, "statuses", ("id", "state", "step", "body", "saved_at"), statuses)
 
 
+def _to_format_4(connection: sa.Connection) -> None:
+    for statement in (
+        "ALTER TABLE jobs ADD COLUMN array_name TEXT",
+        "CREATE INDEX jobs_by_array ON jobs (array_name) WHERE array_name IS NOT NULL",
+        'CREATE TABLE dependencies (job BIGINT NOT NULL, "key" TEXT NOT NULL, PRIMARY KEY (job, "key"))',
+        'CREATE INDEX dependencies_by_key ON dependencies ("key")',
+    ):
+        connection.exec_driver_sql(statement)
+
+
 def _emptying(connection: sa.Connection, table: str, columns: str) -> Iterator[Sequence[Any]]:
     """A table's rows, a page at a time. It is then dropped."""
     page = sa.text(f"SELECT id, {columns} FROM {table} WHERE id > :last ORDER BY id LIMIT 500")
@@ -108,4 +118,4 @@ def _emptying(connection: sa.Connection, table: str, columns: str) -> Iterator[S
     connection.exec_driver_sql(f"DROP TABLE {table}")
 
 
-_STEPS = (_to_format_2, _to_format_3)
+_STEPS = (_to_format_2, _to_format_3, _to_format_4)

@@ -14,6 +14,7 @@ import sqlalchemy as sa
 from asyncrunner.model.clock import Clock
 from asyncrunner.model.state import ENDED_STATES, Batch, Cleanup
 from asyncrunner.store import events, schema
+from asyncrunner.store.chains import HAS_DEPENDANTS
 from asyncrunner.store.codec import WHOLE_JOBS, Codec
 from asyncrunner.store.database import Database
 from asyncrunner.store.statements import add_to_counts, among, upsert
@@ -51,8 +52,8 @@ class Pruning:
                 counts[job.tool, job.state] -= 1
                 for attempt in job.attempts:
                     members[attempt.batch_key or ""].append(attempt.index)
-            for table in (jobs, statuses):
-                connection.execute(table.delete().where(table.c.id.in_([row.id for row in rows])))
+            for column in (jobs.c.id, statuses.c.id, schema.dependencies.c.job):
+                connection.execute(column.table.delete().where(column.in_([row.id for row in rows])))
             add_to_counts(connection, counts)
             connection.execute(schema.counts.delete().where(schema.counts.c.jobs == 0))
             decode = self._codec.decoder(Batch, connection)
@@ -121,7 +122,7 @@ class Pruning:
 
 def _is_due(cutoff: float) -> sa.ColumnElement[bool]:
     is_being_woken = sa.exists().where(schema.claims.c.key == jobs.c.name)
-    return sa.and_(statuses.c.saved_at < cutoff, statuses.c.state.in_(ENDED_STATES), ~is_being_woken)
+    return sa.and_(statuses.c.saved_at < cutoff, statuses.c.state.in_(ENDED_STATES), ~is_being_woken, ~HAS_DEPENDANTS)
 
 
 def _unused_placements(connection: sa.Connection, cutoff: float) -> list[str]:

@@ -18,11 +18,12 @@ from sqlalchemy import (
 )
 
 # Raise it with any change here or in the stored models that older code would misread, and add a migration.
-FORMAT = 3
+FORMAT = 4
 
 metadata = MetaData()
 _Serial = BigInteger().with_variant(Integer, "sqlite")
 IS_BEING_SUBMITTED = text("step = 'submit'")
+_HAS_ARRAY = text("array_name IS NOT NULL")
 
 
 def _saved_at() -> Column[float]:
@@ -52,6 +53,17 @@ jobs = Table(
     Column("origin", Text, nullable=False),
     Column("submitted_at", Float, nullable=False),
     Column("body", LargeBinary, nullable=False),  # a Job
+    Column("array_name", Text),
+    Index("jobs_by_array", "array_name", sqlite_where=_HAS_ARRAY, postgresql_where=_HAS_ARRAY),
+)
+
+# The keys in each job's `after`.
+dependencies = Table(
+    "dependencies",
+    metadata,
+    Column("job", BigInteger, primary_key=True),
+    Column("key", Text, primary_key=True),
+    Index("dependencies_by_key", "key"),
 )
 
 statuses = Table(

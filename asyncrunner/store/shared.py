@@ -35,6 +35,7 @@ class SharedStore(Store):
     """Adds what handlers need: claims on jobs, reserved slots, and histories that all of them change."""
 
     handler: str
+    may_have_chains = True  # another handler may add one at any time
 
     def __init__(self, path: str | os.PathLike[str], url: str, me: Handler, clock: Clock) -> None:
         super().__init__(path, url, clock)

@@ -38,7 +38,7 @@ def find_damage(connection: sa.Connection, stored_format: int) -> str | None:
     for table, kind in _KINDS.items():
         if table in (schema.statuses, schema.events) and stored_format < 3:
             continue
-        decode = Codec().decoder(kind if is_current else dict, connection)
+        decode = Codec().decoder(kind if is_current else Any, connection)
         with connection.exec_driver_sql(f"SELECT rowid, CAST(body AS BLOB) FROM {table.name}") as rows:
             for number, body in rows:
                 try:

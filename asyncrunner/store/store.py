@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 import sqlalchemy as sa
 
+from asyncrunner.model.after import keys_in
 from asyncrunner.model.clock import Clock
 from asyncrunner.model.errors import Deposed
 from asyncrunner.model.history import History, Lesson
@@ -19,7 +20,7 @@ from asyncrunner.model.resources import NOTHING, Resources
 from asyncrunner.model.settings import BackendSettings
 from asyncrunner.model.spec import Job
 from asyncrunner.model.state import LIVE_STATES, STATES, Batch, JobState, State
-from asyncrunner.store import events, schema
+from asyncrunner.store import chains, events, schema
 from asyncrunner.store.codec import WHOLE_JOBS, Codec, sharing
 from asyncrunner.store.database import Database
 from asyncrunner.store.folder import Folder
@@ -31,7 +32,7 @@ from asyncrunner.store.statements import rows_with
 from asyncrunner.store.writer import Writer
 
 T = TypeVar("T")
-Order = Literal["cancel", "retry", "amend"]
+Order = Literal["cancel", "retry", "amend", "unblock", "outdate"]
 
 jobs, statuses = schema.jobs.c, schema.statuses.c
 _WHOLE_JOBS = str(WHOLE_JOBS)
@@ -62,7 +63,7 @@ class Listing(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Request(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What a user wants done to jobs that exist."""
+    """What a user wants done to jobs that exist, or what follows from that for the jobs that come after them."""
 
     action: Order
     names: list[str]
@@ -74,6 +75,7 @@ class Store:
     """As it is, for the one runner of a SQLite file and for anyone who only looks. Handlers have a SharedStore."""
 
     handler: str | None = None
+    may_have_chains = False
 
     def __init__(self, path: str | os.PathLike[str], url: str | None, clock: Clock) -> None:
         self.folder = Folder(path)
@@ -90,6 +92,7 @@ class Store:
             await self._database.open(as_runner)
             if as_runner:
                 self._ids = itertools.count(((await self._rows(sa.select(sa.func.max(jobs.id))))[0][0] or 0) + 1)
+                self.may_have_chains |= await self._database.read(chains.has_any)
         except BaseException:
             await self._database.close()
             raise
@@ -132,10 +135,12 @@ class Store:
 
     def add_job(self, job: JobState) -> None:
         job.id = next(self._ids)
-        self.save_spec(job)
+        self.save_spec(job, None)
 
-    def save_spec(self, job: JobState) -> None:
+    def save_spec(self, job: JobState, earlier_after: list[str] | None) -> None:
         self._writer.changes.add_spec(job)
+        if job.spec.after != earlier_after:
+            self._writer.changes.dependencies[job.id], self.may_have_chains = keys_in(job.spec.after), True
         self.save_status(job)
 
     def save_status(self, job: JobState) -> None:
@@ -204,6 +209,11 @@ class Store:
             else self._database.scan
         )
         return await run(lambda connection: consume(self._codec.jobs(connection, connection.execute(query))))
+
+    async def ask(self, query: Callable[[sa.Connection, Collection[str]], T], keys: Collection[str]) -> T:
+        """One of `chains`, about all that has been saved."""
+        await self.flush()
+        return await self._database.scan(lambda connection: query(connection, keys))
 
     async def has_jobs(self) -> bool:
         await self.flush()

@@ -42,6 +42,7 @@ class Changes:
         self.events: list[events.Stored] = []
         self.failures: list[Row] = []
         self.counts: dict[tuple[str | None, str], int] = defaultdict(int)  # to add, by tool and state
+        self.dependencies: dict[int, list[str]] = {}  # all the keys of each of these jobs
         self.edits: list[Work[None]] = []  # of rows that other processes write too
         self._placements: dict[str, Placement] = {}  # that what was encoded refers to
         self.encode = encoder(self._placements)
@@ -53,7 +54,15 @@ class Changes:
         return bool(self.jobs or self.histories or self.rows or self.events or self.edits)
 
     def add_spec(self, job: JobState) -> None:
-        self._specs[job.id] = (job.id, job.name, job.tool, job.origin, job.submitted_at, self.encode(job.spec))
+        self._specs[job.id] = (
+            job.id,
+            job.name,
+            job.tool,
+            job.origin,
+            job.submitted_at,
+            self.encode(job.spec),
+            job.array,
+        )
 
     def add_status(self, job: JobState) -> None:
         self.jobs[job.name] = self._unencoded[job.name] = job
@@ -81,6 +90,10 @@ class Changes:
         for table, rows in ((schema.jobs, self._specs), (schema.statuses, self._statuses)):
             replace_many(connection, table, table.c.keys(), list(rows.values()))
         add_to_counts(connection, self.counts)
+        for some in among(schema.dependencies.c.job, self.dependencies):
+            connection.execute(schema.dependencies.delete().where(some))
+        keys = [(job, key) for job, keys in self.dependencies.items() for key in keys]
+        insert_many(connection, "dependencies", ("job", "key"), keys)
         placements: dict[str, dict[str, Any] | None] = {
             key: {"key": key, "body": msgspec.json.encode(each.destination)} for key, each in self._placements.items()
         }

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from asyncrunner.backends.base import Backend, Misconfigured, Site, Unreachable
 from asyncrunner.backends.shell.pipelines import has_pipeline
 from asyncrunner.engine import layout
-from asyncrunner.engine.backlog import PAGE, Backlog
+from asyncrunner.engine.backlog import Backlog
 from asyncrunner.engine.live_jobs import LiveJobs
 from asyncrunner.engine.outages import Outages
 from asyncrunner.engine.stages.lane import Lane
@@ -211,11 +211,7 @@ class BatchStage(Worker):
                 continue
             lane.other_backends = set()
             for queue in lane.queues:
-                left = len(queue)
-                while left > 0:
-                    before = len(queue)
-                    jobs = await queue.take(min(left, PAGE))
-                    left -= max(1, before - len(queue))
+                async for jobs in queue.first(len(queue)):
                     for job in jobs:
                         if self._belongs(job, lane):
                             self._divert_or_keep(job, lane)

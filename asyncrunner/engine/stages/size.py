@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from asyncrunner.engine import backlog
 from asyncrunner.engine.backlog import PAGE, Backlog
 from asyncrunner.engine.live_jobs import LiveJobs, News
+from asyncrunner.engine.stages.throttle import ThrottleStage
 from asyncrunner.engine.worker import INSTANT, Worker
 from asyncrunner.model.history import History, Lesson
 from asyncrunner.model.portions import portions
@@ -44,6 +45,7 @@ class SizeStage(Worker):
         self._let_go: list[Backlog] = []
         self._braked: set[str] = set()
         self._to_brake: list[str] = []
+        self.throttle = ThrottleStage(live, store)
 
     async def load(self) -> None:
         self._histories |= await self._store.histories()
@@ -61,6 +63,8 @@ class SizeStage(Worker):
                 job, tool, history, placement.destination.scouts.jobs
             ):
                 return None
+        if job.array and not self.throttle.admit(job):
+            return None
         if job.attempts or job.is_unlearned:
             return learning.size(job, history)
         sizes, alike = self._sizes[tool], (placement, job.asked)
@@ -72,7 +76,8 @@ class SizeStage(Worker):
 
     def note_resumed(self, job: JobState) -> None:
         """A job of an earlier run is a scout only once this runner sees it through. Else it might never end."""
-        if job.attempts and job.step is not Step.REST and not self._live.is_dormant(job.id):
+        self.throttle.note_resumed(job)
+        if job.attempts and job.step not in (Step.AFTER, Step.REST) and not self._live.is_dormant(job.id):
             self._enlist(job)
 
     def learn(self, news: News) -> None:
@@ -90,6 +95,8 @@ class SizeStage(Worker):
             self._live.for_each(jobs, work)
         if self._held and (news.histories or news.rested or news.withdrawn):
             self.wake()
+        if news.with_free_slots or news.rested or news.withdrawn:
+            self.throttle.wake()
 
     async def turn(self) -> float | None:
         live = self._live
