@@ -41,14 +41,27 @@ def test_a_config_however_saved(encoding, newline, tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-@pytest.mark.parametrize("piece_bytes", [4, 7, 2**20])
-def test_a_file_reads_the_same_wherever_its_pieces_end(encoding, piece_bytes, monkeypatch):
-    monkeypatch.setattr(text_file, "_PIECE_BYTES", piece_bytes)
+def test_a_jobs_file_however_saved(encoding):
     text = "\ufeffecho 😀\r\n\r\n# é\r\necho é\r\n"
     assert [job.command for job in load_jobs(write("j.txt", text.encode(encoding)))] == ["echo 😀", "echo é"]
     for line, complaint in (("a \\", "backslash"), ("#SBATCH -n 1", "a script"), ("a\0", "NUL")):
         with pytest.raises(InputError, match=f"j.txt:5: .*{complaint}"):
             load_jobs(write("j.txt", (text + line).encode(encoding)))
+
+
+@pytest.mark.parametrize(
+    ("data", "line"),
+    [
+        (b".\0./ab.sh\0./cd.sh\0", 1),  # from `find -print0`, which begins as UTF-16 would
+        ("echo a".encode("utf-16-le"), 1),
+        (b"echo a\r" * 5000 + "echo é".encode("latin-1"), 5001),
+        ("echo a\n".encode("utf-16") + b"e", 2),
+    ],
+    ids=["NULs", "no mark", "Latin-1", "cut short"],
+)
+def test_bytes_that_are_not_text_are_not_run(data, line):
+    with pytest.raises(InputError, match=f"j.txt:{line}: this is not UTF-8"):
+        load_jobs(write("j.txt", data))
 
 
 @pytest.mark.parametrize("door", [Runner, through_a_client])
@@ -89,12 +102,12 @@ def test_a_job_is_not_passed_for_being_like_the_one_before():
         check_jobs([Job(command="a"), Job(command=["b", "\0"])], routing_of(None))
 
 
-def test_a_file_of_long_commands_is_held_only_once():
+def test_a_file_of_long_commands_is_never_held():
     path, routing = write("j.txt", "".join(f"echo {n} {'x' * 50_000}\n" for n in range(400))), routing_of(None)
     tracemalloc.start()
     try:
         assert sum(1 for _ in CheckedFile(path, {}, routing, None)) == 400
-        assert tracemalloc.get_traced_memory()[1] < 1.5 * 400 * 50_000
+        assert tracemalloc.get_traced_memory()[1] < 0.1 * 400 * 50_000
     finally:
         tracemalloc.stop()
 

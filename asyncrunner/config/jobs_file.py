@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shlex
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -27,12 +26,11 @@ _DATA_NOT_COMMANDS = re.compile(
 )
 _BEFORE_ITEM = re.compile(r"\s*[\[,]\s*")
 _SHEBANG = re.compile(r"#! ?/")
-_SCRIPT = re.compile(r"^#(SBATCH|PBS|BSUB) +-", re.M)
+_SCRIPT = re.compile(r"#(SBATCH|PBS|BSUB) +-")
 # Of schedulers and of tools that run lists of commands. By name, since `#STAR --runMode` is only a comment.
 _DIRECTIVE = re.compile(
-    r"^[ \t]*(#(?:(?i:DISBATCH)|SBATCH|SLURM|PBS|BSUB|MSUB|QSUB|SWARM|COBALT|OAR|PJM|HQ|CONDOR|FLUX:|flux:|DW|BB)"
-    r"(?=\s|$)|#\$(?= +-)|# ?@(?= *\w+ *=| *queue\b)).*",
-    re.M,
+    r"[ \t]*(#(?:(?i:DISBATCH)|SBATCH|SLURM|PBS|BSUB|MSUB|QSUB|SWARM|COBALT|OAR|PJM|HQ|CONDOR|FLUX:|flux:|DW|BB)"
+    r"(?=\s|$)|#\$(?= +-)|# ?@(?= *\w+ *=| *queue\b))"
 )
 
 
@@ -99,44 +97,28 @@ def _items(file: TextFile, suffix: str) -> tuple[Iterable[Any], Callable[[Any], 
     """One for each job, and what turns it into the job's keys and values."""
     if suffix in (".yaml", ".yml", ".json"):
         return _from_json_list(file) if suffix == ".json" else _from_yaml(file), fields.anything
-    pieces, is_json = file.read_pieces(), suffix in (".jsonl", ".ndjson")
-    script = ("#!", 1) if _SHEBANG.match(pieces[0]) else _find(_SCRIPT, pieces)
-    if script and not is_json:
-        raise file.error(
-            "this is a script, and its lines would run as separate jobs at once; "
-            f"to run it as one job, write: asyncrunner run -- bash {shlex.quote(file.name)}",
-            script[1],
-        )
-    directive = _find(_DIRECTIVE, pieces)
-    if directive:
-        raise file.error(
-            f"`{directive[0].strip()[:60]}` is another tool's directive, which would not be obeyed; remove it, or "
-            "if it is only a comment, begin it with ##",
-            directive[1],
-        )
-    return _lines(file, pieces), _from_json if is_json else _from_command
+    is_json = suffix in (".jsonl", ".ndjson")
+    return _lines(file, is_json), _from_json if is_json else _from_command
 
 
-def _find(comment: re.Pattern[str], pieces: deque[str]) -> tuple[str, int] | None:
-    """The text of the first such comment, and its line."""
-    line = 1
-    for piece in pieces:
-        found = "#" in piece and comment.search(piece)
-        if found:
-            return found[0], line + piece.count("\n", 0, found.start())
-        line += piece.count("\n")
-    return None
-
-
-def _lines(file: TextFile, pieces: deque[str]) -> Iterator[str]:
-    """Those that are neither blank nor comments. It uses the pieces up."""
-    number = 0
-    while pieces:
-        for line in pieces.popleft().removesuffix("\n").split("\n"):
-            number += 1
-            if line.lstrip("\ufeff").lstrip()[:1] not in "#":
-                file.item_lines.append(number)
-                yield line
+def _lines(file: TextFile, is_json: bool) -> Iterator[str]:
+    """Those that are neither blank nor comments."""
+    for number, line in enumerate(file.read_lines(), 1):
+        if line.lstrip("\ufeff").lstrip()[:1] not in ("", "#"):
+            file.item_lines.append(number)
+            yield line.removesuffix("\n")
+        elif not is_json and (_SCRIPT.match(line) or (number == 1 and _SHEBANG.match(line))):
+            raise file.error(
+                "this is a script, and its lines would run as separate jobs at once; "
+                f"to run it as one job, write: asyncrunner run -- bash {shlex.quote(file.name)}",
+                number,
+            )
+        elif _DIRECTIVE.match(line):
+            raise file.error(
+                f"`{line.strip()[:60]}` is another tool's directive, which would not be obeyed; remove it, or "
+                "if it is only a comment, begin it with ##",
+                number,
+            )
 
 
 def _from_yaml(file: TextFile) -> list[Any]:

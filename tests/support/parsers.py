@@ -17,7 +17,7 @@ from asyncrunner.backends.shell.exit_record import ExitRecord
 from asyncrunner.backends.slurm import complaints, configuration, limits, output
 from asyncrunner.backends.slurm import verdict as slurm_verdict
 from asyncrunner.config.jobs import read_job
-from asyncrunner.config.text_file import Text
+from asyncrunner.config.text_file import TextFile
 from asyncrunner.config.yaml_file import read_yaml
 from asyncrunner.model import units
 from asyncrunner.policy.conditions import VARIABLES, holds, of_cause
@@ -97,7 +97,7 @@ def job_conf(data):
     except InputError as error:
         assert error.file
     else:
-        assert "destinations" in read_yaml(Text(printed))
+        assert "destinations" in read_yaml(TextFile("", printed))
 
 
 def config(data):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from asyncrunner.config.text_file import Text, TextFile
+from asyncrunner.config.text_file import TextFile
 from asyncrunner.config.yaml_file import read_yaml
 from asyncrunner.model.errors import InputError
 
@@ -16,7 +16,7 @@ def is_job_conf(file: TextFile) -> bool:
         text = file.read()
         if is_xml(text) or file.name.endswith(".xml") or re.search(r"^(runners|execution):|^<job_conf", text, re.M):
             return True
-        return ("runners" in text or "execution" in text) and has_sections(read_yaml(Text(text)))
+        return ("runners" in text or "execution" in text) and has_sections(read_yaml(TextFile(file.name, text)))
     return False
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from asyncrunner.config import fields
 from asyncrunner.config.galaxy.translation import NOT_FOR_THE_SCHEDULER, Translation
-from asyncrunner.config.text_file import Text
+from asyncrunner.config.text_file import TextFile
 from asyncrunner.model.errors import InputError, under
 
 _IDS = {
@@ -76,7 +76,7 @@ def _mapping(value: Any) -> dict[str, Any]:
     from asyncrunner.config.yaml_file import read_yaml
 
     try:
-        return fields.map_of(fields.typed)(read_yaml(Text(value)) or {} if isinstance(value, str) else value)
+        return fields.map_of(fields.typed)(read_yaml(TextFile("", value)) or {} if isinstance(value, str) else value)
     except InputError as error:
         raise InputError(error.problem) from None
 
