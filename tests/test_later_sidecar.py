@@ -8,6 +8,7 @@ import msgspec
 from aiohttp import web
 
 from asyncrunner import AttemptRecord, Client, JobRecord, ToolReport
+from asyncrunner.galaxy import handover
 from asyncrunner.model.outcome import CAUSES
 from asyncrunner.model.state import STATES
 from asyncrunner.sidecar import app, openapi
@@ -94,6 +95,12 @@ async def test_the_command_shows_them_as_text():
             result = await asyncio.to_thread(cli, *line.split(), "--url", url, status=int(line == "wait"))
             assert [part for part in parts if part not in result.stdout] == []
             assert "\\x1b[2J" in result.stdout  # escaped, since a terminal would obey it
+
+
+def test_galaxy_is_told_of_a_cause_that_the_plug_in_does_not_know():
+    job = msgspec.convert(JOB | {"state": "failed"}, JobRecord)
+    verdict = handover.verdict_on(job, has_exit_code=True)
+    assert verdict == ("unknown_error", f"This job failed ({CAUSE}).\nstderr: no licence", True)
 
 
 def test_the_openapi_document_lists_the_words_of_this_version():

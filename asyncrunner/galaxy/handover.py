@@ -119,7 +119,8 @@ def _may_have_survived(attempt: AttemptRecord) -> bool:
 
 def _explained(attempt: AttemptRecord) -> str:
     assert attempt.cause
-    message = f"This job {'probably ' * (attempt.certainty == 'probable')}{IN_WORDS[attempt.cause]}"
+    fate = IN_WORDS.get(attempt.cause, f"failed ({attempt.cause})")  # a later sidecar may know more causes
+    message = f"This job {'probably ' * (attempt.certainty == 'probable')}{fate}"
     field = {"memory": "memory_mb", "walltime": "walltime_s"}.get(attempt.cause)
     if field and getattr(attempt, field):
         message += f" (it had {format_amount(field, getattr(attempt, field))})"
