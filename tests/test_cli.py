@@ -67,6 +67,21 @@ def test_the_same_line_skips_what_has_finished_and_again_reruns_it():
     cli("run", "--", "true")  # the other jobs' failure is not this run's
 
 
+def test_a_bad_jobs_file_leaves_no_state_folder():
+    assert "cannot read it" in cli("run", "missing.txt", status=2).stderr
+    assert "jobs.txt:2: " in cli("run", write("jobs.txt", "true\necho \\\n"), status=2).stderr
+    assert not os.path.exists(".asyncrunner")
+
+
+def test_jobs_from_a_pipe_are_read_once():
+    os.mkfifo("jobs")
+    with background("run", "jobs") as process:
+        with open("jobs", "w") as pipe:
+            pipe.write("echo ran > log\n")
+        assert process.wait(30) == 0
+    assert lines_of("log") == ["ran"]
+
+
 def test_one_argument_of_shell_runs_through_the_shell_and_options_after_the_dashes_are_the_command_s():
     cli("run", "--name", "a", "--env", "X=1=2", "--", "echo $X | cat")
     cli("run", "--name", "b", "--", "echo", "$X", "--json", "--")

@@ -1,15 +1,19 @@
 """`asyncrunner run`."""
 
+import os
 from typing import TYPE_CHECKING, Any
 
 import click
 
+import asyncrunner
 from asyncrunner.cli.common import asynchronous, find_config, shared_options, verbose_option
 from asyncrunner.cli.job_options import JobsCommand, command_given, job_options, say_what_is_skipped, states_of
 from asyncrunner.cli.remote import Place
 
 if TYPE_CHECKING:
     from asyncrunner import Runner
+
+SMALL_FILE = 256 * 1024  # bytes
 
 
 @click.command(cls=JobsCommand)
@@ -34,6 +38,8 @@ async def run(
     from asyncrunner.cli.watching import Chosen, being_the_runner, watch
 
     job, place = command_given(files, command, fields), Place(state)
+    if not job and not os.path.exists(os.path.expanduser(state)) and _may_be_read_twice(files[0]):
+        asyncrunner.load_jobs(files[0], **fields)  # so that a mistake leaves no state folder behind
 
     async def submit(runner: "Runner") -> Chosen:
         if job:
@@ -44,3 +50,9 @@ async def run(
         return states
 
     return await watch(being_the_runner(find_config(config), state, as_json), submit, place, as_json, again)
+
+
+def _may_be_read_twice(name: str) -> bool:
+    """A pipe may not, and a large file would take too long. Of a missing file, there is only the error to give."""
+    path = os.path.expanduser(name)
+    return os.path.getsize(path) <= SMALL_FILE if os.path.isfile(path) else not os.path.exists(path)
