@@ -60,6 +60,18 @@ async def test_retry_and_wait_reach_every_page(slurm, capsys):
         assert "30 jobs, 60 attempts: 30 succeeded." in capsys.readouterr().out
 
 
+async def test_a_name_or_state_that_is_given_twice_counts_once(slurm, capsys):
+    slurm.fate = lambda task: FOREVER
+    async with Runner(slurm.config()) as runner:
+        await runner.submit_many(job(f"j{n}") for n in range(60))
+        await in_this_process("cancel", "j0", "j0")
+        assert capsys.readouterr().out == "Cancelled 1 job.\n"
+        await in_this_process("status", "--only", "cancelled", "--only", "cancelled")
+        assert capsys.readouterr().out.count("j0 ") == 1
+        await in_this_process("retry", "j0", "j0")
+        assert capsys.readouterr().out == "Retrying 1 job.\n"
+
+
 async def test_a_run_answers_in_the_order_of_its_file_and_not_of_the_store(slurm, capsys):
     write("asyncrunner.yaml", "backends: {hpc: {type: slurm, ssh: login}}")
     for names in (NAMES, NAMES[::-1]):

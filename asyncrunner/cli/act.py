@@ -48,7 +48,7 @@ def _selection(function: Callable[..., Any]) -> Callable[..., Any]:
 async def cancel(names: tuple[str, ...], tool: str | None, everything: bool, place: Place, as_json: bool) -> int:
     """Cancel jobs, and wait until they are gone. No rule reruns them."""
     unfinished: tuple[State, ...] = ("waiting", "queued", "running", "paused")
-    _check_selection(names, tool, everything)
+    names = _checked_names(names, tool, everything)
     answers: list[_Answer] = []
     left = 0
     async with place.view() as folder:
@@ -96,7 +96,7 @@ async def retry(
         has_cause = not cause or any(attempt.cause in cause for attempt in last)
         return has_cause and (not exit_code or any(set(attempt.exit_codes) & set(exit_code) for attempt in last))
 
-    _check_selection(names, tool, everything or bool(cause or exit_code), "--tool, --cause, --exit-code")
+    names = _checked_names(names, tool, everything or bool(cause or exit_code), "--tool, --cause, --exit-code")
     answers = []
     async with place.view() as folder:
         found = (job async for job in each_job(folder, state=("paused", "failed"), tool=tool) if is_meant(job))
@@ -109,9 +109,13 @@ async def retry(
     return 0
 
 
-def _check_selection(names: tuple[str, ...], tool: str | None, everything: bool, filters: str = "--tool") -> None:
+def _checked_names(
+    names: tuple[str, ...], tool: str | None, everything: bool, filters: str = "--tool"
+) -> tuple[str, ...]:
+    """Each once."""
     if bool(names) == (tool is not None or everything):
         raise click.UsageError(f"give either the jobs' names, or {filters} or --all")
+    return tuple(dict.fromkeys(names))
 
 
 async def _in_requests(named: Sequence[T], found: AsyncIterator[T]) -> AsyncIterator[Sequence[T]]:

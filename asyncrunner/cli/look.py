@@ -48,7 +48,7 @@ async def status(tool: str | None, only: Any, everything: bool, place: Place, as
                 else:
                     listing.add(job)
         else:
-            for each in only or dict.fromkeys([*_MOST_PRESSING, *counts]):
+            for each in dict.fromkeys(only or [*_MOST_PRESSING, *counts]):
                 for job in await folder.jobs(state=each, tool=tool, limit=LISTED - listed):
                     listed += 1
                     listing.add(job)
