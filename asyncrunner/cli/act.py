@@ -1,13 +1,13 @@
 """`asyncrunner cancel` and `retry`."""
 
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any, TypeVar
 
 import click
 
 from asyncrunner import JobRecord
 from asyncrunner.cli import accounts
-from asyncrunner.cli.common import SOME_FAILED, asynchronous, resource_options, shared_options, verbose_option
+from asyncrunner.cli.common import SOME_FAILED, asynchronous, combined, resource_options, verbose_option
 from asyncrunner.cli.remote import Place, each_job, has_runner, place_options
 from asyncrunner.cli.text import plural, print_json, print_lines, printable
 from asyncrunner.model.outcome import CAUSES
@@ -34,11 +34,12 @@ class _Answer:
                 self.unchanged.append(printable(f"{job.name} is unchanged: {job.state}{adopted}."))
 
 
-def _selection(function: Callable[..., Any]) -> Callable[..., Any]:
-    function = shared_options(uses=("state", "as_json"))(place_options(function))
-    function = click.option("--all", "everything", is_flag=True, help="Every job that this applies to.")(function)
-    function = click.option("--tool", metavar="TOOL", help="Every such job of this tool.")(function)
-    return click.argument("names", nargs=-1)(function)
+_selection = combined(
+    click.argument("names", nargs=-1),
+    click.option("--tool", metavar="TOOL", help="Every such job of this tool."),
+    click.option("--all", "everything", is_flag=True, help="Every job that this applies to."),
+    place_options,
+)
 
 
 @click.command()

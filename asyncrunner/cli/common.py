@@ -2,11 +2,10 @@
 
 import logging
 import os
-import shlex
 import signal
 import sys
-from collections.abc import Callable, Coroutine, Sequence
-from functools import wraps
+from collections.abc import Callable, Coroutine
+from functools import reduce, wraps
 from typing import Any
 
 import click
@@ -20,6 +19,8 @@ LISTED = 20  # jobs named in a message, at most
 PATH = click.Path(readable=False)  # for the shell to complete. Whoever opens it has the better message
 SOME_FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
 
 class _ToStderr(logging.Handler):
     """Shows the library's warnings, and with --verbose all that it logs."""
@@ -29,31 +30,24 @@ class _ToStderr(logging.Handler):
         print(*map(printable, f"asyncrunner: {self.format(record)}".split("\n")), sep="\n", file=sys.stderr)
 
 
-def shared_options(
-    *, uses: tuple[str, ...], json_help: str = "Print JSON."
-) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def combined(*decorators: Decorator) -> Decorator:
+    """As if they were written one below the other."""
+    return lambda function: reduce(lambda inner, decorate: decorate(inner), reversed(decorators), function)
+
+
+def shared_options(*, uses: tuple[str, ...], json_help: str = "Print JSON.") -> Decorator:
     """Every subcommand takes all three, so that one alias serves them all, but gets only those that it uses."""
-    options = {
-        "config": (
-            "--config",
-            {"type": PATH, "metavar": "FILE", "help": "Default: asyncrunner.yaml, or else this machine."},
-        ),
-        "state": (
-            "--state",
-            {"type": PATH, "metavar": "DIR", "default": DEFAULT_STATE, "help": f"Default: {DEFAULT_STATE}."},
-        ),
-        "as_json": ("--json", {"is_flag": True, "help": json_help}),
-    }
 
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        for name, (flag, details) in reversed(options.items()):
-            settings: Any = details
-            function = click.option(flag, name, hidden=name not in uses, expose_value=name in uses, **settings)(
-                function
-            )
-        return function
+    def option(flag: str, name: str, **settings: Any) -> Decorator:
+        return click.option(flag, name, hidden=name not in uses, expose_value=name in uses, **settings)
 
-    return decorate
+    return combined(
+        option(
+            "--config", "config", type=PATH, metavar="FILE", help="Default: asyncrunner.yaml, or else this machine."
+        ),
+        option("--state", "state", type=PATH, metavar="DIR", default=DEFAULT_STATE, help=f"Default: {DEFAULT_STATE}."),
+        option("--json", "as_json", is_flag=True, help=json_help),
+    )
 
 
 def _log_commands(_context: click.Context, _option: click.Parameter, is_asked: bool) -> None:
@@ -65,14 +59,13 @@ verbose_option = click.option(
     "--verbose", "-v", is_flag=True, expose_value=False, callback=_log_commands, help="Log the scheduler's commands."
 )
 
-
-def resource_options(function: Callable[..., Any]) -> Callable[..., Any]:
-    helps = {"memory": "As in 500M or 4G.", "walltime": "As in 90m or 2:00:00."}
-    for name, metavar in reversed(
-        {"cores": "N", "memory": "SIZE", "walltime": "TIME", "disk": "SIZE", "gpus": "N"}.items()
-    ):
-        function = click.option(f"--{name}", metavar=metavar, help=helps.get(name))(function)
-    return function
+resource_options = combined(
+    click.option("--cores", metavar="N"),
+    click.option("--memory", metavar="SIZE", help="As in 500M or 4G."),
+    click.option("--walltime", metavar="TIME", help="As in 90m or 2:00:00."),
+    click.option("--disk", metavar="SIZE"),
+    click.option("--gpus", metavar="N"),
+)
 
 
 def asynchronous(function: Callable[..., Coroutine[Any, Any, int]]) -> Callable[..., None]:
@@ -113,10 +106,3 @@ def find_config(given: str | None) -> str | None:
 
 def complain(problem: object) -> None:
     click.echo(f"{click.style('error:', fg='red', bold=True)} {printable(str(problem))}", err=True)
-
-
-def command_line(subcommand: str, state: str, *words: str, options: Sequence[str] = ()) -> str:
-    """For the user to copy."""
-    place = options or ([] if state == DEFAULT_STATE else ["--state", state])
-    guard = ["--"] if any(word.startswith("-") and word != "--all" for word in words) else []
-    return printable(shlex.join(["asyncrunner", subcommand, *place, *guard, *words]))

@@ -11,7 +11,7 @@ import asyncrunner
 from asyncrunner import JobRecord
 from asyncrunner.cli import accounts
 from asyncrunner.cli.common import BAD_INPUT, asynchronous, complain, find_config, shared_options, verbose_option
-from asyncrunner.cli.remote import RESTARTING_S, Place, place_options
+from asyncrunner.cli.remote import RESTARTING_S, Place, url_options
 from asyncrunner.cli.text import plural, print_json, tally
 
 IN_FULL = 5  # jobs; more are listed
@@ -48,7 +48,7 @@ async def diagnose(backend: str, ids: tuple[str, ...], config: str | None, as_js
 @click.argument("backend")
 @click.argument("ids", metavar="ID...", nargs=-1, required=True)
 @shared_options(uses=("config", "state", "as_json"))
-@place_options
+@url_options
 @verbose_option
 @asynchronous
 async def adopt(backend: str, ids: tuple[str, ...], config: str | None, place: Place, as_json: bool) -> int:

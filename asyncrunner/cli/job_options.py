@@ -2,13 +2,13 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import click
 
 from asyncrunner import Job, JobRecord
-from asyncrunner.cli.common import LISTED, PATH, resource_options
+from asyncrunner.cli.common import LISTED, PATH, combined, resource_options
 from asyncrunner.cli.remote import Place
 from asyncrunner.cli.text import plural, printable
 from asyncrunner.model.state import LIVE_STATES, State
@@ -27,21 +27,17 @@ class JobsCommand(click.Command):
         return ["[OPTIONS]", "(JOBS_FILE | -- COMMAND...)"]
 
 
-def job_options(function: Callable[..., Any]) -> Callable[..., Any]:
-    options = (
-        click.argument("files", nargs=-1, type=PATH),
-        click.option("--name", metavar="NAME", help="The job's name. Default: a hash of its command."),
-        click.option("--tool", metavar="TOOL", help="Groups it with jobs that behave alike."),
-        click.option("--destination", metavar="NAME", help="A destination or tag of the config."),
-        resource_options,
-        click.option("--cwd", metavar="DIR", help="Where it runs, on the backend's file system."),
-        click.option("--env", metavar="NAME=VALUE", multiple=True, help="May be repeated."),
-        click.option("--pipefail", is_flag=True, default=None, help="Fail if any member of a pipeline fails."),
-        click.option("--again", is_flag=True, help="Also rerun the jobs that have ended or paused."),
-    )
-    for option in reversed(options):
-        function = option(function)
-    return function
+job_options = combined(
+    click.argument("files", nargs=-1, type=PATH),
+    click.option("--name", metavar="NAME", help="The job's name. Default: a hash of its command."),
+    click.option("--tool", metavar="TOOL", help="Groups it with jobs that behave alike."),
+    click.option("--destination", metavar="NAME", help="A destination or tag of the config."),
+    resource_options,
+    click.option("--cwd", metavar="DIR", help="Where it runs, on the backend's file system."),
+    click.option("--env", metavar="NAME=VALUE", multiple=True, help="May be repeated."),
+    click.option("--pipefail", is_flag=True, default=None, help="Fail if any member of a pipeline fails."),
+    click.option("--again", is_flag=True, help="Also rerun the jobs that have ended or paused."),
+)
 
 
 def command_given(files: tuple[str, ...], command: list[str], fields: dict[str, Any]) -> Job | None:

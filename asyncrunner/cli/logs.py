@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from asyncrunner.cli.common import asynchronous, shared_options, verbose_option
+from asyncrunner.cli.common import asynchronous, verbose_option
 from asyncrunner.cli.remote import Place, has_runner, place_options
 from asyncrunner.cli.text import print_json, printable
 from asyncrunner.model.job_source import JobSource
@@ -20,7 +20,6 @@ from asyncrunner.model.state import LIVE_STATES
 @click.option("--stderr", is_flag=True, help="Only standard error.")
 @click.option("--follow", "-f", is_flag=True, help="Go on as it grows, until the job (or that attempt) has ended.")
 @click.option("--raw", is_flag=True, help="Keep the scheduler's noise.")
-@shared_options(uses=("state", "as_json"))
 @place_options
 @verbose_option
 @asynchronous

@@ -7,7 +7,7 @@ import click
 import msgspec
 
 from asyncrunner.cli import accounts
-from asyncrunner.cli.common import asynchronous, shared_options
+from asyncrunner.cli.common import asynchronous
 from asyncrunner.cli.remote import Place, each_job, has_runner, place_options
 from asyncrunner.cli.text import plural, print_json, printable, tally
 from asyncrunner.model.packed import PackedList
@@ -31,7 +31,6 @@ def _states(_context: click.Context, _option: click.Parameter, typed: str) -> li
     help="List only jobs in this state. May be repeated.",
 )
 @click.option("--all", "everything", is_flag=True, help=f"List every job, not just {LISTED}.")
-@shared_options(uses=("state", "as_json"))
 @place_options
 @asynchronous
 async def status(tool: str | None, only: Any, everything: bool, place: Place, as_json: bool) -> int:
@@ -79,7 +78,6 @@ async def status(tool: str | None, only: Any, everything: bool, place: Place, as
 
 @click.command()
 @click.argument("name")
-@shared_options(uses=("state", "as_json"))
 @place_options
 @asynchronous
 async def explain(name: str, place: Place, as_json: bool) -> int:

@@ -1,16 +1,19 @@
 """Finding whom to ask: the sidecar at --url, or what there is in the state folder."""
 
 import os
+import shlex
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
 from functools import wraps
 from typing import TYPE_CHECKING, Any
 
 import click
+from msgspec import Struct
 
 import asyncrunner
 from asyncrunner import JobRecord
-from asyncrunner.cli.common import command_line
+from asyncrunner.cli.common import DEFAULT_STATE, combined, shared_options
+from asyncrunner.cli.text import printable
 from asyncrunner.model.errors import InputError
 from asyncrunner.model.job_source import JobSource
 
@@ -25,16 +28,15 @@ RESTARTING_S = 120  # for which one that follows jobs does
 PAGE = 500  # jobs, whose commands may be long
 
 
-class Place:
+class Place(Struct, frozen=True):
     """Where the user has said that the jobs are."""
 
-    def __init__(self, state: str, url: str | None = None, token_file: str | None = None) -> None:
-        self.state = state
-        self.url = url
-        self._token_file = token_file
+    state: str
+    url: str | None = None
+    token_file: str | None = None
 
     def client(self, patience: float = STARTING_S) -> "Client":
-        token = read_token(self._token_file) if self.url else None
+        token = read_token(self.token_file) if self.url else None
         return asyncrunner.Client(self.url, self.state, token=token, patience=patience)
 
     def view(self, patience: float = STARTING_S) -> AbstractAsyncContextManager[JobSource]:
@@ -42,12 +44,16 @@ class Place:
         return self.client(patience) if self.url else asyncrunner.StateFolder(self.state)
 
     def command_line(self, subcommand: str, *words: str) -> str:
-        options = ["--url", self.url] if self.url else []
-        options += ["--token-file", self._token_file] if self.url and self._token_file else []
-        return command_line(subcommand, self.state, *words, options=options)
+        """For the user to copy."""
+        if self.url:
+            place = ["--url", self.url, *(["--token-file", self.token_file] if self.token_file else [])]
+        else:
+            place = [] if self.state == DEFAULT_STATE else ["--state", self.state]
+        guard = ["--"] if any(word.startswith("-") and word != "--all" for word in words) else []
+        return printable(shlex.join(["asyncrunner", subcommand, *place, *guard, *words]))
 
 
-def place_options(function: Callable[..., Any]) -> Callable[..., Any]:
+def url_options(function: Callable[..., Any]) -> Callable[..., Any]:
     """Turns `state` and these into `place`."""
 
     @click.option("--url", metavar="URL", envvar="ASYNCRUNNER_URL", help="A sidecar's, in place of the state folder.")
@@ -62,6 +68,9 @@ def place_options(function: Callable[..., Any]) -> Callable[..., Any]:
         return function(place=Place(state, url, token_file), **arguments)
 
     return command
+
+
+place_options = combined(shared_options(uses=("state", "as_json")), url_options)
 
 
 async def has_runner(jobs: JobSource) -> bool:

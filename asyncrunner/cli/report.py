@@ -6,19 +6,19 @@ from typing import Any
 
 import click
 
-import asyncrunner
 from asyncrunner import ToolReport
-from asyncrunner.cli.common import asynchronous, shared_options
+from asyncrunner.cli.common import asynchronous
 from asyncrunner.cli.remote import Place, place_options
 from asyncrunner.cli.text import plural, print_json, printable, table
 from asyncrunner.model.outcome import CAUSES
 from asyncrunner.model.units import format_size
 
+_TITLES = ("TOOL", "JOBS", "FAILED", "REQUESTED", "PEAK", "MAX PEAK", "WASTED GB-H", "RECOMMENDED", "FAILED ATTEMPTS")
+
 
 @click.command()
 @click.option("--tool", metavar="TOOL", help="Only this tool.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
-@shared_options(uses=("state", "as_json"))
 @place_options
 @asynchronous
 async def report(tool: str | None, as_csv: bool, place: Place, as_json: bool) -> int:
@@ -37,34 +37,7 @@ async def report(tool: str | None, as_csv: bool, place: Place, as_json: bool) ->
 
 
 def _table(tools: list[ToolReport]) -> str:
-    titles = (
-        "TOOL",
-        "JOBS",
-        "FAILED",
-        "REQUESTED",
-        "PEAK",
-        "MAX PEAK",
-        "WASTED GB-H",
-        "RECOMMENDED",
-        "FAILED ATTEMPTS",
-    )
-    rows = [[click.style(title, bold=True) for title in titles]]
-    for each in tools:
-        sizes = (each.requested_memory_mb, each.peak_memory_mb, each.max_peak_memory_mb, each.recommended_memory_mb)
-        *measured, recommended = (format_size(size) if size else "-" for size in sizes)
-        waste = f"{_hours(each.wasted_gb_hours)} of {_hours(each.reserved_gb_hours)}"
-        failures = ", ".join(f"{count:,} {printable(cause)}" for cause, count in each.failures.items())
-        rows.append(
-            [
-                printable(each.tool or "(none)"),
-                f"{each.jobs:,}",
-                f"{each.failed:,}",
-                *measured,
-                waste,
-                recommended,
-                failures or "-",
-            ]
-        )
+    rows = [[click.style(title, bold=True) for title in _TITLES], *map(_row, tools)]
     notes = [
         f"{printable(each.tool or '(none)')}: {plural(each.peaks_at_limit, 'job')} peaked at the memory limit. "
         "That may be page cache, so it shows only that the limit sufficed."
@@ -74,14 +47,21 @@ def _table(tools: list[ToolReport]) -> str:
     return "\n".join([*table(rows), *([""] if notes else []), *notes])
 
 
+def _row(each: ToolReport) -> list[str]:
+    name = printable(each.tool or "(none)")
+    sizes = (each.requested_memory_mb, each.peak_memory_mb, each.max_peak_memory_mb, each.recommended_memory_mb)
+    *measured, recommended = (format_size(size) if size else "-" for size in sizes)
+    waste = f"{_hours(each.wasted_gb_hours)} of {_hours(each.reserved_gb_hours)}"
+    failures = ", ".join(f"{count:,} {printable(cause)}" for cause, count in each.failures.items())
+    return [name, f"{each.jobs:,}", f"{each.failed:,}", *measured, waste, recommended, failures or "-"]
+
+
 def _hours(amount: float) -> str:
     return f"{amount:,.0f}" if amount >= 100 else f"{amount:.3f}" if amount < 1 else f"{amount:.1f}"
 
 
 def _print_csv(tools: list[ToolReport]) -> None:
-    fields = [
-        field for field in asyncrunner.ToolReport.__struct_fields__ if field not in ("failures", "peaks_at_limit")
-    ]
+    fields = [field for field in ToolReport.__struct_fields__ if field not in ("failures", "peaks_at_limit")]
     causes = dict.fromkeys([*CAUSES, *(cause for each in tools for cause in each.failures)])  # a later sidecar's too
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow([*fields, *(f"failures_{printable(cause)}" for cause in causes), "peaks_at_limit"])

@@ -6,7 +6,7 @@ import click
 
 import asyncrunner
 from asyncrunner.cli import accounts
-from asyncrunner.cli.common import asynchronous, shared_options
+from asyncrunner.cli.common import asynchronous
 from asyncrunner.cli.job_options import JobsCommand, command_given, job_options, say_what_is_skipped, states_of
 from asyncrunner.cli.remote import PAGE, RESTARTING_S, Place, each_job, place_options
 from asyncrunner.cli.text import plural, print_json, printable
@@ -16,7 +16,6 @@ from asyncrunner.model.state import LIVE_STATES
 
 @click.command(cls=JobsCommand)
 @job_options
-@shared_options(uses=("state", "as_json"))
 @place_options
 @asynchronous
 async def submit(
@@ -45,7 +44,6 @@ async def submit(
 @click.command()
 @click.argument("names", nargs=-1)
 @click.option("--tool", metavar="TOOL", help="Every job of this tool.")
-@shared_options(uses=("state", "as_json"))
 @place_options
 @asynchronous
 async def wait(names: tuple[str, ...], tool: str | None, place: Place, as_json: bool) -> int:
