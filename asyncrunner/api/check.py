@@ -51,18 +51,14 @@ async def check_config(path: str | os.PathLike[str], *, connect: bool = False) -
     routing, errors = read_despite_errors(file)
     problems = [_problem("error", file, error) for error in errors]
     if routing is None:
-        return ConfigReport(destinations=0, rules=0, problems=sorted(problems, key=_line))
+        return _report(problems)
     doubts = [*_unexpanded(routing), *_never_firing(routing), *[doubt async for doubt in _loops(routing)]]
     # The first for each place.
     problems += [_problem("warning", file, doubt) for doubt in {doubt.keys: doubt for doubt in doubts[::-1]}.values()]
     if connect:
         for failures in await asyncio.gather(*(_try_backend(name, routing) for name in routing.backends)):
             problems += [_problem("error", file, failure) for failure in failures]
-    return ConfigReport(
-        destinations=len(routing.destinations),
-        rules=sum(len(rules) for _, rules, _ in _rule_lists(routing)),
-        problems=sorted(problems, key=_line),
-    )
+    return _report(problems, len(routing.destinations), sum(len(rules) for _, rules, _ in _rule_lists(routing)))
 
 
 def _check_job_conf(file: TextFile) -> ConfigReport:
@@ -70,13 +66,13 @@ def _check_job_conf(file: TextFile) -> ConfigReport:
         conf = examine(file)
     except InputError as error:
         problem = _problem("error", TextFile(error.file or file.name), error)  # which may be a file of macros
-        return ConfigReport(destinations=0, rules=0, problems=[problem])
-    rules = sum(len(each.rules) for each in conf.environments.values())
-    return ConfigReport(destinations=len(conf.environments), rules=rules, problems=sorted(conf.problems, key=_line))
+        return _report([problem])
+    return _report(conf.problems, len(conf.environments), sum(len(each.rules) for each in conf.environments.values()))
 
 
-def _line(problem: Problem) -> int:
-    return problem.line or 0
+def _report(problems: list[Problem], destinations: int = 0, rules: int = 0) -> ConfigReport:
+    in_order = sorted(problems, key=lambda problem: problem.line or 0)
+    return ConfigReport(destinations=destinations, rules=rules, problems=in_order)
 
 
 def _problem(severity: Literal["error", "warning"], file: TextFile, error: InputError) -> Problem:
@@ -84,7 +80,7 @@ def _problem(severity: Literal["error", "warning"], file: TextFile, error: Input
     return Problem(severity=severity, file=file.name, line=line, message=str(InputError(error.problem, *error.keys)))
 
 
-def _rule_lists(routing: Routing) -> Iterator[tuple[Keys, list[Rule], int]]:
+def _rule_lists(routing: Routing) -> Iterator[tuple[tuple[str, str, str], list[Rule], int]]:
     """With the most attempts that a job under them can have."""
     usual = routing.top.get("max_attempts", DEFAULT_MAX_ATTEMPTS)
     most = max(usual, *(destination.spec.max_attempts or 0 for destination in routing.destinations.values()))
@@ -117,18 +113,15 @@ async def _loops(routing: Routing) -> AsyncIterator[InputError]:
         if isinstance(destination, Dynamic):
             for field, value in (("function", lambda **_: answer), ("debounce", 0)):
                 force_setattr(destination, field, value)
-    starts = [Job(command="", destination=name) for name, d in routing.destinations.items() if d.spec.resubmit]
     anywhere = next(iter(routing.destinations))
-    starts += [
-        Job(command="", tool=n, destination=t.destination or anywhere) for n, t in routing.tools.items() if t.resubmit
-    ]
-    for start in starts:
-        own = (
-            routing.tools[start.tool].resubmit
-            if start.tool
-            else routing.destinations[str(start.destination)].spec.resubmit
-        )
-        conditions = [rule.condition or "" for rule in own or () if "exit_code" in (rule.condition or "")]
+    for (section, name, _), rules, _ in _rule_lists(routing):
+        if not rules:
+            continue
+        if section == "tools":
+            start = Job(command="", tool=name, destination=routing.tools[name].destination or anywhere)
+        else:
+            start = Job(command="", destination=name)
+        conditions = [rule.condition for rule in rules if rule.condition and "exit_code" in rule.condition]
         codes = {n for each in conditions for n in reachability.constants_of(each) if type(n) is int and 0 < n < 10**9}
         for failure in (*CAUSES, *map(str, sorted(codes))):
             job = await rehearse(routing, "", start, [outcome_of(failure, _A_DEFAULT)] * LONGEST_REHEARSAL)
