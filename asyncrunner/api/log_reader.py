@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, aclosing, suppress
 
+from msgspec import Struct
+
 from asyncrunner.backends.base import Backend, Misconfigured, Shrunk, Unreachable
 from asyncrunner.diagnosis.noise import NoiseFilter
 from asyncrunner.model.errors import AsyncrunnerError, InputError
@@ -13,22 +15,17 @@ from asyncrunner.model.state import LIVE_STATES
 FOLLOW_S = 1
 
 
-class LogReader:
-    def __init__(
-        self,
-        job: Callable[[], Awaitable[JobRecord]],
-        backend: Callable[[str], AbstractAsyncContextManager[Backend]],
-        stream: Stream,
-        raw: bool,
-    ) -> None:
-        self._job = job
-        self._backend = backend
-        self._stream = stream
-        self._raw = raw
+class LogReader(Struct, frozen=True):
+    """Reads one stream of one job. `job` gives its latest record, and `backend` lends a backend by its name."""
+
+    job: Callable[[], Awaitable[JobRecord]]
+    backend: Callable[[str], AbstractAsyncContextManager[Backend]]
+    stream: Stream
+    raw: bool
 
     async def read(self, number: int | None) -> AsyncGenerator[bytes, None]:
-        attempt = self._choose(await self._job(), number)
-        async with self._backend(attempt.backend) as backend:
+        attempt = self._choose(await self.job(), number)
+        async with self.backend(attempt.backend) as backend:
             position = self._position(attempt)
             try:
                 async with aclosing(position.advance(backend, attempt, is_last=True)) as chunks:
@@ -38,16 +35,16 @@ class LogReader:
                 why = error.strerror or (
                     "there is no such regular file" if attempt.started_at else "the attempt has not started"
                 )
-                raise AsyncrunnerError(f"cannot read {getattr(attempt, self._stream)}: {why}") from None
+                raise AsyncrunnerError(f"cannot read {getattr(attempt, self.stream)}: {why}") from None
 
     async def follow(self, only: int | None) -> AsyncGenerator[bytes, None]:
-        job = await self._job()
+        job = await self.job()
         if job.state in LIVE_STATES:
             number = max(1, len(job.attempts)) if only is None else _checked(job, only)
         else:
             number = self._choose(job, only).number
         while True:
-            while (job := await self._job()).state in LIVE_STATES and not _is_submitted(job, number):
+            while (job := await self.job()).state in LIVE_STATES and not _is_submitted(job, number):
                 await asyncio.sleep(FOLLOW_S)
             if len(job.attempts) < number:
                 return
@@ -60,20 +57,20 @@ class LogReader:
 
     async def _follow(self, attempt: AttemptRecord) -> AsyncGenerator[bytes, None]:
         position = self._position(attempt)
-        async with self._backend(attempt.backend) as backend:
+        async with self.backend(attempt.backend) as backend:
             while True:
-                job = await self._job()
+                job = await self.job()
                 attempt = job.attempts[attempt.number - 1]
                 # Once it has been diagnosed, it is known whether a warning was noise.
                 has_ended = attempt.cause is not None or job.state not in LIVE_STATES
                 try:
                     with suppress(FileNotFoundError):
-                        if getattr(attempt, self._stream) and attempt.started_at:
+                        if getattr(attempt, self.stream) and attempt.started_at:
                             async with aclosing(position.advance(backend, attempt, has_ended)) as chunks:
                                 async for chunk in chunks:
                                     yield chunk
                 except OSError as error:
-                    raise AsyncrunnerError(f"cannot read {getattr(attempt, self._stream)}: {error.strerror}") from None
+                    raise AsyncrunnerError(f"cannot read {getattr(attempt, self.stream)}: {error.strerror}") from None
                 except Unreachable as error:
                     if has_ended or isinstance(error, Misconfigured):
                         raise
@@ -82,12 +79,12 @@ class LogReader:
                 await asyncio.sleep(FOLLOW_S)
 
     def _position(self, attempt: AttemptRecord) -> "_Position":
-        has_noise = self._stream == "stderr" or attempt.stdout == attempt.stderr
-        return _Position(self._stream, NoiseFilter() if has_noise and not self._raw else None)
+        has_noise = self.stream == "stderr" or attempt.stdout == attempt.stderr
+        return _Position(self.stream, NoiseFilter() if has_noise and not self.raw else None)
 
     def _choose(self, job: JobRecord, number: int | None) -> AttemptRecord:
         candidates = job.attempts if number is None else [job.attempts[_checked(job, number) - 1]]
-        submitted = [each for each in candidates if getattr(each, self._stream)]
+        submitted = [each for each in candidates if getattr(each, self.stream)]
         if not submitted and job.adopted:
             raise AsyncrunnerError(f"the scheduler does not say where the output of job {job.name!r} went")
         if not submitted:
@@ -95,24 +92,25 @@ class LogReader:
         return next((each for each in reversed(submitted) if each.started_at), submitted[-1])
 
 
-class _Position:
-    def __init__(self, stream: Stream, noise: NoiseFilter | None) -> None:
-        self._stream = stream
-        self._noise = noise
-        self._offset = 0
+class _Position(Struct):
+    """How far one attempt's log has been read."""
+
+    stream: Stream
+    noise: NoiseFilter | None
+    offset: int = 0
 
     async def advance(self, backend: Backend, attempt: AttemptRecord, is_last: bool) -> AsyncGenerator[bytes, None]:
         has_succeeded = attempt.ended_at is not None and attempt.cause is None and attempt.exit_code == 0
         for _ in range(2):
             try:
-                async for data in backend.logs.read(getattr(attempt, self._stream), self._offset):
-                    self._offset += len(data)
-                    if shown := self._noise.feed(data, has_succeeded) if self._noise else data:
+                async for data in backend.logs.read(getattr(attempt, self.stream), self.offset):
+                    self.offset += len(data)
+                    if shown := self.noise.feed(data, has_succeeded) if self.noise else data:
                         yield shown
                 break
             except Shrunk:  # as by `> /dev/stderr`
-                self._offset = 0
-        if is_last and self._noise and (rest := self._noise.finish()):
+                self.offset = 0
+        if is_last and self.noise and (rest := self.noise.finish()):
             yield rest
 
 

@@ -4,7 +4,7 @@ import asyncio
 import math
 import os
 import re
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncGenerator, Iterable
 from contextlib import AbstractAsyncContextManager, aclosing, suppress
 
 from asyncrunner.api.log_reader import LogReader
@@ -38,7 +38,7 @@ NAMES_PER_QUERY = 1000
 class Queries(JobSource):
     """The methods that only read. JobSource says what each does."""
 
-    def __init__(self, state: str | os.PathLike[str]) -> None:
+    def __init__(self, state: str | os.PathLike[str] = ".asyncrunner") -> None:
         self._state = state
         self._clock = Clock()
         self._opened: Store | None = None
@@ -95,7 +95,7 @@ class Queries(JobSource):
     async def last_event_id(self) -> int:
         return await (await self._current()).last_event_id()
 
-    async def events(self, after: int = 0) -> AsyncIterator[Event]:
+    async def events(self, after: int = 0) -> AsyncGenerator[Event, None]:
         store = self._store
         while self._opened is store:
             committed = store.committed
@@ -124,7 +124,7 @@ class Queries(JobSource):
         attempt: int | None = None,
         follow: bool = False,
         raw: bool = False,
-    ) -> AsyncIterator[bytes]:
+    ) -> AsyncGenerator[bytes, None]:
         if stream not in ("stdout", "stderr"):
             raise InputError(f"there is no stream {stream!r}; use 'stdout' or 'stderr'")
         reader = LogReader(lambda: self.get(name), self._backend, stream, raw)

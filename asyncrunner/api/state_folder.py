@@ -1,7 +1,6 @@
 """The API for a process that is not the runner."""
 
 import asyncio
-import os
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Self
@@ -21,9 +20,6 @@ _RUNNER_ANSWERS_S = 3
 
 class StateFolder(Queries):
     """The jobs in a state folder, whether or not a runner is alive. It needs no config, and resubmits nothing."""
-
-    def __init__(self, state: str | os.PathLike[str] = ".asyncrunner") -> None:
-        super().__init__(state)
 
     async def __aenter__(self) -> Self:
         store = Store(self._state, Folder(self._state).database_url(), self._clock)

@@ -10,6 +10,8 @@ from asyncrunner.cli.text import printable
 
 
 class _Lines(logging.Formatter):
+    """Gives a record its time and level, and keeps users' text in it from acting."""
+
     def __init__(self, as_json: bool) -> None:
         super().__init__()
         self._as_json = as_json

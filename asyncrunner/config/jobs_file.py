@@ -37,7 +37,7 @@ _DIRECTIVE = re.compile(
 class JobsFile(list[Job]):
     """Remembers each job's line, for what is found wrong only at submission."""
 
-    def __init__(self, file: TextFile, jobs: list[Job]) -> None:
+    def __init__(self, file: TextFile, jobs: Iterable[Job]) -> None:
         super().__init__(jobs)
         self.locating = file.locating
 
@@ -45,7 +45,7 @@ class JobsFile(list[Job]):
 def load_jobs(path: str | os.PathLike[str], **defaults: Any) -> list[Job]:
     """The jobs in a file, with `defaults` for the fields that they leave out. Raises InputError with file and line."""
     file = TextFile(path)
-    return JobsFile(file, list(_jobs(file, defaults)))
+    return JobsFile(file, _jobs(file, defaults))
 
 
 class CheckedFile:
@@ -80,16 +80,15 @@ def _jobs(file: TextFile, defaults: dict[str, Any]) -> Iterator[Job]:
         raise InputError(f"a {suffix} file is not a jobs file; {_FORMATS}", file=file.name)
     with file.locating():
         items, parse = _items(file, suffix)
-        position = 0
-        for item in items:
+        position = None
+        for position, item in enumerate(items):
             try:
                 job = read_job(parse(item), defaults)
             except InputError as error:  # as `under` does, which costs as much as the rest of a line
                 error.keys = (position, *error.keys)
                 raise
-            position += 1
             yield job
-        if not position:
+        if position is None:
             raise InputError(f"there are no jobs in it; {_FORMATS}")
 
 

@@ -67,7 +67,7 @@ class TextFile:
     def error(self, problem: str, line: int) -> InputError:
         return InputError(problem, file=self.name, line=line)
 
-    def line_of(self, keys: tuple[str | int, ...]) -> int:
+    def line_of(self, keys: Keys) -> int:
         if keys and isinstance(keys[0], int) and keys[0] < len(self.item_lines):
             return self.item_lines[keys[0]]
         nearest = (keys[:length] for length in range(len(keys), -1, -1))

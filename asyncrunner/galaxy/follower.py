@@ -1,13 +1,11 @@
 """Hands jobs to a sidecar and follows them, all at once, a turn at a time. It knows nothing of Galaxy."""
 
 import time
-from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from itertools import islice
-from typing import cast
 
 from asyncrunner.model.errors import InputError, UnknownJob
-from asyncrunner.model.records import LARGEST_PAGE, Event, JobRecord
+from asyncrunner.model.records import LARGEST_PAGE, JobRecord
 from asyncrunner.model.spec import Job
 from asyncrunner.model.state import ENDED_STATES, STATES
 from asyncrunner.sidecar.client import Client
@@ -84,7 +82,7 @@ class Follower:
         self._next_listing = time.monotonic() + LISTING_INTERVAL_S
 
     async def _read_events(self, after: int, last: int) -> None:
-        async with aclosing(cast(AsyncGenerator[Event, None], self._client.events(after))) as events:
+        async with aclosing(self._client.events(after)) as events:
             async for event in events:
                 if event.name in self._followed and event.state == "running":
                     self.started.add(event.name)

@@ -54,13 +54,9 @@ async def get_job(request: web.Request) -> JobRecord:
 
 async def logs(request: web.Request, query: protocol.LogChoice) -> web.StreamResponse:
     """The bytes of an attempt's output, by default the last that ran. With `follow`, until the job has ended."""
-
-    async def chunks() -> AsyncGenerator[bytes, None]:
-        async for chunk in request.app[RUNNER].logs(request.match_info["name"], **asdict(query)):
-            yield chunk
-
     await get_job(request)
-    return await stream(request, chunks(), TEXT, may_be_quiet=query.follow)
+    chunks = request.app[RUNNER].logs(request.match_info["name"], **asdict(query))
+    return await stream(request, chunks, TEXT, may_be_quiet=query.follow)
 
 
 async def cancel(request: web.Request, body: protocol.Cancellation) -> Jobs:

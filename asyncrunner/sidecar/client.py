@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Iterable, Mapping
 from typing import Any, Self
 from urllib.parse import quote
 
@@ -140,7 +140,7 @@ class Client(JobSource):
     async def metrics(self) -> str:
         return await self._connection.call(str, "GET", "/metrics")
 
-    async def events(self, after: int = 0) -> AsyncIterator[Event]:
+    async def events(self, after: int = 0) -> AsyncGenerator[Event, None]:
         """As `Runner.events`, however often the sidecar restarts."""
         connection, patience = self._connection, Patience(self._connection.patience)
         while True:
@@ -171,7 +171,7 @@ class Client(JobSource):
         attempt: int | None = None,
         follow: bool = False,
         raw: bool = False,
-    ) -> AsyncIterator[bytes]:
+    ) -> AsyncGenerator[bytes, None]:
         """As `Runner.logs`. A log that is cut off raises Unavailable, since starting again would repeat its text."""
         connection, query = self._connection, {"stream": stream, "attempt": attempt, "follow": follow, "raw": raw}
         path, patience, silence = f"{_path_of(name)}/logs", Patience(connection.patience), None if follow else ANSWER_S

@@ -17,6 +17,8 @@ JSON = "application/json"
 
 
 class Endpoint(msgspec.Struct, frozen=True):
+    """One route: what it takes, what it answers, and the function that serves it."""
+
     method: str
     path: str
     handler: Handler  # gets the request, `query` and `body`; its docstring is the description
@@ -43,21 +45,18 @@ def json_response(value: object, status: int = 200) -> web.Response:
 
 
 def _read_query(request: web.Request, kind: type[msgspec.Struct] | None) -> Any:
-    known = kind.__struct_fields__ if kind else ()
-    given: dict[str, Any] = {}
+    """Key by key: converting it as a whole would read the text "null" as no value."""
+    types = _types_of(kind) if kind else {}
+    given = {}
     for key in request.query:
-        if key not in known:
-            raise InputError(f"unknown parameter; {suggest(key, known)}", key)
+        if key not in types:
+            raise InputError(f"unknown parameter; {suggest(key, types)}", key)
         values = request.query.getall(key)
         if len(values) > 1 and key != "state":
             raise InputError("it is given twice; remove one", key)
-        given[key] = values if key == "state" else values[0]
-    # Not as a whole, which would read the text "null" as no value.
-    types = _types_of(kind) if kind else {}
-    typed = {
-        key: text if types[key] == str | None else _converted(text, types[key], key) for key, text in given.items()
-    }
-    return kind and kind(**typed)
+        value = values if key == "state" else values[0]
+        given[key] = value if types[key] == str | None else _converted(value, types[key], key)
+    return kind and kind(**given)
 
 
 @cache
