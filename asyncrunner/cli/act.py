@@ -1,13 +1,13 @@
 """`asyncrunner cancel` and `retry`."""
 
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any, TypeVar
 
 import click
 
 from asyncrunner import JobRecord
 from asyncrunner.cli import accounts
-from asyncrunner.cli.common import SOME_FAILED, asynchronous, resource_options, shared_options, verbose_option
+from asyncrunner.cli.common import SOME_FAILED, asynchronous, combined, resource_options, verbose_option
 from asyncrunner.cli.remote import Place, each_job, has_runner, place_options
 from asyncrunner.cli.text import plural, print_json, print_lines, printable
 from asyncrunner.model.outcome import CAUSES
@@ -34,11 +34,12 @@ class _Answer:
                 self.unchanged.append(printable(f"{job.name} is unchanged: {job.state}{adopted}."))
 
 
-def _selection(function: Callable[..., Any]) -> Callable[..., Any]:
-    function = shared_options(uses=("state", "as_json"))(place_options(function))
-    function = click.option("--all", "everything", is_flag=True, help="Every job that this applies to.")(function)
-    function = click.option("--tool", metavar="TOOL", help="Every such job of this tool.")(function)
-    return click.argument("names", nargs=-1)(function)
+_selection = combined(
+    click.argument("names", nargs=-1),
+    click.option("--tool", metavar="TOOL", help="Every such job of this tool."),
+    click.option("--all", "everything", is_flag=True, help="Every job that this applies to."),
+    place_options,
+)
 
 
 @click.command()
@@ -48,7 +49,7 @@ def _selection(function: Callable[..., Any]) -> Callable[..., Any]:
 async def cancel(names: tuple[str, ...], tool: str | None, everything: bool, place: Place, as_json: bool) -> int:
     """Cancel jobs, and wait until they are gone. No rule reruns them."""
     unfinished: tuple[State, ...] = ("waiting", "queued", "running", "paused")
-    _check_selection(names, tool, everything)
+    names = _checked_names(names, tool, everything)
     answers: list[_Answer] = []
     left = 0
     async with place.view() as folder:
@@ -96,7 +97,7 @@ async def retry(
         has_cause = not cause or any(attempt.cause in cause for attempt in last)
         return has_cause and (not exit_code or any(set(attempt.exit_codes) & set(exit_code) for attempt in last))
 
-    _check_selection(names, tool, everything or bool(cause or exit_code), "--tool, --cause, --exit-code")
+    names = _checked_names(names, tool, everything or bool(cause or exit_code), "--tool, --cause, --exit-code")
     answers = []
     async with place.view() as folder:
         found = (job async for job in each_job(folder, state=("paused", "failed"), tool=tool) if is_meant(job))
@@ -109,9 +110,13 @@ async def retry(
     return 0
 
 
-def _check_selection(names: tuple[str, ...], tool: str | None, everything: bool, filters: str = "--tool") -> None:
+def _checked_names(
+    names: tuple[str, ...], tool: str | None, everything: bool, filters: str = "--tool"
+) -> tuple[str, ...]:
+    """Each once."""
     if bool(names) == (tool is not None or everything):
         raise click.UsageError(f"give either the jobs' names, or {filters} or --all")
+    return tuple(dict.fromkeys(names))
 
 
 async def _in_requests(named: Sequence[T], found: AsyncIterator[T]) -> AsyncIterator[Sequence[T]]:
