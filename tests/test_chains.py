@@ -6,7 +6,7 @@ import pytest
 
 from asyncrunner import Config, InputError, Runner, StateFolder
 from asyncrunner.policy import chains
-from tests.support.helpers import column, job, until, until_state, write
+from tests.support.helpers import column, job, until_state, write
 from tests.support.simulated_slurm import FOREVER, OUT_OF_MEMORY, SUCCESS, Fate
 from tests.test_backlog import count_writes, in_memory
 from tests.test_dispatch import many

@@ -53,7 +53,7 @@ async def test_what_is_saved_comes_back_whole_and_in_order(opened):
         [changed] = (await store.jobs_named(["Z"])).values()
         changed.set_spec(Job(command="true", name="Z", tool="bwa"))
         changed.state = "failed"
-        store.save_spec(changed)
+        store.save_spec(changed, None)
         store.add_event(changed, 1_800_000_000.25, 1, "memory")
         store.add_failure(1_800_000_000.25, "memory")
         store.save_batch(batch)

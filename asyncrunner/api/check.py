@@ -174,7 +174,7 @@ async def _refusal_of_a_job(backend: Backend, placement: Placement) -> Rejected 
     lifecycle.placed(job, 0, placement, False, ())
     size = learning.size(job, None)
     batch = layout.new_batch(job, size.request, site.workdir, Clock().now())
-    lifecycle.batched(job, 0, size, batch, layout.files_for(job, site, batch.folder))
+    lifecycle.batched(job, 0, size, batch, layout.files_for(job, site, batch))
     try:
         with suppress(Busy):
             await backend.test_submit(batch, Member.of(job))

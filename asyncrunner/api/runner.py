@@ -22,6 +22,7 @@ from asyncrunner.engine.ownership import Ownership, SharedOwnership
 from asyncrunner.model.errors import AsyncrunnerError, InputError, located, of_one_job, under
 from asyncrunner.model.handler import DEFAULT_HANDLER
 from asyncrunner.model.records import JobRecord, record_of
+from asyncrunner.model.script import Script
 from asyncrunner.model.spec import Job
 from asyncrunner.model.state import LIVE_STATES, JobState, State
 from asyncrunner.store.store import Request, Store
@@ -120,6 +121,18 @@ class Runner(Queries):
         with jobs.locating():
             await engine.requests.submit(jobs, jobs.has_chains, None, again, note)
         return states
+
+    async def add_script(
+        self, text: str | bytes, *, environment: Mapping[str, str] | None = None, append: bool = False
+    ) -> str:
+        """Store a script, and return the key that jobs give as their `script`.
+
+        On Slurm without `ssh`, they get `environment` in place of the runner's. With `append`, they add to their logs.
+        """
+        (script := Script.of(text, environment, append)).check()
+        self._store.save_script(script)
+        await self._store.flush()
+        return script.key
 
     async def adopt(self, backend: str, ids: str | int | Iterable[str | int]) -> list[JobRecord]:
         """Watch and diagnose jobs that were submitted by other means, each named `BACKEND-ID`. None is resubmitted.

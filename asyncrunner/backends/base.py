@@ -23,6 +23,7 @@ from asyncrunner.model.outcome import Outcome
 from asyncrunner.model.placement import Markers, ResolvedDestination
 from asyncrunner.model.records import has_started
 from asyncrunner.model.resources import NOTHING, Resources
+from asyncrunner.model.script import Script
 from asyncrunner.model.settings import BackendSettings
 from asyncrunner.model.spec import Job
 from asyncrunner.model.state import Batch, Cleanup, Files, JobState
@@ -72,6 +73,7 @@ class Params(Struct, frozen=True):
     options: dict[str, Any] = {}
     request: Resources = NOTHING
     memory_per_core_mb: int | None = None
+    stand_for: tuple[str, ...] = ()  # fields of Resources that an option sets in a way that is no amount
 
 
 class Site(Struct, frozen=True):
@@ -95,9 +97,10 @@ class Member(Struct, frozen=True, gc=False):
     destination: ResolvedDestination
     files: Files
     earlier: tuple[tuple[int, Files], ...] = ()  # by number, the attempts that started, and so may have left logs
+    script: Script | None = None
 
     @classmethod
-    def of(cls, job: JobState) -> Self:
+    def of(cls, job: JobState, script: Script | None = None) -> Self:
         """Its latest attempt."""
         attempt = job.attempt
         assert attempt.files
@@ -105,7 +108,7 @@ class Member(Struct, frozen=True, gc=False):
         if attempt.number > 1:
             earlier = tuple((each.number, each.files) for each in job.attempts[:-1] if each.files and has_started(each))
         destination = attempt.placement.destination
-        return cls(job.name, job.spec, attempt.number, attempt.request, destination, attempt.files, earlier)
+        return cls(job.name, job.spec, attempt.number, attempt.request, destination, attempt.files, earlier, script)
 
 
 class Receipt(Struct, frozen=True):

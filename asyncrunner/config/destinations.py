@@ -92,6 +92,7 @@ class Static:
         elif spec.auto is not None:
             raise InputError("it has no effect without `memory: auto`; add that, or remove this", "auto")
         self.spec = spec
+        self.backend = backend
         self._top = top
         self._own = fields.carried_over(
             spec,

@@ -1,15 +1,17 @@
 """Checking jobs, and naming those that have no name."""
 
+import posixpath
 import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from asyncrunner.config import fields
+from asyncrunner.config import fields, learning
 from asyncrunner.config.database import check_fits_an_index
-from asyncrunner.config.destinations import read_static
+from asyncrunner.config.destinations import Static, read_static
 from asyncrunner.config.routing import Routing
+from asyncrunner.model import script
 from asyncrunner.model.errors import InputError, under
 from asyncrunner.model.handler import Handler
 from asyncrunner.model.placement import digest
@@ -48,6 +50,18 @@ def _destination(value: Any) -> str | Destination:
     return read_static(value) if isinstance(value, Mapping | Destination) else fields.name(value)
 
 
+def _output(value: Any) -> str:
+    if posixpath.basename((path := fields.filled(value)).rstrip("/")) in ("", ".", "..", "~"):
+        raise InputError(f"{path!r} cannot be set aside; name a file or folder that the job makes")
+    return path
+
+
+def _script(value: Any) -> str:
+    if not script.KEY.fullmatch(key := fields.text(value)):
+        raise InputError("it takes the key of a stored script, from `add_script`; to run a file, give it as `command`")
+    return key
+
+
 READERS: dict[str, fields.Reader[Any]] = {
     "command": _command,
     **dict.fromkeys(("name", "tool", "user"), fields.name),
@@ -61,6 +75,11 @@ READERS: dict[str, fields.Reader[Any]] = {
     "after": lambda value: _read_entries(value) or None,
     "array": fields.name,
     "at_once": fields.whole(),
+    "outputs": lambda value: fields.list_of(_output)(value) or None,
+    "script": _script,
+    "backend": fields.name,
+    "params": lambda value: fields.map_of(fields.typed)(value) or None,
+    **{key: learning.READERS[key] for key in ("scouts", "brake")},
 }
 
 
@@ -81,7 +100,7 @@ def _read_next(previous: Job, value: Any) -> Job:
         and value == replace(previous, command=value.command, name=value.name)
         and not isinstance(value.destination, Destination)
         # True equals 1, but is no number of cores.
-        and value.at_once is previous.at_once
+        and (value.at_once is previous.at_once and value.params is None and value.scouts is value.brake is None)
         and (value.cores is previous.cores and value.gpus is previous.gpus and value.pipefail is previous.pipefail)
     )
     if is_alike:
@@ -99,6 +118,8 @@ def read_job(value: Any, defaults: Mapping[str, Any] | None = None) -> Job:
         return Job(**given)
     if "labels" in given and "labels" in defaults:
         given["labels"] = defaults["labels"] | given["labels"]
+    if given.get("params") and defaults.get("params"):
+        given["params"] = defaults["params"] | given["params"]
     if "env" in given and "env" in defaults:
         given["env"] = defaults["env"] | given["env"]
         with under("env"):
@@ -141,6 +162,8 @@ class Checker:
         routing = self._routing
         if job.at_once and not job.array:
             raise InputError("it counts the jobs of an array; give them one under `array`", "at_once")
+        if job.script and isinstance(job.command, str):
+            raise InputError("with a `script` it is a list: the script's name, and then its arguments", "command")
         if self._others is not None:
             check_fits_an_index(job)
         try:
@@ -150,6 +173,8 @@ class Checker:
                 raise
             destinations = []
         for destination in destinations:
+            if job.params and isinstance(destination, Static):
+                routing.placement(destination, (), job)
             if destination.spec.env or job.env:  # its arguments alone have been found to fit
                 words = [job.command] if isinstance(job.command, str) else job.command
                 fields.check_room(destination.spec.env | job.env, words)
@@ -192,7 +217,7 @@ def _is_only_for(other: Handler, job: Job, routing: Routing) -> bool:
 def _claim_logs(job: Job, name: str, writers: dict[tuple[str | None, str], str], is_here: bool) -> None:
     """Two jobs with one log would overwrite each other, and each be diagnosed from the other's lines."""
     for key, path in (("stdout", job.stdout), ("stderr", job.stderr)):
-        if path and not path.startswith("/dev/"):
+        if path and not path.startswith("/dev/") and not (job.script and re.search(r"%\d*j", path)):
             is_absolute = path.startswith(("/", "~"))
             is_shared = is_absolute or job.cwd or is_here  # else each job has a folder of its own
             if is_shared and (other := writers.setdefault((None if is_absolute else job.cwd, path), name)) != name:

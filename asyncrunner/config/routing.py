@@ -1,7 +1,7 @@
 """A whole config, checked: which backends and destinations there are, and which job goes where."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +10,11 @@ from asyncrunner.config import fields, learning
 from asyncrunner.config.backends import read_backend
 from asyncrunner.config.database import database_url
 from asyncrunner.config.destinations import ANY_TOOL, Dynamic, Static, Tool, read_dynamic, read_static, read_tool
+from asyncrunner.config.overlay import overlaid_by
 from asyncrunner.config.resolvers import ResolverLoader
 from asyncrunner.config.text_file import TextFile
 from asyncrunner.model.errors import InputError, suggest, under
-from asyncrunner.model.placement import digest
+from asyncrunner.model.placement import Placement, digest
 from asyncrunner.model.settings import BackendSettings
 from asyncrunner.model.spec import Destination, Job, Rule
 
@@ -36,6 +37,8 @@ class Routing:
         }
         given = fields.read_fields(value, readers, "backends: {hpc: {type: slurm}}")
         self.backends: dict[str, BackendSettings] = given.get("backends") or {DEFAULT.type_name: DEFAULT}
+        # Those that a job may ask for by type, although the config does not name them.
+        self.implied = {} if given.get("backends") else {name: kind() for name, kind in TYPES.items()}
         self.shares_files = not any(each.in_containers for each in self.backends.values())
         self.is_all_here = all(each.is_here or each.in_containers for each in self.backends.values())
         self.top = given
@@ -43,6 +46,7 @@ class Routing:
         self.database: str | None = given.get("database")
         self.tools: dict[str, Tool] = given.get("tools", {})
         self._inline: dict[str, Static] = {}
+        self._overlays: dict[str, Placement] = {}
 
         # With no destinations, each backend is one.
         declared = given.get("destinations") or {name: {"backend": name} for name in self.backends}
@@ -80,6 +84,9 @@ class Routing:
     def route(self, job: Job) -> list[Static | Dynamic]:
         """Where a job's first attempt may go."""
         target = job.destination or self.tool(job).destination or self._default
+        if job.backend:
+            with under("backend"):
+                return self._route_to(job.backend, job.destination, target)
         if isinstance(target, str) and target in self._members:
             return self._members[target]
         with under("destination"):
@@ -89,17 +96,55 @@ class Routing:
             f"the job has no destination, and the config no `default`; set either to one of: {', '.join(self._members)}"
         )
 
+    def _route_to(self, wanted: str, own: object, target: str | Destination | None) -> list[Static | Dynamic]:
+        """The usual destinations that are on that backend. If there are none, the one other that is."""
+        known = self.implied | self.backends
+        names = [wanted] if wanted in known else [name for name, each in known.items() if each.type_name == wanted]
+        if not names:
+            cure = f"add one, as in `backends: {{hpc: {{type: {wanted}}}}}`" if wanted in TYPES else ""
+            raise InputError(f"the config has no backend {wanted!r}; {cure or suggest(wanted, known)}")
+
+        def fitting(members: Iterable[Static | Dynamic]) -> list[Static | Dynamic]:
+            return [each for each in members if isinstance(each, Static) and each.backend in names]
+
+        usual = [self.inline(target, "inline")] if isinstance(target, Destination) else target and self.members(target)
+        if found := fitting(usual or ()):
+            return found
+        if own:
+            raise InputError(f"the job's destination is not known to be on {wanted}; leave one of the two out")
+        found = fitting(self.destinations.values()) or [self.inline(Destination(backend=name), name) for name in names]
+        if len(found) > 1:
+            choices = ", ".join(each.placement().destination.name for each in found if isinstance(each, Static))
+            raise InputError(f"there are several ways to {wanted}, and none is the `default`; name one of: {choices}")
+        return found
+
+    def placement(self, static: Static, via: tuple[Dynamic, ...], job: Job) -> Placement:
+        """With what the job's tool, and then the job itself, put over it. Raises InputError for the job's params."""
+        placement = static.placement(via, self.tool(job))
+        if job.params is None and job.scouts is None and job.brake is None:
+            return placement
+        key = digest((placement.key, job.params, job.scouts, job.brake, job.memory is None))
+        if key not in self._overlays:
+            if len(self._overlays) >= _INLINE_KEPT:
+                self._overlays.clear()
+            settings = (self.implied | self.backends)[static.backend]
+            self._overlays[key] = Placement(overlaid_by(job, placement.destination, settings))
+        return self._overlays[key]
+
     def inline(self, spec: Destination, name: str) -> Static:
         """A destination that is not in the config. `spec` is from `read_static`."""
         key = digest((spec, name))
         static = self._inline.get(key)
         if not static:
-            static = Static(spec, spec.name or name, self.backends, self.top)
+            static = Static(spec, spec.name or name, self._backends_for(spec), self.top)
             self._check_targets(spec.resubmit)
             if len(self._inline) >= _INLINE_KEPT:
                 self._inline.clear()
             self._inline[key] = static
         return static
+
+    def _backends_for(self, spec: Destination) -> dict[str, BackendSettings]:
+        return self.implied if spec.backend in self.implied else self.backends
 
     def _read_destinations(self, declared: dict[str, Any], loader: ResolverLoader) -> dict[str, Static | Dynamic]:
         destinations: dict[str, Static | Dynamic] = {}

@@ -130,7 +130,11 @@ class Engine:
         stored = await store.backends(registry.decode_settings)
         in_flight = await pipeline.read(await store.ids_in_flight())
         _check_same_schedulers(in_flight, stored, configured)
-        self._settings |= stored | configured
+        busy = {job.attempt.placement.destination.backend for job in in_flight}
+        implied = {
+            name: each for name, each in (self.routing.implied if self.routing else {}).items() if name not in busy
+        }
+        self._settings |= stored | implied | configured
         if self.routing:
             await self._reset_health({*configured, *filter(None, (job.flying_on for job in in_flight))})
         await pipeline.size.load()

@@ -1,14 +1,19 @@
 """Where an attempt runs and writes."""
 
+import os
 import posixpath
 import re
 import secrets
 import time
 from functools import lru_cache
 
+from msgspec.structs import replace
+
 from asyncrunner.backends.base import Site
 from asyncrunner.model.placement import digest
+from asyncrunner.model.records import batch_file
 from asyncrunner.model.resources import Resources
+from asyncrunner.model.script import PLACEHOLDER
 from asyncrunner.model.state import STDOUT, Batch, Files, JobState
 
 
@@ -22,11 +27,21 @@ def new_batch(first: JobState, request: Resources, workdir: str, now: float) -> 
     key, placement = new_batch_key(now), first.plan.placement
     assert placement
     backend = placement.destination.backend
-    return Batch(key=key, backend=backend, size=0, folder=f"{workdir}/{key}", placement=placement, request=request)
+    return Batch(
+        key=key,
+        backend=backend,
+        size=0,
+        folder=f"{workdir}/{key}",
+        placement=placement,
+        request=request,
+        tool=first.tool,
+        script=first.spec.script,
+    )
 
 
-def files_for(job: JobState, site: Site, folder: str) -> Files:
-    spec = job.spec
+def files_for(job: JobState, site: Site, batch: Batch) -> Files:
+    """As the batch's next member."""
+    spec, folder = job.spec, batch.folder
     if site.in_containers:
         return Files(folder=folder, cwd="", merged=True)
 
@@ -34,13 +49,16 @@ def files_for(job: JobState, site: Site, folder: str) -> Files:
         return site.home + path[1:] if path.partition("/")[0] == "~" else posixpath.join(base, path)
 
     is_own_folder = spec.cwd is None and not site.is_here
-    if is_own_folder:
+    if spec.script:
+        start = job.origin if site.is_here else within("/", _with_tilde(job.origin))
+        cwd = within(start, spec.cwd) if spec.cwd else start
+    elif is_own_folder:
         readable = re.sub(r"[^A-Za-z0-9_.]+", "-", job.name)[:40].strip("-.") or "job"
         cwd = f"{site.workdir}/work/{readable}-{digest((job.name, job.submitted_at))[:10]}"
     else:
         cwd = within(job.origin if site.is_here else site.home, spec.cwd) if spec.cwd else job.origin
     further = job.further_logs
-    return _files(
+    files = _files(
         folder,
         cwd,
         is_own_folder,
@@ -50,6 +68,25 @@ def files_for(job: JobState, site: Site, folder: str) -> Files:
         STDOUT in further,
         site.host,
     )
+    if not spec.script:
+        return files
+    out, err = (path and within(cwd.replace("%", "%%"), path) for path in (spec.stdout, spec.stderr))
+    return _with_script_s_logs(replace(files, submitted_from=start), out or "", err or "", batch)
+
+
+def _with_tilde(folder: str) -> str:
+    """So that `~/project` here stands for `~/project` on another host."""
+    home = os.path.expanduser("~").rstrip("/")
+    return f"~{folder.removeprefix(home)}" if home and f"{folder}/".startswith(f"{home}/") else folder
+
+
+def _with_script_s_logs(files: Files, out: str, err: str, batch: Batch) -> Files:
+    """Where only the node knows a name, it leaves a link to the log in the batch's folder."""
+    if not any(match[2] for match in PLACEHOLDER.finditer(f"{out}/{err}")):
+        return replace(files, stdout=out.replace("%%", "%") or None, stderr=err.replace("%%", "%") or None)
+    stdout, stderr = (batch_file(batch.folder, batch.size, name) for name in ("stdout", "stderr"))
+    stderr = stdout if err == out else stderr
+    return replace(files, stdout=stdout if out else None, stderr=stderr if err else None, patterns=(out, err))
 
 
 @lru_cache(maxsize=16)  # most members of a batch can share one

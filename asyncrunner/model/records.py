@@ -155,7 +155,8 @@ def log_path(job: JobState, attempt: AttemptState, stream: Stream) -> str | None
         return own
     if own is None or not has_started(attempt):
         return batch_file(attempt.files.folder, attempt.index, "err" if attempt.files.merged else stream[3:])
-    return kept_log(own, attempt.number) if any(map(_takes_name, job.attempts[attempt.number :])) else own
+    is_kept = not attempt.files.patterns and any(map(_takes_name, job.attempts[attempt.number :]))
+    return kept_log(own, attempt.number) if is_kept else own
 
 
 def record_of(job: JobState) -> JobRecord:

@@ -84,6 +84,12 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     after: list[str] | None = None
     array: str | None = None
     at_once: int | None = None  # of its array
+    outputs: list[str] | None = None
+    script: str | None = None  # a key from `add_script`. It runs in place of the command's first word
+    backend: str | None = None  # a name or a type, to which it is confined
+    params: dict[str, Any] | None = None  # these three go over its destination's
+    scouts: int | dict[str, Any] | None = None
+    brake: dict[str, Any] | bool | None = None
 
 
 # Shared by the engine's jobs, where they would be a tenth of the memory. So users get only copies of those jobs.
@@ -99,6 +105,10 @@ def copy_of(job: Job) -> Job:
         scan=job.scan[:],
         labels=job.labels.copy(),
         after=job.after and job.after[:],
+        outputs=job.outputs and job.outputs[:],
+        params=job.params and deepcopy(job.params),
+        scouts=job.scouts and deepcopy(job.scouts),
+        brake=job.brake and deepcopy(job.brake),
     )
 
 
@@ -113,4 +123,14 @@ def own_request(spec: Job | Destination) -> Resources:
 
 
 def is_same_job(one: Job, other: Job) -> bool:
-    return (one.command, one.cwd, one.env) == (other.command, other.cwd, other.env)
+    return (one.command, one.cwd, _own_env(one)) == (other.command, other.cwd, _own_env(other))
+
+
+def _own_env(job: Job) -> dict[str, str]:
+    """A script's task stays the same job when its array is made longer."""
+    return {name: value for name, value in job.env.items() if not name.startswith("SLURM_")} if job.script else job.env
+
+
+def routing_keys(job: Job) -> tuple[object, ...]:
+    """All that its placement depends on, apart from the config."""
+    return job.destination, job.tool, job.backend, job.params, job.scouts, job.brake

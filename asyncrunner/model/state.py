@@ -63,6 +63,8 @@ class Files(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     make_cwd: bool = False
     stdout: str | None = None  # only where the job names a file of its own
     stderr: str | None = None
+    patterns: tuple[str, str] | None = None  # of their names, if the node completes those. The two are then links
+    submitted_from: str | None = None  # for a script
     scan: tuple[str, ...] = ()
     scans_stdout: bool = False
     merged: bool = False  # the scheduler keeps both streams as one
@@ -83,6 +85,8 @@ class Batch(Struct, kw_only=True, omit_defaults=True):
     id_prefix: str | None = None  # before a member's index, in its id. Without one, its id is the batch's
     cluster: str | None = None
     cursor: str | None = None  # the backend's note of where its events begin
+    tool: str | None = None  # of all its members, like the next
+    script: str | None = None
     has_pipelines: bool = False  # so an exit 0 is no success until the exit record has been read
     put_back: int = 0  # members that had a false start, and have gone to other batches
     released: bool = False

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from asyncrunner.model.outcome import IN_WORDS, Decision, Diagnosis, Evidence, Outcome, refusal
 from asyncrunner.model.placement import Placement
 from asyncrunner.model.resources import KEY_OF, NOTHING, Resources, excess, format_amount, format_resources, overlaid
-from asyncrunner.model.spec import Job, own_request
+from asyncrunner.model.spec import Job, own_request, routing_keys
 from asyncrunner.model.state import WAITING, AttemptState, Batch, Files, JobState, Plan, State, Step
 from asyncrunner.model.units import format_duration
 from asyncrunner.policy import chains, rules, sizing
@@ -77,7 +77,7 @@ def adopted(name: str, spec: Job, attempt: AttemptState, now: float) -> JobState
 
 def amended(job: JobState, now: float, spec: Job, origin: str) -> None:
     """The same job was submitted again, with changes that apply from its next attempt."""
-    rerouted = (spec.destination, spec.tool) != (job.spec.destination, job.tool)
+    rerouted = routing_keys(spec) != routing_keys(job.spec)
     if own_request(spec) != own_request(job.spec):
         job.override = NOTHING
     is_changed, has_other_after, job.origin = spec != job.spec, spec.after != job.spec.after, origin

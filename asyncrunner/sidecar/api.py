@@ -10,6 +10,7 @@ from msgspec.structs import asdict, replace
 
 from asyncrunner import Destination, InputError, Job, JobPage, JobRecord, Runner
 from asyncrunner.model.errors import of_one_job
+from asyncrunner.model.script import Script
 from asyncrunner.sidecar import protocol
 from asyncrunner.sidecar.endpoint import Endpoint
 from asyncrunner.sidecar.protocol import HIDDEN, Jobs, Refusal, check_batch
@@ -39,6 +40,14 @@ def _own_folder() -> str:
         return os.getcwd()
     except OSError:
         return os.path.expanduser("~")
+
+
+async def add_script(request: web.Request, body: Script) -> protocol.StoredScript:
+    """Store a script. The answer has the key that jobs give as their `script`."""
+    variables = dict(os.fsdecode(each).partition("=")[::2] for each in body.environment or ())
+    environment = None if body.environment is None else variables
+    runner = request.app[RUNNER]
+    return protocol.StoredScript(await runner.add_script(body.text, environment=environment, append=body.append))
 
 
 async def list_jobs(request: web.Request, query: protocol.Listing) -> JobPage:
@@ -121,6 +130,7 @@ ENDPOINTS = (
     Endpoint("GET", "/v1/jobs", list_jobs, JobPage, protocol.Listing),
     Endpoint("GET", "/v1/jobs/{name}", get_job, JobRecord),
     Endpoint("GET", "/v1/jobs/{name}/logs", logs, TEXT, protocol.LogChoice),
+    Endpoint("POST", "/v1/scripts", add_script, protocol.StoredScript, body=Script),
     Endpoint("POST", "/v1/cancel", cancel, Jobs, body=protocol.Cancellation),
     Endpoint("POST", "/v1/retry", retry, Jobs, body=protocol.Retrial),
     Endpoint("POST", "/v1/adopt", adopt, Jobs, body=protocol.Adoption),
@@ -146,8 +156,14 @@ def _listed(records: list[JobRecord]) -> Jobs:
 
 def _without_secrets(job: Job) -> Job:
     if isinstance(own := job.destination, Destination):
-        # On Kubernetes and in sbatch's --export, params hold variables too; and `setup` exports them.
-        params = own.params | dict.fromkeys(own.params.keys() & {"env", "export", "container"}, HIDDEN)
+        params = _without_variables(own.params)  # and `setup` may export some
         hidden = replace(own, env=dict.fromkeys(own.env, HIDDEN), setup=[HIDDEN] * len(own.setup), params=params)
         job = replace(job, destination=replace(hidden, galaxy_params=dict.fromkeys(own.galaxy_params, HIDDEN)))
+    if job.params:
+        job = replace(job, params=_without_variables(job.params))
     return replace(job, env=dict.fromkeys(job.env, HIDDEN)) if job.env else job
+
+
+def _without_variables(params: dict[str, Any]) -> dict[str, Any]:
+    """They hold some on Kubernetes, and in sbatch's --export."""
+    return params | dict.fromkeys(params.keys() & {"env", "export", "container"}, HIDDEN)

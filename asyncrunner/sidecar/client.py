@@ -21,6 +21,7 @@ from asyncrunner.model.records import (
     Stream,
     ToolReport,
 )
+from asyncrunner.model.script import Script
 from asyncrunner.model.spec import Job
 from asyncrunner.model.state import State
 from asyncrunner.sidecar import protocol
@@ -75,6 +76,13 @@ class Client(JobSource):
         """As `Runner.submit_file`. The file is read here and sent in one request, whose limits apply."""
         jobs = await asyncio.to_thread(asyncrunner.load_jobs, path, **defaults)
         return {job.name: job.state for job in await self.submit_many(jobs, again=again)}
+
+    async def add_script(
+        self, text: str | bytes, *, environment: Mapping[str, str] | None = None, append: bool = False
+    ) -> str:
+        """As `Runner.add_script`."""
+        script = Script.of(text, environment, append)
+        return (await self._connection.call(protocol.StoredScript, "POST", "/v1/scripts", body=script)).key
 
     async def adopt(self, backend: str, ids: str | int | Iterable[str | int]) -> list[JobRecord]:
         return await self._post("/v1/adopt", {"backend": backend, "ids": _as_list(ids)})

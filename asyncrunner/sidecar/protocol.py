@@ -74,6 +74,10 @@ class Jobs(Struct):
     jobs: list[JobRecord]
 
 
+class StoredScript(Struct):
+    key: str
+
+
 class Status(Struct):
     counts: dict[Open[State], int]
     backends: list[BackendHealth]

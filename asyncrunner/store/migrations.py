@@ -99,7 +99,9 @@ def _to_format_3(connection: sa.Connection) -> None:
 
 
 def _to_format_4(connection: sa.Connection) -> None:
+    blob = "BLOB" if connection.dialect.name == "sqlite" else "BYTEA"
     for statement in (
+        f'CREATE TABLE scripts ("key" TEXT NOT NULL PRIMARY KEY, body {blob} NOT NULL, saved_at FLOAT NOT NULL)',
         "ALTER TABLE jobs ADD COLUMN array_name TEXT",
         "CREATE INDEX jobs_by_array ON jobs (array_name) WHERE array_name IS NOT NULL",
         'CREATE TABLE dependencies (job BIGINT NOT NULL, "key" TEXT NOT NULL, PRIMARY KEY (job, "key"))',

@@ -7,6 +7,7 @@ import re
 import secrets
 from collections import defaultdict
 from collections.abc import Callable
+from typing import Any
 
 import msgspec
 import sqlalchemy as sa
@@ -20,7 +21,7 @@ from asyncrunner.store.database import Database
 from asyncrunner.store.statements import add_to_counts, among, upsert
 
 ROWS_AT_ONCE = 500
-_PLACEMENT_KEY = re.compile(rb'"([0-9a-f]{24})"')
+_KEY = re.compile(rb'"([0-9a-f]{24})"')
 
 jobs, statuses = schema.jobs, schema.statuses
 batches, placements = schema.batches, schema.placements
@@ -72,11 +73,12 @@ class Pruning:
         await self._database.write(forget)
 
     async def forget_the_rest(self, cutoff: float) -> None:
-        """Batches that never ran, destinations that nothing refers to, and events."""
+        """Batches that never ran, destinations and scripts that nothing refers to, and events."""
         await self._database.write(lambda connection: self._forget_abandoned(connection, cutoff))
-        unused = await self._database.scan(lambda connection: _unused_placements(connection, cutoff))
-        for some in among(placements.c.key, unused):
-            await self._execute(placements.delete().where(some, placements.c.saved_at < cutoff))
+        # A placement is saved with whatever refers to it, so only old rows can refer to an old one.
+        old_rows = [sa.select(table.c.body).where(table.c.saved_at < cutoff) for table in (statuses, batches)]
+        await self._forget_unused(placements, old_rows, cutoff)
+        await self._forget_unused(schema.scripts, [sa.select(jobs.c.body)], cutoff)
         while await self._database.write(lambda connection: events.forget_some(connection, cutoff)):
             pass
         await self._execute(schema.failures.delete().where(schema.failures.c.time < cutoff))
@@ -102,6 +104,17 @@ class Pruning:
 
         return await self._database.scan(search)
 
+    async def _forget_unused(self, table: sa.Table, users: list[sa.Select[Any]], cutoff: float) -> None:
+        def find(connection: sa.Connection) -> set[str]:
+            unused = set(connection.scalars(sa.select(table.c.key).where(table.c.saved_at < cutoff)))
+            for query in users if unused else ():
+                for body in connection.scalars(query):
+                    unused.difference_update(key.decode() for key in _KEY.findall(body))
+            return unused
+
+        for some in among(table.c.key, await self._database.scan(find)):
+            await self._execute(table.delete().where(some, table.c.saved_at < cutoff))
+
     def _forget_abandoned(self, connection: sa.Connection, cutoff: float) -> None:
         bodies = connection.scalars(sa.select(batches.c.body).where(batches.c.saved_at < cutoff)).all()
         for batch in map(self._codec.decoder(Batch, connection), bodies):
@@ -123,12 +136,3 @@ class Pruning:
 def _is_due(cutoff: float) -> sa.ColumnElement[bool]:
     is_being_woken = sa.exists().where(schema.claims.c.key == jobs.c.name)
     return sa.and_(statuses.c.saved_at < cutoff, statuses.c.state.in_(ENDED_STATES), ~is_being_woken, ~HAS_DEPENDANTS)
-
-
-def _unused_placements(connection: sa.Connection, cutoff: float) -> list[str]:
-    """A placement is saved with whatever refers to it, so only old rows can refer to an old one."""
-    unused = set(connection.scalars(sa.select(placements.c.key).where(placements.c.saved_at < cutoff)))
-    for table in (statuses, batches) if unused else ():
-        for body in connection.scalars(sa.select(table.c.body).where(table.c.saved_at < cutoff)):
-            unused.difference_update(key.decode() for key in _PLACEMENT_KEY.findall(body))
-    return list(unused)

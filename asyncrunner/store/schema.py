@@ -118,6 +118,7 @@ backends = _documents("backends")
 health = _documents("health")
 histories = _documents("histories")
 cleanups = _documents("cleanups")
+scripts = _documents("scripts")
 
 # The rest is only for handlers, and stays empty on SQLite.
 handlers = Table(

@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from asyncrunner.model.history import History
 from asyncrunner.model.placement import ResolvedDestination
 from asyncrunner.model.records import BackendHealth
+from asyncrunner.model.script import Script
 from asyncrunner.model.spec import Job
 from asyncrunner.model.state import Batch, Progress
 from asyncrunner.store import events, schema
@@ -23,7 +24,9 @@ _KINDS: dict[sa.Table, Any] = {
     schema.histories: History,
     schema.requests: dict,
     schema.events: list[events.Stored],
+    schema.scripts: Script,
 }
+_SINCE_FORMAT = {schema.statuses: 3, schema.events: 3, schema.scripts: 4}
 _IS_COMPLETE = """SELECT count(statuses.id) = count(*) AND count(*) = (SELECT coalesce(sum(jobs), 0) FROM counts)
 FROM jobs LEFT JOIN statuses USING (id)"""
 
@@ -36,7 +39,7 @@ def find_damage(connection: sa.Connection, stored_format: int) -> str | None:
     if is_current and not connection.exec_driver_sql(_IS_COMPLETE).scalar():
         return "its jobs, statuses and counts do not match"
     for table, kind in _KINDS.items():
-        if table in (schema.statuses, schema.events) and stored_format < 3:
+        if stored_format < _SINCE_FORMAT.get(table, 1):
             continue
         decode = Codec().decoder(kind if is_current else Any, connection)
         with connection.exec_driver_sql(f"SELECT rowid, CAST(body AS BLOB) FROM {table.name}") as rows:

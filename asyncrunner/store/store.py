@@ -17,6 +17,7 @@ from asyncrunner.model.history import History, Lesson
 from asyncrunner.model.outcome import Cause
 from asyncrunner.model.records import BackendHealth, Event, FailureCount
 from asyncrunner.model.resources import NOTHING, Resources
+from asyncrunner.model.script import Script
 from asyncrunner.model.settings import BackendSettings
 from asyncrunner.model.spec import Job
 from asyncrunner.model.state import LIVE_STATES, STATES, Batch, JobState, State
@@ -225,6 +226,13 @@ class Store:
         if tool is not None:
             query = query.where(counts.tool == tool, counts.tool != "")
         return dict.fromkeys(STATES, 0) | {state: int(number) for state, number in await self._rows(query)}
+
+    def save_script(self, script: Script) -> None:
+        self._put(schema.scripts, script.key, script)
+
+    async def script(self, key: str) -> Script | None:
+        rows = await self._rows(sa.select(schema.scripts.c.body).where(schema.scripts.c.key == key))
+        return msgspec.json.decode(rows[0].body, type=Script) if rows else None
 
     # Events
 

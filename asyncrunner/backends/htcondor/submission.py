@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from posixpath import dirname
 
 from asyncrunner.backends.base import Member
-from asyncrunner.backends.shell import launch, script
+from asyncrunner.backends.shell import job_files, launch, script
 from asyncrunner.backends.shell.snippets import word
 from asyncrunner.model.records import batch_file
 from asyncrunner.model.state import Batch
@@ -30,9 +30,7 @@ export PATH HOME ASYNCRUNNER_SCHEDULER_ID=$2"""
 _SIGNALS = "TERM INT HUP QUIT USR1 USR2"  # any may be the job's kill_sig, which goes to its first process alone
 
 # Without a shared file system there is no exit record, and the list of tasks comes on standard input.
-_SCRIPT_IN_SCRATCH = f"""#!/bin/bash
-{script.HELPERS}
-{_AS_ON_A_LOGIN}
+_SCRIPT_IN_SCRATCH = f"""{_AS_ON_A_LOGIN}
 export ASYNCRUNNER_EXIT_CODES_FILE="$PWD/{_CODES}"
 set -e
 _ar_task=$(sed -n "$(($1 + 1)){{p;q;}}")
@@ -44,7 +42,8 @@ eval "$_ar_task"; exit 126
 def files(batch: Batch, members: Sequence[Member], shared: bool) -> dict[str, str]:
     if not shared:
         tasks = "".join("; ".join(_task_in_scratch(job)) + "\n" for job in members)
-        return {script.TASKS_FILE: tasks, script.SCRIPT_FILE: _SCRIPT_IN_SCRATCH}
+        helpers = f"#!/bin/bash\n{script.HELPERS}{launch.script_text(members[0])}\n"
+        return {script.TASKS_FILE: tasks, script.SCRIPT_FILE: helpers + _SCRIPT_IN_SCRATCH}
     may_repeat = not _SEVERAL_STARTS.isdisjoint(map(str.lower, batch.placement.destination.params))
     before = (_AS_ON_A_LOGIN, "" if may_repeat else script.ONLY_ONCE, 'exec </dev/null >>"$_ar_files.out"')
     return script.batch_files(batch.folder, members, "\n".join(before), pass_on=_SIGNALS)
@@ -67,7 +66,7 @@ def links(batch: Batch, members: Sequence[Member]) -> str:
     for index, job in enumerate(members):
         own = job.files
         steps = [f"mkdir -p {word(own.cwd)}"] if own.make_cwd else []
-        steps += [f"[ -d {word(own.cwd)} ]", *script.keeping_earlier_logs(job)]
+        steps += [f"[ -d {word(own.cwd)} ]", *job_files.keeping_earlier_logs(job)]
         logs = {"out": own.stdout if own.stdout != own.stderr else None, "err": own.stderr}
         for target in filter(None, logs.values()):  # HTCondor does not write through a link that leads nowhere
             steps += [f"mkdir -p {word(dirname(target))}", f"true >>{word(target)}"]

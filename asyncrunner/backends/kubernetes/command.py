@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from asyncrunner.backends.base import Member
-from asyncrunner.backends.shell import launch, script, snippets
+from asyncrunner.backends.shell import job_files, launch, script, snippets
 from asyncrunner.backends.shell.snippets import word
 from asyncrunner.model.state import STDOUT
 
@@ -24,7 +24,7 @@ def container_command(job: Member) -> list[str]:
     if isinstance(job.spec.command, list) and not lines:
         return job.spec.command
     program, arguments = launch.command_line(job)
-    helpers = script.HELPERS if lines else snippets.NEWLINE
+    helpers = script.HELPERS + launch.script_text(job) if lines else snippets.NEWLINE
     text = "\n".join((helpers, f'set -- {program}"$@"', *(lines or ['exec "$@"'])))
     return ["/bin/sh", "-c", _IN_BASH_IF_THERE_IS_ONE, text, *arguments]
 
@@ -42,13 +42,13 @@ def _wrapper(job: Member) -> Iterator[str]:
     if spec.cwd and is_relative:
         yield f'cd "$HOME"{word(spec.cwd[1:])}' if spec.cwd.partition("/")[0] == "~" else f"cd -- {word(spec.cwd)}"
     for number, _ in job.earlier[-1:]:
-        yield from script.keeping(spec.stdout, spec.stderr, number)
+        yield from job_files.keeping(spec.stdout, spec.stderr, number)
     if not evidence:
-        yield from (*script.redirections(spec.stdout, None), *setup, 'exec "$@"')
+        yield from (*job_files.redirections(spec.stdout, None), *setup, 'exec "$@"')
         return
     # The Pod's log is all that we can read, so after a failure the ends of these files go there.
     show = f'for path in {" ".join(map(word, evidence))}; do tail -c {_TAIL_OF_FILES} -- "$path" 2>/dev/null || :; done'
     succeeded = '[ "$1" = 0 ] && ! grep -qs pipeline= "$ASYNCRUNNER_EXIT_CODES_FILE"'
     yield f"_ar_show() {{ {succeeded} || {{ {show}; }} >&3; }}"
     yield "exec 3>&2; trap '_ar_show $?' EXIT"
-    yield from (*script.redirections(spec.stdout, spec.stderr), *setup, _RUN_AND_WAIT)
+    yield from (*job_files.redirections(spec.stdout, spec.stderr), *setup, _RUN_AND_WAIT)

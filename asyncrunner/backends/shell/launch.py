@@ -1,12 +1,13 @@
 """How a job's command is started: its variables, its destination's `setup`, and the shell for a string."""
 
+import os
 import re
 import shlex
 from collections.abc import Iterator
 from functools import lru_cache
 
 from asyncrunner.backends.base import Member
-from asyncrunner.backends.shell import pipelines, snippets
+from asyncrunner.backends.shell import job_files, pipelines, snippets
 from asyncrunner.backends.shell.snippets import word
 from asyncrunner.model.resources import Resources
 
@@ -15,6 +16,8 @@ OUR_VARIABLE = re.compile(r"\$(\{)?(ASYNCRUNNER_(?:JOB|ATTEMPT|CORES|MEMORY_MB|W
 HELPERS = f"""{snippets.NEWLINE}
 {snippets.NEED}
 _ar_check() {{ [ "$1" = 0 ] || {{ printf 'asyncrunner: setup failed: %s\\n' "$2" >&2; exit "$1"; }}; }}"""
+
+_SCRIPT_COPY = '"${_ar_files:-${TMPDIR:-/tmp}/asyncrunner-$$}.script"'
 
 # For a string: bash, if that runs our script. A backend may set `_ar_launcher` to a command that starts it.
 _NEW_SHELL = '${_ar_launcher-} "${BASH:-/bin/sh}" ${BASH:+--norc} -c'
@@ -41,8 +44,18 @@ def start(job: Member) -> str:
     return f"export {_exports(job)}; {prepared}trap - EXIT; exec {program}{' '.join(map(word, arguments))}"
 
 
+def script_text(job: Member) -> str:
+    """One line, so that no scheduler reads directives in it. Each attempt runs a copy of its own, as under sbatch."""
+    return f"\n_ar_script={word(os.fsdecode(job.script.text))}" if job.script else ""
+
+
 def setup(job: Member) -> Iterator[str]:
     """Not under `set -e`, which a site's scripts are not written for, and which misses `a && b`."""
+    if job.spec.outputs:
+        yield from job_files.setting_outputs_aside(job)
+    if job.script:
+        yield f'printf %s "$_ar_script" >{_SCRIPT_COPY}'
+        yield from snippets.need_module(os.fsdecode(job.script.text))
     for line in job.destination.setup:
         yield from (*snippets.need_first_word(line), *snippets.need_module(line))
         yield f"set +e; eval {word(line)}; _ar_check $? {word(line)}"
@@ -56,6 +69,8 @@ def command_line(job: Member) -> tuple[str, list[str]]:
     """What to run after `setup`: some shell words, and then arguments."""
     command, special = job.spec.command, _special_variables(job)
     env = f'"$(command -pv env)" {_assignments(special)} ' if special else ""
+    if job.script:  # through its interpreter, because a shared disk may forbid running what is on it
+        return f"{env}{' '.join(map(word, job.script.interpreter))} {_SCRIPT_COPY} ", list(command[1:])
     if isinstance(command, list):
         return env, command
     if _preamble(command, special):

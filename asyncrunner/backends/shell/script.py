@@ -4,18 +4,15 @@ A batch has two however large it is: one script, and a list of tasks with a line
 """
 
 import shlex
-from collections.abc import Iterator, Sequence
-from posixpath import dirname
+from collections.abc import Sequence
 
 from asyncrunner.backends.base import Member
-from asyncrunner.backends.shell import launch
+from asyncrunner.backends.shell import job_files, launch
 from asyncrunner.backends.shell.snippets import word
-from asyncrunner.model.records import kept_log
 
 SCRIPT_FILE, TASKS_FILE = "run.sh", "tasks"
 
-HELPERS = f"""{launch.HELPERS}
-_ar_keep() {{ if [ -f "$1" ] && [ ! -L "$1" ]; then mv -f "$1" "$2"; fi; }}"""
+HELPERS = f"{launch.HELPERS}\n{job_files.HELPERS}"
 
 # A scheduler that crashes can forget a start, and make another. This one fails, so that the record is read.
 # A requeue is no such start: Slurm counts it.
@@ -68,7 +65,8 @@ def batch_files(
 
     `pass_on` names the signals that the scheduler sends to the script alone, and that are meant for the command.
     """
-    script = _SCRIPT.format(folder=shlex.quote(folder), helpers=HELPERS, before=before, pass_on=pass_on, after=after)
+    helpers = HELPERS + launch.script_text(members[0])
+    script = _SCRIPT.format(folder=shlex.quote(folder), helpers=helpers, before=before, pass_on=pass_on, after=after)
     return {TASKS_FILE: "".join(map(_task, members)), SCRIPT_FILE: script}
 
 
@@ -76,29 +74,10 @@ def _task(job: Member) -> str:
     files = job.files
     steps = [f"mkdir -p {word(files.cwd)}"] if files.make_cwd else []
     steps.append(f"cd {word(files.cwd)}")
+    if files.submitted_from:
+        steps.append(f"export SLURM_SUBMIT_DIR={word(files.submitted_from)}")
     if files.scan:
         steps.append(': >"$_ar_files.start"')
     if files.stdout or files.stderr:
-        steps += (*keeping_earlier_logs(job), *redirections(files.stdout, files.stderr))
+        steps += job_files.opening_logs(job)
     return f"{'; '.join(steps)}; {launch.start(job)}\n"
-
-
-def keeping_earlier_logs(job: Member) -> Iterator[str]:
-    if job.files.stdout or job.files.stderr:
-        for number, files in reversed(job.earlier):
-            if not files.merged:
-                yield from keeping(files.stdout, files.stderr, number)
-                return
-
-
-def keeping(stdout: str | None, stderr: str | None, number: int) -> Iterator[str]:
-    for old in filter(None, dict.fromkeys((stdout, stderr))):
-        yield f"_ar_keep {word(old)} {word(kept_log(old, number))}"
-
-
-def redirections(stdout: str | None, stderr: str | None) -> Iterator[str]:
-    for stream, path in ((1, stdout), (2, stderr)):
-        if stream == 2 and path and path == stdout:
-            yield "exec 2>&1"
-        elif path:
-            yield f"mkdir -p {word(dirname(path) or '.')}; exec {stream}>{word(path)}"

@@ -13,7 +13,7 @@ from asyncrunner.backends.slurm import complaints, configuration, script
 from asyncrunner.backends.slurm.commands import BEFORE_SETUP, Commands
 from asyncrunner.backends.slurm.configuration import Configuration
 from asyncrunner.backends.slurm.foreign import SlurmForeign
-from asyncrunner.backends.slurm.options import job_name
+from asyncrunner.backends.slurm.options import NAME_PREFIX, job_name
 from asyncrunner.backends.slurm.settings import SlurmSettings
 from asyncrunner.backends.slurm.submission import Submitter
 from asyncrunner.backends.slurm.watcher import Watcher, task_id
@@ -36,7 +36,7 @@ class SlurmBackend(ShellBackend[Watcher]):
         self._configurations: dict[str | None, Configuration] = {}
 
     async def check(self) -> None:
-        await self._commands.queue((await self._commands.default_clusters())[0], job_name("none"))
+        await self._commands.queue((await self._commands.default_clusters())[0], f"{NAME_PREFIX}none")
 
     async def prepare(self, params: dict[str, Any]) -> Site:
         self._folders = self._folders or await workdir.make(
@@ -49,8 +49,10 @@ class SlurmBackend(ShellBackend[Watcher]):
         params = batch.placement.destination.params
         clusters, configured = await self._clusters(params), await self._configured(params)
         files = script.files(batch, members, configured.values())
+        own = members[0].script
+        environment = own.environment if own and self._transport.is_here else None  # it would not fit another host
         try:
-            return self._with_name(await self._submitter.submit(batch, files, clusters))
+            return self._with_name(await self._submitter.submit(batch, files, environment, clusters))
         except Busy as busy:
             if "array" in str(busy):
                 self._configurations.clear()  # the site has lowered its MaxArraySize
@@ -82,13 +84,13 @@ class SlurmBackend(ShellBackend[Watcher]):
     async def remove(self, batch: Batch, indices: Collection[int]) -> None:
         watcher = self._watcher(batch.cluster)
         # The name guards against an id that has been given out again, until a poll has shown that it is ours.
-        name = None if watcher.has_seen(batch.key) else job_name(batch.key)
+        name = None if watcher.has_seen(batch.key) else job_name(batch)
         ids = [str(batch.external_id)] if len(indices) == batch.size else _task_ranges(batch, indices)
         await self._commands.cancel(batch.cluster, ids, name)
         watcher.note_removal(batch.key, indices)
 
     async def discard(self, key: str, duplicate: Receipt) -> None:
-        await self._commands.cancel(duplicate.cluster, [duplicate.external_id], job_name(key))
+        await self._commands.cancel(duplicate.cluster, [duplicate.external_id], None)
 
     def id_prefix(self, batch: Batch) -> str | None:
         return f"{batch.external_id}_" if batch.size > 1 else None

@@ -82,8 +82,7 @@ class Commands:
 
         In a federation, the cluster that runs a job has one row for it, and each other cluster a REVOKED one.
         """
-        only = f"--name={name}" if name else ""
-        command = f'squeue {on_cluster(cluster)} {only} --sibling --noheader --all --user="$UID" --states=all'
+        command = f'squeue {on_cluster(cluster)} {_only(name)} --sibling --noheader --all --user="$UID" --states=all'
         result = await self.run(f"{PLAIN} {command} --Format={quote(output.QUEUE_FORMAT)}")
         # With -M, squeue can complain of a cluster and still exit 0.
         if result.status or (not result.stdout and re.search("error: ", result.stderr)):
@@ -111,7 +110,7 @@ class Commands:
 
     async def cancel(self, cluster: str | None, ids: Collection[str], name: str | None) -> None:
         """With `name`, only jobs so named."""
-        command = f"scancel {on_cluster(cluster)} {f'--name={name}' if name else ''}"
+        command = f"scancel {on_cluster(cluster)} {_only(name)}"
         result = await self.run(" && ".join(f"{command} {shlex.join(some)}" for some in chunks(ids)))
         if result.status and not re.search("already completing|Invalid job id", result.stderr):
             raise Unreachable(f"scancel: {result.complaint}")
@@ -123,6 +122,10 @@ class Commands:
 
     async def run(self, command: str, *before: str) -> Result:
         return await self.transport.run(command, _AFTER_SETUP, *before)
+
+
+def _only(name: str | None) -> str:
+    return f"--name={quote(name)}" if name and "," not in name else ""  # with a comma, it would be two names
 
 
 def on_cluster(cluster: str | None) -> str:

@@ -72,6 +72,7 @@ _SWITCHES = (
     "use-min-nodes",
 )
 _RESOURCE_OPTIONS = ("mem", "mem-per-cpu", "time", "cpus-per-task", "gpus", "tmp")
+_STANDS_FOR = {"mem": "memory_mb", "mem-per-gpu": "memory_mb", "time": "walltime_s", "gpus": "gpus"}
 
 
 def read_params(params: dict[str, Any]) -> Params:
@@ -99,7 +100,8 @@ def read_params(params: dict[str, Any]) -> Params:
         disk_mb=amounts.get("tmp"),
         gpus=amounts.get("gpus"),
     )
-    return Params(options, request, amounts.get("mem-per-cpu"))
+    stand_for = tuple(field for name, field in _STANDS_FOR.items() if name in options)
+    return Params(options, request, amounts.get("mem-per-cpu"), stand_for)
 
 
 def _option_name(key: str) -> str:
@@ -146,8 +148,12 @@ def _amount(name: str, text: str) -> int | None:
     return int(text)
 
 
-def job_name(key: str) -> str:
-    return NAME_PREFIX + key
+def job_name(batch: Batch) -> str:
+    """It begins with the tool. A script's is that alone, as under sbatch, so only its folder has the batch's key."""
+    if batch.tool is None:
+        return NAME_PREFIX + batch.key
+    tool = re.sub(r"[\x00-\x1f\x7f]", "_", batch.tool)[:100]
+    return tool if batch.script else f"{tool}.{NAME_PREFIX}{batch.key}"
 
 
 def sbatch_options(batch: Batch, clusters: Sequence[str | None]) -> list[str]:
@@ -168,7 +174,7 @@ def sbatch_options(batch: Batch, clusters: Sequence[str | None]) -> list[str]:
         "gpus": request.gpus,
         "array": batch.size > 1 and f"0-{batch.size - 1}",
         "clusters": ",".join(filter(None, clusters)),
-        "job-name": job_name(batch.key),
+        "job-name": job_name(batch),
         "chdir": batch.folder,
         "output": f"{logs}.out",
         "error": f"{logs}.err",

@@ -18,7 +18,7 @@ from asyncrunner.backends.slurm.output import QueueRow, parse_queue_row, task_in
 Identity = tuple[str, str]  # a batch's key and job id
 
 _ABSENT, _NOT_LOOKED_FOR = 0, -1  # as marks
-_OUR_NAME = re.compile(rf"\|{NAME_PREFIX}([\w-]+)$".encode())
+_OUR_NAME = re.compile(rf"{NAME_PREFIX}([\w-]+)$|/(\d{{8}}-[0-9a-f]{{12}})\|".encode())  # or else our folder
 
 
 class Lines(Struct):
@@ -82,7 +82,7 @@ def compare(answer: bytes, known: Mapping[Identity, Listing]) -> tuple[dict[Iden
             continue
         label, tasks, rest = fields
         if may_be_held and b"|JobHeld" in rest and label.isdigit() and (name := _OUR_NAME.search(rest)):
-            held[name[1].decode(), label.decode()] = None
+            held[(name[1] or name[2]).decode(), label.decode()] = None
         mark = hash(rest)
         for word, before, lines in by_id.get(label, ()):
             index = int(tasks) if tasks.isdigit() else len(before)

@@ -1,5 +1,6 @@
 """Calling sbatch, and finding out what became of the batch when it gives no id."""
 
+import os
 import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
@@ -23,6 +24,7 @@ from asyncrunner.model.state import Batch
 Clusters = Sequence[str | None]
 
 _BY_LOAD = ("limit", "policy")  # refusals that may depend on the user's other jobs
+_ENVIRONMENT_FILE = "environment"
 _CANNOT_WRITE = 123  # our exit status, for the batch's folder
 _DID_NOT_END = (124, 125, 126, 127, 129, 137, 143)  # timed out, not started, or killed
 
@@ -38,13 +40,18 @@ class Submitter:
         self._has_jobs_like = has_jobs_like
         self._refused: Tracker[str] = Tracker(clock)  # by lane
 
-    async def submit(self, batch: Batch, files: Mapping[str, str], clusters: Clusters) -> Receipt:
-        """Raises Busy, Rejected or Unreachable."""
+    async def submit(
+        self, batch: Batch, files: Mapping[str, str], environment: Sequence[bytes] | None, clusters: Clusters
+    ) -> Receipt:
+        """Without an `environment`, the jobs get ours. Raises Busy, Rejected or Unreachable."""
+        words, writing = [f"{batch.folder}/{SCRIPT_FILE}"], workdir.writing(batch.folder, files, failure=_CANNOT_WRITE)
+        if environment is not None:
+            path, variables = f"{batch.folder}/{_ENVIRONMENT_FILE}", shlex.join(map(os.fsdecode, environment))
+            writing.append(f"printf '%s\\0' {variables} >{shlex.quote(path)} || exit {_CANNOT_WRITE}")
+            words.insert(0, f"--export-file={path}")
         # Twice, since a wrapper may put an outage in its own words too, and that may have ended by the time we ask.
         for _ in range(2):
-            path = f"{batch.folder}/{SCRIPT_FILE}"
-            writing = workdir.writing(batch.folder, files, failure=_CANNOT_WRITE)
-            result = await self._commands.run(self._sbatch(batch, clusters, path), *writing)
+            result = await self._commands.run(self._sbatch(batch, clusters, *words), *writing)
             kind, receipt = _kind_of(result), _receipt(result, clusters)
             if receipt is None and kind == "unknown":
                 receipt = await self.find(batch, clusters)
@@ -53,13 +60,13 @@ class Submitter:
                 return receipt
             if kind != "unknown":
                 break
-        words = complaints.without_prefixes(result.all_words)
+        said = complaints.without_prefixes(result.all_words)
         if kind == "silence":
             raise Unreachable(f"could not submit: {result.all_words}")
         await self._commands.run(workdir.tidying(batch.folder))
         if kind == "passing" or (kind in _BY_LOAD and await self._may_be_for_other_jobs(batch, clusters, kind)):
-            raise Busy(words)
-        raise Rejected("sbatch", words, await self._most(batch, clusters))
+            raise Busy(said)
+        raise Rejected("sbatch", said, await self._most(batch, clusters))
 
     async def test(self, batch: Batch, clusters: Clusters) -> None:
         """Raises Rejected. Limits are checked too, since `--test-only` passes a job that is left pending for ever."""
@@ -84,7 +91,7 @@ class Submitter:
         return None
 
     async def rows_of(self, batch: Batch, cluster: str | None) -> list[QueueRow]:
-        lines = await self._commands.queue(cluster, job_name(batch.key))
+        lines = await self._commands.queue(cluster, job_name(batch))
         return [row for line in lines if batch.key in line and (row := parse_queue_row(line))]
 
     def _sbatch(self, batch: Batch, clusters: Clusters, *more: str) -> str:

@@ -26,9 +26,11 @@ LARGEST_SCRIPT = 4_000_000  # characters of commands
 BURST_LOOK, LONGEST_BURST = 0.002, 1  # seconds, while more jobs are about to be ready
 SLOT_LOOK = 0.5  # seconds between looks for a slot that another handler has freed
 
+_Kind = tuple[Resources, bool, str | None, str | None]
+
 
 class BatchStage(Worker):
-    """Jobs share a batch if they have the same params and the same size, and all or none have a pipeline."""
+    """Jobs share a batch if they have the same params, size, tool and script, and all or none have a pipeline."""
 
     def __init__(
         self,
@@ -152,7 +154,7 @@ class BatchStage(Worker):
         self._is_crowded_out = room < wanted
         if lane.allowance and lane.allowance >= most:
             lane.allowance = None
-        growing: dict[tuple[Resources, bool], OpenBatch] = {}
+        growing: dict[_Kind, OpenBatch] = {}
         try:
             await self._form(lane, queues, site, room, growing)
         finally:
@@ -162,7 +164,7 @@ class BatchStage(Worker):
         return room > 0
 
     async def _form(
-        self, lane: Lane, queues: list[Backlog], site: Site, room: int, growing: dict[tuple[Resources, bool], OpenBatch]
+        self, lane: Lane, queues: list[Backlog], site: Site, room: int, growing: dict[_Kind, OpenBatch]
     ) -> None:
         """Batches grow a slice at a time. Each is whole in between, so a crash leaves only a smaller one."""
         limit, grown = min(site.batch_limit, LARGEST_BATCH), dict[str, Batch]()
@@ -172,15 +174,16 @@ class BatchStage(Worker):
             size = self._size.admit(job) if self._belongs(job, lane) else None
             if size is None:
                 return
-            command = job.spec.command
-            kind = size.request, has_pipeline(command)  # whose success needs more proof than the others'
+            spec = job.spec
+            is_piped = has_pipeline(spec.command)  # so its success needs more proof than the others'
+            kind = size.request, is_piped, spec.tool, spec.script
             if kind not in growing:
-                growing[kind] = self._open(job, *kind, lane, site)
+                growing[kind] = self._open(job, size.request, is_piped, lane, site)
             opened = growing[kind]
             batch = opened.batch
-            self._live.apply(job, lifecycle.batched, size, batch, layout.files_for(job, site, batch.folder))
+            self._live.apply(job, lifecycle.batched, size, batch, layout.files_for(job, site, batch))
             opened.members.append(job)
-            opened.characters += length_of(command)
+            opened.characters += length_of(spec.command)
             grown[batch.key], room = batch, room - 1
             if batch.size == limit or opened.characters > LARGEST_SCRIPT:
                 self._submit.offer(growing.pop(kind))
@@ -200,7 +203,7 @@ class BatchStage(Worker):
 
     def _open(self, first: JobState, request: Resources, has_pipelines: bool, lane: Lane, site: Site) -> OpenBatch:
         batch = layout.new_batch(first, request, site.workdir, self._clock.now())
-        batch.files, batch.has_pipelines = layout.files_for(first, site, batch.folder), has_pipelines
+        batch.files, batch.has_pipelines = layout.files_for(first, site, batch), has_pipelines
         self._formed_at = self._clock.monotonic()
         return OpenBatch(batch, [], lane)
 

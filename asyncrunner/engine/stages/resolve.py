@@ -53,11 +53,10 @@ class ResubmitCoordinator(Worker):
         if not lifecycle.follows_the_config(job):
             return False
         try:
-            candidates = self._candidates(job)
+            candidates, plan = self._candidates(job), job.plan
+            offered = {self._placement(each, (), job).key for each in candidates if isinstance(each, Static)}
         except InputError:
             return True
-        tool, plan = self._routing.tool(job.spec), job.plan
-        offered = {member.placement((), tool).key for member in candidates if isinstance(member, Static)}
         is_gone = any(each is None or each.key not in offered for each in (plan.placement, *plan.alternatives))
         return is_gone or len(candidates) != plan.choices
 
@@ -84,22 +83,23 @@ class ResubmitCoordinator(Worker):
     def _candidates(self, job: JobState) -> list[Static | Dynamic]:
         return self._routing.members(job.plan.target) if job.plan.target else self._routing.route(job.spec)
 
+    def _placement(self, static: Static, via: Via, job: JobState) -> Placement:
+        return self._routing.placement(static, via, job.spec)
+
     def _resolve(self, job: JobState) -> None:
         plan = job.plan
         if plan.placement:
             self._live.apply(job, lifecycle.placed, plan.placement, plan.answered, plan.alternatives, plan.choices)
             return
         try:
-            candidates = self._candidates(job)
+            self._go_to(self._candidates(job), job, ())
         except InputError as error:  # it was there when the job came, so the config has changed
             self._live.apply(job, lifecycle.unresolved, "paused", f"under the present config, {error.problem}")
-        else:
-            self._go_to(candidates, job, ())
 
     def _go_to(self, candidates: list[Static | Dynamic], job: JobState, via: Via) -> None:
         destination, others = (candidates[0], ()) if len(candidates) == 1 else self._choose(candidates, job, via)
         if isinstance(destination, Static):
-            placement = destination.placement(via, self._routing.tool(job.spec))
+            placement = self._placement(destination, via, job)
             self._live.apply(job, lifecycle.placed, placement, bool(via), others, len(candidates))
         elif len(via) == MAX_CHAIN:
             circle = ", ".join(dict.fromkeys(dynamic.name for dynamic in via))
@@ -117,8 +117,7 @@ class ResubmitCoordinator(Worker):
 
         At random, as in Galaxy. But if it can, one whose limits allow what the job needs and whose backend answers.
         """
-        tool = self._routing.tool(job.spec)
-        placements = {member: member.placement(via, tool) for member in candidates if isinstance(member, Static)}
+        placements = {member: self._placement(member, via, job) for member in candidates if isinstance(member, Static)}
         for need in (job.asked, job.plan.grown):
             roomy = [
                 c for c in candidates if isinstance(c, Dynamic) or not excess(need, placements[c].destination.limits)
@@ -150,7 +149,11 @@ class ResubmitCoordinator(Worker):
             if not ticket.is_valid:
                 return
             if candidates:
-                self._go_to(candidates, ticket.job, via)
+                try:
+                    self._go_to(candidates, ticket.job, via)
+                except InputError as error:
+                    unfit = f"the answer of the resolver of {dynamic.name!r} does not fit the job's {error}"
+                    self._live.apply(ticket.job, lifecycle.unresolved, "failed", unfit)
             elif isinstance(answer, NotReady):
                 self._live.apply(ticket.job, lifecycle.deferred, why)
             else:

@@ -159,10 +159,13 @@ class SubmitStage(Worker):
         batch, lane, live = opened.batch, opened.lane, self._live
         if opened.failures:  # the scheduler has just answered, so the trouble is its own
             self._stop_awaiting(opened)
+        script = await self._store.script(batch.script) if batch.script else None
         await live.pace.take(batch.size)
-        members = list(map(Member.of, opened.members))
+        members = [Member.of(job, script) for job in opened.members]
         opened.may_be_there = True
         try:
+            if batch.script and not script:
+                raise Rejected("asyncrunner", f"there is no script {batch.script}; use the key that `add_script` gives")
             receipt = await self._backend.submit(batch, members)
         except Rejected as answer:
             outcome = refusal(answer.source, str(answer), answer.site_limits)
