@@ -121,6 +121,11 @@ async def test_a_command_s_own_handler_hears_sigterm_once(bed):
     assert lines_of(heard) == ["TERM"]
 
 
+async def test_a_command_that_is_suspended_and_resumed_runs_to_its_end(bed):
+    record = await run_one(bed.config(), command="(sleep 1; kill -CONT $$) & kill -STOP $$; wait")
+    assert (record.state, column(record, "exit_code")) == ("succeeded", [0])
+
+
 async def test_out_of_memory(bed):
     record = await run_one(bed.config(), command=f"exec {bed.hog(200)}", memory="128M")
     assert (column(record, "cause"), column(record, "memory_mb")) == (["memory", None], [128, 256])

@@ -103,7 +103,7 @@ def write_script(**params):
         ("exit 7", 7, None),
         ("kill -KILL $$", 137, "node_failure"),
         ("kill -INT $$; sleep 9", 130, "node_failure"),
-        ("trap 'exit 0' TERM; kill $PPID; while :; do sleep 0.01; done", 0, "node_failure"),
+        ("trap 'exit 0' TERM; kill $PPID; while :; do sleep 0.01; done", 143, "node_failure"),
     ],
 )
 def test_a_job_that_ended_by_itself_while_the_schedd_was_down_keeps_its_exit_code(version, command, status, cause):

@@ -38,6 +38,20 @@ async def test_directly_with_a_burst_in_one_cluster_and_no_text_of_a_job_in_its_
     assert ('Project = "p"' in ad, "secret" in ad) == (True, False)
 
 
+async def test_an_exit_0_after_a_signal_on_the_node_is_no_success_unless_the_job_sent_it_to_its_own(pool):
+    script = pool.folder / "script"
+    jobs = [
+        job("stopped", command=f"trap 'exit 0' TERM; echo $PPID > {script}; sleep 600 & wait"),
+        job("tidy", command="trap 'trap \"\" TERM; kill 0' EXIT; sleep 600 &"),
+    ]
+    async with Runner(pool.config()) as runner:
+        await runner.submit_many(jobs)
+        await until(lambda: script.exists() and script.read_text())
+        psutil.Process(int(script.read_text())).terminate()
+        records = [await runner.wait(each.name) for each in jobs]
+    assert [(r.state, *column(r, "exit_code")) for r in records] == [("cancelled", 0), ("succeeded", 0)]
+
+
 async def test_without_a_shared_file_system(pool):
     folder = pool.folder / "it's $(x) here"
     write(folder / "input", "sent")

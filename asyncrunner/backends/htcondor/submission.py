@@ -46,8 +46,9 @@ def files(batch: Batch, members: Sequence[Member], shared: bool) -> dict[str, st
         tasks = "".join("; ".join(_task_in_scratch(job)) + "\n" for job in members)
         return {script.TASKS_FILE: tasks, script.SCRIPT_FILE: _SCRIPT_IN_SCRATCH}
     may_repeat = not _SEVERAL_STARTS.isdisjoint(map(str.lower, batch.placement.destination.params))
-    before = (_AS_ON_A_LOGIN, "" if may_repeat else script.ONLY_ONCE, 'exec </dev/null >>"$_ar_files.out"')
-    return script.batch_files(batch.folder, members, "\n".join(before), pass_on=_SIGNALS)
+    only_once = "" if may_repeat else script.ONLY_ONCE
+    before = "\n".join((_AS_ON_A_LOGIN, only_once, 'exec </dev/null >>"$_ar_files.out"', script.OWN_PROCESS_GROUP))
+    return script.batch_files(batch.folder, members, before, pass_on=_SIGNALS, after=script.FAIL_IF_SIGNALLED)
 
 
 def _task_in_scratch(job: Member) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import re
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from asyncrunner.backends.base import Ended, Over, Queued, Running, note_unknown
 from asyncrunner.backends.htcondor.ads import Ad, Status
@@ -85,6 +86,9 @@ def of_exit(run: Run, when: float | None, exit_code: int | None) -> Outcome:
 def with_record(outcome: Outcome, record: ExitRecord) -> Outcome:
     """A job that ends while its schedd is down is not found again, which HTCondor takes for the loss of its node."""
     outcome = record.add_codes_to(outcome)
+    if outcome.cause is None and record.signalled and record.status == 0:
+        told = Evidence("exit record", "it was sent a signal on its node, and only then exited 0")
+        outcome = replace(outcome, cause="cancelled", certainty="probable", evidence=(told,), exit_code=0)
     was_held = any(each.text.startswith(HELD) for each in outcome.evidence)  # it may have exited 0, and lost its output
     return record.despite(outcome) if outcome.cause == "node_failure" and not was_held else record.correct(outcome)
 

@@ -24,6 +24,12 @@ if ! (set -C; : >"$_ar_claim") 2>/dev/null && [ -e "$_ar_claim" ]; then
     echo repeated >>"$_ar_files.exit"; exit 75
 fi"""
 
+# In a process group of its own, a command's `kill 0` does not look like a signal from outside.
+OWN_PROCESS_GROUP = "set -m"
+
+# The exit record has the command's own status. The scheduler must not show a success, or that record would not be read.
+FAIL_IF_SIGNALLED = '[ "$_ar_status$_ar_signalled" != 01 ] || _ar_exit=143'
+
 # POSIX shell, but bash is preferred: `module` and `conda` are bash functions.
 _SCRIPT = r"""#!/bin/bash
 _ar_index=${{1:-${{SLURM_ARRAY_TASK_ID:-0}}}}
@@ -54,6 +60,7 @@ exec 3>&2 2>/dev/null  # keeps this shell's own "Killed" out of the job's log
     eval "$_ar_task"
     exit 126
 ) &
+set +m  # or `wait` would take a suspended command for one that has ended
 while _ar_woken=; wait $!; _ar_status=$?; [ -n "$_ar_woken" ]; do :; done
 {after}
 _ar_note exited "$(date +%s)" "$_ar_status"

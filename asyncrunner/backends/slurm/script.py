@@ -13,9 +13,8 @@ _BEFORE = f"""[ -r "$_ar_folder/{script.TASKS_FILE}" ] || exit {FOLDER_NOT_SHARE
 {script.ONLY_ONCE}
 ASYNCRUNNER_SCHEDULER_ID=${{SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}}${{SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}}"""
 
-# The exit record has the command's own status. Slurm must not show COMPLETED, or that record would not be read.
 _AFTER = f"""[ "$_ar_status" != {FOLDER_NOT_SHARED} ] || _ar_exit=1
-[ "$_ar_status$_ar_signalled" != 01 ] || _ar_exit=143"""
+{script.FAIL_IF_SIGNALLED}"""
 
 # Only the queue knows, and it forgets within minutes.
 _NOTE_PREEMPTION = """
@@ -24,7 +23,6 @@ case $_ar_time in [0-9]*) _ar_note preempted $_ar_time ;; esac"""
 
 
 def files(batch: Batch, members: Sequence[Member], clusters: Collection[Configuration]) -> dict[str, str]:
-    # In a process group of its own, a command's `kill 0` does not look like a signal from outside.
-    before = _BEFORE + ("" if any(each.tracks_by_group for each in clusters) else "\nset -m")
+    before = _BEFORE + ("" if any(each.tracks_by_group for each in clusters) else f"\n{script.OWN_PROCESS_GROUP}")
     after = _AFTER + (_NOTE_PREEMPTION if any(each.hides_preemption for each in clusters) else "")
     return script.batch_files(batch.folder, members, before, pass_on="TERM", after=after)
