@@ -1,5 +1,6 @@
 """One local attempt, known only through its files, so that any runner can pick it up. Every call here blocks."""
 
+import errno
 import fcntl
 import os
 import shutil
@@ -25,7 +26,8 @@ from asyncrunner.model.units import format_duration, format_size
 _SUPERVISOR = str(Path(__file__).with_name("supervisor.py"))
 # A shell starts the supervisor and exits, which leaves it no child of ours.
 _DETACHED = ("/bin/sh", "-c", '"$@" &', "sh")
-_CLOSED_OR_GONE = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
+# What a command can bring about, by deleting, closing or replacing its files. Any other error is the machine's.
+_HARMED = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.EISDIR, errno.ENOTDIR, errno.ELOOP, errno.ENXIO)
 
 
 class _Result(msgspec.Struct):
@@ -56,9 +58,9 @@ class LocalAttempt:
         with ExitStack() as files:
             try:
                 lock, errors = (files.enter_context(open(f"{self._files}.{each}", "ab")) for each in ("lock", "err"))
-            except _CLOSED_OR_GONE:  # a poll will find it lost
-                self._check_workdir()
-                return
+            except OSError as error:
+                self._raise_if_outage(error)
+                return  # a poll will find it lost
             if not _try_lock(lock.fileno()) or os.fstat(lock.fileno()).st_size:
                 return
             limits = map(str, (request.memory_mb or 0, request.walltime_s or 0))
@@ -79,9 +81,13 @@ class LocalAttempt:
             )
 
     def cancel(self) -> None:
-        with suppress(*_CLOSED_OR_GONE):
+        try:
             Path(f"{self._files}.cancel").touch()
-        if not self._is_supervised() and not self._read("result"):
+        except OSError:  # as on a full disk
+            supervisor_hears = False
+        else:
+            supervisor_hears = self._is_supervised()
+        if not supervisor_hears and not self._read("result"):
             self._kill_orphans()
 
     def observe(self) -> Running | Ended:
@@ -99,14 +105,16 @@ class LocalAttempt:
 
     def _is_supervised(self) -> bool:
         try:
-            with open(f"{self._files}.lock", "r+b") as lock:
+            with open(f"{self._files}.lock", "r+b", buffering=0) as lock:  # a FIFO cannot be buffered
                 return not _try_lock(lock.fileno())
-        except _CLOSED_OR_GONE:
-            self._check_workdir()
+        except OSError as error:
+            self._raise_if_outage(error)
             return False
 
-    def _check_workdir(self) -> None:
-        """Raises OSError if that is closed to us too, which is an outage and no job's doing."""
+    def _raise_if_outage(self, error: OSError) -> None:
+        """It is no job's doing if the workdir is closed to us too."""
+        if error.errno not in _HARMED:
+            raise error
         with suppress(FileNotFoundError):
             os.stat(f"{os.path.dirname(self._batch.folder)}/.")
 
@@ -188,7 +196,9 @@ class LocalAttempt:
                 return None
             with open(path, errors="replace") as file:
                 return file.read(MAX_RECORD)
-        except _CLOSED_OR_GONE as error:
+        except OSError as error:
+            if error.errno not in _HARMED:
+                raise
             return "" if isinstance(error, FileNotFoundError) else None
 
 
