@@ -1,6 +1,7 @@
 """What a job does to its files, and what a file server does to them, holds up no other job."""
 
 import asyncio
+import errno
 import os
 import subprocess
 import sys
@@ -28,6 +29,7 @@ PIPELINE = "zcat in | sort"
 HIDES_A_FAILURE = Fate(codes=" pipeline=1:0\n", stderr="MemoryError\n")
 FOLDER = "${ASYNCRUNNER_EXIT_CODES_FILE%/*}"
 RECORD = "${ASYNCRUNNER_EXIT_CODES_FILE%.codes}.exit"
+CODES = "$ASYNCRUNNER_EXIT_CODES_FILE"
 HARMS = {
     "deletes its folder": f"rm -rf {FOLDER}",
     "makes its record a FIFO": f"rm {RECORD}; mkfifo {RECORD}",
@@ -35,6 +37,9 @@ HARMS = {
     "makes its record huge": f"truncate -s 100G {RECORD}",
     "makes its codes a FIFO": "mkfifo $ASYNCRUNNER_EXIT_CODES_FILE",
     "makes its codes huge": "seq 100000 > $ASYNCRUNNER_EXIT_CODES_FILE",
+    "makes its codes a loop of links": f"ln -s {CODES} {CODES}",
+    # As on a full disk, where a new file stays empty while the record still has room in its block.
+    "cannot write its codes": f"ln -s /dev/full {CODES}; false | true && rm {CODES} && exit",
 }
 
 
@@ -124,6 +129,27 @@ async def test_a_local_job_that_harms_its_files_ends_and_hides_no_failure(harm):
     jobs = [job("bad", command=f"{HARMS[harm]}; false | true", pipefail=True), job("other", memory="1G")]
     bad, other = await asyncio.wait_for(run_all(config, jobs), PATIENCE_S)
     assert (bad.state, other.state) == ("failed", "succeeded")
+
+
+@pytest.mark.parametrize("replacement", ["mkfifo $lock", "ln -s $lock $lock"])
+async def test_a_local_job_that_replaces_its_lock_ends_as_it_did(replacement):
+    command = f"lock=${{ASYNCRUNNER_EXIT_CODES_FILE%.codes}}.lock; rm $lock; {replacement}; exit 3"
+    record = await asyncio.wait_for(run_one(Config(destinations={"d": NO_RULES}), command=command), PATIENCE_S)
+    assert column(record, "exit_code") == [3]
+
+
+@pytest.mark.parametrize("number", [errno.EACCES, errno.ENOSPC], ids=["read-only", "full"])
+async def test_a_local_job_is_cancelled_though_its_folder_takes_no_new_file(number, machine, monkeypatch):
+    def refuse(path):
+        raise OSError(number, os.strerror(number))
+
+    async with Runner() as runner:
+        await runner.submit(job(command="touch ready; sleep 600"))
+        await until(Path("ready").exists)
+        monkeypatch.setattr(Path, "touch", refuse)
+        await runner.cancel("j")
+        await until_state(runner, "j", "cancelled")
+    assert not machine.jobs()
 
 
 async def test_a_local_job_is_not_taken_for_gone_while_it_runs_in_a_deleted_folder():

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from asyncrunner import Runner
+from asyncrunner.backends.shell.exit_record import MAX_RECORD
 from tests.support.helpers import column, job, until, until_reason
 from tests.support.simulated_slurm import FOREVER, Fate
 
@@ -44,6 +45,15 @@ async def test_an_array_that_comes_back_held_is_removed_once_the_nodes_have_been
         records = [await runner.wait(name) for name in "ab"]
     assert [column(record, "cause") for record in records] == [["node_failure"]] * 2
     assert all(task.end >= slurm.booted_at + 59 for task in slurm.tasks)
+
+
+@pytest.mark.parametrize(("codes", "cause"), [("", None), ("1 " * MAX_RECORD, "lost")], ids=["whole", "unreadable"])
+async def test_a_forgotten_start_that_exited_0_is_a_success_only_with_its_whole_record(slurm, codes, cause):
+    async with just_released(slurm) as runner:
+        files = slurm.tasks[0].files
+        slurm.files |= {f"{files}.exit": "started 1 node1\nexited 2 0\n", f"{files}.codes": codes}
+        await restart(slurm, lambda: hold(*slurm.tasks))
+        assert column(await runner.wait("a"), "cause") == [cause]
 
 
 async def test_cancelling_one_of_its_jobs_does_not_leave_the_others_held(slurm):

@@ -11,6 +11,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from asyncrunner import Config
+from asyncrunner.backends.shell.exit_record import MAX_RECORD
 from asyncrunner.backends.shell.transport import Transport
 
 TIMED_OUT = "Socket timed out on send/recv operation"
@@ -245,7 +246,8 @@ class SimulatedSlurm:
                 return folder, f"bash: cd: {folder}: Permission denied\n"
             names = [f"{index}.{suffix}" for index in indices for suffix in ("exit", "codes")]
             texts = {name: self.files[f"{folder}/{name}"] for name in names if f"{folder}/{name}" in self.files}
-            return folder, "entered\0" + "".join(f"{name}\0+{text}\0" for name, text in texts.items())
+            shown = {name: f"+{text}" if len(text) < MAX_RECORD else "-" for name, text in texts.items()}
+            return folder, "entered\0" + "".join(f"{name}\0{text}\0" for name, text in shown.items())
 
         return self._read_each(script, read)
 

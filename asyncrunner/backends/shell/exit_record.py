@@ -53,7 +53,7 @@ class ExitRecord(Struct, gc=False):
         if self.status is None or self.status in _STOPPED_FROM_OUTSIDE or self.signalled:
             return loss
         told = Evidence("exit record", f"exit code {self.status}, while the scheduler was out of touch with the job")
-        return replace(
+        end = replace(
             loss,
             cause=None,
             evidence=(told, *self.evidence),
@@ -61,6 +61,7 @@ class ExitRecord(Struct, gc=False):
             ended_at=self.ended_at,
             witnessed=False,
         )
+        return end if self.is_whole else unproved(end)
 
 
 NO_RECORD, UNREADABLE = ExitRecord(), ExitRecord(unreadable=True)
@@ -95,7 +96,7 @@ def parse_record(notes: str | None, codes: str | None) -> ExitRecord:
             case ["unprepared"]:
                 record.unprepared = True
     record.codes = _numbers(codes)
-    if pipeline := re.search(r"\bpipeline=([0-9:]+)", codes):
+    if pipeline := re.search(r"\bpipeline=([0-9:]+)", f"{codes}\n{notes}"):
         record.pipeline_codes = _numbers(pipeline[1].replace(":", " "))
     return record
 

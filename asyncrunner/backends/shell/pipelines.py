@@ -5,6 +5,7 @@ import re
 # A pipeline's status is its last member's. This function notes the first failure so hidden that would have ended the
 # string under pipefail: at the exit, in a chain such as `&&`, or under `set -e`. If our EXIT trap has been replaced,
 # any may be the last. 141 is SIGPIPE. The last argument becomes $_ again.
+# On a full disk a new file stays empty, but the exit record can still grow. If that cannot either, it shows no exit.
 _NOTE_PIPELINES = """_ar_pipeline() {
     [ "$1" = exit ] || [ "${#FUNCNAME[@]}" = 1 ] || return 0
     _ar_when=$1 _ar_codes= _ar_failed= _ar_last=; shift
@@ -15,7 +16,9 @@ _NOTE_PIPELINES = """_ar_pipeline() {
     [ "$_ar_failed$_ar_last${_ar_noted-}" = 10 ] || return 0
     case $_ar_when in exit | chain* | *e*) ;; *) case $(trap -p EXIT) in *_ar_pipeline*) return 0 ;; esac ;; esac
     _ar_noted=1
-    [ -p "$ASYNCRUNNER_EXIT_CODES_FILE" ] || echo " pipeline=${_ar_codes#:}" >>"$ASYNCRUNNER_EXIT_CODES_FILE" || :
+    for _ar_file in "$ASYNCRUNNER_EXIT_CODES_FILE" "${ASYNCRUNNER_EXIT_CODES_FILE%.codes}.exit"; do
+        if [ -p "$_ar_file" ] || echo " pipeline=${_ar_codes#:}" >>"$_ar_file"; then break; fi
+    done
 }
 [ -z "$BASH" ] || trap '{ _ar_pipeline exit "${PIPESTATUS[@]}" "$_"; } 2>/dev/null' EXIT"""
 # Before each command too, which slows a loop. -T is for `a | b && (c)`; functions such as `module` are still left out.
