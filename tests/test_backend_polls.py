@@ -99,6 +99,29 @@ async def test_a_kubernetes_poll_that_raises_half_way_loses_no_end():
             assert sorted((await watcher.poll()).changes) == [("a", 0, gone), ("b", 0, gone)]
 
 
+@pytest.mark.parametrize("unanswered", ["the warnings", "the question about one attempt"])
+async def test_a_kubernetes_request_that_keeps_failing_holds_up_no_other_attempt(unanswered):
+    watcher, gone = Watcher(None, KubernetesSettings(), Clock()), Ended(Outcome(exit_code=0))
+
+    async def observe(key):
+        asked.append(key)
+        if key == asked[0] and not failing:
+            raise Unreachable("Kubernetes answered 503")
+        return gone
+
+    warnings = mock.AsyncMock(side_effect=Unreachable("Kubernetes answered 503"))
+    failing = {"_look_around": warnings} if unanswered == "the warnings" else {}
+    asked = []
+    with mock.patch.multiple(Watcher, start=mock.Mock(), is_current=True, **failing):
+        watcher._observe = observe
+        for key in "ab":
+            watcher.watch(batch_of(1, key))
+            watcher.traces[key].job = Job()
+        polls = [await watcher.poll() for _ in range(2)]
+    assert sum(len(poll.changes) for poll in polls) == (2 if failing else 1)
+    assert all(poll.problem for poll in polls)
+
+
 async def seconds_until(condition, jump):
     """The wall clock jumps after five of them."""
     usual, seconds = time.time, 0

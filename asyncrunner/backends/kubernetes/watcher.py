@@ -71,7 +71,7 @@ class Watcher:
         self._running: list[asyncio.Task[None]] = []
         self.traces: dict[str, Trace] = defaultdict(Trace)
         self._tasks: dict[str, _Task] = {}
-        self._touched: set[str] = set()
+        self._touched: dict[str, None] = {}  # in order: one whose request fails goes to the back
         self._news = PollResult()
         self._between_looks = Timer(clock, POLLS_PER_LOOK * settings.poll)
         self._warnings: dict[str, str] = {}
@@ -95,13 +95,13 @@ class Watcher:
 
     def watch(self, batch: Batch) -> None:
         self._tasks[batch.key] = _Task(batch, self._clock.monotonic())
-        self._touched.add(batch.key)
+        self._touched[batch.key] = None
         self.start()
 
     def note_sweep(self, key: str) -> None:
         if key in self._tasks:
             self.traces[key].is_swept = True
-            self._touched.add(key)
+            self._touched[key] = None
 
     async def close(self) -> None:
         await cancel_all(self._running)
@@ -115,17 +115,16 @@ class Watcher:
                 self._obstructed.restart()
             return self._news.take()
         try:
-            await self._look_around()
-            for key in self._touched & self._tasks.keys():
-                self._touched.discard(key)
+            for key in list(self._touched):
+                del self._touched[key]
                 try:
                     self._show(key, await self._observe(key))
                 except BaseException:
-                    self._touched.add(key)
+                    self._touched[key] = None
                     raise
+            await self._look_around()  # last, so that Events that cannot be read hold up nothing
         except Unreachable as error:
             self._news.problem = error
-        self._touched &= self._tasks.keys()
         return self._news.take()
 
     def _job_changed(self, job: Job, is_gone: bool) -> None:
@@ -150,7 +149,7 @@ class Watcher:
     def _touch(self, key: str) -> None:
         trace = self.traces[key]
         if key in self._tasks:
-            self._touched.add(key)
+            self._touched[key] = None
         elif not (trace.job or trace.pods):
             del self.traces[key]
 
@@ -162,7 +161,7 @@ class Watcher:
         if any(now - self._tasks[key].waiting_since > interval / 2 and self._is_unexplained(key) for key in waiting):
             self._warnings = await obstacles.latest_warnings(self._api)
         self._between_looks.start()
-        self._touched.update(waiting)
+        self._touched |= dict.fromkeys(waiting)
         if any(isinstance(task.shown, Running) for task in self._tasks.values()):
             self._ran_lately.start()
         for key, trace in self.traces.items():
@@ -232,7 +231,7 @@ class Watcher:
         return self._stalled(task, trace, warning)
 
     def _has_waited(self, key: str, task: _Task) -> bool:
-        self._touched.add(key)
+        self._touched[key] = None
         return self._in_doubt.waited(task) >= WATCH_LAG
 
     async def _stopped_jobs(self) -> set[str]:
@@ -277,6 +276,7 @@ class Watcher:
             self.traces[key].outcome = seen.outcome
         if isinstance(seen, Ended):
             del self._tasks[key]
+            self._touched.pop(key, None)
             self.traces.pop(key)
             self._in_doubt.forget(task)
             self._obstructed.forget(task)
