@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 import ssl
 import subprocess
 import sys
@@ -9,11 +10,13 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 import msgspec
+import psutil
 import pytest
+import uvloop
 from aiohttp import web
 
 from asyncrunner import Config, InputError, Resources
-from asyncrunner.backends.base import Misconfigured, Queued, Running, Shrunk
+from asyncrunner.backends.base import Misconfigured, Queued, Running, Shrunk, cancel_all
 from asyncrunner.backends.kubernetes import limits, params, suspension, verdict
 from asyncrunner.backends.kubernetes.api import Api
 from asyncrunner.backends.kubernetes.logs import PodLogs
@@ -217,17 +220,20 @@ def test_bad_params(given, complaint):
         Config(backends={"b": {"type": "kubernetes"}}, destinations={"d": {"params": given}})
 
 
-@asynccontextmanager
-async def scripted_api(serve, tls=None, **cluster):
-    await (server := web.ServerRunner(web.Server(serve))).setup()
-    await web.TCPSite(server, "127.0.0.1", 0, ssl_context=tls).start()
-    cluster["server"] = f"{'https' if tls else 'http'}://127.0.0.1:{server.addresses[0][1]}"
+def api_of(cluster):
     kubeconfig = {
         "current-context": "x",
         "contexts": [{"name": "x", "context": {"cluster": "c"}}],
         "clusters": [{"name": "c", "cluster": cluster}],
     }
-    api = Api(KubernetesSettings(kubeconfig=write("kubeconfig", json.dumps(kubeconfig))), Clock())
+    return Api(KubernetesSettings(kubeconfig=write("kubeconfig", json.dumps(kubeconfig))), Clock())
+
+
+@asynccontextmanager
+async def scripted_api(serve, tls=None, **cluster):
+    await (server := web.ServerRunner(web.Server(serve))).setup()
+    await web.TCPSite(server, "127.0.0.1", 0, ssl_context=tls).start()
+    api = api_of(cluster | {"server": f"{'https' if tls else 'http'}://127.0.0.1:{server.addresses[0][1]}"})
     try:
         yield api
     finally:
@@ -279,6 +285,40 @@ async def test_certificates_without_key_identifiers_are_taken_but_chain_and_name
         await call({"certificate-authority": "other-ca.crt"})
     with pytest.raises(Misconfigured, match="Hostname mismatch"):
         await call({"tls-server-name": "other.example.org"})
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
+@pytest.mark.parametrize(
+    "answer", [b"", b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"], ids=["none", "begun"]
+)
+def test_a_cancelled_request_leaves_no_socket_open_though_the_server_is_frozen(run, answer):
+    certify("server")
+    (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain("server.crt", "server.key")
+
+    def answer_once(listener):
+        connection = tls.wrap_socket(listener.accept()[0], server_side=True)
+        connection.recv(65536)
+        connection.sendall(answer)
+        return connection
+
+    async def read(api, has_begun):
+        async with api.stream("GET", "pods") as response:
+            has_begun.set()
+            await response.read()
+
+    async def cancel_and_close(listener):
+        port = listener.getsockname()[1]
+        api = api_of({"server": f"https://127.0.0.1:{port}", "insecure-skip-tls-verify": True})
+        request = asyncio.create_task(read(api, has_begun := asyncio.Event()))
+        with await asyncio.to_thread(answer_once, listener):
+            if answer:
+                await has_begun.wait()
+            await cancel_all([request])
+            await api.close()
+            return [each for each in psutil.Process().net_connections() if each.raddr and each.raddr.port == port]
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        assert run(cancel_and_close(listener)) == []
 
 
 def pod(name, version, **more):

@@ -11,6 +11,7 @@ from urllib.request import getproxies
 
 import aiohttp
 import msgspec
+from aiohttp.connector import Connection
 from kubernetes_asyncio import config
 from kubernetes_asyncio.client import Configuration
 from kubernetes_asyncio.client.rest import RESTClientObject
@@ -75,8 +76,28 @@ class _Session:
         # Python 3.13 demands key identifiers, which older clusters lack. The chain and the name are still checked.
         configuration.disable_strict_ssl_verification = True
         self.client = RESTClientObject(configuration)
+        _abort_when_cancelled(self.client.pool_manager.connector)
         self.opened_at = clock.monotonic()
         self.users = 0
+
+
+def _abort_when_cancelled(connector: Any) -> None:
+    """aiohttp ends a cancelled request's TLS politely, and `close` does not wait for that: its socket would be left.
+
+    The library makes the connector itself, so it cannot be a subclass.
+    """
+    connect = connector.connect
+
+    def abort(connection: Connection) -> None:
+        if (task := asyncio.current_task()) and task.cancelling() and connection.transport:
+            connection.transport.abort()
+
+    async def connect_with_abort(*arguments: Any, **options: Any) -> Connection:
+        connection: Connection = await connect(*arguments, **options)
+        connection.add_callback(lambda: abort(connection))  # called as it is given back
+        return connection
+
+    connector.connect = connect_with_abort
 
 
 class Api:
@@ -156,9 +177,7 @@ class Api:
     async def close(self) -> None:
         for session in filter(None, (self._session, *self._retired)):
             await session.client.close()
-        was_open, self._session, self._retired = self._session is not None, None, set()
-        if was_open:  # a watch that was just ended is still shutting its TLS down, which aiohttp does not wait for
-            await asyncio.sleep(0.25)
+        self._session, self._retired = None, set()
 
     async def _send(self, session: _Session, method: str, path: str, body: Any, query: dict[str, Any]) -> Any:
         group = "apis/batch/v1" if path.startswith("jobs") else "api/v1"
