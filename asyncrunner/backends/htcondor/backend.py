@@ -12,15 +12,7 @@ from posixpath import dirname
 from shlex import quote
 from typing import Any
 
-from asyncrunner.backends.base import (
-    Busy,
-    Forbidden,
-    Member,
-    Receipt,
-    Rejected,
-    Site,
-    Unreachable,
-)
+from asyncrunner.backends.base import Busy, Forbidden, Member, Receipt, Rejected, Site, Unreachable
 from asyncrunner.backends.htcondor import submission, verdict
 from asyncrunner.backends.htcondor.ads import Ad
 from asyncrunner.backends.htcondor.commands import FORGET_OUTER_JOB, Commands

@@ -144,12 +144,8 @@ class Api:
             return await response.read()
 
     async def get(self, kind: type[T], path: str) -> T | None:
-        try:
-            return decode(kind, await self.call("GET", path))
-        except Denied as denied:
-            if denied.status == 404:
-                return None
-            raise denied.as_outage() from None
+        answer = await self._call_if_there("GET", path)
+        return None if answer is None else decode(kind, answer)
 
     async def list(self, kind: type[T], path: str, **query: Any) -> tuple[list[T], str]:
         """The items, and the version from which to watch."""
@@ -166,18 +162,20 @@ class Api:
 
     async def delete(self, path: str) -> bool:
         """False if it was not there. By default, Kubernetes would leave a Job's Pod running."""
-        try:
-            await self.call("DELETE", path, {"propagationPolicy": "Foreground"})
-        except Denied as denied:
-            if denied.status != 404:
-                raise denied.as_outage() from None
-            return False
-        return True
+        return await self._call_if_there("DELETE", path, {"propagationPolicy": "Foreground"}) is not None
 
     async def close(self) -> None:
         for session in filter(None, (self._session, *self._retired)):
             await session.client.close()
         self._session, self._retired = None, set()
+
+    async def _call_if_there(self, method: str, path: str, body: Any = None) -> bytes | None:
+        try:
+            return await self.call(method, path, body)
+        except Denied as denied:
+            if denied.status == 404:
+                return None
+            raise denied.as_outage() from None
 
     async def _send(self, session: _Session, method: str, path: str, body: Any, query: dict[str, Any]) -> Any:
         group = "apis/batch/v1" if path.startswith("jobs") else "api/v1"

@@ -154,9 +154,9 @@ class KubernetesBackend(Backend):
             raise Rejected(
                 "asyncrunner", "it has no image; set `image` on the backend, or in the destination's `params`"
             )
-        if self.holds and QUEUE_LABEL in body["metadata"]["labels"]:
-            await self._dry_run(body)  # with its own queue, which the Job that we create does not name yet
         if self.holds:
+            if QUEUE_LABEL in body["metadata"]["labels"]:
+                await self._dry_run(body)  # with its own queue, which the Job that we create does not name yet
             suspension.hold(body)
         return body
 
@@ -182,19 +182,19 @@ class KubernetesBackend(Backend):
 
     async def _keep_log_and_delete(self, batch: Batch) -> None:
         try:
-            try:
-                async with self._removal_turns.take():
-                    pods = await self._pods(batch.key)
-                    for pod in pods[:1]:
-                        await self._logs.keep(pod, batch_file(batch.folder, 0, "err"))
-                    if not await self._api.delete(f"jobs/{job_name(batch.key)}"):
-                        for pod in pods:  # someone has deleted the Job alone
-                            with suppress(Misconfigured):
-                                await self._api.delete(f"pods/{pod.metadata.name}")
-                        self._watcher.note_sweep(batch.key)
-            except Unreachable as error:
-                self._removal_problems[batch.key] = error
-            await asyncio.sleep(1 if batch.key in self._removal_problems else REMOVE_AGAIN)
+            async with self._removal_turns.take():
+                pods = await self._pods(batch.key)
+                for pod in pods[:1]:
+                    await self._logs.keep(pod, batch_file(batch.folder, 0, "err"))
+                if not await self._api.delete(f"jobs/{job_name(batch.key)}"):
+                    for pod in pods:  # someone has deleted the Job alone
+                        with suppress(Misconfigured):
+                            await self._api.delete(f"pods/{pod.metadata.name}")
+                    self._watcher.note_sweep(batch.key)
+            await asyncio.sleep(REMOVE_AGAIN)
+        except Unreachable as error:
+            self._removal_problems[batch.key] = error
+            await asyncio.sleep(1)
         finally:
             self._removal_problems.pop(batch.key, None)
 

@@ -84,14 +84,12 @@ def of_job(job: Job) -> Outcome | None:
         return Outcome(exit_code=0, evidence=(Evidence("job", "Complete; its Pod was gone before it could be read"),))
     if not (failed := job.status.condition("Failed")):
         return None
-    cause: Cause = "lost"
-    text = f"{told(failed.reason, failed.message)}; its Pod is gone, and the cause with it"
-    if failed.reason == "DeadlineExceeded" or "DisruptionTarget" in failed.message:
-        cause, text = (
-            "walltime" if failed.reason == "DeadlineExceeded" else "preempted",
-            told(failed.reason, failed.message),
-        )
-    return Outcome(cause=cause, evidence=(Evidence("job", text),))
+    said = told(failed.reason, failed.message)
+    if failed.reason == "DeadlineExceeded":
+        return Outcome(cause="walltime", evidence=(Evidence("job", said),))
+    if "DisruptionTarget" in failed.message:
+        return Outcome(cause="preempted", evidence=(Evidence("job", said),))
+    return Outcome(cause="lost", evidence=(Evidence("job", f"{said}; its Pod is gone, and the cause with it"),))
 
 
 Verdict = tuple[Cause | None, Certainty, str | None]

@@ -64,11 +64,8 @@ class LocalAttempt:
             if not _try_lock(lock.fileno()) or os.fstat(lock.fileno()).st_size:
                 return
             limits = map(str, (request.memory_mb or 0, request.walltime_s or 0))
-            command = (
-                shutil.which("bash") or "/bin/sh",
-                f"{self._batch.folder}/{script.SCRIPT_FILE}",
-                str(self._index),
-            )
+            shell = shutil.which("bash") or "/bin/sh"
+            command = (shell, f"{self._batch.folder}/{script.SCRIPT_FILE}", str(self._index))
             subprocess.run(
                 [*_DETACHED, sys.executable, "-I", _SUPERVISOR, str(lock.fileno()), self._files, *limits, *command],
                 stdin=subprocess.DEVNULL,
@@ -170,9 +167,8 @@ class LocalAttempt:
             peak_memory_mb=result.peak_mb,
         )
         # Only the record tells of a SIGTERM too.
-        return (
-            unproved(outcome) if record.status is None or (record.unreadable and self._batch.has_pipelines) else outcome
-        )
+        is_proved = record.is_whole if self._batch.has_pipelines else record.status is not None
+        return outcome if is_proved else unproved(outcome)
 
     def _unsupervised_outcome(self) -> Outcome:
         record = self._record()

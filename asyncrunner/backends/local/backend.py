@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -30,8 +30,6 @@ from asyncrunner.backends.shell import script, sweeping
 from asyncrunner.backends.shell.logs import LocalLogs
 from asyncrunner.model.clock import Clock
 from asyncrunner.model.state import Batch, Cleanup
-
-T = TypeVar("T")
 
 TIME_LIMIT = 1  # seconds for which a poll waits for an attempt's files
 
@@ -149,10 +147,10 @@ class LocalBackend(Backend):
         here = self._workdir / batch.key
         return replace(batch, folder=str(here)) if str(here) != batch.folder and here.is_dir() else batch
 
-    async def _blocking(self, work: Callable[[], T]) -> T:
+    async def _blocking(self, work: Callable[[], None]) -> None:
         try:
             with timed_call(self._clock):
-                return await in_a_thread(work, None)
+                await in_a_thread(work, None)
         except (OSError, subprocess.CalledProcessError) as error:
             raise Unreachable(f"cannot manage local jobs: {error}") from None
 

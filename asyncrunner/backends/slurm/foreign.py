@@ -107,12 +107,11 @@ class SlurmForeign:
         by_array: dict[str, dict[int, ForeignJob]] = {job_id: {} for job_id in arrays}
         doubtful: dict[Key, tuple[ForeignJob, ForeignJob]] = {}
         for key in sorted(details):
-            if key[0] in by_array and (key in rows or key in accounts):
-                foreign_job = by_array[key[0]][key[1]] = _foreign_job(
-                    key, rows.get(key), accounts.get(key), details[key]
-                )
+            row, account = rows.get(key), accounts.get(key)
+            if key[0] in by_array and (row or account):
+                foreign_job = by_array[key[0]][key[1]] = _foreign_job(key, row, account, details[key])
                 if other := details[key].or_else:
-                    doubtful[key] = foreign_job, _foreign_job(key, rows.get(key), accounts.get(key), other)
+                    doubtful[key] = foreign_job, _foreign_job(key, row, account, other)
         for key, foreign_job in zip(doubtful, await self._choose_logs(list(doubtful.values())), strict=True):
             by_array[key[0]][key[1]] = foreign_job
         return {

@@ -157,5 +157,5 @@ class Transport(ABC):
     async def _execute(self, script: bytes) -> tuple[int, bytes, bytes]:
         """Feed the script to INTERPRETER. When cancelled, leave nothing running for long."""
 
-    @abstractmethod
-    async def close(self) -> None: ...
+    async def close(self) -> None:  # noqa: B027
+        """Let go of the connection, if there is one."""

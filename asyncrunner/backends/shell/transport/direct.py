@@ -35,9 +35,6 @@ class DirectTransport(Transport):
             raise
         return await process.wait(), stdout, stderr
 
-    async def close(self) -> None:
-        pass
-
 
 def _living_folder() -> str | None:
     """None for our own, unless that has been removed: sbatch and condor_submit fail in such a one."""
