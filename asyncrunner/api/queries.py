@@ -78,6 +78,9 @@ class Queries(JobSource):
         ids = list(found)[:limit]
         return JobPage(jobs=[found[each] for each in ids], next=str(ids[-1]) if len(found) > limit else None)
 
+    async def tasks(self, array: str) -> dict[str, State]:
+        return await (await self._current()).tasks(array) if is_storable(array) else {}
+
     async def counts(self, *, tool: str | None = None) -> dict[State, int]:
         return await (await self._current()).counts(_searchable("tool", tool))
 

@@ -14,6 +14,7 @@ from asyncrunner.model.placement import digest
 from asyncrunner.model.records import batch_file
 from asyncrunner.model.resources import Resources
 from asyncrunner.model.script import PLACEHOLDER
+from asyncrunner.model.spec import Job
 from asyncrunner.model.state import STDOUT, Batch, Files, JobState
 
 
@@ -34,9 +35,13 @@ def new_batch(first: JobState, request: Resources, workdir: str, now: float) -> 
         folder=f"{workdir}/{key}",
         placement=placement,
         request=request,
-        tool=first.tool,
+        title=title_of(first.spec),
         script=first.spec.script,
     )
+
+
+def title_of(spec: Job) -> str | None:
+    return spec.env.get("SLURM_JOB_NAME", spec.tool) if spec.script else spec.tool
 
 
 def files_for(job: JobState, site: Site, batch: Batch) -> Files:

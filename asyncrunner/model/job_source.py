@@ -30,6 +30,9 @@ class JobSource(Protocol):
     ) -> JobPage:
         """The newest first. `search` is any part of a name or tool. New jobs do not shift the later pages."""
 
+    async def tasks(self, array: str) -> dict[str, State]:
+        """The state of each job of an array, by its name. Empty if there is no such array."""
+
     async def counts(self, *, tool: str | None = None) -> dict[State, int]:
         """Every state is a key."""
 

@@ -85,8 +85,8 @@ class Batch(Struct, kw_only=True, omit_defaults=True):
     id_prefix: str | None = None  # before a member's index, in its id. Without one, its id is the batch's
     cluster: str | None = None
     cursor: str | None = None  # the backend's note of where its events begin
-    tool: str | None = None  # of all its members, like the next
-    script: str | None = None
+    title: str | None = None  # under which the scheduler lists it: its members' tool, or their script's job name
+    script: str | None = None  # of all its members
     has_pipelines: bool = False  # so an exit 0 is no success until the exit record has been read
     put_back: int = 0  # members that had a false start, and have gone to other batches
     released: bool = False

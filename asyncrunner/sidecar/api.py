@@ -61,6 +61,11 @@ async def get_job(request: web.Request) -> JobRecord:
     return await request.app[RUNNER].get(request.match_info["name"])
 
 
+async def tasks(request: web.Request, query: protocol.OfArray) -> protocol.Tasks:
+    """The state of each job of an array, by its name."""
+    return protocol.Tasks(await request.app[RUNNER].tasks(query.array or ""))
+
+
 async def logs(request: web.Request, query: protocol.LogChoice) -> web.StreamResponse:
     """The bytes of an attempt's output, by default the last that ran. With `follow`, until the job has ended."""
     await get_job(request)
@@ -130,6 +135,7 @@ ENDPOINTS = (
     Endpoint("GET", "/v1/jobs", list_jobs, JobPage, protocol.Listing),
     Endpoint("GET", "/v1/jobs/{name}", get_job, JobRecord),
     Endpoint("GET", "/v1/jobs/{name}/logs", logs, TEXT, protocol.LogChoice),
+    Endpoint("GET", "/v1/tasks", tasks, protocol.Tasks, protocol.OfArray),
     Endpoint("POST", "/v1/scripts", add_script, protocol.StoredScript, body=Script),
     Endpoint("POST", "/v1/cancel", cancel, Jobs, body=protocol.Cancellation),
     Endpoint("POST", "/v1/retry", retry, Jobs, body=protocol.Retrial),

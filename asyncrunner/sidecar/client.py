@@ -129,6 +129,9 @@ class Client(JobSource):
         query = {"state": states, "tool": tool, "search": search, "cursor": cursor, "limit": limit}
         return await self._connection.call(JobPage, "GET", "/v1/jobs", query=query | {"oldest_first": oldest_first})
 
+    async def tasks(self, array: str) -> dict[str, State]:
+        return (await self._connection.call(protocol.Tasks, "GET", "/v1/tasks", query={"array": array})).tasks
+
     async def counts(self, *, tool: str | None = None) -> dict[State, int]:
         return (await self._status(tool)).counts
 

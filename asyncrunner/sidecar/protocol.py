@@ -34,6 +34,10 @@ class Listing(OfTool):
     oldest_first: bool = False
 
 
+class OfArray(Asked):
+    array: str | None = None
+
+
 class Submitting(Asked):
     again: bool = False
     origin: str | None = None
@@ -72,6 +76,10 @@ class Periods(Asked):
 
 class Jobs(Struct):
     jobs: list[JobRecord]
+
+
+class Tasks(Struct):
+    tasks: dict[str, Open[State]]
 
 
 class StoredScript(Struct):

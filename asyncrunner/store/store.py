@@ -192,6 +192,10 @@ class Store:
         """As committed."""
         return await self._database.read(lambda connection: self._states_of(connection, filter(is_storable, names)))
 
+    async def tasks(self, array: str) -> dict[str, State]:
+        query = WHOLE_JOBS.with_only_columns(jobs.name, statuses.state).where(jobs.array_name == array)
+        return dict(await self._rows(query.order_by(jobs.id)))
+
     async def still_live(self, names: Collection[str]) -> list[str]:
         await self.flush()
         states = await self.states_of(names)

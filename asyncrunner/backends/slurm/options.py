@@ -150,10 +150,10 @@ def _amount(name: str, text: str) -> int | None:
 
 def job_name(batch: Batch) -> str:
     """It begins with the tool. A script's is that alone, as under sbatch, so only its folder has the batch's key."""
-    if batch.tool is None:
+    if batch.title is None:
         return NAME_PREFIX + batch.key
-    tool = re.sub(r"[\x00-\x1f\x7f]", "_", batch.tool)[:100]
-    return tool if batch.script else f"{tool}.{NAME_PREFIX}{batch.key}"
+    title = re.sub(r"[\x00-\x1f\x7f]", "_", batch.title)[:100]
+    return title if batch.script else f"{title}.{NAME_PREFIX}{batch.key}"
 
 
 def sbatch_options(batch: Batch, clusters: Sequence[str | None]) -> list[str]:

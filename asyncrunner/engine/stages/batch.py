@@ -176,7 +176,7 @@ class BatchStage(Worker):
                 return
             spec = job.spec
             is_piped = has_pipeline(spec.command)  # so its success needs more proof than the others'
-            kind = size.request, is_piped, spec.tool, spec.script
+            kind = size.request, is_piped, layout.title_of(spec), spec.script
             if kind not in growing:
                 growing[kind] = self._open(job, size.request, is_piped, lane, site)
             opened = growing[kind]

@@ -1,0 +1,54 @@
+"""The #SBATCH lines of a script."""
+
+import re
+
+from asyncrunner.model.errors import InputError
+from asyncrunner.sbatch.options import Options, from_words
+
+DIRECTIVE = re.compile(r"#(?:SBATCH|SLURM(?=\s+-))(.*)")
+_IGNORED_BY_SBATCH = re.compile(r"\s*#SBATCH\s+-")
+_TRANSLATED_BY_SBATCH = re.compile(r"#(PBS|BSUB)\s+-")
+# A word ends at a space or a #, unless that is quoted or escaped.
+_WORD = re.compile(r"""\s*((?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\\.|[^\s"'\\#])+)""", re.ASCII)
+_QUOTING = re.compile(r""""((?:\\.|[^"\\])*)"|'((?:\\.|[^'\\])*)'|(\\.)""")
+_LOOKALIKES = re.compile("[\u00a0\u2010-\u2015\u2018\u2019\u201c\u201d\u2212]")
+
+
+def read(text: str, file: str, ignore_pbs: bool) -> tuple[Options, list[str]]:
+    """The options, and a warning for each line that looks like a directive and that sbatch does not read."""
+    options: Options = {}
+    warnings: list[str] = []
+    foreign, is_header = None, True
+    for number, line in enumerate(text.split("\n"), 1):
+        is_header &= line.strip()[:1] in "#"
+        if is_header and (directive := DIRECTIVE.match(line)):
+            try:
+                options |= _options_in(directive[1])
+            except InputError as error:
+                raise InputError(error.problem, file=file, line=number) from None
+        elif _IGNORED_BY_SBATCH.match(line) and len(warnings) < 3:
+            why = "it is indented" if is_header else "it comes after the first command"
+            warnings.append(f"{file}:{number}: sbatch ignores this directive, since {why}; so it has no effect here")
+        elif is_header and (other := _TRANSLATED_BY_SBATCH.match(line)):
+            foreign = foreign or (other[1], number)
+    if foreign and not (ignore_pbs or "ignore-pbs" in options):
+        problem = f"#{foreign[0]} lines are not translated; write them as #SBATCH lines, or add `#SBATCH --ignore-pbs`"
+        raise InputError(problem, file=file, line=foreign[1])
+    return options, warnings
+
+
+def _options_in(line: str) -> Options:
+    words, end = [], 0
+    while word := _WORD.match(line, end):
+        words.append(_QUOTING.sub(lambda match: re.sub(r"\\(.)", r"\1", match[match.lastindex or 0]), word[1]))
+        end = word.end()
+    if line[end:].strip()[:1] not in "#":
+        raise InputError("a quote is not closed, or the line ends in a backslash; write each directive on one line")
+    if words[:1] in (["hetjob"], ["packjob"]):
+        raise InputError("`hetjob` is not supported, since its parts have no one size to grow; use plain sbatch")
+    if lookalike := next((found for word in words if (found := _LOOKALIKES.search(word.partition("=")[0]))), None):
+        raise InputError(f"it has a {lookalike[0]!r}, as in text copied from a web page; type the line again")
+    options, rest = from_words(words)
+    if rest:
+        raise InputError(f"{rest[0]!r} is no option; write each as --name=value, and begin a comment with #")
+    return options

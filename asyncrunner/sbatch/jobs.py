@@ -1,0 +1,162 @@
+"""From a call of sbatch to jobs. Each option is obeyed here, refused with the reason, or else passed on to Slurm."""
+
+import random
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from asyncrunner.model.errors import InputError
+from asyncrunner.model.spec import Job
+from asyncrunner.sbatch import values
+from asyncrunner.sbatch.call import Call
+from asyncrunner.sbatch.values import Array, Dependency
+
+T = TypeVar("T")
+
+ARRAY_ID = "SLURM_ARRAY_JOB_ID"
+_NO_TASK = "4294967294"  # what %a is in a job that is no array
+
+_REFUSED = {
+    "hold": "asyncrunner releases what it submits; use --begin or --dependency",
+    "input": "its standard input is empty; write `exec <FILE` in the script",
+    "export-file": "give the variables with --export",
+    "uid": "its jobs are your own; run asyncrunner as that user",
+    "gid": "its jobs are your own; run asyncrunner with that group",
+    "bbf": "Slurm would not see the file's lines; use --bb",
+}
+_OBEYED = {
+    *("array", "chdir", "dependency", "error", "export", "ignore-pbs", "job-name", "open-mode", "output", "wrap"),
+    *("requeue", "no-requeue"),  # Slurm's own restarts are off, and the rules rerun what it would have
+    *("help", "parsable", "quiet", "test-only", "usage", "verbose", "version", "wait"),  # by the command
+}
+_RESOURCES: dict[str, tuple[str, Callable[[str], Any]]] = {
+    "cpus-per-task": ("cores", str),
+    "mem": ("memory", values.size),
+    "time": ("walltime", values.walltime),
+    "tmp": ("disk", values.size),
+    "gpus": ("gpus", lambda text: text if text.isdecimal() else None),
+}
+OPTION_OF = {key: option for option, (key, _) in _RESOURCES.items()} | {"after": "dependency", "cwd": "chdir"}
+_NOT_FOR_JOBS = ("SLURM_", "SLURMD_", "ASYNCRUNNER_DATABASE", "ASYNCRUNNER_TOKEN")
+_SLURM_S_SETTINGS = ("SLURM_CONF", "SLURM_JWT", "SLURM_MPI_TYPE", "SLURM_TIME_FORMAT")
+
+
+def new_array_id() -> str:
+    """It stays the same over all attempts, which Slurm's own do not. It is above those, so it is no job's there."""
+    return str(random.randrange(10**8, 10**9))
+
+
+def array_of(call: Call) -> Array | None:
+    return _read(call, "array", Array.read)
+
+
+def is_singleton(call: Call) -> bool:
+    return _dependency(call).is_singleton
+
+
+def script_settings(call: Call) -> dict[str, Any]:
+    """The arguments of `add_script`, after the text."""
+    environment = {
+        name: value
+        for name, value in call.environment.items()
+        if name.startswith(_SLURM_S_SETTINGS) or not name.startswith(_NOT_FOR_JOBS)
+    }
+    if (mode := call.value("open-mode") or "truncate")[0].lower() not in "at":
+        raise InputError(f"--open-mode: {mode!r} is not known; write append or truncate", file=call.path)
+    return {"environment": environment if _exports_all(call) else None, "append": mode[0].lower() == "a"}
+
+
+def jobs_of(call: Call, script: str, name: str, array_id: str, fields: Mapping[str, Any]) -> list[Job]:
+    """`script` is its key. `fields` are a Job's, and go over what the call says. Raises InputError."""
+    job, array, dependency = _common(call, script, fields), array_of(call), _dependency(call)
+    after = [*dependency.after, *(job.after or ())]
+    if array is None:
+        after += dependency.corresponding
+        return [replace(job, name=name, after=after or None, **_logs(call, "%j", None))]
+    env = job.env | {
+        ARRAY_ID: array_id,
+        "SLURM_ARRAY_TASK_COUNT": str(len(array.indices)),
+        "SLURM_ARRAY_TASK_MIN": str(array.indices[0]),
+        "SLURM_ARRAY_TASK_MAX": str(array.indices[-1]),
+        "SLURM_ARRAY_TASK_STEP": str(array.step),
+    }
+    tasks = [
+        replace(
+            job,
+            name=f"{name}_{index}",
+            array=name,
+            at_once=array.at_once,
+            after=[*after, *(f"{other}_{index}" for other in dependency.corresponding)] or None,
+            env=env | {"SLURM_ARRAY_TASK_ID": str(index)},
+            **_logs(call, array_id, index),
+        )
+        for index in array.indices
+    ]
+    _check_logs_differ(call, tasks[:2])
+    return tasks
+
+
+def _common(call: Call, script: str, fields: Mapping[str, Any]) -> Job:
+    for option in _REFUSED.keys() & call.options.keys():
+        raise InputError(f"--{option} is not supported: {_REFUSED[option]}", file=call.path)
+    params: dict[str, Any] = {option: value for option, value in call.options.items() if option not in _OBEYED}
+    own: dict[str, Any] = {}
+    for option, (key, read) in _RESOURCES.items():
+        if (amount := _read(call, option, read)) is not None:
+            own[key] = amount
+            del params[option]
+    if for_slurm := _dependency(call).for_slurm:
+        params["dependency"] = ",".join(for_slurm)
+    if not _exports_all(call):
+        params["export"] = "NIL" if call.value("export") == "NIL" else "NONE"
+    given = {key: value for key, value in fields.items() if value is not None}
+    if call.is_for_slurm and "destination" not in given:
+        own["backend"] = "slurm"
+    env = _exported(call) | ({"SLURM_JOB_NAME": call.job_name} if call.is_for_slurm else {})
+    own |= {"command": [call.path, *call.arguments], "script": script, "tool": call.name, "cwd": call.value("chdir")}
+    joined = {"env": env | given.get("env", {}), "params": params | given.get("params", {}) or None}
+    return Job(**own | given | joined)
+
+
+def _read(call: Call, option: str, read: Callable[[str], T]) -> T | None:
+    try:
+        return None if (text := call.value(option)) is None else read(text)
+    except InputError as error:
+        raise InputError(f"--{option}: {error.problem}", file=call.path) from None
+
+
+def _dependency(call: Call) -> Dependency:
+    return _read(call, "dependency", Dependency.read) or Dependency()
+
+
+def _exports_all(call: Call) -> bool:
+    return "ALL" in (call.value("export") or "ALL").upper().split(",")
+
+
+def _exported(call: Call) -> dict[str, str]:
+    """Those that --export names. srun reads the option's value from a variable."""
+    if (text := call.value("export")) is None or text.upper() == "ALL":
+        return {}
+    variables = {"SLURM_EXPORT_ENV": text}
+    for name, has_value, value in (part.partition("=") for part in values.export_parts(text)):
+        if has_value or name in call.environment:
+            variables[name] = value if has_value else call.environment[name]
+    return variables
+
+
+def _logs(call: Call, array_id: str, index: int | None) -> dict[str, Any]:
+    if not call.is_for_slurm:
+        return {}
+    known = {"A": array_id, "a": _NO_TASK if index is None else str(index), "b": str((index or 0) % 10)}
+    known |= {"j": "%j", "J": "%j", "N": "%N", "u": "%u", "x": call.job_name, "n": "0", "t": "0", "s": "batch"}
+    out = call.value("output") or ("slurm-%j.out" if index is None else "slurm-%A_%a.out")
+    patterns = {"stdout": out, "stderr": call.value("error") or out}
+    return {key: values.log_name("/dev/null" if each == "none" else each, known) for key, each in patterns.items()}
+
+
+def _check_logs_differ(call: Call, tasks: Sequence[Job]) -> None:
+    for option, (first, *others) in (("output", [t.stdout for t in tasks]), ("error", [t.stderr for t in tasks])):
+        if first and first in others and not first.startswith("/dev/") and not values.has_job_id(first):
+            problem = "all tasks would write to this one file, so none could be diagnosed; put %a in its name"
+            raise InputError(f"--{option}={call.value(option)}: {problem}", file=call.path)

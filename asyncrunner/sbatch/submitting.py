@@ -1,0 +1,83 @@
+"""Naming a call's jobs, and handing them to a runner."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from asyncrunner import InputError, JobRecord, UnknownJob
+from asyncrunner.model.job_source import JobSource
+from asyncrunner.model.spec import Job
+from asyncrunner.model.state import LIVE_STATES
+from asyncrunner.sbatch import jobs
+from asyncrunner.sbatch.call import Call
+
+if TYPE_CHECKING:
+    from asyncrunner import Client, Runner
+
+_NO_KEY = "0" * 24
+
+
+def preview(call: Call, fields: Mapping[str, Any]) -> list[Job]:
+    """The jobs that it would make, with nothing stored. Raises InputError."""
+    jobs.script_settings(call)
+    return jobs.jobs_of(call, _NO_KEY, fields.get("name") or call.name, jobs.new_array_id(), fields)
+
+
+async def resume(
+    call: Call, runner: "Runner | Client", fields: Mapping[str, Any], again: bool = False
+) -> list[JobRecord]:
+    """As `run` does: the same call is the same jobs."""
+    name = fields.get("name") or call.name
+    first = next(iter(await runner.tasks(name)), None)
+    array_id = first and (await runner.get(first)).job.env.get(jobs.ARRAY_ID)
+    return await _submit(call, runner, name, array_id or jobs.new_array_id(), fields, again)
+
+
+async def submit_anew(call: Call, runner: "Runner | Client", fields: Mapping[str, Any]) -> tuple[str, list[JobRecord]]:
+    """As sbatch does: each call is a new job or array, whose name this returns. Calls must take turns."""
+    name = await _free_name(call.name, runner)
+    return name, await _submit(call, runner, name, jobs.new_array_id(), fields, False)
+
+
+async def _submit(
+    call: Call, runner: "Runner | Client", name: str, array_id: str, fields: Mapping[str, Any], again: bool
+) -> list[JobRecord]:
+    if jobs.is_singleton(call):
+        earlier = await runner.jobs(tool=fields.get("tool") or call.name, state=LIVE_STATES)
+        others = dict.fromkeys(
+            each.job.array or each.name for each in earlier if name not in (each.job.array, each.name)
+        )
+        fields = {**fields, "after": [*(fields.get("after") or ()), *(f"ended:{other}" for other in others)]}
+    try:
+        script = await runner.add_script(call.text, **jobs.script_settings(call))
+        return await runner.submit_many(jobs.jobs_of(call, script, name, array_id, fields), again=again)
+    except InputError as error:
+        raise in_sbatch_s_words(error, call) from None
+
+
+def in_sbatch_s_words(error: InputError, call: Call) -> InputError:
+    """With the option in place of the job's position and key."""
+    keys = [str(key) for key in error.keys if not isinstance(key, int)]
+    option = keys[1] if keys[:1] == ["params"] and keys[1:] else jobs.OPTION_OF.get("".join(keys[:1]))
+    problem = f"--{option}: {error.problem}" if option else error.problem
+    return InputError(problem, file=error.file or call.path, line=error.line)
+
+
+async def _free_name(name: str, source: JobSource) -> str:
+    """The first of NAME, NAME-2, NAME-3 and so on, found in a few look-ups however many there are."""
+
+    def numbered(number: int) -> str:
+        return name if number == 1 else f"{name}-{number}"
+
+    async def is_taken(number: int) -> bool:
+        try:
+            return bool(await source.tasks(numbered(number)) or await source.get(numbered(number)))
+        except UnknownJob:
+            return False
+
+    taken, free = 0, 1
+    while await is_taken(free):
+        taken, free = free, 2 * free
+    while free - taken > 1:
+        middle = (taken + free) // 2
+        taken, free = (middle, free) if await is_taken(middle) else (taken, middle)
+    return numbered(free)
