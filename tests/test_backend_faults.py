@@ -19,7 +19,18 @@ from asyncrunner.backends.shell.transport.direct import DirectTransport
 from asyncrunner.diagnosis import scanner
 from asyncrunner.diagnosis.catalogue import Authority
 from asyncrunner.model.clock import Clock
-from tests.support.helpers import PATIENCE_S, column, evidence, job, run_all, run_one, until, until_state, write
+from tests.support.helpers import (
+    PATIENCE_S,
+    column,
+    evidence,
+    job,
+    run_all,
+    run_one,
+    until,
+    until_problem,
+    until_state,
+    write,
+)
 from tests.support.simulated_slurm import Fate
 
 HOUR = 3600
@@ -97,6 +108,18 @@ async def test_an_outage_of_the_whole_workdir_is_no_verdict(slurm, trouble):
         assert (await runner.backends())[0].problem is None
 
 
+async def test_the_outage_of_a_workdir_ends_when_no_record_is_wanted_any_more(slurm):
+    slurm.fate = lambda task: FAILS
+    slurm.closed.add("/jobs")
+    async with Runner(slurm.config(d=NO_RULES)) as runner:
+        await runner.submit(job())
+        await until_problem(runner, "cannot read the exit records")
+        task = slurm.tasks[0]
+        task.state, task.end, task.frozen, task.restarts = "RUNNING", None, True, 1  # the site has requeued it
+        await asyncio.sleep(60)
+        assert (await runner.backends())[0].problem is None
+
+
 async def test_a_job_whose_log_hangs_is_diagnosed_without_it(slurm):
     def fate(task):
         if task.name == "bad":
@@ -108,6 +131,19 @@ async def test_a_job_whose_log_hangs_is_diagnosed_without_it(slurm):
     assert (column(bad, "cause"), column(mate, "cause")) == (["error"], ["memory"])
     assert "stderr: it could not be read in time" in evidence(bad.attempts[0])
     assert time.time() - began < 120
+
+
+async def test_logs_that_hang_one_poll_after_another_delay_no_other_diagnosis(slurm):
+    def fate(task):
+        if task.name != "mate":
+            slurm.hung.add(f"{task.files}.err")
+        return Fate("FAILED", 3, stderr="MemoryError\n", after=20 if task.name == "mate" else 2 * task.index + 2)
+
+    slurm.fate = fate
+    async with Runner(slurm.config({"poll": "1s"}, d=NO_RULES)) as runner:
+        await runner.submit_many([*(job(f"bad{n}") for n in range(8)), job("mate")])
+        assert column(await runner.wait("mate"), "cause") == ["memory"]
+        assert time.time() - slurm.of("mate")[0].end < 10
 
 
 @pytest.mark.parametrize("is_forgotten", [False, True], ids=["a pipeline failed", "only its record tells of it"])

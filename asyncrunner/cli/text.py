@@ -3,11 +3,12 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice
 from typing import Any
 
 import click
 import msgspec
+
+from asyncrunner.model.portions import portions
 
 # Control characters, those that reverse the text's direction, and bytes that were not UTF-8.
 _ACTIVE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -47,7 +48,7 @@ def _length(cell: str) -> int:
 
 
 def print_lines(lines: Iterator[str]) -> None:
-    for some in _slices(lines):
+    for some in portions(lines, 1000):
         click.echo("\n".join(some))
 
 
@@ -57,13 +58,9 @@ def print_json(document: Mapping[str, Any]) -> None:
         click.echo(f"{', ' if position else '{'}{json.dumps(key)}: ", nl=False)
         if isinstance(value, Iterator):
             click.echo("[", nl=False)
-            for number, some in enumerate(_slices(value)):
+            for number, some in enumerate(portions(value, 1000)):
                 click.echo(f"{', ' if number else ''}{json.dumps(some)[1:-1]}", nl=False)
             click.echo("]", nl=False)
         else:
             click.echo(json.dumps(msgspec.to_builtins(value)), nl=False)
     click.echo("}")
-
-
-def _slices(items: Iterator[Any]) -> Iterator[list[Any]]:
-    return iter(lambda: list(islice(items, 1000)), [])

@@ -5,6 +5,7 @@ unreadable, and it is judged without them. A file server's outage looks much the
 workdir tells the two apart: while that cannot be entered either, we wait.
 """
 
+import asyncio
 import logging
 import re
 from collections.abc import Collection, Mapping
@@ -16,6 +17,7 @@ from asyncrunner.backends.shell.exit_record import MAX_RECORD, UNREADABLE, ExitR
 from asyncrunner.backends.shell.transport import Transport
 from asyncrunner.backends.tracker import Timer, Tracker
 from asyncrunner.model.clock import Clock
+from asyncrunner.model.portions import portions
 
 log = logging.getLogger("asyncrunner")
 
@@ -63,7 +65,7 @@ class RecordReader:
     async def read(self, wanted: Mapping[str, Collection[int]]) -> dict[str, Records]:
         """By folder and task. A folder is left out if it has to be asked for again later."""
         due = {
-            folder: _commands(folder, list(indices))
+            folder: _commands(folder, indices)
             for folder, indices in wanted.items()
             if indices and not (folder in self._pauses and self._pauses[folder].is_running)
         }
@@ -79,6 +81,8 @@ class RecordReader:
                 if all(answer and answer.startswith(_ENTERED) for answer in own):
                     self.forget(folder)
                     found[folder] = _parse(own, indices)
+                    if len(own) > 1:  # the event loop has other work
+                        await asyncio.sleep(0)
                     continue
                 if self._is_closed_or_gone(folder, own, answers[workdirs[dirname(folder)]]):
                     found[folder] = dict.fromkeys(indices, UNREADABLE)
@@ -108,9 +112,8 @@ class RecordReader:
         return False
 
 
-def _commands(folder: str, indices: list[int]) -> list[str]:
-    parts = (indices[start : start + TASKS_PER_COMMAND] for start in range(0, len(indices), TASKS_PER_COMMAND))
-    return [f"_ar_records {quote(folder)} {' '.join(map(str, part))}" for part in parts]
+def _commands(folder: str, indices: Collection[int]) -> list[str]:
+    return [f"_ar_records {quote(folder)} {' '.join(map(str, part))}" for part in portions(indices, TASKS_PER_COMMAND)]
 
 
 def _parse(answers: list[bytes | None], indices: Collection[int]) -> Records:

@@ -3,7 +3,7 @@
 import asyncio
 import re
 import shlex
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from shlex import quote
 
 from asyncrunner.backends.base import Misconfigured, Unreachable
@@ -13,6 +13,7 @@ from asyncrunner.backends.slurm.configuration import Configuration
 from asyncrunner.backends.slurm.limits import Limits
 from asyncrunner.backends.slurm.output import Account
 from asyncrunner.model.clock import Clock
+from asyncrunner.model.portions import portions
 
 # Inherited variables would silently override options. When we run inside a job ourselves, they describe that job.
 BEFORE_SETUP = """
@@ -129,6 +130,5 @@ def on_cluster(cluster: str | None) -> str:
     return f"--clusters={quote(cluster)}" if cluster else ""
 
 
-def chunks(ids: Iterable[str]) -> list[list[str]]:
-    listed = list(ids)
-    return [listed[start : start + _IDS_PER_CALL] for start in range(0, len(listed), _IDS_PER_CALL)]
+def chunks(ids: Iterable[str]) -> Iterator[tuple[str, ...]]:
+    return portions(ids, _IDS_PER_CALL)

@@ -106,6 +106,10 @@ class Watcher(ClusterWatcher[_Watched]):
         groups = _in_groups([watched for watched in batches if watched.left])
         for group in groups:
             problem = await self._settle(group) or problem
+        for watched in batches:
+            is_held = (watched.batch.key, watched.job_id) in self._held and watched.batch.key in self._watched
+            if not (watched.left or is_held):
+                self._records.forget(watched.batch.folder)  # none of its records is wanted, so it is no outage
         if had_problem and batches and not groups:
             await self._ask_accounting([batches[0].job_id], ())  # only to hear when it is back
         return problem or self._accounting_problem
@@ -208,8 +212,6 @@ class Watcher(ClusterWatcher[_Watched]):
                 await _make_way(indices)
             watched.left = dict(watched.left)  # a dict does not shrink by itself
             watched.tasks_left.keep_only(watched.left)
-            if not watched.left:
-                self._records.forget(folder)
         return problem
 
     def _report(self, watched: _Watched, index: int, ended: Ended, record: ExitRecord) -> None:

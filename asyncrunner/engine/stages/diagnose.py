@@ -17,7 +17,7 @@ from asyncrunner.model.records import batch_file
 from asyncrunner.model.state import JobState
 from asyncrunner.policy import lifecycle
 
-JOBS_AT_ONCE, READS_AT_ONCE = 64, 4
+JOBS_PER_READ, JOBS_AT_ONCE = 64, 256  # counted in jobs, so that a few logs that hang leave room for the others
 LOOKS_AGAIN = (1, 2, 4, 8, 15, 30)  # seconds. NFS may go on denying a new file for a minute
 
 
@@ -31,19 +31,21 @@ class DiagnoseStage(Worker):
         self._unread: list[tuple[float, int, int, JobState]] = []  # a heap: when, order, looks so far
         self._order = itertools.count()
         self._failures = 0
+        self._being_read = 0
 
     def take(self, jobs: Iterable[JobState]) -> None:
         self._live.for_each(jobs, self._diagnose_or_queue)
 
     async def turn(self) -> float | None:
         now = self._clock.monotonic()
-        while self._unread and len(self._tasks) < (1 if self._failures else READS_AT_ONCE):
+        while self._unread and self._being_read <= (0 if self._failures else JOBS_AT_ONCE - JOBS_PER_READ):
             looks: dict[str, tuple[int, JobState]] = {}
-            while self._unread and len(looks) < JOBS_AT_ONCE and self._unread[0][0] - now < INSTANT:
+            while self._unread and len(looks) < JOBS_PER_READ and self._unread[0][0] - now < INSTANT:
                 _, _, so_far, job = heapq.heappop(self._unread)
                 looks[job.name] = so_far, job
             if not looks:
                 return self._unread[0][0] - now
+            self._being_read += len(looks)
             self._spawn(self._read(looks))
         return None
 
@@ -61,6 +63,8 @@ class DiagnoseStage(Worker):
         def judge(read: tuple[JobState, dict[str, Clues]]) -> None:
             job, clues = read
             so_far = looks.pop(job.name)[0]
+            self._being_read -= 1
+            self.wake()
             if so_far < len(LOOKS_AGAIN) and _may_be_late(job, clues):
                 self._queue(job, so_far + 1, self._clock.monotonic() + LOOKS_AGAIN[so_far])
             else:
@@ -79,6 +83,8 @@ class DiagnoseStage(Worker):
         else:
             self._failures = 0
             self._outages.report(self._backend.logs, None)
+        finally:
+            self._being_read -= len(looks)
 
 
 async def read_logs(
