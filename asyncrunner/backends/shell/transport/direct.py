@@ -1,14 +1,19 @@
 """Commands on this machine."""
 
 import asyncio
+import fcntl
 import os
 import signal
-from contextlib import ExitStack, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from subprocess import PIPE, Popen
+from typing import IO
 
 from asyncrunner.backends.base import Misconfigured, Unreachable
 from asyncrunner.backends.hanging import in_a_thread
 from asyncrunner.backends.shell.transport.base import INTERPRETER, Transport
+
+_PIPEFUL = 2**20  # bytes
 
 
 class DirectTransport(Transport):
@@ -21,7 +26,13 @@ class DirectTransport(Transport):
         try:
             # Not by the event loop: uvloop forks, which blocks it for longer the more jobs there are in memory.
             process = Popen(
-                INTERPRETER, stdin=PIPE, stdout=PIPE, stderr=PIPE, cwd=_living_folder(), start_new_session=True
+                INTERPRETER,
+                bufsize=0,
+                stdin=PIPE,
+                stdout=PIPE,
+                stderr=PIPE,
+                cwd=_living_folder(),
+                start_new_session=True,
             )
         except FileNotFoundError:
             raise Misconfigured("bash is not on PATH; install it, or add its folder to PATH") from None
@@ -41,37 +52,40 @@ class DirectTransport(Transport):
 
 
 async def _communicate(process: Popen[bytes], script: bytes) -> tuple[int, bytes, bytes]:
-    loop, outputs = asyncio.get_running_loop(), (_Output(), _Output())
-    with ExitStack() as pipes:
-        for pipe in filter(None, (process.stdin, process.stdout, process.stderr)):
-            pipes.enter_context(pipe)
-        for pipe, output in zip((process.stdout, process.stderr), outputs, strict=True):
-            pipes.callback((await loop.connect_read_pipe(output, pipe))[0].close)
-        stdin, _ = await loop.connect_write_pipe(asyncio.Protocol, process.stdin)
-        pipes.callback(lambda: stdin.get_write_buffer_size() and stdin.abort())
-        stdin.write(script)
-        stdin.close()
-        stdout, stderr = [await output.whole() for output in outputs]
-    return await in_a_thread(process.wait, None), stdout, stderr
+    assert process.stdin and process.stdout and process.stderr
+    with process.stdin, process.stdout, process.stderr:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(_write(process.stdin, memoryview(script)))
+            stdout, stderr = group.create_task(_read(process.stdout)), group.create_task(_read(process.stderr))
+    return await in_a_thread(process.wait, None), stdout.result(), stderr.result()
 
 
-class _Output(asyncio.Protocol):
-    def __init__(self) -> None:
-        self._chunks: list[bytes] = []
-        self._has_ended = asyncio.Event()
+async def _write(pipe: IO[bytes], data: memoryview) -> None:
+    loop = asyncio.get_running_loop()
+    os.set_blocking(pipe.fileno(), False)
+    with pipe, suppress(BrokenPipeError):
+        while data := data[pipe.write(data) or 0 :]:
+            await _until_ready(pipe, loop.add_writer, loop.remove_writer)
 
-    def __call__(self) -> "_Output":
-        return self
 
-    def data_received(self, data: bytes) -> None:
-        self._chunks.append(data)
+async def _read(pipe: IO[bytes]) -> bytes:
+    loop, chunks = asyncio.get_running_loop(), list[bytes]()
+    with suppress(
+        OSError, AttributeError
+    ):  # a pipeful is read in each turn of the loop, and the queue may have many megabytes
+        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPEFUL)
+    while chunks[-1:] != [b""]:
+        await _until_ready(pipe, loop.add_reader, loop.remove_reader)
+        chunks.append(os.read(pipe.fileno(), _PIPEFUL))
+    return b"".join(chunks)
 
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._has_ended.set()
 
-    async def whole(self) -> bytes:
-        await self._has_ended.wait()
-        return b"".join(self._chunks)
+async def _until_ready(pipe: IO[bytes], watch: Callable[..., None], unwatch: Callable[[int], object]) -> None:
+    watch(pipe.fileno(), (is_ready := asyncio.Event()).set)
+    try:
+        await is_ready.wait()
+    finally:
+        unwatch(pipe.fileno())
 
 
 def _living_folder() -> str | None:
