@@ -1,13 +1,19 @@
 """Commands on this machine."""
 
 import asyncio
+import fcntl
 import os
 import signal
-from asyncio.subprocess import PIPE
+from collections.abc import Callable
 from contextlib import suppress
+from subprocess import PIPE, Popen
+from typing import IO
 
 from asyncrunner.backends.base import Misconfigured, Unreachable
+from asyncrunner.backends.hanging import in_a_thread
 from asyncrunner.backends.shell.transport.base import INTERPRETER, Transport
+
+_PIPEFUL = 2**20  # bytes
 
 
 class DirectTransport(Transport):
@@ -18,22 +24,68 @@ class DirectTransport(Transport):
 
     async def _execute(self, script: bytes) -> tuple[int, bytes, bytes]:
         try:
-            process = await asyncio.create_subprocess_exec(
-                *INTERPRETER, stdin=PIPE, stdout=PIPE, stderr=PIPE, cwd=_living_folder(), start_new_session=True
+            # Not by the event loop: uvloop forks, which blocks it for longer the more jobs there are in memory.
+            process = Popen(
+                INTERPRETER,
+                bufsize=0,
+                stdin=PIPE,
+                stdout=PIPE,
+                stderr=PIPE,
+                cwd=_living_folder(),
+                start_new_session=True,
             )
         except FileNotFoundError:
             raise Misconfigured("bash is not on PATH; install it, or add its folder to PATH") from None
         except OSError as error:
             raise Unreachable(f"cannot start a command: {error.strerror}") from None
         try:
-            stdout, stderr = await process.communicate(script)
+            return await _communicate(process, script)
         except BaseException:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             with suppress(TimeoutError):  # a process stuck on a dead file server does not even die
-                await asyncio.wait_for(process.communicate(), 2)
+                await in_a_thread(process.wait, 2)
             raise
-        return await process.wait(), stdout, stderr
+
+    async def close(self) -> None:
+        pass
+
+
+async def _communicate(process: Popen[bytes], script: bytes) -> tuple[int, bytes, bytes]:
+    assert process.stdin and process.stdout and process.stderr
+    with process.stdin, process.stdout, process.stderr:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(_write(process.stdin, memoryview(script)))
+            stdout, stderr = group.create_task(_read(process.stdout)), group.create_task(_read(process.stderr))
+    return await in_a_thread(process.wait, None), stdout.result(), stderr.result()
+
+
+async def _write(pipe: IO[bytes], data: memoryview) -> None:
+    loop = asyncio.get_running_loop()
+    os.set_blocking(pipe.fileno(), False)
+    with pipe, suppress(BrokenPipeError):
+        while data := data[pipe.write(data) or 0 :]:
+            await _until_ready(pipe, loop.add_writer, loop.remove_writer)
+
+
+async def _read(pipe: IO[bytes]) -> bytes:
+    loop, chunks = asyncio.get_running_loop(), list[bytes]()
+    with suppress(
+        OSError, AttributeError
+    ):  # a pipeful is read in each turn of the loop, and the queue may have many megabytes
+        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPEFUL)
+    while chunks[-1:] != [b""]:
+        await _until_ready(pipe, loop.add_reader, loop.remove_reader)
+        chunks.append(os.read(pipe.fileno(), _PIPEFUL))
+    return b"".join(chunks)
+
+
+async def _until_ready(pipe: IO[bytes], watch: Callable[..., None], unwatch: Callable[[int], object]) -> None:
+    watch(pipe.fileno(), (is_ready := asyncio.Event()).set)
+    try:
+        await is_ready.wait()
+    finally:
+        unwatch(pipe.fileno())
 
 
 def _living_folder() -> str | None:
