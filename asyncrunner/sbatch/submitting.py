@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from asyncrunner import InputError, JobRecord, UnknownJob
 from asyncrunner.model.job_source import JobSource
+from asyncrunner.model.script import Script
 from asyncrunner.model.spec import Job
 from asyncrunner.model.state import LIVE_STATES
 from asyncrunner.sbatch import jobs
@@ -18,8 +19,11 @@ _NO_KEY = "0" * 24
 
 def preview(call: Call, fields: Mapping[str, Any]) -> list[Job]:
     """The jobs that it would make, with nothing stored. Raises InputError."""
-    jobs.script_settings(call)
-    return jobs.jobs_of(call, _NO_KEY, fields.get("name") or call.name, jobs.new_array_id(), fields)
+    try:
+        Script.of(call.text, **jobs.script_settings(call)).check()
+        return jobs.jobs_of(call, _NO_KEY, fields.get("name") or call.name, jobs.new_array_id(), fields)
+    except InputError as error:
+        raise in_sbatch_s_words(error, call) from None
 
 
 async def resume(

@@ -28,7 +28,7 @@ _ar_need() {{
     fi
 }}"""
 
-_MODULE = re.compile(r"(?:^|[;&|({\n]|\b(?:then|else|do|if)\s)\s*module\s")
+_MODULE = re.compile(r"(?:^|[;&|({\n]|\b(?:then|else|do|if)\s)\s*(?:module|ml)\s")
 _FIRST_WORD = re.compile(r"\s*([A-Za-z_][\w-]*)(?:\s|$)", re.A)
 
 
@@ -40,8 +40,8 @@ def word(text: str) -> str:
 
 
 def need_module(text: str) -> Iterator[str]:
-    """Shell that reads the login profile if `text` calls `module` and that is not defined. It needs NEED."""
-    if "module" in text and _MODULE.search(text):
+    """Shell that reads the login profile if `text` calls `module` or `ml` and that is not defined. It needs NEED."""
+    if ("module" in text or "ml" in text) and _MODULE.search(text):
         yield "_ar_need module"
 
 

@@ -1,0 +1,118 @@
+"""`asyncrunner sbatch`."""
+
+import os
+import shutil
+import sys
+from typing import TYPE_CHECKING
+
+import click
+from msgspec.structs import replace
+
+import asyncrunner
+from asyncrunner.cli.common import DEFAULT_STATE, SOME_FAILED, asynchronous, complain, find_config
+from asyncrunner.cli.remote import Place
+from asyncrunner.cli.text import plural, printable
+from asyncrunner.model.errors import InputError
+from asyncrunner.model.job_source import JobSource
+
+if TYPE_CHECKING:
+    from asyncrunner.sbatch.call import Call
+    from asyncrunner.sbatch.options import Options
+
+OURS = ("config", "state", "destination")
+ANSWER_S, LOOK_S = 3, 0.05  # for which it waits to pass on a refusal of Slurm's
+
+
+class _Unparsed(click.Command):
+    """click would read the script's arguments too, and does not know sbatch's options."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.params["words"] = args
+        return []
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return ["[SBATCH OPTIONS]", "[SCRIPT [ARGUMENT]...]"]
+
+
+@click.command(cls=_Unparsed)
+@asynchronous
+async def sbatch(words: list[str]) -> int:
+    """Submit a script as sbatch does. Its tasks are retried with more of what they run out of.
+
+    It takes sbatch's own options, also --wrap, --wait and --parsable, and reads standard input if there is no SCRIPT.
+    It prints a name that --dependency takes, and starts a runner in the background if none is alive.
+
+    Its own options are --config FILE, --state DIR and --destination NAME.
+    """
+    from asyncrunner.cli.background import background_client
+    from asyncrunner.sbatch import options, submitting
+
+    given, rest = options.from_words(words, OURS)
+    if given.keys() & {"help", "usage", "version"}:
+        click.echo(click.get_current_context().get_help())
+        return 0
+    own = {name: str(given.pop(name)) for name in OURS if name in given}
+    call, fields = _read_call(given, rest), {"destination": own.get("destination")}
+    config, place = find_config(own.get("config")), Place(own.get("state", DEFAULT_STATE))
+    for warning in call.warnings:
+        click.echo(printable(f"warning: {warning}"), err=True)
+    jobs = submitting.preview(call, fields)
+    if config is None and not shutil.which("sbatch"):
+        raise InputError("sbatch is not on PATH; run this on a login node, or give a config with `ssh`")
+    if "test-only" in call.options:
+        try:
+            await asyncrunner.dry_run(replace(jobs[0], after=None), [], config)
+        except InputError as error:
+            raise submitting.in_sbatch_s_words(error, call) from None
+        click.echo(f"{printable(call.path)} would be {plural(len(jobs), 'job')}. Nothing is submitted.", err=True)
+        return 0
+    async with background_client(config, place.state) as client:
+        name, records = await submitting.submit_anew(call, client, fields)
+    async with place.view() as folder:
+        if refusal := await _refusal(folder, records[0].name):
+            complain(refusal)
+            return SOME_FAILED
+        if "quiet" not in call.options:
+            click.echo(name if "parsable" in call.options else f"Submitted batch job {printable(name)}")
+        return await _wait(folder, [record.name for record in records]) if "wait" in call.options else 0
+
+
+def _read_call(given: "Options", rest: list[str]) -> "Call":
+    from asyncrunner.sbatch.call import Call, read_script
+
+    if "wrap" in given:
+        if rest:
+            raise InputError(f"--wrap takes no script, but {rest[0]!r} follows; put the whole command in quotes")
+        return Call.read("wrap", os.fsencode(f"#!/bin/sh\n:\n{given['wrap']}\n"), [], given, os.environ)
+    if rest:
+        path = rest[0] if os.path.lexists(rest[0]) else shutil.which(rest[0], os.R_OK) or rest[0]
+        return Call.read(rest[0], read_script(path), rest[1:], given, os.environ)
+    return Call.read("sbatch", sys.stdin.buffer.read(), [], given, os.environ)
+
+
+async def _refusal(source: JobSource, name: str) -> str | None:
+    """A misspelt partition should show here, as it does with sbatch, and not only in `status`."""
+    import asyncio
+
+    for _ in range(round(ANSWER_S / LOOK_S)):
+        job = await source.get(name)
+        if job.state != "waiting" or job.reason:
+            is_refused = job.state == "failed" and all(attempt.cause == "rejected" for attempt in job.attempts)
+            return f"{name}: {job.reason}" if is_refused else None
+        await asyncio.sleep(LOOK_S)
+    for backend in await source.backends():
+        if backend.problem:
+            click.echo(printable(f"warning: the job is stored, and waits: {backend.problem}"), err=True)
+    return None
+
+
+async def _wait(source: JobSource, names: list[str]) -> int:
+    """As with sbatch, the status is the highest of the jobs'."""
+    from asyncrunner.cli.progress import Progress
+
+    after = await source.last_event_id()
+    states = {name: (await source.get(name)).state for name in names}
+    for backend in await Progress(source, states, to_stderr=True).follow(after, await source.last_event_id()):
+        complain(f"backend {backend.name}: {backend.problem}")
+    failed = [await source.get(name) for name, state in states.items() if state != "succeeded"]
+    return max(((job.attempts and job.attempts[-1].exit_code) or SOME_FAILED for job in failed), default=0)
