@@ -184,3 +184,15 @@ async def test_long_commands_go_in_smaller_batches(slurm, monkeypatch):
         await runner.submit_many(many(6, command=f": {'x' * 1000}"))
         await until(lambda: len(slurm.tasks) == 6)
     assert list(Counter(task.job_id for task in slurm.tasks).values()) == [3, 3]
+
+
+async def test_a_name_is_known_whether_it_came_before_or_after_the_stored_ones_were_read(slurm):
+    async with Runner(slurm.config()) as runner:
+        await runner.submit_many(many(10))
+        await runner.wait("j9")
+    for count in (20, 150, 150):
+        async with Runner(slurm.config()) as runner:
+            for _ in range(2):
+                await asyncio.gather(*map(runner.submit, many(count)))
+                assert states([await runner.wait(f"j{n}") for n in range(count)]) == {("succeeded", 1)}
+    assert len(slurm.tasks) == 150

@@ -25,7 +25,6 @@ POLL_S = 1
 CONTENDED_S, CONTENDED_TRIES = 0.1, 300  # longer than it takes to find a handler dead
 JOBS_AT_ONCE = 2500  # of a larger request. Others get their turn in between
 CHARACTERS_AT_ONCE = 4_000_000  # of their commands
-SOUGHT_AT_ONCE = 500
 
 
 class Requests(Worker):
@@ -39,9 +38,6 @@ class Requests(Worker):
         self._ownership = ownership
         self._backends = backends
         self._is_closed = False
-        # Single submissions that arrive together share one look-up of their names.
-        self._sought: set[str] = set()
-        self._unused: set[str] = set()  # names that no job has; only the holder of `live.loading` can change that
 
     async def turn(self) -> float:
         if await self._store.requests():
@@ -195,8 +191,6 @@ class Requests(Worker):
     async def _holding(self, names: Collection[str]) -> AsyncIterator[tuple[dict[str, JobState], set[str]]]:
         """The jobs that exist, and the names of those that live on other handlers. The rest may be changed."""
         await self._store.check()
-        if len(names) == 1 and not self._ownership.is_shared and len(self._sought) < SOUGHT_AT_ONCE:
-            self._sought.update(names)
         for _ in range(CONTENDED_TRIES):
             async with self._live.loading:
                 if self._is_closed:
@@ -206,22 +200,10 @@ class Requests(Worker):
                 others = set(names).difference(known)
                 elsewhere = await self._ownership.claim(others)
                 if elsewhere is not None:
-                    try:
-                        yield await self._look_up(others) | known, elsewhere
-                    finally:
-                        self._unused.difference_update(names)
+                    yield await self._store.jobs_named(others) | known, elsewhere
                     return
             await asyncio.sleep(CONTENDED_S)
         raise StateError("another handler has not let go of one of these jobs; try again")
-
-    async def _look_up(self, names: set[str]) -> dict[str, JobState]:
-        """One query also serves those who wait for the lock, since nearly all their names are new."""
-        if names <= self._unused:
-            return {}
-        sought, self._sought = self._sought, set()
-        found = await self._store.jobs_named(names | sought)
-        self._unused = sought.difference(found)
-        return {name: job for name, job in found.items() if name in names}
 
 
 def _in_parts(jobs: Iterable[Named]) -> Iterator[tuple[int, list[Named]]]:

@@ -23,6 +23,7 @@ from asyncrunner.store import events, schema
 from asyncrunner.store.codec import WHOLE_JOBS, Codec, sharing
 from asyncrunner.store.database import Database
 from asyncrunner.store.folder import Folder
+from asyncrunner.store.names import NameFilter
 from asyncrunner.store.postgres import Postgres
 from asyncrunner.store.pruning import Pruning
 from asyncrunner.store.schema import IS_BEING_SUBMITTED
@@ -82,6 +83,7 @@ class Store:
         self._writer = Writer(self._database, clock)
         self._codec = Codec()
         self._ids: Iterator[int] = iter(())  # for new jobs
+        self._names: NameFilter | None = None
         self._last_saved: dict[tuple[sa.Table, str], object] = {}  # backends and their health
         self.pruning = Pruning(self._database, self._codec, clock)
 
@@ -90,6 +92,7 @@ class Store:
             await self._database.open(as_runner)
             if as_runner:
                 self._ids = itertools.count(((await self._rows(sa.select(sa.func.max(jobs.id))))[0][0] or 0) + 1)
+                self._names = None if self.handler else NameFilter(self._database)
         except BaseException:
             await self._database.close()
             raise
@@ -132,6 +135,8 @@ class Store:
 
     def add_job(self, job: JobState) -> None:
         job.id = next(self._ids)
+        if self._names:
+            self._names.add(job.name)
         self.save_spec(job)
 
     def save_spec(self, job: JobState) -> None:
@@ -143,7 +148,8 @@ class Store:
 
     async def jobs_named(self, names: Collection[str]) -> dict[str, JobState]:
         """As last saved, whether or not that is committed yet."""
-        return await self._latest("jobs.name", names, names)
+        names = await self._names.maybe_known(names) if self._names else names
+        return await self._latest("jobs.name", names, names) if names else {}
 
     async def jobs_numbered(self, ids: Collection[int]) -> list[JobState]:
         """Likewise, in the order given."""
