@@ -75,6 +75,7 @@ def test_a_wrong_directive_is_refused_with_its_line(line, message):
         ("--array=1-2 -e %A.err", "--error=%A.err: all tasks"),
         ("--open-mode=x", "--open-mode: 'x' is not known"),
         ("-d afterok:", "lacks a job"),
+        ("-d aftercorr:12", "Slurm would match tasks by indices that are not yours"),
         ("-d after:index", "'after' takes only Slurm's own ids"),
         ("-d afterok:a?afterok:b", r"`\?` takes only Slurm's own ids"),
     ],
@@ -273,13 +274,13 @@ async def test_a_job_whose_script_is_not_stored_is_rejected(slurm):
     assert not slurm.tasks
 
 
-@pytest.mark.parametrize(("pattern", "append"), [("100%% %u.log", False), ("%%j.log", False), ("%u.log", True)])
+@pytest.mark.parametrize(("pattern", "append"), [("100%% %u.log", False), ("%%j.log", False), ("all.log", True)])
 async def test_each_attempt_s_log_is_kept_whoever_completes_its_name(pattern, append, tmp_path):
     text = '#!/bin/sh -e\nprintf "%s\\n" "$1" >arguments; echo "try $ASYNCRUNNER_ATTEMPT"; [ $ASYNCRUNNER_ATTEMPT = 3 ]'
     config = Config(destinations={"d": {"resubmit": [{"condition": "exit_code == 1"}]}})
     async with Runner(config) as runner:
-        script = await runner.add_script(text, append=append)
-        await runner.submit(Job(name="j", command=["s", AWKWARD_TEXT], script=script, stdout=pattern, stderr=pattern))
+        logs = {"stdout": pattern, "stderr": pattern, "env": {"SLURM_OPEN_MODE": "a"} if append else {}}
+        await runner.submit(Job(name="j", command=["s", AWKWARD_TEXT], script=await runner.add_script(text), **logs))
         assert column(await runner.wait("j"), "exit_code") == [1, 1, 0]
         logs = [await read_log(runner, "j", attempt=n) for n in (1, 2, 3)]
     assert logs == (["try 1\ntry 2\ntry 3\n"] * 3 if append else ["try 1\n", "try 2\n", "try 3\n"])

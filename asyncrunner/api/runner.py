@@ -122,14 +122,12 @@ class Runner(Queries):
             await engine.requests.submit(jobs, jobs.has_chains, None, again, note)
         return states
 
-    async def add_script(
-        self, text: str | bytes, *, environment: Mapping[str, str] | None = None, append: bool = False
-    ) -> str:
+    async def add_script(self, text: str | bytes, *, environment: Mapping[str, str] | None = None) -> str:
         """Store a script, and return the key that jobs give as their `script`.
 
-        On Slurm without `ssh`, they get `environment` in place of the runner's. With `append`, they add to their logs.
+        On Slurm without `ssh`, they get `environment` in place of the runner's.
         """
-        (script := Script.of(text, environment, append)).check()
+        (script := Script.of(text, environment)).check()
         self._store.save_script(script)
         await self._store.flush()
         return script.key

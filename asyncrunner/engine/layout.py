@@ -13,7 +13,7 @@ from asyncrunner.backends.base import Site
 from asyncrunner.model.placement import digest
 from asyncrunner.model.records import batch_file
 from asyncrunner.model.resources import Resources
-from asyncrunner.model.script import PLACEHOLDER
+from asyncrunner.model.script import PLACEHOLDER, appends_to_logs
 from asyncrunner.model.spec import Job
 from asyncrunner.model.state import STDOUT, Batch, Files, JobState
 
@@ -76,7 +76,7 @@ def files_for(job: JobState, site: Site, batch: Batch) -> Files:
     if not spec.script:
         return files
     out, err = (path and within(cwd.replace("%", "%%"), path) for path in (spec.stdout, spec.stderr))
-    return _with_script_s_logs(replace(files, submitted_from=start), out or "", err or "", batch)
+    return _with_script_s_logs(replace(files, submitted_from=start), out or "", err or "", batch, spec)
 
 
 def _with_tilde(folder: str) -> str:
@@ -85,9 +85,9 @@ def _with_tilde(folder: str) -> str:
     return f"~{folder.removeprefix(home)}" if home and f"{folder}/".startswith(f"{home}/") else folder
 
 
-def _with_script_s_logs(files: Files, out: str, err: str, batch: Batch) -> Files:
-    """Where only the node knows a name, it leaves a link to the log in the batch's folder."""
-    if not any(match[2] for match in PLACEHOLDER.finditer(f"{out}/{err}")):
+def _with_script_s_logs(files: Files, out: str, err: str, batch: Batch, spec: Job) -> Files:
+    """Where only the node knows a name, or the attempts share a log, each leaves a link to it in its batch's folder."""
+    if not appends_to_logs(spec) and not any(match[2] for match in PLACEHOLDER.finditer(f"{out}/{err}")):
         return replace(files, stdout=out.replace("%%", "%") or None, stderr=err.replace("%%", "%") or None)
     stdout, stderr = (batch_file(batch.folder, batch.size, name) for name in ("stdout", "stderr"))
     stderr = stdout if err == out else stderr

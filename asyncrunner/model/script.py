@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from asyncrunner.model.errors import InputError
 from asyncrunner.model.placement import digest
+from asyncrunner.model.spec import Job
 
 MAX_SCRIPT = 4 * 2**20  # bytes, as Slurm's own default
 KEY = re.compile(r"[0-9a-f]{24}")
@@ -16,17 +17,21 @@ KEY = re.compile(r"[0-9a-f]{24}")
 PLACEHOLDER = re.compile(r"%(\d*)([jNu])|%%")
 
 
+def appends_to_logs(job: Job) -> bool:
+    """As sbatch tells a job of --open-mode=append."""
+    return job.env.get("SLURM_OPEN_MODE") == "a"
+
+
 class Script(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
     """In JSON, `text` and each `NAME=value` of `environment` are in base64, since they need not be UTF-8."""
 
     text: bytes
     environment: list[bytes] | None = None
-    append: bool = False  # to its logs
 
     @classmethod
-    def of(cls, text: str | bytes, environment: Mapping[str, str] | None, append: bool) -> Self:
+    def of(cls, text: str | bytes, environment: Mapping[str, str] | None) -> Self:
         variables = None if environment is None else [os.fsencode(f"{k}={v}") for k, v in sorted(environment.items())]
-        return cls(text=os.fsencode(text), environment=variables, append=append)
+        return cls(text=os.fsencode(text), environment=variables)
 
     @property
     def key(self) -> str:

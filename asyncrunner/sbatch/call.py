@@ -41,12 +41,16 @@ class Call(Struct, frozen=True, kw_only=True):
         has_directives = any(map(directives.DIRECTIVE.match, os.fsdecode(text).split("\n")))
         inherited = options.from_variables(environment) if is_for_slurm or has_directives else {}
         written, warnings = directives.read(os.fsdecode(text), path, "ignore-pbs" in inherited | given)
+        try:
+            chosen = options.merged(written, inherited, given)
+        except InputError as error:
+            raise InputError(error.problem, file=path) from None
         text = text.lstrip()
         return cls(
             path=path,
             text=b"#!/bin/bash\n" + text if has_directives and not text.startswith(b"#!") else text,
             arguments=list(arguments),
-            options=options.merged(written, inherited, given),
+            options=chosen,
             environment=dict(environment),
             is_for_slurm=is_for_slurm or has_directives,
             warnings=warnings,

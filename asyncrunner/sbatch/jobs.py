@@ -62,9 +62,7 @@ def script_settings(call: Call) -> dict[str, Any]:
         for name, value in call.environment.items()
         if name.startswith(_SLURM_S_SETTINGS) or not name.startswith(_NOT_FOR_JOBS)
     }
-    if (mode := call.value("open-mode") or "truncate")[0].lower() not in "at":
-        raise InputError(f"--open-mode: {mode!r} is not known; write append or truncate", file=call.path)
-    return {"environment": environment if _exports_all(call) else None, "append": mode[0].lower() == "a"}
+    return {"environment": environment if _exports_all(call) else None}
 
 
 def jobs_of(call: Call, script: str, name: str, array_id: str, fields: Mapping[str, Any]) -> list[Job]:
@@ -114,6 +112,8 @@ def _common(call: Call, script: str, fields: Mapping[str, Any]) -> Job:
     if call.is_for_slurm and "destination" not in given:
         own["backend"] = "slurm"
     env = _exported(call) | ({"SLURM_JOB_NAME": call.job_name} if call.is_for_slurm else {})
+    if mode := _read(call, "open-mode", values.open_mode):
+        env["SLURM_OPEN_MODE"] = mode
     own |= {"command": [call.path, *call.arguments], "script": script, "tool": call.name, "cwd": call.value("chdir")}
     joined = {"env": env | given.get("env", {}), "params": params | given.get("params", {}) or None}
     return Job(**own | given | joined)

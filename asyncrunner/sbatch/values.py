@@ -70,6 +70,8 @@ class Dependency(Struct):
         for part in filter(None, re.split("[,?]", text)):
             kind, *names = part.split(":") if ":" in part or part == "singleton" else ("afterany", part)
             ids = [name for name in names if _SLURM_ID.fullmatch(name)]
+            if kind == "aftercorr" and ids:
+                raise InputError("Slurm would match tasks by indices that are not yours; use afterok with its id")
             found.for_slurm += [":".join([kind, *ids])] if ids else []
             found.is_singleton |= kind == "singleton"
             if "" in names:
@@ -108,6 +110,11 @@ def has_job_id(name: str) -> bool:
 
 
 def export_parts(text: str) -> list[str]:
-    """A value in quotes may have commas."""
-    parts = re.findall(r"""(?:"[^"]*"|'[^']*'|[^,])+""", text)
-    return [re.sub(r"""^([^=]*=)(["'])(.*)\2$""", r"\1\3", part, flags=re.S) for part in parts]
+    """A value in quotes may have commas. As with sbatch, the quotes stay."""
+    return re.findall(r"""(?:"[^"]*"|'[^']*'|[^,])+""", text)
+
+
+def open_mode(text: str) -> str:
+    if text[0].lower() not in "at":
+        raise InputError(f"{text!r} is not known; write append or truncate")
+    return text[0].lower()

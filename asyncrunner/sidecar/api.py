@@ -46,8 +46,7 @@ async def add_script(request: web.Request, body: Script) -> protocol.StoredScrip
     """Store a script. The answer has the key that jobs give as their `script`."""
     variables = dict(os.fsdecode(each).partition("=")[::2] for each in body.environment or ())
     environment = None if body.environment is None else variables
-    runner = request.app[RUNNER]
-    return protocol.StoredScript(await runner.add_script(body.text, environment=environment, append=body.append))
+    return protocol.StoredScript(await request.app[RUNNER].add_script(body.text, environment=environment))
 
 
 async def list_jobs(request: web.Request, query: protocol.Listing) -> JobPage:

@@ -77,11 +77,9 @@ class Client(JobSource):
         jobs = await asyncio.to_thread(asyncrunner.load_jobs, path, **defaults)
         return {job.name: job.state for job in await self.submit_many(jobs, again=again)}
 
-    async def add_script(
-        self, text: str | bytes, *, environment: Mapping[str, str] | None = None, append: bool = False
-    ) -> str:
+    async def add_script(self, text: str | bytes, *, environment: Mapping[str, str] | None = None) -> str:
         """As `Runner.add_script`."""
-        script = Script.of(text, environment, append)
+        script = Script.of(text, environment)
         return (await self._connection.call(protocol.StoredScript, "POST", "/v1/scripts", body=script)).key
 
     async def adopt(self, backend: str, ids: str | int | Iterable[str | int]) -> list[JobRecord]:

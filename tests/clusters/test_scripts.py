@@ -13,8 +13,9 @@ from tests.support.helpers import AWKWARD_TEXT, until, write
 SHOW = 'show() { for name; do echo "$name=${!name-unset}"; done; }'
 ARRAY = "SLURM_ARRAY_{JOB_ID,TASK_ID,TASK_COUNT,TASK_MIN,TASK_MAX,TASK_STEP}"
 ALLOCATION = (
-    "SLURM_{JOB_NAME,JOB_PARTITION,NTASKS,NNODES,CPUS_PER_TASK,MEM_PER_NODE,MEM_PER_CPU,EXPORT_ENV,SUBMIT_DIR} PWD; "
-    "squeue -h -j $SLURM_JOB_ID -o '%j|%l|%m|%C|%k|%y|%P'"
+    "SLURM_{JOB_NAME,JOB_PARTITION,NTASKS,NNODES,CPUS_PER_TASK,MEM_PER_NODE,MEM_PER_CPU} "
+    "SLURM_{OPEN_MODE,EXPORT_ENV,SUBMIT_DIR} PWD; "
+    "squeue -h -j $SLURM_JOB_ID -o '%j|%l|%m|%C|%k|%y|%P' | uniq"
 )
 VARIABLES = {"PLAIN": "1", "AWKWARD": AWKWARD_TEXT, "BASH_FUNC_greet%%": "() { echo hello; }", "EMPTY": ""}
 
@@ -32,7 +33,7 @@ CASES = {
     "some exports": (bash([], "show PLAIN EMPTY A SLURM_EXPORT_ENV"), ["--export=PLAIN,A=b c"], [], {}),
     "more exports": (bash([], "show PLAIN EMPTY A B; srun printenv A"), ["--export=ALL,A='x,y',PLAIN=2,B="], [], {}),
     "precedence": (
-        bash(["-J script --mem=60 -t 1-2", "--comment 'two words' # and a remark", "--nice=7"], f"show {ALLOCATION}"),
+        bash(["-J script --mem=60 -t 0-0:7", "--comment 'two words' # and a remark", "--nice=7"], f"show {ALLOCATION}"),
         ["--mem", "70M"],
         [],
         {"SBATCH_JOB_NAME": "a variable", "SBATCH_MEM_PER_NODE": "80"},
@@ -105,3 +106,6 @@ async def test_an_id_of_slurm_s_goes_to_slurm_and_holds_for_attempts_long_after(
         await until(lambda: first.strip() not in cluster.admin("squeue", "-h", "-t", "all", "-o", "%i").split())
         await submitting.resume(Call.read("job.sh", text, [], {}, {}), runner, {}, again=True)
         assert [attempt.cause for attempt in (await runner.wait(name)).attempts] == [None, None]
+        for kind, state in (("afterok", "succeeded"), ("afternotok", "failed")):
+            late = Call.read("job.sh", text, [], {"dependency": f"{kind}:{first.strip()}"}, {})
+            assert (await runner.wait((await submitting.submit_anew(late, runner, {}))[0])).state == state

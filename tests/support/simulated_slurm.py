@@ -52,7 +52,7 @@ class Task:
 
     name = property(lambda self: self.env["ASYNCRUNNER_JOB"])
     attempt = property(lambda self: int(self.env["ASYNCRUNNER_ATTEMPT"]))
-    memory_mb = property(lambda self: int(self.options.get("mem", "100M")[:-1]))
+    memory_mb = property(lambda self: int(self.options.get("mem", "100M").rstrip("M")))
     label = property(lambda self: str(self.job_id) if self.index is None else f"{self.job_id}_{self.index}")
     files = property(lambda self: f"{self.options['chdir']}/{self.index or 0}")
 

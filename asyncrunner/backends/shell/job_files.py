@@ -6,7 +6,7 @@ from posixpath import dirname
 from asyncrunner.backends.base import Member
 from asyncrunner.backends.shell.snippets import word
 from asyncrunner.model.records import kept_log
-from asyncrunner.model.script import PLACEHOLDER
+from asyncrunner.model.script import PLACEHOLDER, appends_to_logs
 
 HELPERS = r"""_ar_keep() { if [ -f "$1" ] && [ ! -L "$1" ]; then mv -f "$1" "$2"; fi; }
 _ar_keep_linked() { if [ -f "$1" ] && [ "$1" -ef "$3" ]; then mv -f "$1" "$1$2"; ln -sfn "$1$2" "$3"; fi; }
@@ -18,7 +18,7 @@ _ar_set_aside() {
 
 _ON_THE_NODE = {
     "j": "${SLURM_JOB_ID:-$ASYNCRUNNER_SCHEDULER_ID}",
-    "N": "${SLURMD_NODENAME:-$(uname -n)}",
+    "N": "$(uname -n | cut -d. -f1)",
     "u": "${SLURM_JOB_USER:-$(id -un)}",
 }
 
@@ -59,7 +59,7 @@ def setting_outputs_aside(job: Member) -> Iterator[str]:
 
 
 def _opening_linked(job: Member) -> Iterator[str]:
-    files, appends = job.files, bool(job.script and job.script.append)
+    files, appends = job.files, appends_to_logs(job.spec)
     assert files.patterns
     for stream, link, pattern in zip((1, 2), (files.stdout, files.stderr), files.patterns, strict=True):
         if stream == 2 and link and link == files.stdout:

@@ -52,6 +52,7 @@ exec 3>&2 2>/dev/null  # keeps this shell's own "Killed" out of the job's log
     # A script that looks for these would take its place in our array for its own sample.
     unset SLURM_ARRAY_JOB_ID SLURM_ARRAY_TASK_ID SLURM_ARRAY_TASK_COUNT
     unset SLURM_ARRAY_TASK_MIN SLURM_ARRAY_TASK_MAX SLURM_ARRAY_TASK_STEP
+    unset SLURM_OPEN_MODE  # it is meant for our logs, and srun would apply it to its own
     export ASYNCRUNNER_SCHEDULER_ID ASYNCRUNNER_EXIT_CODES_FILE="$_ar_files.codes"
     _ar_task=$(sed -n "$((_ar_index + 1)){{p;q;}}" "$_ar_folder/tasks")
     eval "$_ar_task"

@@ -49,10 +49,8 @@ class SlurmBackend(ShellBackend[Watcher]):
         params = batch.placement.destination.params
         clusters, configured = await self._clusters(params), await self._configured(params)
         files = script.files(batch, members, configured.values())
-        own = members[0].script
-        environment = own.environment if own and self._transport.is_here else None  # it would not fit another host
         try:
-            return self._with_name(await self._submitter.submit(batch, files, environment, clusters))
+            return self._with_name(await self._submitter.submit(batch, members, files, clusters))
         except Busy as busy:
             if "array" in str(busy):
                 self._configurations.clear()  # the site has lowered its MaxArraySize

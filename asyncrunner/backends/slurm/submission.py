@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from asyncrunner.backends.base import Busy, Receipt, Rejected, Unreachable
+from asyncrunner.backends.base import Busy, Member, Receipt, Rejected, Unreachable
 from asyncrunner.backends.shell import workdir
 from asyncrunner.backends.shell.script import SCRIPT_FILE
 from asyncrunner.backends.shell.transport import Result
-from asyncrunner.backends.slurm import complaints
+from asyncrunner.backends.slurm import complaints, dependencies
 from asyncrunner.backends.slurm.commands import Commands
 from asyncrunner.backends.slurm.limits import Request
 from asyncrunner.backends.slurm.options import job_name, sbatch_options
@@ -41,14 +41,28 @@ class Submitter:
         self._refused: Tracker[str] = Tracker(clock)  # by lane
 
     async def submit(
-        self, batch: Batch, files: Mapping[str, str], environment: Sequence[bytes] | None, clusters: Clusters
+        self, batch: Batch, members: Sequence[Member], files: Mapping[str, str], clusters: Clusters
     ) -> Receipt:
-        """Without an `environment`, the jobs get ours. Raises Busy, Rejected or Unreachable."""
+        """Raises Busy, Rejected or Unreachable."""
         words, writing = [f"{batch.folder}/{SCRIPT_FILE}"], workdir.writing(batch.folder, files, failure=_CANNOT_WRITE)
-        if environment is not None:
-            path, variables = f"{batch.folder}/{_ENVIRONMENT_FILE}", shlex.join(map(os.fsdecode, environment))
+        script = members[0].script
+        if script and script.environment and self._commands.transport.is_here:  # it would not fit another host
+            path, variables = f"{batch.folder}/{_ENVIRONMENT_FILE}", shlex.join(map(os.fsdecode, script.environment))
             writing.append(f"printf '%s\\0' {variables} >{shlex.quote(path)} || exit {_CANNOT_WRITE}")
             words.insert(0, f"--export-file={path}")
+        try:
+            return await self._submit(batch, clusters, words, writing)
+        except Rejected as refusal:
+            dependency = str(batch.placement.destination.params.get("dependency", ""))
+            if not dependency or "dependency problem" not in str(refusal):
+                raise
+            have_started = all(member.earlier for member in members)
+            left = "" if have_started else await dependencies.still_open(self._commands, clusters[0], dependency)
+            if left == dependency:
+                raise
+        return await self._submit(batch, clusters, [f"--dependency={left}", *words], writing)
+
+    async def _submit(self, batch: Batch, clusters: Clusters, words: list[str], writing: list[str]) -> Receipt:
         # Twice, since a wrapper may put an outage in its own words too, and that may have ended by the time we ask.
         for _ in range(2):
             result = await self._commands.run(self._sbatch(batch, clusters, *words), *writing)
