@@ -20,6 +20,7 @@ from asyncrunner.engine import adopted
 from asyncrunner.engine.engine import Engine
 from asyncrunner.engine.ownership import Ownership, SharedOwnership
 from asyncrunner.model.errors import AsyncrunnerError, InputError, located, of_one_job, under
+from asyncrunner.model.folder_files import ConfigUse
 from asyncrunner.model.handler import DEFAULT_HANDLER
 from asyncrunner.model.records import JobRecord, record_of
 from asyncrunner.model.script import Script
@@ -49,6 +50,7 @@ class Runner(Queries):
         handler: str | None = None,
     ) -> None:
         super().__init__(state)
+        self._config_use = ConfigUse.of(config)
         self._first_routing = routing_of(config)
         self._resume = resume
         self._usual_database = database_from_environment()
@@ -72,6 +74,7 @@ class Runner(Queries):
             ownership = Ownership(Store(self._state, None, self._clock))
         self._started = await Engine.start(ownership, self._first_routing, self._clock, resume=self._resume)
         self._opened = ownership.store
+        self._store.folder.note_config(self._config_use, self._clock.now())
         return self
 
     async def __aexit__(self, error_type: type[BaseException] | None, *_: object) -> None:
@@ -170,6 +173,8 @@ class Runner(Queries):
         if (routing.database or self._usual_database) != self._database:
             raise InputError("it cannot change while the runner runs; put it back, or restart", "database")
         await self._engine.reload(routing)
+        self._config_use = ConfigUse.of(config)
+        self._store.folder.note_config(self._config_use, self._clock.now())
 
     async def metrics(self) -> str:
         """In Prometheus' text format."""

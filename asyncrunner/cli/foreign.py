@@ -57,7 +57,8 @@ async def adopt(backend: str, ids: tuple[str, ...], config: str | None, place: P
     BACKEND is a name in the config, or slurm, htcondor or kubernetes. Each job gets the name BACKEND-ID.
     A sidecar or a `run` that is alive takes them on, under its own config.
     """
-    from asyncrunner.cli.watching import being_the_runner, watch
+    from asyncrunner.cli.foreground import being_the_runner
+    from asyncrunner.cli.watching import watch
 
     async def hand_over(_: object) -> list[JobRecord]:
         async with place.client() as client:

@@ -5,12 +5,13 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import click
 
-from asyncrunner import BackendHealth, Event, Unavailable, UnknownJob
-from asyncrunner.cli.remote import RESTARTING_S, STARTING_S, each_job, has_runner
+from asyncrunner import BackendHealth, Event, Unavailable
+from asyncrunner.cli.remaining import Remaining
+from asyncrunner.cli.remote import RESTARTING_S, STARTING_S, has_runner
 from asyncrunner.cli.text import coloured, printable, tally
 from asyncrunner.model.job_source import JobSource
 from asyncrunner.model.state import LIVE_STATES, STATES, State
@@ -30,7 +31,7 @@ class Progress:
         self.states = states
         self._counts = Counter(dict.fromkeys(STATES, 0))
         self._counts.update(states.values())
-        self._going_on: str | None = None  # a job that was last seen to need no broken backend
+        self._remaining = Remaining(states)
         self._began = time.monotonic()
         self._give_up_at = self._began + STARTING_S  # unless there is a runner by then
 
@@ -43,7 +44,7 @@ class Progress:
             reader = asyncio.create_task(self._read_events(after, known_to))
             try:
                 while not (await asyncio.wait([reader], timeout=REFRESH_S))[0]:
-                    if broken := await self._blocking_backends():
+                    if broken := await self._remaining.blocking_backends(self._runner):
                         return broken
                     await self._check_for_runner()
                     await self._refresh()
@@ -72,7 +73,7 @@ class Progress:
         if await has_runner(self._runner):
             self._give_up_at = time.monotonic() + RESTARTING_S
         elif time.monotonic() > self._give_up_at:
-            raise Unavailable("no runner is watching these jobs; start `asyncrunner serve`, or repeat their `run` line")
+            raise Unavailable("no runner is watching these jobs; start one with `asyncrunner resume` or `serve`")
 
     def _announce(self, event: Event) -> None:
         is_routine = event.state in LIVE_STATES or (self._is_live and event.state == "succeeded" and not event.reason)
@@ -81,24 +82,6 @@ class Progress:
             note = printable(event.reason) if event.reason else f"attempt {event.attempt}" if event.attempt else ""
             clock = click.style(time.strftime("%H:%M:%S", time.localtime(event.time)), dim=True)
             self._print(f"{clock} {printable(event.name)} {coloured(event.state)}{note and ': '}{note}")
-
-    async def _blocking_backends(self) -> list[BackendHealth]:
-        broken = {health.name: health for health in await self._runner.backends() if health.needs_repair}
-        if not broken:
-            return []
-        if self._going_on:  # which spares looking for another among a million
-            with suppress(UnknownJob):
-                job = await self._runner.get(self._going_on)
-                if job.state in LIVE_STATES and job.backend not in broken:
-                    return []
-        needed = set()
-        async for job in each_job(self._runner, state=LIVE_STATES):
-            if job.name in self.states:
-                if job.backend not in broken:
-                    self._going_on = job.name
-                    return []
-                needed.add(job.backend)
-        return [health for name, health in broken.items() if name in needed]
 
     def _print(self, line: str) -> None:
         if self._is_live:

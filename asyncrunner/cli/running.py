@@ -23,7 +23,8 @@ class Running(Struct, frozen=True):
 
     async def see_through(self, submit: Submit, again: bool = False) -> int:
         """Returns the exit status."""
-        from asyncrunner.cli.watching import being_the_runner, watch
+        from asyncrunner.cli.foreground import being_the_runner
+        from asyncrunner.cli.watching import watch
 
         runner = being_the_runner(self.config, self.place.state, self.as_json)
         return await watch(runner, submit, self.place, self.as_json, again)

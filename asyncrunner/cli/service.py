@@ -23,7 +23,7 @@ async def run(config: str | None, state: str, port: Port | None, handler: str | 
     async with runner, serving(runner, state, port) as addresses:
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, stop.set)
-        troubles = asyncio.create_task(_log_troubles(runner))
+        troubles = asyncio.create_task(log_troubles(runner))
         troubles.add_done_callback(lambda _: stop.set())
         tasks = [asyncio.create_task(_reload_on(hang_up, runner, config)), troubles]
         log.info("listening on %s, with %s", " and ".join(addresses), config or "no config: jobs run on this machine")
@@ -52,7 +52,7 @@ async def _reload_on(hang_up: asyncio.Event, runner: Runner, config: str | None)
             log.info("reloaded %s", config or "the default config")
 
 
-async def _log_troubles(runner: Runner) -> None:
+async def log_troubles(runner: Runner) -> None:
     """Successes are left to the events: there may be thousands a second. Raises Deposed."""
     while True:
         try:

@@ -1,32 +1,25 @@
 """Following some jobs until they rest, as their runner or not, and summing them up."""
 
 import asyncio
-import logging
-import os
-import sys
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, redirect_stdout
-from typing import TYPE_CHECKING, Any, TypeVar
+from contextlib import AbstractAsyncContextManager
+from typing import Any, TypeVar
 
 import click
 from msgspec.structs import replace
 
 import asyncrunner
-from asyncrunner import Job, JobRecord, StateError, UnknownJob
+from asyncrunner import Job, JobRecord, UnknownJob
 from asyncrunner.cli import accounts
 from asyncrunner.cli.common import BAD_INPUT, LISTED, SOME_FAILED, complain
 from asyncrunner.cli.job_options import states_of
 from asyncrunner.cli.progress import Progress
 from asyncrunner.cli.remote import Place, each_job
 from asyncrunner.cli.text import plural, print_json, tally
-from asyncrunner.model.handler import DATABASE_VARIABLE
 from asyncrunner.model.job_source import JobSource
 from asyncrunner.model.packed import PackedList
 from asyncrunner.model.state import LIVE_STATES, STATES, State
-
-if TYPE_CHECKING:
-    from asyncrunner import Runner
 
 J = TypeVar("J", bound=JobSource)
 Chosen = list[JobRecord] | dict[str, State]  # the jobs to follow: if there may be many, only their states by name
@@ -44,24 +37,6 @@ _PRUNED = JobRecord(
     job=Job(command=""),
     attempts=[],
 )
-
-
-@asynccontextmanager
-async def being_the_runner(config: str | None, state: str, as_json: bool) -> AsyncIterator["Runner"]:
-    """It listens as a sidecar does, so that other commands can hand it jobs meanwhile."""
-    from asyncrunner.sidecar.server import serving
-
-    async with AsyncExitStack() as stack:
-        if as_json:
-            stack.enter_context(redirect_stdout(sys.stderr))  # a resolver may print
-        runner = asyncrunner.Runner(config, state, resume=False)
-        os.environ.pop(DATABASE_VARIABLE, None)  # jobs inherit the environment
-        await stack.enter_async_context(runner)
-        try:
-            await stack.enter_async_context(serving(runner, state))
-        except StateError as error:
-            logging.getLogger("asyncrunner").warning("`submit` and `adopt` will not find this run: %s", error)
-        yield runner
 
 
 async def watch(

@@ -1,16 +1,19 @@
 """The folder itself: who runs on it, and what its file system can be trusted with."""
 
 import fcntl
+import json
 import os
 import re
-import socket
 import time
 from contextlib import suppress
 from pathlib import Path
 
+import msgspec
 import psutil
 
+from asyncrunner.model import folder_files
 from asyncrunner.model.errors import StateError
+from asyncrunner.model.folder_files import ConfigUse
 
 _NETWORK_TYPES = ("nfs", "lustre", "gpfs", "beegfs", "cifs", "smb", "ceph", "panfs", "afs", "wekafs", "fuse.", "9p")
 _LOCKS_STAY_LOCAL = {
@@ -23,15 +26,17 @@ _LOCKS_STAY_LOCAL = {
     "nobrl",
 }
 _UNKNOWN = "?"  # as a location: an earlier release has used the folder, and noted none
+_TRIES_FOR_LOCK = 10  # because `runner()` holds the lock for an instant
+_MAKING_WAY_S = 120
 USE_LOCAL_DISK = "keep the state on a local disk, as with `--state /var/tmp/$USER/asyncrunner`"
 
 
 class Folder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
-        self.database = self.path / "state.sqlite"
-        self._pointer = self.path / "database"
-        self._lock_file = self.path / "runner.lock"
+        self.database = self.path / folder_files.SQLITE
+        self._pointer = self.path / folder_files.DATABASE_URL
+        self._lock_file = self.path / folder_files.RUNNER_LOCK
         self._lock: int | None = None
         self._locations: list[str] = []  # where runners have found the folder, in order. Known once it is claimed
 
@@ -69,30 +74,68 @@ class Folder:
             )
         return True
 
-    def claim(self) -> None:
-        """Become its one runner. The kernel drops the lock however the process ends."""
+    def claim(self, *, takes_over: bool = False) -> None:
+        """Become its one runner, perhaps in place of a background one. The lock goes however the process ends."""
         try:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
             lock = os.open(self._lock_file, os.O_RDWR | os.O_CREAT, 0o600)
         except OSError as error:
             raise StateError(f"cannot use {self.path} for state ({error.strerror}); give another `--state`") from None
         try:
-            for _ in range(10):  # because `runner()` holds the lock for an instant
-                if self._try_lock(lock, fcntl.LOCK_EX):
-                    break
-                time.sleep(0.05)
-            else:
-                raise Taken(
-                    f"another runner ({self._holder()}) is using {self.path}; "
-                    "hand it jobs with `asyncrunner submit`, stop it, or give this one another `--state`"
-                )
+            self._wait_for(lock, takes_over)
             os.ftruncate(lock, 0)
-            os.write(lock, f"process {os.getpid()} on {socket.gethostname()}".encode())
+            os.write(lock, folder_files.this_process().encode())
         except BaseException:
             os.close(lock)
             raise
         self._lock = lock
         self._note_location()
+
+    def _wait_for(self, lock: int, takes_over: bool) -> None:
+        for _ in range(_TRIES_FOR_LOCK):
+            if self._try_lock(lock, fcntl.LOCK_EX):
+                return
+            if takes_over and self._has_background_runner() and self._take_over(lock):
+                return
+            time.sleep(0.05)
+        if self._has_background_runner():
+            raise Taken(
+                f"a background runner ({self._holder()}) is using {self.path}; wait for its jobs, or end that "
+                "process with `kill`, which leaves them running"
+            )
+        raise Taken(
+            f"another runner ({self._holder()}) is using {self.path}; "
+            "hand it jobs with `asyncrunner submit`, stop it, or give this one another `--state`"
+        )
+
+    def _take_over(self, lock: int) -> bool:
+        """False if someone else was quicker."""
+        deadline = time.monotonic() + _MAKING_WAY_S
+        with open(self.path / folder_files.TAKEOVER_LOCK, "ab") as wish:
+            while not (is_ours := self._try_lock(lock, fcntl.LOCK_EX)) and self._has_background_runner():
+                if time.monotonic() > deadline:
+                    raise Taken(f"the background runner ({self._holder()}) does not let go of {self.path}; kill it")
+                self._try_lock(wish.fileno(), fcntl.LOCK_EX)
+                time.sleep(0.02)
+            fcntl.flock(wish, fcntl.LOCK_UN)
+        return is_ours
+
+    def _has_background_runner(self) -> bool:
+        holder = self._holder_of(self.path / folder_files.BACKGROUND_LOCK)
+        return holder != folder_files.this_process() and holder == self._holder()
+
+    def note_config(self, use: ConfigUse, now: float) -> None:
+        """So that no later command carries on with a job under another config than its own."""
+        file = self.path / folder_files.CONFIGS
+        try:
+            uses = msgspec.convert(json.loads(file.read_bytes()), list[ConfigUse])
+        except (OSError, ValueError):
+            uses = []
+        since = uses.pop().since if uses and uses[-1].path == use.path else now
+        uses.append(ConfigUse(use.path, use.modified_ns, since))
+        with suppress(OSError):  # a full disk is reported by the store
+            (draft := file.with_suffix(".new")).write_text(json.dumps(list(map(msgspec.structs.asdict, uses))))
+            draft.replace(file)
 
     def _note_location(self) -> None:
         file, here = self.path / "locations", str(self.path.resolve())
@@ -116,6 +159,8 @@ class Folder:
 
     def release(self) -> None:
         if self._lock is not None:
+            with suppress(OSError):
+                os.ftruncate(self._lock, 0)  # or the next runner would bear our name for an instant
             fcntl.flock(self._lock, fcntl.LOCK_UN)  # closing would not do, if the program has forked since
             os.close(self._lock)
             self._lock = None
@@ -125,9 +170,12 @@ class Folder:
 
     def runner(self) -> str | None:
         """In words, the process that runs on this folder."""
+        return self._holder_of(self._lock_file)
+
+    def _holder_of(self, file: Path) -> str | None:
         try:
-            with open(self._lock_file, "rb") as lock:
-                return None if self._try_lock(lock.fileno(), fcntl.LOCK_SH) else self._holder()
+            with open(file, errors="replace") as lock:
+                return None if self._try_lock(lock.fileno(), fcntl.LOCK_SH) else lock.read() or "just starting"
         except FileNotFoundError:
             return None
 

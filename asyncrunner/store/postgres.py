@@ -94,7 +94,7 @@ class Postgres(Database):
             self._update(connection)
 
     def _open_as_runner(self) -> None:
-        self._folder.claim()
+        self._folder.claim(takes_over=True)
         if self._folder.database.exists():
             raise StateError(
                 f"{self._folder.path} has jobs in SQLite; move them with `asyncrunner migrate`, "

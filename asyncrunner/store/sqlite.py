@@ -84,7 +84,7 @@ class Sqlite(Database):
     def _open_as_runner(self) -> None:
         on_network = self._folder.is_on_network()
         self._examine()
-        self._folder.claim()
+        self._folder.claim(takes_over=True)
         if self._folder.database_url():
             raise StateError(
                 f"the jobs of {self.name} are in PostgreSQL; set `database` in the config, or give another `--state`"

@@ -1,0 +1,206 @@
+"""Handing jobs to a runner that outlives the command, and starting that runner.
+
+With no runner to talk to, the command is the runner itself until its jobs are stored. So it meets any mistake in the
+config or the state at first hand, and the background runner only ever resumes.
+"""
+
+import asyncio
+import logging
+import os
+import subprocess
+import sys
+import time
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import TYPE_CHECKING
+
+import asyncrunner
+from asyncrunner import InputError, StateError
+from asyncrunner.cli.foreground import warn_of_environment
+from asyncrunner.cli.memory import Memory, in_words
+from asyncrunner.cli.remaining import count_live
+from asyncrunner.cli.remote import Place
+from asyncrunner.cli.shell import Shell
+from asyncrunner.cli.state_files import UNSIGNED, StateFiles, private
+from asyncrunner.model.folder_files import NO_FILE, ConfigUse
+from asyncrunner.model.handler import DATABASE_VARIABLE
+from asyncrunner.model.job_source import JobSource
+
+if TYPE_CHECKING:
+    from asyncrunner import Client, Runner
+
+log = logging.getLogger("asyncrunner")
+
+SILENT_RUNNER_S = 30  # for which a runner that does not listen may be starting, ending, or a `cancel`
+_POLL_S = 0.05
+
+
+@asynccontextmanager
+async def background_client(config: str | None, state: str) -> AsyncIterator["Client"]:
+    """What is submitted inside is seen through after the command has ended.
+
+    Callers take turns, so do not wait for jobs inside. `config` is as `find_config` gives it.
+    """
+    async with handing_over(config, state) as runner, AsyncExitStack() as stack:
+        if not isinstance(runner, asyncrunner.Client):
+            from asyncrunner.sidecar.server import serving
+
+            await stack.enter_async_context(serving(runner, state))
+            runner = await stack.enter_async_context(Place(state).client())
+        yield runner
+
+
+@asynccontextmanager
+async def handing_over(config: str | None, state: str, *, as_run: bool = False) -> AsyncIterator["Runner | Client"]:
+    """With `as_run`, the jobs need this shell's environment, so it takes over from a background runner."""
+    files, use = StateFiles(state), ConfigUse.of(config)
+    if config and (not files.is_used() or use.path == NO_FILE):
+        asyncrunner.Config.load(config)  # so that a mistake leaves no state folder behind
+    if use.path == NO_FILE:
+        raise InputError("a background runner cannot read this config again; save it as a file", file=config)
+    files.make()
+    async with files.turn.held():
+        async with AsyncExitStack() as stack:
+            runner = await _reach_runner(stack, files, use, as_run)
+            is_ours = not isinstance(runner, asyncrunner.Client)
+            if is_ours or not (files.is_run_in_background() or files.is_on_postgres()):
+                await _join_earlier_jobs(files, runner, use.path, as_run, is_ours)
+            yield runner
+        if not files.is_on_postgres() and not (files.background.holder() and files.runner.holder()):
+            async with asyncrunner.StateFolder(state) as jobs:
+                await keep_going(files, jobs)
+
+
+async def keep_going(files: StateFiles, jobs: JobSource) -> None:
+    """Returns once the live jobs have a runner, with a background one to follow it. The caller has the turn.
+
+    Raises NotRemembered.
+    """
+    if files.is_on_postgres():
+        raise needs_a_sidecar(files)
+    memory, logged = Memory(files), _size_of_log(files)
+    if (config := await memory.config_to_resume(jobs)) is None:
+        return
+    if not files.background.holder():
+        memory.remember(config, shell := memory.shells[config].with_this_login())
+        await _start(files, shell.as_it_is_now())
+    while not _has_runner(files) and await count_live(jobs):
+        if not files.background.holder():
+            raise StateError(f"the jobs are stored, but their runner has stopped: {_last_words(files, logged)}")
+        await asyncio.sleep(_POLL_S)
+
+
+def needs_a_sidecar(files: StateFiles) -> StateError:
+    return StateError(
+        f"the jobs of {files.path} are in PostgreSQL, where handlers take the place of a background runner; "
+        "start `asyncrunner serve`"
+    )
+
+
+async def _reach_runner(stack: AsyncExitStack, files: StateFiles, use: ConfigUse, as_run: bool) -> "Runner | Client":
+    give_up_at = time.monotonic() + SILENT_RUNNER_S
+    while True:
+        holder, is_background = files.runner.holder(), files.is_run_in_background()
+        is_reachable = holder and not files.is_run_elsewhere() and files.is_listening()
+        theirs = Memory(files).latest
+        is_same = (theirs.path, theirs.modified_ns) == (use.path, use.modified_ns)
+        if is_reachable and is_background and is_same and not as_run:
+            break
+        if is_reachable and not is_background:
+            _check_config_of(holder, files, theirs, use)
+            break
+        if is_background or not holder:
+            if runner := await _become_runner(stack, files, use.path):
+                return runner
+        elif files.is_run_elsewhere():
+            raise StateError(f"the runner of {files.path} is {holder}; type this there, or give another `--state`")
+        elif time.monotonic() > give_up_at:
+            raise StateError(
+                f"the runner of {files.path} ({holder}) takes no jobs from commands; "
+                "wait until it has ended, or give another `--state`"
+            )
+        await asyncio.sleep(_POLL_S)
+    return await stack.enter_async_context(Place(files.state).client())
+
+
+async def _become_runner(stack: AsyncExitStack, files: StateFiles, config: str) -> "Runner | None":
+    """None if another was quicker."""
+    if files.is_on_postgres() or os.environ.get(DATABASE_VARIABLE):
+        raise needs_a_sidecar(files)
+    runner = asyncrunner.Runner(config or None, files.state, resume=False)
+    try:
+        await stack.enter_async_context(runner)
+    except StateError:
+        if files.runner.holder() and not files.is_run_in_background():
+            return None
+        raise
+    if files.is_on_postgres():  # by the config
+        raise needs_a_sidecar(files)
+    return runner
+
+
+def _check_config_of(holder: str | None, files: StateFiles, theirs: ConfigUse, ours: ConfigUse) -> None:
+    if theirs.path != ours.path:
+        raise InputError(
+            f"the runner of {files.path} ({holder}) has {in_words(theirs.path)}, and this line has "
+            f"{in_words(ours.path)}; give the same config, or another `--state`"
+        )
+    if theirs.modified_ns != ours.modified_ns:
+        log.warning("%s has changed since the runner (%s) read it; it goes by what it read", ours.path, holder)
+
+
+async def _join_earlier_jobs(files: StateFiles, jobs: JobSource, config: str, as_run: bool, is_ours: bool) -> None:
+    """One runner will have them all, with one config and one environment."""
+    memory = Memory(files)
+    configs = await memory.configs_in_use(jobs)
+    if others := configs - {config}:
+        move = f", or move them to this one with `{Place(files.state).command_line('resume')} --detach --config FILE`"
+        raise InputError(
+            f"the unfinished jobs in {files.path} have {in_words(min(others))}, and this line has {in_words(config)}; "
+            f"give the same config or another `--state`{move if config else ''}"
+        )
+    if as_run and not is_ours:
+        warn_of_environment(files, config, "the jobs get the environment of the runner that is alive")
+    elif as_run and configs:
+        warn_of_environment(files, config, "from now on the earlier jobs get this shell's environment")
+    if config not in memory.shells or (is_ours and (as_run or not configs)):
+        memory.remember(config, Shell.here())
+
+
+async def _start(files: StateFiles, shell: Shell) -> None:
+    """It inherits its lock, so that it counts as alive from this moment. It forks, and so is nobody's child."""
+    async with files.background.held():
+        lock = files.background.fd
+        assert lock is not None
+        files.background.sign("")
+        line = [sys.executable, "-P", "-m", "asyncrunner.cli.background_runner", str(files.path), str(lock)]
+        try:
+            with open(files.log, "ab", opener=private) as output:
+                await asyncio.to_thread(
+                    subprocess.run,
+                    line + ["--verbose"] * log.isEnabledFor(logging.DEBUG),
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    pass_fds=[lock],
+                    env=shell.environment,
+                    start_new_session=True,
+                )
+        except OSError as error:
+            raise StateError(f"cannot start a background runner ({error}); mend that, and `resume`") from None
+
+
+def _has_runner(files: StateFiles) -> bool:
+    """A background runner listens only once it has got past all that can stop it from starting."""
+    if files.is_run_elsewhere() or files.is_listening():
+        return True
+    return files.runner.holder() not in (None, UNSIGNED, files.background.holder())
+
+
+def _size_of_log(files: StateFiles) -> int:
+    return os.path.getsize(files.log) if os.path.exists(files.log) else 0
+
+
+def _last_words(files: StateFiles, start: int) -> str:
+    lines = files.log.read_bytes()[start:].decode(errors="replace").splitlines() if _size_of_log(files) else []
+    return lines[-1].split(" error ", 1)[-1] if lines else f"see {files.log}, and `resume`"

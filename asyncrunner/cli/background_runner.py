@@ -1,0 +1,122 @@
+"""The background runner's process. It makes way for any other runner, and stands by to go on when that one has left."""
+
+import asyncio
+import logging
+import os
+import sys
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+
+import click
+
+import asyncrunner
+from asyncrunner import AsyncrunnerError, StateError
+from asyncrunner.cli import service_log
+from asyncrunner.cli.common import BAD_INPUT, asynchronous, verbose_option
+from asyncrunner.cli.memory import Memory, in_words
+from asyncrunner.cli.remaining import Remaining, count_live
+from asyncrunner.cli.state_files import StateFiles
+from asyncrunner.model.folder_files import this_process
+from asyncrunner.model.job_source import JobSource
+
+log = logging.getLogger("asyncrunner")
+
+_LOCKS_S = 0.1  # between looks at them
+_LOOKS_AT_LOCKS = 5  # for each at the jobs
+
+
+class BackgroundRunner:
+    def __init__(self, files: StateFiles) -> None:
+        self._files = files
+        self._was_refused = False
+
+    async def see_through(self) -> None:
+        """Returns with the turn, which keeps callers out until this process counts as gone."""
+        while (config := await self._stand_by()) is not None:
+            await self._run(config)
+
+    async def _stand_by(self) -> str | None:
+        """Returns the config to go on with, or None when the work is over."""
+        self._check_folder()
+        async with asyncrunner.StateFolder(self._files.path) as jobs:
+            while not await self._may_end(jobs):
+                if self._is_free() and (config := await Memory(self._files).config_to_resume(jobs)) is not None:
+                    return config
+                await self._pause(until=self._is_free)
+        return None
+
+    async def _run(self, config: str) -> None:
+        from asyncrunner.cli.service import log_troubles
+        from asyncrunner.sidecar.server import serving
+
+        files, remaining = self._files, Remaining()
+        Memory(files).shells[config].enter()
+        async with AsyncExitStack() as stack:
+            try:
+                runner = await stack.enter_async_context(asyncrunner.Runner(config or None, files.path))
+            except StateError:
+                if self._was_refused and self._is_free():
+                    raise
+                self._was_refused = True  # perhaps by a runner that was quicker, and has already left
+                return
+            self._was_refused = False
+            await stack.enter_async_context(serving(runner, files.path))
+            log.info("%s sees the jobs through, with %s", this_process(), in_words(config))
+            stack.callback(asyncio.create_task(log_troubles(runner)).cancel)
+            while not await self._may_end(runner):
+                if files.takeover.holder():
+                    log.info("making way for another runner")
+                    return
+                if (broken := await remaining.blocking_backends(runner)) and files.turn.try_to_take():
+                    raise StateError(f"backend {broken[0].name}: {broken[0].problem}. Mend that, and `resume`")
+                await self._pause(until=files.takeover.holder)
+
+    async def _may_end(self, jobs: JobSource) -> bool:
+        """It never waits for the turn, whose holder may be waiting for it to make way."""
+        self._check_folder()
+        if not await count_live(jobs) and self._files.turn.try_to_take() and not await count_live(jobs):
+            return True
+        self._files.turn.release()
+        return False
+
+    def _is_free(self) -> bool:
+        return not self._files.takeover.holder() and not self._files.runner.holder()
+
+    def _check_folder(self) -> None:
+        if not self._files.background.is_in_place() or self._files.is_on_postgres():
+            raise StateError(f"the state in {self._files.path} was deleted or moved")
+
+    async def _pause(self, until: Callable[[], object]) -> None:
+        for _ in range(_LOOKS_AT_LOCKS):
+            await asyncio.sleep(_LOCKS_S)
+            if until():
+                return
+
+
+@click.command()
+@click.argument("state")
+@click.argument("lock", type=int)
+@verbose_option
+@asynchronous
+async def main(state: str, lock: int) -> int:
+    files = StateFiles(state)
+    files.background.fd = lock
+    os.set_inheritable(lock, False)
+    files.background.sign(this_process())
+    with service_log.logging_to_stderr(as_json=False):
+        try:
+            await BackgroundRunner(files).see_through()
+            log.info("the work is over")
+        except AsyncrunnerError as error:
+            log.error("%s", error)
+            return BAD_INPUT
+        finally:
+            files.background.release()
+            files.turn.release()
+    return 0
+
+
+if __name__ == "__main__":
+    if os.fork():
+        sys.exit()
+    main()

@@ -1,0 +1,42 @@
+"""The files in a state folder that both the store and the command know."""
+
+import os
+import socket
+
+from msgspec import Struct
+
+SQLITE = "state.sqlite"
+DATABASE_URL = "database"
+RUNNER_LOCK = "runner.lock"
+BACKGROUND_LOCK = "background.lock"  # held by the background runner, also while it stands by
+TAKEOVER_LOCK = "takeover.lock"  # held by whoever waits for it to make way. A signal would not reach another host
+CONFIGS = "configs.json"
+
+NO_CONFIG = ""
+NO_FILE = "?"  # a program's own Config, a pipe, or whatever an earlier release had
+
+
+class ConfigUse(Struct, frozen=True):
+    """From `since` until the next one, jobs were submitted under this config."""
+
+    path: str
+    modified_ns: int = 0
+    since: float = 0
+
+    @classmethod
+    def of(cls, config: object) -> "ConfigUse":
+        if not isinstance(config, str | os.PathLike):
+            return cls(NO_CONFIG if config is None else NO_FILE)
+        folder, name = os.path.split(os.path.expanduser(config))
+        try:
+            path = os.path.join(os.path.realpath(folder), name)  # a link to a config has its own neighbours
+            if path.startswith(("/dev/", "/proc/")):  # /dev/stdin is something else to another process
+                path = os.path.realpath(path)
+            return cls(path, os.stat(path).st_mtime_ns) if os.path.isfile(path) else cls(NO_FILE)
+        except OSError:
+            return cls(NO_FILE)
+
+
+def this_process() -> str:
+    """What the holder of a lock writes in it."""
+    return f"process {os.getpid()} on {socket.gethostname()}"
