@@ -367,3 +367,30 @@ async def test_jobs_in_flight_go_on_after_a_move(slurm, handler, postgres):
         await runner.submit(job())
     with pytest.raises(StateError, match="has jobs already"):
         await migrate(Config(database=postgres.url), "other")
+
+
+async def test_a_chain_holds_across_handlers_through_a_failure_a_retry_and_a_rerun(slurm, handler):
+    slurm.fate = lambda task: Fate("FAILED", 1) if (task.name, task.attempt) == ("j1", 1) else Fate(after=20)
+    tasks = [job(f"j{n}", tool="t") for n in range(4)]
+    async with handler("a") as a, handler("b") as b:
+        await met(a, b)
+        await a.submit_many(tasks)
+        await b.submit_many([job("merge", after=["tool:t"]), job("plot", after=["merge"])])
+        assert (await a.wait("plot")).state == "paused"
+        await a.retry("j1")
+        await until_state(b, "merge", "running")
+        for runner in (a, b):  # one of them has the merge, and the other has to ask for it
+            await until_state(b, "merge", "running")
+            await runner.submit(tasks[0], again=True)
+            await until_state(b, "merge", "waiting")
+        assert (await a.wait("plot")).state == "succeeded"
+        assert column(await a.get("merge"), "cause") == ["cancelled", "cancelled", None]
+    assert slurm.of("merge")[-1].start >= slurm.of("j0")[-1].end and len(slurm.of("plot")) == 1
+
+
+async def test_an_array_that_runs_a_few_at_once_is_not_dealt_out(slurm, handler):
+    async with handler("a") as a, handler("b") as b:
+        await met(a, b)
+        for record in await a.submit_many([job(f"j{n}", array="tasks", at_once=2) for n in range(8)]):
+            assert (await b.wait(record.name)).state == "succeeded"
+    assert slurm.most_active == 2

@@ -1,14 +1,29 @@
-"""Scripts under the real sbatch and under us must see and write the same."""
+"""Scripts on the real Slurm. Under sbatch and under us, they must see and write the same."""
 
+import json
 import os
 import re
+import signal
 import subprocess
 from collections import Counter
+from pathlib import Path
+from subprocess import PIPE
 
 from asyncrunner import Config, Runner
 from asyncrunner.sbatch import options, submitting
 from asyncrunner.sbatch.call import Call
-from tests.support.helpers import AWKWARD_TEXT, until, write
+from tests.support.helpers import (
+    AWKWARD_TEXT,
+    COMMAND,
+    cli,
+    cli_json,
+    hold_memory,
+    lines_of,
+    read_log,
+    until,
+    wait_for,
+    write,
+)
 
 SHOW = 'show() { for name; do echo "$name=${!name-unset}"; done; }'
 ARRAY = "SLURM_ARRAY_{JOB_ID,TASK_ID,TASK_COUNT,TASK_MIN,TASK_MAX,TASK_STEP}"
@@ -109,3 +124,84 @@ async def test_an_id_of_slurm_s_goes_to_slurm_and_holds_for_attempts_long_after(
         for kind, state in (("afterok", "succeeded"), ("afternotok", "failed")):
             late = Call.read("job.sh", text, [], {"dependency": f"{kind}:{first.strip()}"}, {})
             assert (await runner.wait((await submitting.submit_anew(late, runner, {}))[0])).state == state
+
+
+ALIGN = f"""#!/bin/bash
+#SBATCH --array=1-20%5 --mem=100M --time=1
+#SBATCH --output=logs/%x_%A_%a.out
+echo "$SLURM_ARRAY_TASK_ID $SLURM_ARRAY_JOB_ID $1" >>runs
+echo "memory $SLURM_MEM_PER_NODE"
+case $SLURM_ARRAY_TASK_ID in
+1) [ "$(squeue -h -j "$SLURM_JOB_ID" -o %l | head -1)" != 1:00 ] || sleep 600 ;;
+3 | 11 | 19) {hold_memory(150, seconds=1)} || exit ;;
+esac
+touch "done.$SLURM_ARRAY_TASK_ID"
+"""
+MERGE = "#!/bin/sh\n#SBATCH --mem=50\nls done.* | wc -l >>merged\n"
+
+
+def kill_the_runner():
+    os.kill(int(re.search(r"process (\d+)", Path(".asyncrunner/runner.lock").read_text())[1]), signal.SIGKILL)
+
+
+def test_an_array_reruns_only_what_ran_short_and_its_successor_runs_once_through_kills(cluster, monkeypatch):
+    """Both ways at once, since each must wait out a time limit of a minute."""
+    for name, value in cluster.client_env.items():
+        monkeypatch.setenv(name, value)
+    folders = [cluster.folder / way for way in ("login node", "ssh")]
+    for folder in folders:
+        write(folder / "align.sbatch", ALIGN), write(folder / "merge.sbatch", MERGE)
+        folder.chmod(0o777)
+    write(folders[1] / "asyncrunner.yaml", json.dumps({"backends": {"hpc": cluster.backend()}, "learn": False}))
+    for folder in folders:
+        monkeypatch.chdir(folder)
+        name = cli("sbatch", "--parsable", "align.sbatch", "samples.csv").stdout.strip()
+        wait_for(lambda: lines_of("runs"))
+        kill_the_runner()
+        write("align.sbatch", "#!/bin/sh\nexit 1")
+        assert cli("sbatch", f"--dependency=afterok:{name}", "merge.sbatch").stdout == "Submitted batch job merge\n"
+        kill_the_runner()
+        cli("resume", "--detach")
+    for folder in folders:
+        monkeypatch.chdir(folder)
+        assert cli_json("wait")["counts"]["succeeded"] == 21
+        tasks, array_ids, arguments = zip(*map(str.split, lines_of("runs")), strict=True)
+        assert Counter(map(int, tasks)) == Counter([*range(1, 21), 1, 3, 11, 19])
+        assert (len(set(array_ids)), set(arguments), lines_of("merged")) == (1, {"samples.csv"}, ["20"])
+        log = f"logs/align.sbatch_{array_ids[0]}_3.out"
+        assert (lines_of(f"{log}.attempt1")[0], lines_of(log)) == ("memory 100", ["memory 200"])
+        assert [attempt["walltime_s"] for attempt in cli_json("explain", "align_1")["attempts"]] == [60, 120]
+
+
+def test_sbatch_waits_passes_a_refusal_on_and_takes_calls_at_once(cluster, monkeypatch):
+    for name, value in cluster.client_env.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.chdir(cluster.folder)
+    script = b"#!/bin/sh\necho $SLURM_JOB_NAME $N >>runs\n"
+    calls = [
+        subprocess.Popen([*COMMAND, "sbatch", "--parsable"], stdin=PIPE, stdout=PIPE, env=os.environ | {"N": n})
+        for n in "123"
+    ]
+    for call in calls:
+        call.stdin.write(script), call.stdin.close()
+    names = [call.stdout.read() for call in calls]
+    for call in calls:
+        call.stdout.close(), call.wait()
+    assert sorted(names) == [b"sbatch\n", b"sbatch-2\n", b"sbatch-3\n"]
+    assert (
+        cli("sbatch", "-W", "--parsable", "-a", "1-2", "--wrap", "exit $((SLURM_ARRAY_TASK_ID + 2))", status=4).stdout
+        == "wrap\n"
+    )
+    assert "invalid partition" in cli("sbatch", "-W", "-p", "nowhere", "--wrap=true", status=1).stderr.lower()
+    cli("wait", "sbatch", "sbatch-2", "sbatch-3")
+    assert sorted(lines_of("runs")) == ["sbatch 1", "sbatch 2", "sbatch 3"]
+
+
+async def test_a_script_s_srun_reaches_several_nodes(slurm_site):
+    text = bash(["-N2 --ntasks-per-node=2 --mem=60 -a 7-8"], "srun sh -c 'echo $SLURMD_NODENAME $SLURM_ARRAY_TASK_ID'")
+    async with Runner(slurm_site.config()) as runner:
+        call = Call.read("job.sh", text.encode(), [], {"chdir": str(slurm_site.folder)}, {})
+        for record in (await submitting.submit_anew(call, runner, {}))[1]:
+            assert (await runner.wait(record.name)).state == "succeeded"
+        log = await read_log(runner, "job_8")
+    assert sorted(log.splitlines()) == ["node1 8", "node1 8", "node2 8", "node2 8"]
