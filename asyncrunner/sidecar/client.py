@@ -79,8 +79,8 @@ class Client(JobSource):
 
     async def add_script(self, text: str | bytes, *, environment: Mapping[str, str] | None = None) -> str:
         """As `Runner.add_script`."""
-        script = Script.of(text, environment)
-        return (await self._connection.call(protocol.StoredScript, "POST", "/v1/scripts", body=script)).key
+        body = msgspec.to_builtins(Script.of(text, environment))
+        return (await self._connection.call(protocol.StoredScript, "POST", "/v1/scripts", body=body)).key
 
     async def adopt(self, backend: str, ids: str | int | Iterable[str | int]) -> list[JobRecord]:
         return await self._post("/v1/adopt", {"backend": backend, "ids": _as_list(ids)})
