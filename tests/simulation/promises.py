@@ -28,7 +28,16 @@ def no_job_is_lost(world):
     stored = {record.name: record for record in world.records}
     for job in world.jobs:
         assert stored[job.name].job == job, "it is not as it was submitted"
-        assert stored[job.name].state in ("succeeded", "failed", "cancelled")
+        is_blocked = job.after and stored["j0"].state != "succeeded" and job.name not in world.cancelled
+        assert stored[job.name].state in (("paused",) if is_blocked else ("succeeded", "failed", "cancelled"))
+
+
+def chains_and_arrays_hold(world):
+    later = [task for task, job, _ in _runs(world) if job.job.after]
+    first = next(record for record in world.records if record.name == "j0")
+    for task in later:
+        assert first.state == "succeeded" and world.slurm.of("j0")[-1].end <= task.start
+        assert sum(other.start <= task.start < other.end for other in later) <= 2
 
 
 def no_attempt_starts_twice(world):
@@ -104,6 +113,7 @@ def every_decision_is_explained(world):
 PROMISES = (
     no_attempt_starts_twice,
     no_job_is_lost,
+    chains_and_arrays_hold,
     nothing_is_left_or_over_the_limit,
     silence_is_no_verdict,
     a_cancelled_job_gets_no_further_attempt,

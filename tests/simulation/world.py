@@ -12,6 +12,7 @@ from shutil import rmtree
 from unittest import mock
 
 import sqlalchemy as sa
+from msgspec.structs import replace
 
 from asyncrunner import Config, Destination, Job, Rule, Runner
 from asyncrunner.store.database import Database
@@ -65,6 +66,8 @@ class World:
             Job(name=f"j{n}", command=["echo", AWKWARD_TEXT], tool=self.random.choice([None, "bwa", "unroutable"]))
             for n in range(self.random.randint(2, 6))
         ]
+        if seed % 3 == 0:
+            self.jobs[1:] = [replace(job, after=["j0"], array="later", at_once=2) for job in self.jobs[1:]]
         if self.slurm.confined_fault:  # its size keeps it in batches of its own
             self.jobs.insert(self.random.randint(0, 2), Job(name=TROUBLED, command="false", memory="666M"))
         self.accepted, self.cancelled, self.errors = set(), set(), []
@@ -93,7 +96,7 @@ class World:
                 "asyncrunner.backends.shell.transport.connect": self.slurm.connect,
                 "asyncrunner.engine.layout.new_batch_key": lambda now: f"{next(keys)}x",
                 "asyncrunner.store.database.Database.write": self._around_commits(Database.write),
-                "asyncrunner.store.folder.Folder.claim": lambda folder: folder.path.mkdir(exist_ok=True),  # no lock
+                "asyncrunner.store.folder.Folder.claim": lambda folder, **_: folder.path.mkdir(exist_ok=True),  # no lock
                 # These only save time: SQL is compiled once, and a crash here loses nothing that the kernel has.
                 "asyncrunner.store.sqlite.engine_for": _engine_for,
                 "asyncrunner.store.folder.Folder.is_on_network": lambda _: False,
