@@ -12,6 +12,7 @@ from subprocess import PIPE
 from asyncrunner import Config, Runner
 from asyncrunner.sbatch import options, submitting
 from asyncrunner.sbatch.call import Call
+from tests.support.beds import SLURM_VERSION
 from tests.support.helpers import (
     AWKWARD_TEXT,
     COMMAND,
@@ -77,6 +78,8 @@ def what_was_written(folder):
 
     def masked(text):
         text = re.sub(r"(?<=JOB_ID=)\d+", "ID", text.replace(str(folder), "FOLDER"))
+        text = text.replace(".node1", ".localhost")  # as %N, versions differ in which name of the node they take
+        text = text.replace("SLURM_EXPORT_ENV=ALL\n", "SLURM_EXPORT_ENV=unset\n")  # which is srun's default
         return re.sub(r"(?<=slurm-)\d+|(?<=job.sh_)\d+|(?<=100% )\d+|\d+(?=\.log)|(?<!\d)\d{9}(?!\d)", "ID", text)
 
     files = (path for path in folder.rglob("*") if path.is_file())
@@ -121,7 +124,8 @@ async def test_an_id_of_slurm_s_goes_to_slurm_and_holds_for_attempts_long_after(
         await until(lambda: first.strip() not in cluster.admin("squeue", "-h", "-t", "all", "-o", "%i").split())
         await submitting.resume(Call.read("job.sh", text, [], {}, {}), runner, {}, again=True)
         assert [attempt.cause for attempt in (await runner.wait(name)).attempts] == [None, None]
-        for kind, state in (("afterok", "succeeded"), ("afternotok", "failed")):
+        # Slurm 22.05 takes any dependency on a job that it has forgotten for met.
+        for kind, state in (("afterok", "succeeded"), ("afternotok", "failed"))[: 1 + (SLURM_VERSION > "22.05")]:
             late = Call.read("job.sh", text, [], {"dependency": f"{kind}:{first.strip()}"}, {})
             assert (await runner.wait((await submitting.submit_anew(late, runner, {}))[0])).state == state
 

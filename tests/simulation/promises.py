@@ -34,9 +34,9 @@ def no_job_is_lost(world):
 
 def chains_and_arrays_hold(world):
     later = [task for task, job, _ in _runs(world) if job.job.after]
-    first = next(record for record in world.records if record.name == "j0")
+    first_ended = [task.end for task, job, _ in _runs(world) if (job.name, job.state) == ("j0", "succeeded")]
     for task in later:
-        assert first.state == "succeeded" and world.slurm.of("j0")[-1].end <= task.start
+        assert first_ended and max(first_ended) <= task.start
         assert sum(other.start <= task.start < other.end for other in later) <= 2
 
 

@@ -45,15 +45,16 @@ class Submitter:
     ) -> Receipt:
         """Raises Busy, Rejected or Unreachable."""
         words, writing = [f"{batch.folder}/{SCRIPT_FILE}"], workdir.writing(batch.folder, files, failure=_CANNOT_WRITE)
-        script = members[0].script
-        if script and script.environment and self._commands.transport.is_here:  # it would not fit another host
+        script, params = members[0].script, batch.placement.destination.params
+        # The submitter's environment would not fit another host.
+        if script and script.environment and self._commands.transport.is_here and "export" not in params:
             path, variables = f"{batch.folder}/{_ENVIRONMENT_FILE}", shlex.join(map(os.fsdecode, script.environment))
             writing.append(f"printf '%s\\0' {variables} >{shlex.quote(path)} || exit {_CANNOT_WRITE}")
-            words.insert(0, f"--export-file={path}")
+            words[:0] = ["--export=ALL", f"--export-file={path}"]  # without the first, 26.05 passes on nothing
         try:
             return await self._submit(batch, clusters, words, writing)
         except Rejected as refusal:
-            dependency = str(batch.placement.destination.params.get("dependency", ""))
+            dependency = str(params.get("dependency", ""))
             if not dependency or "dependency problem" not in str(refusal):
                 raise
             have_started = all(member.earlier for member in members)
