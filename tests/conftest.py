@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support import beds, virtual_time
+from tests.support.helpers import background_runner, stop
 from tests.support.simulated_slurm import SimulatedSlurm
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -24,13 +25,15 @@ def pytest_pyfunc_call(pyfuncitem):
 
 @pytest.fixture(autouse=True)
 def scratch_folder(tmp_path, monkeypatch, caplog):
-    """Each test has its own folder and home, and fails if the engine met an error of its own."""
+    """Each test has its own folder and home, leaves no runner behind, and fails if the engine met an error of its own."""
     (tmp_path / "home").mkdir()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     for name in ("SSH_AUTH_SOCK", "ASYNCRUNNER_URL", "ASYNCRUNNER_TOKEN", "ASYNCRUNNER_DATABASE"):
         monkeypatch.delenv(name, raising=False)
     yield
+    for lock in (*tmp_path.glob("*/background.lock"), *tmp_path.glob("*/*/background.lock")):
+        stop(background_runner(lock.parent))
     assert not [record for record in caplog.get_records("call") if record.levelno >= logging.ERROR and record.exc_info]
 
 

@@ -121,7 +121,7 @@ async def test_a_crash_while_the_state_is_made_leaves_nothing_that_looks_damaged
 
 
 LINES = {
-    **{name: [] for name in ("serve", "wait", "status", "report", "migrate")},
+    **{name: [] for name in ("serve", "resume", "wait", "status", "report", "migrate")},
     **{name: ["paused"] for name in ("explain", "logs", "cancel", "retry")},
     "run": ["--", "true"],
     "adopt": ["local", "1"],

@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from asyncrunner.cli import act, check, convert, foreign, logs, look, migrate, report, run, scan, serve, submit
+from asyncrunner.cli import act, check, convert, foreign, logs, look, migrate, report, resume, run, scan, serve, submit
 
 
 def _version(context: click.Context, _: click.Parameter, is_asked: bool) -> None:
@@ -35,6 +35,7 @@ def commands() -> None:
 
 for command in (
     run.run,
+    resume.resume,
     serve.serve,
     submit.submit,
     submit.wait,

@@ -8,8 +8,9 @@ import click
 from asyncrunner import JobRecord
 from asyncrunner.cli import accounts
 from asyncrunner.cli.common import SOME_FAILED, asynchronous, combined, resource_options, verbose_option
-from asyncrunner.cli.remote import Place, each_job, has_runner, place_options
+from asyncrunner.cli.remote import Place, each_job, has_runner, jobs_named, place_options
 from asyncrunner.cli.text import plural, print_json, print_lines, printable
+from asyncrunner.model.job_source import JobSource
 from asyncrunner.model.outcome import CAUSES
 from asyncrunner.model.packed import PackedList
 from asyncrunner.model.state import State
@@ -19,6 +20,7 @@ T = TypeVar("T")
 AT_ONCE = 10_000  # jobs in one request
 CONFIRMING_S = 60  # for which `cancel` waits for the scheduler
 AFTER_SILENCE_S = 2  # the same, once it has waited in vain
+_STOPPED: tuple[State, ...] = ("paused", "failed", "cancelled")
 
 
 class _Answer:
@@ -47,15 +49,16 @@ _selection = combined(
 @verbose_option
 @asynchronous
 async def cancel(names: tuple[str, ...], tool: str | None, everything: bool, place: Place, as_json: bool) -> int:
-    """Cancel jobs, and wait until they are gone. No rule reruns them."""
+    """Cancel jobs, and wait until they are gone. No rule reruns them. An array's name stands for its tasks."""
     unfinished: tuple[State, ...] = ("waiting", "queued", "running", "paused")
-    names = _checked_names(names, tool, everything)
+    _check_selection(names, tool, everything)
     answers: list[_Answer] = []
     left = 0
     async with place.view() as folder:
         # The newest first, or the slots that come free would go to jobs that are about to be cancelled.
         found = (job.name async for job in each_job(folder, oldest_first=False, state=unfinished, tool=tool))
-        async for some in _in_requests(names[::-1], found):
+        named = [job.name for job in await jobs_named(folder, names, unfinished)][::-1] if names else None
+        async for some in _in_requests(named, found):
             timeout = AFTER_SILENCE_S if left else CONFIRMING_S
             jobs = await folder.cancel(some[::-1], timeout=timeout)
             left += sum(job.state in unfinished for job in jobs)
@@ -89,39 +92,55 @@ async def retry(
 ) -> int:
     """Give paused or failed jobs a new attempt. It has new budgets. Cancelled ones can be retried by name.
 
-    Filters must all hold. Resources that are given replace the jobs' own.
+    An array's name stands for its tasks. Filters must all hold. Resources that are given replace the jobs' own.
+    If no runner is alive, one is started in the background.
     """
+    from asyncrunner.cli.resuming import check_may_join
+    from asyncrunner.cli.state_files import StateFiles
 
     def is_meant(job: JobRecord) -> bool:
         last = job.attempts[-1:]
         has_cause = not cause or any(attempt.cause in cause for attempt in last)
         return has_cause and (not exit_code or any(set(attempt.exit_codes) & set(exit_code) for attempt in last))
 
-    names = _checked_names(names, tool, everything or bool(cause or exit_code), "--tool, --cause, --exit-code")
+    _check_selection(names, tool, everything or bool(cause or exit_code), "--tool, --cause, --exit-code")
     answers = []
     async with place.view() as folder:
         found = (job async for job in each_job(folder, state=("paused", "failed"), tool=tool) if is_meant(job))
-        async for some in _in_requests([await folder.get(name) for name in names], found):
-            stopped = {job.name for job in some if job.state in ("paused", "failed", "cancelled") and not job.adopted}
-            answers.append(_Answer(await folder.retry([job.name for job in some], **resources), stopped))
+        async for some in _in_requests(await jobs_named(folder, names, _STOPPED) if names else None, found):
+            stopped = {job.name: job for job in some if job.state in _STOPPED and not job.adopted}
+            if not place.url:
+                await check_may_join(StateFiles(place.state), folder, stopped.values())
+            answers.append(_Answer(await folder.retry([job.name for job in some], **resources), set(stopped)))
         _report(answers, "Retrying", as_json)
-        if any(answer.affected for answer in answers) and not await has_runner(folder):
-            click.echo("No runner is alive. To start them, repeat the `run` or `serve` line.", err=as_json)
+        if not place.url and any(answer.affected for answer in answers):
+            await _see_that_they_start(folder, place, as_json)
     return 0
 
 
-def _checked_names(
-    names: tuple[str, ...], tool: str | None, everything: bool, filters: str = "--tool"
-) -> tuple[str, ...]:
-    """Each once."""
+async def _see_that_they_start(folder: JobSource, place: Place, as_json: bool) -> None:
+    from asyncrunner.cli.memory import NotRemembered
+    from asyncrunner.cli.resuming import carry_on
+    from asyncrunner.cli.state_files import StateFiles
+
+    had_runner = await has_runner(folder)
+    try:
+        await carry_on(StateFiles(place.state), folder)
+    except NotRemembered as error:
+        click.echo(printable(f"No runner is alive, and none was started: {error}"), err=as_json)
+    else:
+        if not had_runner:
+            click.echo(f"Started a runner in the background. To follow: {place.command_line('wait')}", err=as_json)
+
+
+def _check_selection(names: tuple[str, ...], tool: str | None, everything: bool, filters: str = "--tool") -> None:
     if bool(names) == (tool is not None or everything):
         raise click.UsageError(f"give either the jobs' names, or {filters} or --all")
-    return tuple(dict.fromkeys(names))
 
 
-async def _in_requests(named: Sequence[T], found: AsyncIterator[T]) -> AsyncIterator[Sequence[T]]:
+async def _in_requests(named: Sequence[T] | None, found: AsyncIterator[T]) -> AsyncIterator[Sequence[T]]:
     """The jobs that are named, or else those that are found. With none, there is still a request to be checked."""
-    if named:
+    if named is not None:
         yield named
         return
     some: list[T] = []

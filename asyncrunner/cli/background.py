@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 import asyncrunner
 from asyncrunner import InputError, StateError
 from asyncrunner.cli.foreground import warn_of_environment
-from asyncrunner.cli.memory import Memory, in_words
+from asyncrunner.cli.memory import Memory, NotRemembered, in_words
 from asyncrunner.cli.remaining import count_live
 from asyncrunner.cli.remote import Place
 from asyncrunner.cli.shell import Shell
@@ -54,10 +54,10 @@ async def background_client(config: str | None, state: str) -> AsyncIterator["Cl
 async def handing_over(config: str | None, state: str, *, as_run: bool = False) -> AsyncIterator["Runner | Client"]:
     """With `as_run`, the jobs need this shell's environment, so it takes over from a background runner."""
     files, use = StateFiles(state), ConfigUse.of(config)
-    if config and (not files.is_used() or use.path == NO_FILE):
-        asyncrunner.Config.load(config)  # so that a mistake leaves no state folder behind
-    if use.path == NO_FILE:
-        raise InputError("a background runner cannot read this config again; save it as a file", file=config)
+    if config:
+        check_can_be_read_again(config)
+        if not files.is_used():
+            asyncrunner.Config.load(config)  # so that a mistake leaves no state folder behind
     files.make()
     async with files.turn.held():
         async with AsyncExitStack() as stack:
@@ -76,8 +76,6 @@ async def keep_going(files: StateFiles, jobs: JobSource) -> None:
 
     Raises NotRemembered.
     """
-    if files.is_on_postgres():
-        raise needs_a_sidecar(files)
     memory, logged = Memory(files), _size_of_log(files)
     if (config := await memory.config_to_resume(jobs)) is None:
         return
@@ -90,8 +88,14 @@ async def keep_going(files: StateFiles, jobs: JobSource) -> None:
         await asyncio.sleep(_POLL_S)
 
 
-def needs_a_sidecar(files: StateFiles) -> StateError:
-    return StateError(
+def check_can_be_read_again(config: str) -> None:
+    if ConfigUse.of(config).path == NO_FILE:
+        asyncrunner.Config.load(config)  # which has the better message for a file that is missing
+        raise InputError("a background runner cannot read this config again; save it as a file", file=config)
+
+
+def needs_a_sidecar(files: StateFiles) -> NotRemembered:
+    return NotRemembered(
         f"the jobs of {files.path} are in PostgreSQL, where handlers take the place of a background runner; "
         "start `asyncrunner serve`"
     )

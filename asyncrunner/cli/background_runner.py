@@ -12,9 +12,10 @@ import click
 import asyncrunner
 from asyncrunner import AsyncrunnerError, StateError
 from asyncrunner.cli import service_log
-from asyncrunner.cli.common import BAD_INPUT, asynchronous, verbose_option
+from asyncrunner.cli.common import asynchronous, verbose_option
 from asyncrunner.cli.memory import Memory, in_words
-from asyncrunner.cli.remaining import Remaining, count_live
+from asyncrunner.cli.notices import Notices
+from asyncrunner.cli.remaining import Remaining, count_live, needs_mending
 from asyncrunner.cli.state_files import StateFiles
 from asyncrunner.model.folder_files import this_process
 from asyncrunner.model.job_source import JobSource
@@ -29,11 +30,19 @@ class BackgroundRunner:
     def __init__(self, files: StateFiles) -> None:
         self._files = files
         self._was_refused = False
+        self.notices = Notices(files)
 
     async def see_through(self) -> None:
         """Returns with the turn, which keeps callers out until this process counts as gone."""
-        while (config := await self._stand_by()) is not None:
-            await self._run(config)
+        try:
+            while (config := await self._stand_by()) is not None:
+                await self._run(config)
+        except AsyncrunnerError as error:
+            log.error("%s", error)
+            if self._files.background.is_in_place() and (pending := self.notices.pending()):
+                await self.notices.send_trouble(pending, str(error))
+        else:
+            log.info("the work is over")
 
     async def _stand_by(self) -> str | None:
         """Returns the config to go on with, or None when the work is over."""
@@ -68,16 +77,17 @@ class BackgroundRunner:
                     log.info("making way for another runner")
                     return
                 if (broken := await remaining.blocking_backends(runner)) and files.turn.try_to_take():
-                    raise StateError(f"backend {broken[0].name}: {broken[0].problem}. Mend that, and `resume`")
+                    raise StateError(f"{needs_mending(broken[0])}. The jobs are kept for `asyncrunner resume`")
                 await self._pause(until=files.takeover.holder)
 
     async def _may_end(self, jobs: JobSource) -> bool:
         """It never waits for the turn, whose holder may be waiting for it to make way."""
         self._check_folder()
-        if not await count_live(jobs) and self._files.turn.try_to_take() and not await count_live(jobs):
-            return True
-        self._files.turn.release()
-        return False
+        may_end = not await count_live(jobs) and self._files.turn.try_to_take() and not await count_live(jobs)
+        if not may_end:
+            self._files.turn.release()
+        await self.notices.send_due(jobs)
+        return may_end
 
     def _is_free(self) -> bool:
         return not self._files.takeover.holder() and not self._files.runner.holder()
@@ -104,15 +114,13 @@ async def main(state: str, lock: int) -> int:
     os.set_inheritable(lock, False)
     files.background.sign(this_process())
     with service_log.logging_to_stderr(as_json=False):
+        runner = BackgroundRunner(files)
         try:
-            await BackgroundRunner(files).see_through()
-            log.info("the work is over")
-        except AsyncrunnerError as error:
-            log.error("%s", error)
-            return BAD_INPUT
+            await runner.see_through()
         finally:
             files.background.release()
             files.turn.release()
+        await runner.notices.finish()
     return 0
 
 

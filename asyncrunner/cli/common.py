@@ -35,16 +35,19 @@ def combined(*decorators: Decorator) -> Decorator:
     return lambda function: reduce(lambda inner, decorate: decorate(inner), reversed(decorators), function)
 
 
-def shared_options(*, uses: tuple[str, ...], json_help: str = "Print JSON.") -> Decorator:
+def shared_options(
+    *,
+    uses: tuple[str, ...],
+    json_help: str = "Print JSON.",
+    config_help: str = "Default: asyncrunner.yaml, or else this machine.",
+) -> Decorator:
     """Every subcommand takes all three, so that one alias serves them all, but gets only those that it uses."""
 
     def option(flag: str, name: str, **settings: Any) -> Decorator:
         return click.option(flag, name, hidden=name not in uses, expose_value=name in uses, **settings)
 
     return combined(
-        option(
-            "--config", "config", type=PATH, metavar="FILE", help="Default: asyncrunner.yaml, or else this machine."
-        ),
+        option("--config", "config", type=PATH, metavar="FILE", help=config_help),
         option("--state", "state", type=PATH, metavar="DIR", default=DEFAULT_STATE, help=f"Default: {DEFAULT_STATE}."),
         option("--json", "as_json", is_flag=True, help=json_help),
     )

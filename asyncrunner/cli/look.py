@@ -70,9 +70,7 @@ async def status(tool: str | None, only: Any, everything: bool, place: Place, as
                     printable(f"Backend {backend.name}{of}{mending}, since {since}: {backend.problem}"), fg="yellow"
                 )
         if not is_watched:
-            click.echo(
-                "No runner is watching, so these states may be old. To resume, repeat the `run` or `serve` line."
-            )
+            click.echo(f"No runner is watching, so these states may be old. To go on: {place.command_line('resume')}")
     return 0
 
 

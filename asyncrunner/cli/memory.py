@@ -19,7 +19,7 @@ from asyncrunner.model.state import LIVE_STATES, STATES, State
 
 
 class NotRemembered(StateError):
-    """The user must say under which config the jobs go on."""
+    """No background runner can go on with the jobs unless the user says how."""
 
 
 class _Kept(Struct):

@@ -14,6 +14,10 @@ async def count_live(jobs: JobSource) -> int:
     return sum(counts[state] for state in LIVE_STATES)
 
 
+def needs_mending(backend: BackendHealth) -> str:
+    return f"backend {backend.name}: {backend.problem}"
+
+
 class Remaining:
     """Of the jobs with these names, or else of all."""
 

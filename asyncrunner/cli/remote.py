@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Container, Iterable
 from contextlib import AbstractAsyncContextManager
 from functools import wraps
 from typing import TYPE_CHECKING, Any
@@ -11,11 +11,12 @@ import click
 from msgspec import Struct
 
 import asyncrunner
-from asyncrunner import JobRecord
+from asyncrunner import JobRecord, UnknownJob
 from asyncrunner.cli.common import DEFAULT_STATE, combined, shared_options
 from asyncrunner.cli.text import printable
 from asyncrunner.model.errors import InputError
 from asyncrunner.model.job_source import JobSource
+from asyncrunner.model.state import State
 
 if TYPE_CHECKING:
     from asyncrunner import Client, Runner, StateFolder
@@ -87,6 +88,19 @@ async def each_job(jobs: JobSource, oldest_first: bool = True, **filters: Any) -
         cursor = page.next
         if cursor is None:
             return
+
+
+async def jobs_named(jobs: JobSource, names: Iterable[str], tasks_in: Container[State]) -> list[JobRecord]:
+    """Each once. An array's name stands for those of its tasks that are in these states. Raises UnknownJob."""
+    found: dict[str, JobRecord] = {}
+    for name in names:
+        try:
+            found[name] = await jobs.get(name)
+        except UnknownJob:
+            if not (tasks := await jobs.tasks(name)):
+                raise
+            found |= {task: await jobs.get(task) for task, state in tasks.items() if state in tasks_in}
+    return list(found.values())
 
 
 def read_token(file: str | None) -> str | None:

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from functools import wraps
 from typing import TYPE_CHECKING, Any
 
+import click
 from msgspec import Struct
 
 from asyncrunner.cli.common import find_config, shared_options
@@ -20,22 +21,38 @@ class Running(Struct, frozen=True):
     config: str | None  # the file, if there is one
     place: Place
     as_json: bool
+    detach: bool = False
+    notify: str | None = None
 
     async def see_through(self, submit: Submit, again: bool = False) -> int:
         """Returns the exit status."""
-        from asyncrunner.cli.foreground import being_the_runner
-        from asyncrunner.cli.watching import watch
+        from asyncrunner.cli.seeing_through import Submission
 
-        runner = being_the_runner(self.config, self.place.state, self.as_json)
-        return await watch(runner, submit, self.place, self.as_json, again)
+        submission = Submission(self, submit)
+        return await (submission.detach() if self.detach else submission.follow(again))
+
+
+def _command(_context: click.Context, _option: click.Parameter, command: str | None) -> str | None:
+    if command is not None and not command.strip():
+        raise click.BadParameter("it is empty; give a command, as in --notify 'mail -s done me@example.org'")
+    return command
+
+
+notify_option = click.option(
+    "--notify", metavar="COMMAND", callback=_command, help="Run it at the end, with the summary on its input."
+)
 
 
 def running_options(function: Callable[..., Any]) -> Callable[..., Any]:
     """Turns them into `running`."""
 
+    @click.option("--detach", is_flag=True, help="Leave the jobs to a background runner, which outlives the login.")
+    @notify_option
     @shared_options(uses=("config", "state", "as_json"))
     @wraps(function)
-    def command(config: str | None, state: str, as_json: bool, **arguments: Any) -> Any:
-        return function(running=Running(find_config(config), Place(state), as_json), **arguments)
+    def command(
+        config: str | None, state: str, as_json: bool, detach: bool, notify: str | None, **arguments: Any
+    ) -> Any:
+        return function(running=Running(find_config(config), Place(state), as_json, detach, notify), **arguments)
 
     return command

@@ -1,42 +1,25 @@
-"""Following some jobs until they rest, as their runner or not, and summing them up."""
+"""Following some jobs until they rest, as their runner or not."""
 
 import asyncio
-from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import click
-from msgspec.structs import replace
 
 import asyncrunner
-from asyncrunner import Job, JobRecord, UnknownJob
-from asyncrunner.cli import accounts
-from asyncrunner.cli.common import BAD_INPUT, LISTED, SOME_FAILED, complain
+from asyncrunner import JobRecord
+from asyncrunner.cli.common import BAD_INPUT, SOME_FAILED, complain
 from asyncrunner.cli.job_options import states_of
 from asyncrunner.cli.progress import Progress
-from asyncrunner.cli.remote import Place, each_job
-from asyncrunner.cli.text import plural, print_json, tally
+from asyncrunner.cli.remaining import needs_mending
+from asyncrunner.cli.remote import Place
+from asyncrunner.cli.summary import Summary
 from asyncrunner.model.job_source import JobSource
-from asyncrunner.model.packed import PackedList
-from asyncrunner.model.state import LIVE_STATES, STATES, State
+from asyncrunner.model.state import State
 
 J = TypeVar("J", bound=JobSource)
 Chosen = list[JobRecord] | dict[str, State]  # the jobs to follow: if there may be many, only their states by name
-
-_READ_AHEAD = 20_000  # records
-_PRUNED = JobRecord(
-    name="",
-    tool=None,
-    state="succeeded",
-    reason=None,
-    backend=None,
-    handler=None,
-    submitted_at=0,
-    adopted=False,
-    job=Job(command=""),
-    attempts=[],
-)
 
 
 async def watch(
@@ -58,86 +41,13 @@ async def watch(
             broken = await progress.follow(after, await jobs.last_event_id())
         except asyncio.CancelledError:
             hints = (
-                f"\n  To resume:  run the same line{', but without --again' if again else ' again'}"
+                f"\n  To resume:  {place.command_line('resume')}, or the same line{' without --again' * again}"
                 f"\n  To cancel:  {place.command_line('cancel', '--all')}"
             )
             click.echo(f"\nStopped watching. Jobs that have started keep running.{hints * is_runner}", err=True)
             raise
-        results = _Results()
-        async for job in _final_records(jobs, first, states):
-            results.add(job)
+        summary = await Summary.of(jobs, states, first)
     for backend in broken:
-        complain(f"backend {backend.name}: {backend.problem}. The jobs are kept: the same line resumes them")
-    if as_json:
-        print_json({"counts": dict(results.counts), "jobs": iter(results.summaries)})
-    else:
-        results.show(place)
-    return BAD_INPUT if broken else 0 if results.counts["succeeded"] == results.counts.total() else SOME_FAILED
-
-
-async def _final_records(
-    jobs: JobSource, first: dict[str, JobRecord], states: dict[str, State]
-) -> AsyncIterator[JobRecord]:
-    """In the order of `states`, which it empties. That is mostly the order of the pages, which are far quicker."""
-    is_most = len(states) > LISTED and 50 * len(states) > sum((await jobs.counts()).values())
-    ahead: dict[str, JobRecord] = {}
-    stored = each_job(jobs)
-    for name in list(states):
-        while is_most and name not in ahead and len(ahead) < _READ_AHEAD:
-            job = await anext(stored, None)
-            if job is None:
-                break
-            if job.name in states:
-                ahead[job.name] = job
-        state = states.pop(name)
-        try:
-            job = ahead.pop(name) if name in ahead else await jobs.get(name)
-        except UnknownJob:  # pruned meanwhile
-            job = replace(first.get(name, _PRUNED), name=name, state=state, reason=None)
-        yield job
-
-
-class _Results:
-    """Sums up jobs one by one, and keeps only the first few of each kind."""
-
-    def __init__(self) -> None:
-        self.counts = Counter(dict.fromkeys(STATES, 0))
-        self.summaries = PackedList(dict[str, Any])
-        self._attempts = 0
-        self._totals: Counter[str] = Counter()
-        self._first: dict[str, list[JobRecord]] = defaultdict(list)
-
-    def add(self, job: JobRecord) -> None:
-        self.counts[job.state] += 1
-        self.summaries.append(accounts.summary(job))
-        self._attempts += len(job.attempts)
-        kinds = {
-            "any": True,
-            "troubled": job.state != "succeeded" and job.state not in LIVE_STATES,
-            "warned": job.state == "succeeded" and job.reason,
-            "resubmitted": len(job.attempts) > 1,
-            "paused": job.state == "paused",
-        }
-        for kind in filter(kinds.get, kinds):
-            self._totals[kind] += 1
-            if self._totals[kind] <= LISTED:
-                self._first[kind].append(job)
-
-    def show(self, place: Place) -> None:
-        first, total, warned = self._first, self._totals["any"], self._totals["warned"]
-        troubled = (first["troubled"] + first["warned"])[:LISTED]
-        if troubled:
-            click.echo()
-            accounts.Listing(troubled).show()
-        unlisted = self._totals["troubled"] + warned - len(troubled)
-        if unlisted:
-            click.echo(f"... and {unlisted:,} more: {place.command_line('status', '--all')}")
-        warnings = f" There {'is' if warned == 1 else 'are'} {plural(warned, 'warning')}." if warned else ""
-        states = tally(self.counts) or "none"
-        click.echo(f"\n{plural(total, 'job')}, {plural(self._attempts, 'attempt')}: {states}.{warnings}")
-        for job in (troubled or first["resubmitted"])[:1]:
-            click.echo(f"What happened: {place.command_line('explain', job.name)}")
-        if total == 1 and any(attempt.started_at for attempt in first["any"][0].attempts):
-            click.echo(f"Its output:    {place.command_line('logs', first['any'][0].name)}")
-        for job in first["paused"][:1]:
-            click.echo(f"To go on:      {place.command_line('retry', job.name)}, then the same line again")
+        complain(f"{needs_mending(backend)}. The jobs are kept: the same line resumes them")
+    summary.show(place, as_json)
+    return BAD_INPUT if broken else 0 if summary.is_success else SOME_FAILED

@@ -9,7 +9,10 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
+
 from asyncrunner import Job, Runner
+from asyncrunner.cli.state_files import UNSIGNED, StateFiles
 
 COMMAND = [sys.executable, "-m", "asyncrunner"]
 PATIENCE_S = 120  # only for turning a hang into a failure
@@ -131,6 +134,23 @@ def sidecar(*words, state=".asyncrunner", log="serve.log"):
             finally:
                 process.kill()
     assert "Traceback" not in Path(log).read_text(), Path(log).read_text()
+
+
+def background_runner(state=".asyncrunner"):
+    """Its process, if there is one."""
+    lock = StateFiles(str(state)).background
+    while (holder := lock.holder()) == UNSIGNED:
+        time.sleep(0.02)
+    with suppress(psutil.NoSuchProcess):
+        return holder and psutil.Process(int(holder.split()[1]))
+
+
+def stop(process):
+    """As by kill -9. Where nothing reaps orphans, it stays as a zombie."""
+    with suppress(psutil.NoSuchProcess):
+        if process:
+            process.kill()
+            wait_for(lambda: process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1)
 
 
 def write(name, text):

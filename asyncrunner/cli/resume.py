@@ -1,0 +1,73 @@
+"""`asyncrunner resume`."""
+
+import click
+
+import asyncrunner
+from asyncrunner.cli.common import asynchronous, shared_options, verbose_option
+from asyncrunner.cli.remaining import count_live
+from asyncrunner.cli.remote import Place, each_job
+from asyncrunner.cli.running import notify_option
+from asyncrunner.cli.text import plural, print_json, printable
+from asyncrunner.model.job_source import JobSource
+from asyncrunner.model.state import LIVE_STATES, STATES, State
+
+
+@click.command()
+@click.option("--detach", is_flag=True, help="Return at once, and do not follow the jobs.")
+@notify_option
+@shared_options(uses=("config", "state", "as_json"), config_help="Default: the one that the jobs were run with.")
+@verbose_option
+@asynchronous
+async def resume(detach: bool, notify: str | None, config: str | None, state: str, as_json: bool) -> int:
+    """Carry on with every unfinished job, under the config and environment that it was run with.
+
+    It starts a background runner, and follows the jobs until each has ended or paused. If a runner is alive or nothing
+    is left, it returns at once with the status 0, so cron may call it.
+    """
+    from asyncrunner.cli.notices import Notices
+    from asyncrunner.cli.resuming import carry_on, move_to
+    from asyncrunner.cli.seeing_through import how_to_follow
+    from asyncrunner.cli.state_files import StateFiles
+    from asyncrunner.cli.watching import watch
+
+    files, place = StateFiles(state), Place(state)
+    if not files.is_used():
+        return _say(f"Nothing to resume: no jobs have been run with the state in {files.path}.", {}, as_json)
+    notices = Notices(files)
+    async with asyncrunner.StateFolder(state) as jobs:
+        had_runner, live = await jobs.has_runner(), await count_live(jobs)
+        names = list(await _live_states(jobs)) if notify or not (detach or had_runner) else []
+        if live:
+            if config:
+                await move_to(config, files, jobs)
+            await carry_on(files, jobs)
+            if notify:
+                notices.add(notify, names, as_json, is_for_all=True)
+        counts = await jobs.counts()
+
+    async def as_they_are_now(jobs: JobSource) -> dict[str, State]:
+        states = await _live_states(jobs)
+        return {name: states.get(name) or (await jobs.get(name)).state for name in names}
+
+    if not live:
+        status = _say("Nothing to resume: every job has ended or paused.", counts, as_json)
+    elif had_runner:
+        status = _say(f"A runner is alive. To follow its jobs: {place.command_line('wait')}", counts, as_json)
+    elif detach:
+        status = _say(how_to_follow(live, place), counts, as_json)
+    else:
+        click.echo(f"Resumed {plural(live, 'job')} in the background. Ctrl-C only stops following.", err=as_json)
+        status = await watch(place.view(), as_they_are_now, place, as_json)
+    await notices.send_what_is_left()
+    return status
+
+
+async def _live_states(jobs: JobSource) -> dict[str, State]:
+    return {job.name: job.state async for job in each_job(jobs, state=LIVE_STATES)}
+
+
+def _say(text: str, counts: dict[State, int], as_json: bool) -> int:
+    if as_json:
+        print_json({"counts": dict.fromkeys(STATES, 0) | counts, "jobs": []})
+    click.echo(printable(text, keep="\n"), err=as_json)
+    return 0
