@@ -25,7 +25,7 @@ def pytest_pyfunc_call(pyfuncitem):
 
 @pytest.fixture(autouse=True)
 def scratch_folder(tmp_path, monkeypatch, caplog):
-    """Each test has its own folder and home, leaves no runner behind, and fails if the engine met an error of its own."""
+    """Each test has its own folder and home, leaves no runner, and fails if the engine met an error of its own."""
     (tmp_path / "home").mkdir()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))

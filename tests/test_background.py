@@ -12,6 +12,7 @@ import pytest
 
 from asyncrunner import InputError, Runner, StateError
 from asyncrunner.cli.background import background_client
+from asyncrunner.cli.background_runner import BackgroundRunner
 from asyncrunner.cli.state_files import StateFiles
 from tests.support.helpers import (
     COMMAND,
@@ -272,6 +273,34 @@ def test_a_run_follows_the_dependants_that_it_reruns(has_finished):
         write("go-too", "")
         assert "2 jobs, 4 attempts: 2 succeeded." in process.communicate()[0]
     assert lines_of("log") == ["first", "second"] * 2
+
+
+def test_a_runner_that_gives_up_says_why_to_whoever_waits():
+    cli("run", "--detach", "--config", write("site.yaml", ELSEWHERE), *NOTIFY, chain())
+    stop(background_runner())
+    write("site.yaml", "bakends: {}")
+    assert "did you mean 'backends'?" in cli("resume", status=2).stderr
+    assert len(told()) == 1
+    assert lines_of("told")[0].startswith("error: ")
+
+
+async def test_a_runner_sits_out_a_full_disk(monkeypatch):
+    cli("run", "--detach", chain())
+    stop(background_runner())
+    troubles, counts = [StateError("the disk is full")], Runner.counts
+
+    async def counts_unless_full(runner):
+        if troubles:
+            raise troubles.pop()
+        write("go", "")
+        return await counts(runner)
+
+    monkeypatch.setattr(Runner, "counts", counts_unless_full)
+    files = StateFiles(FILES)
+    async with files.background.held():
+        await BackgroundRunner(files).see_through()
+    files.turn.release()
+    assert lines_of("log") == ["first", "second"]
 
 
 def test_postgresql_is_left_to_handlers(monkeypatch):

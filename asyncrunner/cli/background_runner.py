@@ -17,6 +17,7 @@ from asyncrunner.cli.memory import Memory, in_words
 from asyncrunner.cli.notices import Notices
 from asyncrunner.cli.remaining import Remaining, count_live, needs_mending
 from asyncrunner.cli.state_files import StateFiles
+from asyncrunner.model.errors import Deposed
 from asyncrunner.model.folder_files import this_process
 from asyncrunner.model.job_source import JobSource
 
@@ -72,13 +73,27 @@ class BackgroundRunner:
             await stack.enter_async_context(serving(runner, files.path))
             log.info("%s sees the jobs through, with %s", this_process(), in_words(config))
             stack.callback(asyncio.create_task(log_troubles(runner)).cancel)
-            while not await self._may_end(runner):
-                if files.takeover.holder():
-                    log.info("making way for another runner")
+            while not files.takeover.holder():
+                if await self._has_run_out(runner, remaining):
                     return
-                if (broken := await remaining.blocking_backends(runner)) and files.turn.try_to_take():
-                    raise StateError(f"{needs_mending(broken[0])}. The jobs are kept for `asyncrunner resume`")
                 await self._pause(until=files.takeover.holder)
+            log.info("making way for another runner")
+
+    async def _has_run_out(self, runner: JobSource, remaining: Remaining) -> bool:
+        """Raises AsyncrunnerError if all that is left waits for someone to mend a backend."""
+        try:
+            if await self._may_end(runner):
+                return True
+            # Asked again with the turn, since a caller may just have brought other work.
+            is_blocked = await remaining.blocking_backends(runner) and self._files.turn.try_to_take()
+            if is_blocked and (broken := await remaining.blocking_backends(runner)):
+                raise AsyncrunnerError(f"{needs_mending(broken[0])}. The jobs are kept for `asyncrunner resume`")
+        except Deposed:
+            raise
+        except StateError:  # as on a full disk, which the store has reported and keeps trying
+            pass
+        self._files.turn.release()
+        return False
 
     async def _may_end(self, jobs: JobSource) -> bool:
         """It never waits for the turn, whose holder may be waiting for it to make way."""
@@ -94,7 +109,7 @@ class BackgroundRunner:
 
     def _check_folder(self) -> None:
         if not self._files.background.is_in_place() or self._files.is_on_postgres():
-            raise StateError(f"the state in {self._files.path} was deleted or moved")
+            raise Deposed(f"the state in {self._files.path} was deleted or moved")
 
     async def _pause(self, until: Callable[[], object]) -> None:
         for _ in range(_LOOKS_AT_LOCKS):
