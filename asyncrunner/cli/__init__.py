@@ -5,7 +5,22 @@ import sys
 
 import click
 
-from asyncrunner.cli import act, check, convert, foreign, logs, look, migrate, report, run, sbatch, scan, serve, submit
+from asyncrunner.cli import (
+    act,
+    check,
+    convert,
+    foreign,
+    logs,
+    look,
+    migrate,
+    report,
+    resume,
+    run,
+    sbatch,
+    scan,
+    serve,
+    submit,
+)
 
 
 def _version(context: click.Context, _: click.Parameter, is_asked: bool) -> None:
@@ -36,6 +51,7 @@ def commands() -> None:
 for command in (
     run.run,
     sbatch.sbatch,
+    resume.resume,
     serve.serve,
     submit.submit,
     submit.wait,

@@ -12,10 +12,12 @@ import click
 import asyncrunner
 from asyncrunner import AsyncrunnerError, StateError
 from asyncrunner.cli import service_log
-from asyncrunner.cli.common import BAD_INPUT, asynchronous, verbose_option
+from asyncrunner.cli.common import asynchronous, verbose_option
 from asyncrunner.cli.memory import Memory, in_words
-from asyncrunner.cli.remaining import Remaining, count_live
+from asyncrunner.cli.notices import Notices
+from asyncrunner.cli.remaining import Remaining, count_live, needs_mending
 from asyncrunner.cli.state_files import StateFiles
+from asyncrunner.model.errors import Deposed
 from asyncrunner.model.folder_files import this_process
 from asyncrunner.model.job_source import JobSource
 
@@ -29,11 +31,19 @@ class BackgroundRunner:
     def __init__(self, files: StateFiles) -> None:
         self._files = files
         self._was_refused = False
+        self.notices = Notices(files)
 
     async def see_through(self) -> None:
         """Returns with the turn, which keeps callers out until this process counts as gone."""
-        while (config := await self._stand_by()) is not None:
-            await self._run(config)
+        try:
+            while (config := await self._stand_by()) is not None:
+                await self._run(config)
+        except AsyncrunnerError as error:
+            log.error("%s", error)
+            if self._files.background.is_in_place() and (pending := self.notices.pending()):
+                await self.notices.send_trouble(pending, str(error))
+        else:
+            log.info("the work is over")
 
     async def _stand_by(self) -> str | None:
         """Returns the config to go on with, or None when the work is over."""
@@ -63,28 +73,43 @@ class BackgroundRunner:
             await stack.enter_async_context(serving(runner, files.path))
             log.info("%s sees the jobs through, with %s", this_process(), in_words(config))
             stack.callback(asyncio.create_task(log_troubles(runner)).cancel)
-            while not await self._may_end(runner):
-                if files.takeover.holder():
-                    log.info("making way for another runner")
+            while not files.takeover.holder():
+                if await self._has_run_out(runner, remaining):
                     return
-                if (broken := await remaining.blocking_backends(runner)) and files.turn.try_to_take():
-                    raise StateError(f"backend {broken[0].name}: {broken[0].problem}. Mend that, and `resume`")
                 await self._pause(until=files.takeover.holder)
+            log.info("making way for another runner")
+
+    async def _has_run_out(self, runner: JobSource, remaining: Remaining) -> bool:
+        """Raises AsyncrunnerError if all that is left waits for someone to mend a backend."""
+        try:
+            if await self._may_end(runner):
+                return True
+            # Asked again with the turn, since a caller may just have brought other work.
+            is_blocked = await remaining.blocking_backends(runner) and self._files.turn.try_to_take()
+            if is_blocked and (broken := await remaining.blocking_backends(runner)):
+                raise AsyncrunnerError(f"{needs_mending(broken[0])}. The jobs are kept for `asyncrunner resume`")
+        except Deposed:
+            raise
+        except StateError:  # as on a full disk, which the store has reported and keeps trying
+            pass
+        self._files.turn.release()
+        return False
 
     async def _may_end(self, jobs: JobSource) -> bool:
         """It never waits for the turn, whose holder may be waiting for it to make way."""
         self._check_folder()
-        if not await count_live(jobs) and self._files.turn.try_to_take() and not await count_live(jobs):
-            return True
-        self._files.turn.release()
-        return False
+        may_end = not await count_live(jobs) and self._files.turn.try_to_take() and not await count_live(jobs)
+        if not may_end:
+            self._files.turn.release()
+        await self.notices.send_due(jobs)
+        return may_end
 
     def _is_free(self) -> bool:
         return not self._files.takeover.holder() and not self._files.runner.holder()
 
     def _check_folder(self) -> None:
         if not self._files.background.is_in_place() or self._files.is_on_postgres():
-            raise StateError(f"the state in {self._files.path} was deleted or moved")
+            raise Deposed(f"the state in {self._files.path} was deleted or moved")
 
     async def _pause(self, until: Callable[[], object]) -> None:
         for _ in range(_LOOKS_AT_LOCKS):
@@ -104,15 +129,13 @@ async def main(state: str, lock: int) -> int:
     os.set_inheritable(lock, False)
     files.background.sign(this_process())
     with service_log.logging_to_stderr(as_json=False):
+        runner = BackgroundRunner(files)
         try:
-            await BackgroundRunner(files).see_through()
-            log.info("the work is over")
-        except AsyncrunnerError as error:
-            log.error("%s", error)
-            return BAD_INPUT
+            await runner.see_through()
         finally:
             files.background.release()
             files.turn.release()
+        await runner.notices.finish()
     return 0
 
 
