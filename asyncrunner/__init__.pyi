@@ -8,6 +8,7 @@ from asyncrunner.api.runner import Runner as Runner
 from asyncrunner.api.state_folder import StateFolder as StateFolder
 from asyncrunner.config.config import Config as Config
 from asyncrunner.config.jobs_file import load_jobs as load_jobs
+from asyncrunner.config.sheets.loading import load_sheet as load_sheet
 from asyncrunner.diagnosis.scanner import Finding as Finding
 from asyncrunner.diagnosis.scanner import scan_file as scan_file
 from asyncrunner.galaxy.job_conf.importing import import_job_conf as import_job_conf
@@ -28,6 +29,7 @@ from asyncrunner.model.records import FailureCount as FailureCount
 from asyncrunner.model.records import JobPage as JobPage
 from asyncrunner.model.records import JobRecord as JobRecord
 from asyncrunner.model.records import Problem as Problem
+from asyncrunner.model.records import Route as Route
 from asyncrunner.model.records import ToolReport as ToolReport
 from asyncrunner.model.resources import Resources as Resources
 from asyncrunner.model.spec import Destination as Destination

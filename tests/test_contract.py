@@ -246,3 +246,17 @@ async def test_setup_and_a_job_s_own_folder_and_logs(bed):
     record = await run_one(config, command=command, cwd=str(bed.folder), stdout="logs/out", scan=["tool.log"])
     assert column(record, "cause") == ["memory", None]
     assert [lines_of(bed.folder / "logs" / name) for name in ("out.attempt1", "out")] == [["hello 1"], ["hello 2"]]
+
+
+async def test_outputs_are_set_aside_before_a_retry(bed):
+    """Without that, the first would end with 3,000 lines, and the second with 1,000."""
+    produce = 'prod() { seq 1000; [ "$ASYNCRUNNER_ATTEMPT" != 1 ] || exit 1; seq 1000; }'
+    commands = {"appends": "prod >> appends", "skips": "[ -s skips ] || prod > skips"}
+    jobs = [
+        job(name, command=f"{produce}; {command}", outputs=[name], cwd=str(bed.folder))
+        for name, command in commands.items()
+    ]
+    records = await run_all(bed.config(resubmit=[{"condition": "attempt < 2"}]), jobs)
+    assert [column(record, "exit_code") for record in records] == [[1, 0], [1, 0]]
+    for name in commands:
+        assert [len(lines_of(bed.folder / each)) for each in (name, f"{name}.attempt1")] == [2000, 1000]

@@ -84,7 +84,7 @@ def test_links_lead_somewhere(page):
     [
         ("ex", "plain,explain"),
         ("status --only su", "plain,succeeded"),
-        ("run --me", "plain,--memory"),
+        ("run --memo", "plain,--memory"),
         ("check a", "file,a"),
     ],
 )

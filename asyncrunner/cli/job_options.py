@@ -1,17 +1,24 @@
 """Jobs on the command line, as `run` and `submit` take them."""
 
+import json
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import click
 
-from asyncrunner import Job, JobRecord
+from asyncrunner import JobRecord
 from asyncrunner.cli.common import LISTED, PATH, combined, resource_options
 from asyncrunner.cli.remote import Place
 from asyncrunner.cli.text import plural, printable
+from asyncrunner.model.errors import under
 from asyncrunner.model.state import LIVE_STATES, State
+from asyncrunner.sbatch import values
+
+# Options of sbatch's, each with the field that it sets.
+AS_SBATCH_READS = {"mem": ("memory", values.size), "time": ("walltime", values.walltime)}
 
 
 class JobsCommand(click.Command):
@@ -24,37 +31,95 @@ class JobsCommand(click.Command):
         return rest
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
-        return ["[OPTIONS]", "(JOBS_FILE | -- COMMAND...)"]
+        return ["[OPTIONS]", "(SCRIPT [ARGS...] | JOBS_FILE | -- COMMAND...)"]
 
 
 job_options = combined(
     click.argument("files", nargs=-1, type=PATH),
+    click.option("--each", metavar="SHEET", type=PATH, help="A job for each row, whose cells fill each {column}."),
     click.option("--name", metavar="NAME", help="The job's name. Default: a hash of its command."),
     click.option("--tool", metavar="TOOL", help="Groups it with jobs that behave alike."),
+    click.option("--on", "backend", metavar="BACKEND", help="slurm, htcondor, kubernetes, local, or a backend's name."),
     click.option("--destination", metavar="NAME", help="A destination or tag of the config."),
     resource_options,
+    click.option("--mem", metavar="SIZE", help="--memory, as sbatch reads it: a bare number is MiB."),
+    click.option("--time", metavar="TIME", help="--walltime, as sbatch reads it: a bare number is minutes."),
+    click.option("--partition", metavar="NAME", help="Slurm's."),
+    click.option("--account", metavar="NAME", help="Slurm's."),
+    click.option("--param", metavar="KEY=VALUE", multiple=True, help="An option of the scheduler. May be repeated."),
     click.option("--cwd", metavar="DIR", help="Where it runs, on the backend's file system."),
     click.option("--env", metavar="NAME=VALUE", multiple=True, help="May be repeated."),
+    click.option(
+        "--after", metavar="NAME", multiple=True, help="A job, array or tool:NAME to wait for. May be repeated."
+    ),
+    click.option("--outputs", metavar="FILE", multiple=True, help="It is set aside before a retry. May be repeated."),
+    click.option("--scouts", metavar="N", help="Run only N jobs until N have succeeded."),
+    click.option(
+        "--brake", metavar="SHARE[/N]", help="As in 50%/20: pause the rest once half of the last 20 have failed."
+    ),
     click.option("--pipefail", is_flag=True, default=None, help="Fail if any member of a pipeline fails."),
     click.option("--again", is_flag=True, help="Also rerun the jobs that have ended or paused."),
 )
 
 
-def command_given(files: tuple[str, ...], command: list[str], fields: dict[str, Any]) -> Job | None:
-    """None for a jobs file, whose defaults are then in `fields`."""
-    if len(files) + bool(command) != 1:
-        example = f"asyncrunner {click.get_current_context().info_name} -- echo hello"
-        raise click.UsageError(f"give one jobs file, or a command after `--`, as in: {example}")
-    for setting in fields["env"]:
+def command_of(words: list[str]) -> str | list[str]:
+    is_shell_line = len(words) == 1 and re.search(r"[\s;|&<>$]", words[0]) and not os.path.isfile(words[0])
+    return words[0] if is_shell_line else words
+
+
+def fields_of(options: dict[str, Any]) -> dict[str, Any]:
+    """Those that are given, as a Job has them. But `mem` and `time` are left for `as_sbatch_reads`."""
+    fields: dict[str, Any] = {
+        key: list(value) if isinstance(value, tuple) else value
+        for key, value in options.items()
+        if value not in (None, ())
+    }
+    for option, (key, _) in AS_SBATCH_READS.items():
+        if option in fields and key in fields:
+            raise click.UsageError(f"give --{option} or --{key}, not both")
+    if "env" in fields:
+        fields["env"] = _pairs(fields["env"], "--env takes NAME=VALUE")
+    given = _pairs(fields.pop("param", []), "--param takes KEY=VALUE, as in qos=long or exclusive=true")
+    params = {key: _typed(value) for key, value in given.items()}
+    for key in ("partition", "account"):
+        if key in fields:
+            if key in params or not fields[key].strip():
+                raise click.UsageError(f"give the {key} once, and with a name, as in --{key} main")
+            params[key] = fields.pop(key)
+    if "brake" in fields and fields["brake"] != "false":
+        fields["brake"] = dict(zip(("share", "of"), fields["brake"].split("/", 1), strict=False))
+    return fields | ({"params": params} if params else {})
+
+
+def as_sbatch_reads(fields: dict[str, Any]) -> dict[str, Any]:
+    """With `mem` and `time` turned into a Job's fields."""
+    fields = fields.copy()
+    for option, (key, read) in AS_SBATCH_READS.items():
+        if option in fields:
+            with under(f"--{option}"):
+                fields[key] = read(fields.pop(option))
+            if fields[key] is None:  # all that there is, which only Slurm can be asked for
+                fields["params"] = (fields.get("params") or {}) | {option: "0"}
+    return fields
+
+
+def _pairs(settings: list[str], usage: str) -> dict[str, str]:
+    for setting in settings:
         if "=" not in setting:
-            raise click.UsageError(f"--env takes NAME=VALUE, not {setting!r}")
-    fields["env"] = dict(setting.split("=", 1) for setting in fields["env"])
-    if command:
-        is_shell_line = len(command) == 1 and re.search(r"[\s;|&<>$]", command[0]) and not os.path.isfile(command[0])
-        return Job(command=command[0] if is_shell_line else command, **fields)
-    if fields["name"]:
-        raise click.UsageError("--name is for one command; name the jobs of a file in the file")
-    return None
+            raise click.UsageError(f"{usage}, not {setting!r}")
+    return dict(setting.split("=", 1) for setting in settings)
+
+
+def _typed(value: str) -> Any:
+    """A switch takes `true`, and Kubernetes also takes numbers, lists and objects."""
+    if re.fullmatch(r"true|false|0|[1-9][0-9]{0,17}|[\[{].*", value, re.S):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
+
+
+def warn(text: str) -> None:
+    click.echo(f"{click.style('warning:', fg='yellow', bold=True)} {printable(text)}", err=True)
 
 
 def states_of(jobs: Iterable[JobRecord]) -> dict[str, State]:

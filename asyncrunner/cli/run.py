@@ -1,49 +1,94 @@
 """`asyncrunner run`."""
 
 import os
+import sys
+from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Any
 
 import click
 
 import asyncrunner
+from asyncrunner import InputError, Job
 from asyncrunner.cli.common import asynchronous, verbose_option
-from asyncrunner.cli.job_options import JobsCommand, command_given, job_options, say_what_is_skipped, states_of
+from asyncrunner.cli.job_options import JobsCommand, job_options, say_what_is_skipped, warn
 from asyncrunner.cli.running import Running, running_options
+from asyncrunner.cli.text import printable
 from asyncrunner.model.state import State
 
 if TYPE_CHECKING:
-    from asyncrunner import Client, Runner
-
-SMALL_FILE = 256 * 1024  # bytes
+    from asyncrunner import Client, Config, Runner
+    from asyncrunner.cli.opening import Planned
+    from asyncrunner.cli.work import Work
 
 
 @click.command(cls=JobsCommand)
 @job_options
+@click.option("--dry-run", is_flag=True, help="Show what would be submitted and where, and store nothing.")
 @running_options
 @verbose_option
 @asynchronous
-async def run(files: tuple[str, ...], command: list[str], again: bool, running: Running, **fields: Any) -> int:
+async def run(
+    files: tuple[str, ...], command: list[str], again: bool, dry_run: bool, running: Running, **options: Any
+) -> int:
     """Run jobs until each has ended or paused.
 
+    SCRIPT has #SBATCH lines or a #!, and the options go over its own. Put arguments that begin with - after `--`.
+
     JOBS_FILE is .jsonl, .yaml, or text with one command a line; the options then fill in what its jobs leave out.
+
     Ctrl-C leaves the jobs running, and the same line resumes.
     """
-    job = command_given(files, command, fields)
-    if not job and not os.path.exists(os.path.expanduser(running.place.state)) and _may_be_read_twice(files[0]):
-        asyncrunner.load_jobs(files[0], **fields)  # so that a mistake leaves no state folder behind
+    from asyncrunner.cli.work import work_given
+
+    work = work_given(files, command, options)
+    dry_run |= work.is_dry_run
+    _begin(work, running, dry_run)
+    if dry_run:
+        return 0
 
     async def submit(runner: "Runner | Client") -> dict[str, State]:
-        if job:
-            states = states_of([await runner.submit(job, again=again)])
-        else:
-            states = await runner.submit_file(files[0], again=again, **fields)
+        states = await work.submit_for_states(runner, again)
         say_what_is_skipped(states, running.place, running.as_json)
         return states
 
     return await running.see_through(submit, again)
 
 
-def _may_be_read_twice(name: str) -> bool:
-    """A pipe may not, and a large file would take too long. Of a missing file, there is only the error to give."""
+def _begin(work: "Work", running: Running, dry_run: bool) -> None:
+    """Says where the jobs go. A mistake that is found here leaves no state folder behind."""
+    from asyncrunner.cli import opening
+
+    def say(text: str) -> None:
+        click.echo(printable(f"{work.path}: {text}" if work.path else text), err=running.as_json)
+
+    if running.config and not dry_run and _is_a_pipe(running.config):  # which only the runner may read
+        say(f"jobs go where the config in {running.config} says")
+        return
+    with redirect_stdout(sys.stderr):  # a resolver's file may print
+        config = asyncrunner.Config.load(running.config) if running.config else asyncrunner.Config()
+    with work.explaining():
+        work.fit_to(lambda job: {route.backend_type for route in config.preview([job])[0][1]} or {None})
+    if not dry_run and (stand_in := work.stand_in()):
+        planned = _unless_refused(stand_in, config)
+        say(f"by default {opening.description(planned)}" if planned else "each job goes to its own destination")
+    else:
+        with work.explaining():
+            planned = config.preview(work.jobs())
+        say(f"{work.counted(len({job.name for job, _ in planned}))}, {opening.description(planned)}")
+    for warning in opening.warnings(planned, has_config=bool(running.config)):
+        warn(warning)
+    if dry_run:
+        opening.show_dry_run(planned, running.as_json)
+
+
+def _unless_refused(stand_in: Job, config: "Config") -> "Planned":
+    """The file's jobs may have what it lacks. If they do not, the error comes with a line."""
+    try:
+        return config.preview([stand_in])
+    except InputError:
+        return []
+
+
+def _is_a_pipe(name: str) -> bool:
     path = os.path.expanduser(name)
-    return os.path.getsize(path) <= SMALL_FILE if os.path.isfile(path) else not os.path.exists(path)
+    return os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))

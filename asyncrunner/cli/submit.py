@@ -4,14 +4,16 @@ from typing import Any
 
 import click
 
-import asyncrunner
+from asyncrunner import JobRecord, UnknownJob
 from asyncrunner.cli import accounts
 from asyncrunner.cli.common import asynchronous
-from asyncrunner.cli.job_options import JobsCommand, command_given, job_options, say_what_is_skipped, states_of
+from asyncrunner.cli.job_options import JobsCommand, job_options, say_what_is_skipped, states_of
 from asyncrunner.cli.remote import PAGE, RESTARTING_S, Place, each_job, place_options
 from asyncrunner.cli.text import plural, print_json, printable
 from asyncrunner.model.job_source import JobSource
-from asyncrunner.model.state import LIVE_STATES
+from asyncrunner.model.state import LIVE_STATES, State
+
+_NOT_SLURM = ("local", "htcondor", "kubernetes")
 
 
 @click.command(cls=JobsCommand)
@@ -19,23 +21,29 @@ from asyncrunner.model.state import LIVE_STATES
 @place_options
 @asynchronous
 async def submit(
-    files: tuple[str, ...], command: list[str], again: bool, place: Place, as_json: bool, **fields: Any
+    files: tuple[str, ...], command: list[str], again: bool, place: Place, as_json: bool, **options: Any
 ) -> int:
     """Give jobs to the sidecar, and return once it has stored them. Submitting a job again adds nothing.
 
+    SCRIPT has #SBATCH lines or a #!, and the options go over its own. Put arguments that begin with - after `--`.
+
     JOBS_FILE is .jsonl, .yaml, or text with one command a line; the options then fill in what its jobs leave out.
     """
-    job = command_given(files, command, fields)
+    from asyncrunner.cli.work import work_given
+
+    work = work_given(files, command, options)
+    work.fit_to(lambda job: {job.backend if job.backend in _NOT_SLURM else None})  # only the sidecar has the config
+    if work.is_dry_run:
+        raise click.UsageError("the script has --test-only; remove that, or use `asyncrunner run --dry-run`")
     async with place.client() as client:
-        if job:
-            records = [await client.submit(job, again=again)]
-        else:
-            records = await client.submit_many(asyncrunner.load_jobs(files[0], **fields), again=again)
+        records = await work.submit(client, again)
     say_what_is_skipped(states_of(records), place, as_json)
     if as_json:
         print_json({"jobs": [accounts.summary(job) for job in records]})
     elif len(names := list({job.name: None for job in records if job.state in LIVE_STATES})) == 1:
         click.echo(f"Submitted {printable(names[0])}. To follow it: {place.command_line('wait', names[0])}")
+    elif names and len(arrays := {job.job.array for job in records}) == 1 and (array := arrays.pop()):
+        click.echo(f"Submitted {plural(len(names), 'task')}. To follow them: {place.command_line('wait', array)}")
     elif names:
         click.echo(f"Submitted {plural(len(names), 'job')}. To follow all jobs: {place.command_line('wait')}")
     return 0
@@ -47,15 +55,30 @@ async def submit(
 @place_options
 @asynchronous
 async def wait(names: tuple[str, ...], tool: str | None, place: Place, as_json: bool) -> int:
-    """Wait until jobs have ended or paused. Without names, that is all that there are now."""
+    """Wait until jobs, or the tasks of arrays, have ended or paused. Without names, that is all that there are now."""
     from asyncrunner.cli.watching import Chosen, watch
 
     if names and tool is not None:
         raise click.UsageError("give either the jobs' names or --tool")
 
     async def chosen(jobs: JobSource) -> Chosen:
-        if names or sum((await jobs.counts(tool=tool)).values()) <= PAGE:
-            return [await jobs.get(name) for name in names] or await jobs.jobs(tool=tool)
+        if names:
+            return await _named(jobs, names)
+        if sum((await jobs.counts(tool=tool)).values()) <= PAGE:
+            return await jobs.jobs(tool=tool)
         return {job.name: job.state async for job in each_job(jobs, tool=tool)}
 
     return await watch(place.view(RESTARTING_S), chosen, place, as_json)
+
+
+async def _named(jobs: JobSource, names: tuple[str, ...]) -> list[JobRecord] | dict[str, State]:
+    records: list[JobRecord] = []
+    tasks: dict[str, State] = {}
+    for name in names:
+        try:
+            records.append(await jobs.get(name))
+        except UnknownJob:
+            if not (found := await jobs.tasks(name)):
+                raise
+            tasks |= found
+    return states_of(records) | tasks if tasks else records

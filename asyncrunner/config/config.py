@@ -1,14 +1,16 @@
 """Loading a config: up to its first error to run it, or past its errors to check it."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
+from asyncrunner.config.preview import preview
 from asyncrunner.config.routing import Routing
 from asyncrunner.config.text_file import Keys, TextFile
 from asyncrunner.model.errors import InputError
-from asyncrunner.model.spec import Destination
+from asyncrunner.model.records import Route
+from asyncrunner.model.spec import Destination, Job
 
 MOST_ERRORS = 50
 _NEVER = "0 + 0"  # never holds, and nothing is claimed of it
@@ -51,6 +53,13 @@ class Config:
                 raise file.error("this looks like Galaxy's job_conf; convert it with `asyncrunner import`", 1) from None
             raise
         return config
+
+    def preview(self, jobs: Iterable[Job | Mapping[str, Any]]) -> list[tuple[Job, tuple[Route, ...]]]:
+        """Each job, checked and named as at submission, with where it may go. It stores nothing and calls no resolver.
+
+        A tag gives a route for each member. With a `database`, a job that is for another handler has none.
+        """
+        return preview(jobs, self._routing)
 
 
 def routing_of(config: Config | str | os.PathLike[str] | None) -> Routing:

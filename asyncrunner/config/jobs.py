@@ -135,8 +135,12 @@ def check_jobs(
     jobs: Iterable[Job | Mapping[str, Any]], routing: Routing, others: Collection[Handler] | None = None
 ) -> list[tuple[str, Job]]:
     """Each job with its name. An error's first key is the job's position. With PostgreSQL, there are `others`."""
+    return check_each(jobs, Checker(routing, others))
+
+
+def check_each(jobs: Iterable[Job | Mapping[str, Any]], checker: "Checker") -> list[tuple[str, Job]]:
     checked: list[tuple[str, Job]] = []
-    check, job = Checker(routing, others).check, Job(command="", **EMPTY)
+    check, job = checker.check, Job(command="", **EMPTY)
     try:
         for value in jobs:
             job = check(_read_next(job, value))
@@ -150,8 +154,10 @@ def check_jobs(
 class Checker:
     """Checks the jobs of one submission against the config and each other. It keeps none of them."""
 
-    def __init__(self, routing: Routing, others: Collection[Handler] | None) -> None:
+    def __init__(self, routing: Routing, others: Collection[Handler] | None, may_go_elsewhere: bool = False) -> None:
+        """`may_go_elsewhere` is for when there may be other handlers, but they are not known."""
         self._routing = routing
+        self._may_go_elsewhere = may_go_elsewhere
         self._others = others
         self._unnamed: dict[str, int] = {}  # how many have each identity
         self._named: dict[str, int] = {}  # a hash of what runs under each name
@@ -162,6 +168,8 @@ class Checker:
         routing = self._routing
         if job.at_once and not job.array:
             raise InputError("it counts the jobs of an array; give them one under `array`", "at_once")
+        if not job.tool and (job.brake or (isinstance(job.scouts, dict) and job.scouts["jobs"])):
+            raise InputError("it counts the jobs of a tool; give them a `tool`", "brake" if job.brake else "scouts")
         if job.script and isinstance(job.command, str):
             raise InputError("with a `script` it is a list: the script's name, and then its arguments", "command")
         if self._others is not None:
@@ -169,7 +177,8 @@ class Checker:
         try:
             destinations = routing.route(job)
         except InputError:
-            if not any(_is_only_for(other, job, routing) for other in self._others or ()):
+            is_for_another = any(_is_only_for(other, job, routing) for other in self._others or ())
+            if not (is_for_another or (self._may_go_elsewhere and job.destination)):
                 raise
             destinations = []
         for destination in destinations:

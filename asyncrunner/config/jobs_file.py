@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shlex
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from msgspec.structs import replace
 from asyncrunner.config import fields
 from asyncrunner.config.jobs import READERS, Checker, read_job
 from asyncrunner.config.routing import Routing
+from asyncrunner.config.sheets import detection
 from asyncrunner.config.text_file import MAX_PARSED, TextFile
 from asyncrunner.model.errors import InputError, under, unique_keys
 from asyncrunner.model.handler import Handler
@@ -78,7 +78,11 @@ class CheckedFile:
 def _jobs(file: TextFile, defaults: dict[str, Any]) -> Iterator[Job]:
     defaults = fields.read_fields(defaults, READERS, "memory='4G'")
     suffix = Path(file.name).suffix.lower()
-    if suffix in (".csv", ".tsv", ".xlsx", ".xls", ".ods", ".xml", ".toml"):
+    if suffix in (".csv", ".tsv", ".xlsx", ".xls", ".ods"):
+        as_csv = file.name if suffix in (".csv", ".tsv") else str(Path(file.name).with_suffix(".csv"))
+        first = "" if as_csv == file.name else f"a {suffix} file must first be saved as CSV. Even then, "
+        raise InputError(first + detection.refusal(as_csv), file=file.name)
+    if suffix in (".xml", ".toml"):
         raise InputError(f"a {suffix} file is not a jobs file; {_FORMATS}", file=file.name)
     with file.locating():
         items, parse = _items(file, suffix)
@@ -104,14 +108,18 @@ def _items(file: TextFile, suffix: str) -> tuple[Iterable[Any], Callable[[Any], 
 
 def _lines(file: TextFile, is_json: bool) -> Iterator[str]:
     """Those that are neither blank nor comments."""
+    first = ""
     for number, line in enumerate(file.read_lines(), 1):
         if line.lstrip("\ufeff").lstrip()[:1] not in ("", "#"):
+            if len(file.item_lines) == 1 and not is_json and detection.is_sheet(first, line):
+                raise file.error(detection.refusal(file.name), file.item_lines[0])
+            first = first or line
             file.item_lines.append(number)
             yield line.removesuffix("\n")
         elif not is_json and (_SCRIPT.match(line) or (number == 1 and _SHEBANG.match(line))):
             raise file.error(
                 "this is a script, and its lines would run as separate jobs at once; "
-                f"to run it as one job, write: asyncrunner run -- bash {shlex.quote(file.name)}",
+                "give it to `asyncrunner run` or `submit` as a file, not a pipe, with #!/bin/bash as its first line",
                 number,
             )
         elif _DIRECTIVE.match(line):

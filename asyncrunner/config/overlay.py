@@ -1,5 +1,7 @@
 """A job's own `params`, `scouts` and `brake`, which go over those of whatever destination it gets."""
 
+from typing import Any
+
 from msgspec.structs import replace
 
 from asyncrunner import backends
@@ -22,15 +24,35 @@ def overlaid_by(job: Job, destination: ResolvedDestination, backend: BackendSett
     if not job.params:
         return destination
     with under("params"):
+        _check_are_for(backend, job.params)
         own = backends.read_params(backend, job.params)
+        # Slurm's reader leaves out a switch that is off, so this is how to learn its name.
+        switches = backends.read_params(backend, {key: True for key, value in job.params.items() if value is False})
+        turned_off = switches.options.keys() - own.options.keys()
         if too_much := excess(own.request, destination.limits):
             raise InputError(f"its {too_much} on destination {destination.name!r}; ask for less")
     replaced = {*own.stand_for, *(["memory_mb"] if own.memory_per_core_mb else ())}
     has_own_memory = "memory_mb" in replaced or own.request.memory_mb or job.memory
     return replace(
         destination,
-        params=destination.params | own.options,
+        params={key: value for key, value in _merged(destination.params, own.options).items() if key not in turned_off},
         request=overlaid(replace(destination.request, **dict.fromkeys(replaced)), own.request),
         memory_per_core_mb=own.memory_per_core_mb if has_own_memory else destination.memory_per_core_mb,
         auto=None if has_own_memory else destination.auto,
     )
+
+
+def _check_are_for(backend: BackendSettings, params: dict[str, Any]) -> None:
+    """HTCondor would take any word, and ignore it."""
+    kind = backend.type_name
+    for key in params:
+        if kind == "local" or (kind != "slurm" and key in ("partition", "account")):
+            place = "this machine" if kind == "local" else kind
+            cure = "leave it out, or choose a scheduler that has it, as with `--on slurm`"
+            raise InputError(f"the job would run on {place}, which has no such option; {cure}", key)
+
+
+def _merged(usual: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """Kubernetes' are nested, and a job that sets one field of the pod keeps the others."""
+    nested = [key for key in own if isinstance(own[key], dict) and isinstance(usual.get(key), dict)]
+    return usual | own | {key: _merged(usual[key], own[key]) for key in nested}

@@ -39,6 +39,7 @@ class Routing:
         self.backends: dict[str, BackendSettings] = given.get("backends") or {DEFAULT.type_name: DEFAULT}
         # Those that a job may ask for by type, although the config does not name them.
         self.implied = {} if given.get("backends") else {name: kind() for name, kind in TYPES.items()}
+        self._all_backends = self.implied | self.backends
         self.shares_files = not any(each.in_containers for each in self.backends.values())
         self.is_all_here = all(each.is_here or each.in_containers for each in self.backends.values())
         self.top = given
@@ -85,30 +86,39 @@ class Routing:
         """Where a job's first attempt may go."""
         target = job.destination or self.tool(job).destination or self._default
         if job.backend:
+            with under("destination"):
+                usual = self._at(target) if target else []
             with under("backend"):
-                return self._route_to(job.backend, job.destination, target)
+                return self._route_to(job.backend, job.destination, usual)
         if isinstance(target, str) and target in self._members:
             return self._members[target]
         with under("destination"):
             if target:
-                return self.members(target) if isinstance(target, str) else [self.inline(target, "inline")]
+                return self._at(target)
         raise InputError(
             f"the job has no destination, and the config no `default`; set either to one of: {', '.join(self._members)}"
         )
 
-    def _route_to(self, wanted: str, own: object, target: str | Destination | None) -> list[Static | Dynamic]:
-        """The usual destinations that are on that backend. If there are none, the one other that is."""
-        known = self.implied | self.backends
+    def _at(self, target: str | Destination) -> list[Static | Dynamic]:
+        return self.members(target) if isinstance(target, str) else [self.inline(target, "inline")]
+
+    def _backends_meant_by(self, wanted: str) -> list[str]:
+        known = self._all_backends
         names = [wanted] if wanted in known else [name for name, each in known.items() if each.type_name == wanted]
         if not names:
             cure = f"add one, as in `backends: {{hpc: {{type: {wanted}}}}}`" if wanted in TYPES else ""
-            raise InputError(f"the config has no backend {wanted!r}; {cure or suggest(wanted, known)}")
+            cure = cure or suggest(wanted, {*known, *(each.type_name for each in known.values())})
+            raise InputError(f"there is no backend {wanted!r}{' in the config' * (wanted in TYPES)}; {cure}")
+        return names
+
+    def _route_to(self, wanted: str, own: object, usual: list[Static | Dynamic]) -> list[Static | Dynamic]:
+        """The usual destinations that are on that backend. If there are none, the one other that is."""
+        names = self._backends_meant_by(wanted)
 
         def fitting(members: Iterable[Static | Dynamic]) -> list[Static | Dynamic]:
             return [each for each in members if isinstance(each, Static) and each.backend in names]
 
-        usual = [self.inline(target, "inline")] if isinstance(target, Destination) else target and self.members(target)
-        if found := fitting(usual or ()):
+        if found := fitting(usual):
             return found
         if own:
             raise InputError(f"the job's destination is not known to be on {wanted}; leave one of the two out")
@@ -119,7 +129,10 @@ class Routing:
         return found
 
     def placement(self, static: Static, via: tuple[Dynamic, ...], job: Job) -> Placement:
-        """With what the job's tool, and then the job itself, put over it. Raises InputError for the job's params."""
+        """With what the job's tool, and then the job itself, put over it. Raises InputError if the job does not fit."""
+        if job.backend and static.backend not in self._backends_meant_by(job.backend):  # a rule may send it anywhere
+            name = static.placement().destination.name
+            raise InputError(f"the job is confined to {job.backend}, and destination {name!r} is elsewhere", "backend")
         placement = static.placement(via, self.tool(job))
         if job.params is None and job.scouts is None and job.brake is None:
             return placement
@@ -127,9 +140,11 @@ class Routing:
         if key not in self._overlays:
             if len(self._overlays) >= _INLINE_KEPT:
                 self._overlays.clear()
-            settings = (self.implied | self.backends)[static.backend]
-            self._overlays[key] = Placement(overlaid_by(job, placement.destination, settings))
+            self._overlays[key] = Placement(overlaid_by(job, placement.destination, self.settings_of(static)))
         return self._overlays[key]
+
+    def settings_of(self, static: Static) -> BackendSettings:
+        return self._all_backends[static.backend]
 
     def inline(self, spec: Destination, name: str) -> Static:
         """A destination that is not in the config. `spec` is from `read_static`."""

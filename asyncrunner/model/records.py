@@ -1,11 +1,12 @@
 """What users are told: snapshots that stay the same when the stored form changes."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
 from asyncrunner.model.open_ended import Open
 from asyncrunner.model.outcome import Cause, Certainty, Decision, Diagnosis, Evidence, Outcome
+from asyncrunner.model.resources import Resources
 from asyncrunner.model.spec import Job, copy_of
 from asyncrunner.model.state import AttemptState, JobState, State
 
@@ -58,6 +59,17 @@ class JobRecord(Struct, frozen=True, kw_only=True, gc=False):
     adopted: bool
     job: Job
     attempts: list[AttemptRecord]
+
+
+class Route(Struct, frozen=True, kw_only=True):
+    """A destination to which a job's first attempt may go. It has no `backend` if a resolver is yet to say."""
+
+    destination: str
+    backend: str | None = None
+    backend_type: str | None = None
+    address: str | None = None  # in words, if the backend is not on this machine
+    request: Resources  # before anything is learned of the job's tool
+    params: dict[str, Any] = {}
 
 
 class JobPage(Struct, frozen=True, kw_only=True):

@@ -238,6 +238,25 @@ async def test_directly_and_undisturbed_by_slurm_s_variables(cluster, monkeypatc
     assert (column(record, "cause"), lines_of("seen")) == (["memory", None], ["yes"])
 
 
+def test_a_sheet_and_a_script_on_a_login_node_with_no_config(cluster, monkeypatch):
+    for name, value in cluster.client_env.items():
+        monkeypatch.setenv(name, value)
+    write("s.csv", "sample,mem\na b,100\nc,120\n")
+    line = ["--each", "s.csv", "--on", "slurm", "--partition", "main", "--mem", "{mem}", "--time", "2"]
+    command = 'echo {sample} "$SLURM_JOB_PARTITION $SLURM_MEM_PER_NODE $SLURM_JOB_NAME" > {sample}.txt'
+    output = cli("run", *line, "--tool", "bwa", "--param", "comment=mine", "--", command).stdout
+    assert output.startswith("s.csv: 2 jobs, 100M to 120M, 2m, partition main, on Slurm here\n")
+    assert [lines_of(f"{name}.txt")[0].partition(".")[0] for name in ("a b", "c")] == [
+        "a b main 100 bwa",
+        "c main 120 bwa",
+    ]
+
+    write("merge.sbatch", '#!/bin/bash\n#SBATCH --mem=50M -o merged\necho "$SLURM_MEM_PER_NODE $1"\n')
+    output = cli("run", "--after", "tool:bwa", "merge.sbatch", "an argument").stdout
+    assert output.startswith("merge.sbatch: 1 job, 50M, on Slurm here\n")
+    assert lines_of("merged") == ["50 an argument"]
+
+
 async def test_a_workdir_that_the_node_cannot_write(cluster, monkeypatch):
     monkeypatch.setattr("asyncrunner.policy.lifecycle.AFTER_FALSE_STARTS", (1,))
     shim = write(cluster.folder / "bin/sbatch", '#!/bin/bash\n/usr/bin/sbatch "$@" && rm -r "$(dirname "${@: -1}")"\n')

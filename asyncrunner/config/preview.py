@@ -1,0 +1,50 @@
+"""Where jobs would go, by the config alone."""
+
+from collections.abc import Iterable, Mapping
+from copy import deepcopy
+from typing import Any
+
+from asyncrunner.config.database import database_from_environment
+from asyncrunner.config.destinations import Dynamic, Static
+from asyncrunner.config.jobs import Checker, check_each
+from asyncrunner.config.routing import Routing
+from asyncrunner.model.errors import InputError, located
+from asyncrunner.model.records import Route
+from asyncrunner.model.spec import Job, copy_of, own_request, routing_keys
+from asyncrunner.policy import lifecycle, sizing
+
+
+def preview(jobs: Iterable[Job | Mapping[str, Any]], routing: Routing) -> list[tuple[Job, tuple[Route, ...]]]:
+    has_handlers = bool(routing.database or database_from_environment())
+    with located(jobs):
+        checked = check_each(jobs, Checker(routing, None, may_go_elsewhere=has_handlers))
+    known: dict[object, tuple[Route, ...]] = {}
+    found = []
+    for _, job in checked:
+        key = repr(routing_keys(job)), own_request(job)
+        if key not in known:
+            known[key] = _routes(job, routing)
+        found.append((copy_of(job), known[key]))
+    return found
+
+
+def _routes(job: Job, routing: Routing) -> tuple[Route, ...]:
+    try:
+        destinations = routing.route(job)
+    except InputError:  # it has passed the check, so it is left to another handler
+        return ()
+    return tuple(_route(job, each, routing) for each in destinations)
+
+
+def _route(job: Job, destination: Static | Dynamic, routing: Routing) -> Route:
+    if isinstance(destination, Dynamic):
+        return Route(destination=destination.name, request=own_request(job))
+    placed, settings = routing.placement(destination, (), job).destination, routing.settings_of(destination)
+    return Route(
+        destination=placed.name,
+        backend=placed.backend,
+        backend_type=settings.type_name,
+        address=None if settings.is_here else settings.address,
+        request=sizing.request_for(lifecycle.admitted(job.name or "", job, "", 0), placed),
+        params=deepcopy(placed.params),
+    )
