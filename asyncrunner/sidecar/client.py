@@ -81,7 +81,7 @@ class Client(JobSource):
         self, text: str | bytes, *, environment: Mapping[str, str] | None = None, append: bool = False
     ) -> str:
         """As `Runner.add_script`."""
-        script = Script.of(text, environment, append)
+        script = msgspec.to_builtins(Script.of(text, environment, append))  # with its bytes in base64
         return (await self._connection.call(protocol.StoredScript, "POST", "/v1/scripts", body=script)).key
 
     async def adopt(self, backend: str, ids: str | int | Iterable[str | int]) -> list[JobRecord]:
