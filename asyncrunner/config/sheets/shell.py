@@ -143,7 +143,9 @@ class _Reader:
             indent = "\t*" if is_indented else ""
             last = re.compile(rf"^{indent}{re.escape(last_line)}$\n?|\Z", re.M).search(self._text, at)
             assert last
-            if self._text.endswith("\\\n", at, last.start()) or (not last[0] and self._levels[1:]):
+            body = self._text[at : last.start()]
+            is_left_open = body.count("(") > body.count(")") or body.count("{") > body.count("}") or body.count("`") % 2
+            if is_left_open or body.endswith("\\\n") or (not last[0] and self._levels[1:]):
                 self._lose_track("a here-document whose end is unclear")
             for brace in re.compile("{").finditer(self._text, at, last.start()):
                 self._places[brace.start()] = Place("'", "in a here-document", last_line)

@@ -68,6 +68,8 @@ class Table:
             is_comment = cells[0].startswith("#") and len(cells) < width
             if is_comment or (width > 1 and cells == self.columns):  # a second header comes of joining sheets
                 continue
+            if "" in cells[:width] and (what := _what_else(cells)):
+                raise self._file.error(f"this looks like a row of {what}, and not a job; remove it", line)
             if len(cells) < width:
                 cure = "add the missing ones, even if they are empty, or remove the row"
             elif any(cells[width:]):
@@ -91,6 +93,14 @@ class Table:
         except csv.Error as error:
             cure = 'end a cell that begins with " with another, and write each " within it twice'
             raise self._file.error(f"this row cannot be read ({error}); {cure}", line) from None
+
+
+def _what_else(cells: list[str]) -> str | None:
+    """What a row with gaps is, if it is plainly not data."""
+    filled = list(filter(None, cells))
+    if re.fullmatch(r"(grand |sub)?totals?:?|sum:?", filled[0], re.I):
+        return "totals"
+    return "units" if all(re.fullmatch(r"\(.*\)|\[.*\]", cell) for cell in filled) else None
 
 
 def _first_row(lines: list[str], delimiter: str) -> list[str]:

@@ -114,6 +114,8 @@ def _cell_filler(match: re.Match[str], column: int, place: Place) -> Fill:
     allowed = _WHOLE_NUMBER if place.risk == shell.IN_ARITHMETIC else _PLAIN
     begins_a_path = re.search(r"""(?:^|[\s=<>])["']?$""", before) and re.match("""["']?/""", after)
     is_evaluated = place.quote is not None and _EVALUATES.search(match.string)
+    # After a syntax error in `a=(...)`, bash goes on at the next line, even if that is within quotes.
+    has_an_array = place.quote is not None and "=(" in match.string
     # A here-document ends at a line that is its last word, even if cells have made that line.
     line = re.split("\n", before)[-1].lstrip("\t") + hole + after.partition("\n")[0]
     may_end_it = place.ends_at and re.fullmatch(".*".join(map(re.escape, re.split(r"\{.*?\}", line))), place.ends_at)
@@ -125,7 +127,7 @@ def _cell_filler(match: re.Match[str], column: int, place: Place) -> Fill:
         if place.risk and (not allowed.fullmatch(cell) or (may_end_it and cell in place.ends_at)):
             cure = "use whole numbers" if allowed is _WHOLE_NUMBER else f"pass it in a variable, as in --env 'X={hole}'"
             raise InputError(f"{hole} stands {place.risk}, where {cell[:60]!r} cannot be kept one word of data; {cure}")
-        if is_evaluated and _SUBSCRIPT.search(cell):
+        if (is_evaluated and _SUBSCRIPT.search(cell)) or (has_an_array and "\n" in cell):
             raise InputError(
                 f"bash may evaluate {hole} in this command, and would run part of {cell[:60]!r}; change it"
             )
