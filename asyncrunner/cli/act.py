@@ -119,7 +119,7 @@ async def retry(
 
 
 async def _see_that_they_start(folder: JobSource, place: Place, as_json: bool) -> None:
-    from asyncrunner.cli.memory import NotRemembered
+    from asyncrunner.cli.earlier_runs import NotRemembered
     from asyncrunner.cli.resuming import carry_on
     from asyncrunner.cli.state_files import StateFiles
 

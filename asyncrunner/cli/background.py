@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING
 
 import asyncrunner
 from asyncrunner import InputError, StateError
+from asyncrunner.cli.earlier_runs import EarlierRuns, NotRemembered, in_words
 from asyncrunner.cli.foreground import warn_of_environment
-from asyncrunner.cli.memory import Memory, NotRemembered, in_words
 from asyncrunner.cli.remaining import count_live
 from asyncrunner.cli.remote import Place
 from asyncrunner.cli.shell import Shell
@@ -76,11 +76,11 @@ async def keep_going(files: StateFiles, jobs: JobSource) -> None:
 
     Raises NotRemembered.
     """
-    memory, logged = Memory(files), _size_of_log(files)
-    if (config := await memory.config_to_resume(jobs)) is None:
+    earlier_runs, logged = EarlierRuns(files), _size_of_log(files)
+    if (config := await earlier_runs.config_to_resume(jobs)) is None:
         return
     if not files.background.holder():
-        memory.remember(config, shell := memory.shells[config].with_this_login())
+        earlier_runs.remember(config, shell := earlier_runs.shells[config].with_this_login())
         await _start(files, shell.as_it_is_now())
     while not _has_runner(files) and await count_live(jobs):
         if not files.background.holder():
@@ -106,7 +106,7 @@ async def _reach_runner(stack: AsyncExitStack, files: StateFiles, use: ConfigUse
     while True:
         holder, is_background = files.runner.holder(), files.is_run_in_background()
         is_reachable = holder and not files.is_run_elsewhere() and files.is_listening()
-        theirs = Memory(files).latest
+        theirs = EarlierRuns(files).latest
         is_same = (theirs.path, theirs.modified_ns) == (use.path, use.modified_ns)
         if is_reachable and is_background and is_same and not as_run:
             break
@@ -155,8 +155,8 @@ def _check_config_of(holder: str | None, files: StateFiles, theirs: ConfigUse, o
 
 async def _join_earlier_jobs(files: StateFiles, jobs: JobSource, config: str, as_run: bool, is_ours: bool) -> None:
     """One runner will have them all, with one config and one environment."""
-    memory = Memory(files)
-    configs = await memory.configs_in_use(jobs)
+    earlier_runs = EarlierRuns(files)
+    configs = await earlier_runs.configs_in_use(jobs)
     if others := configs - {config}:
         move = f", or move them to this one with `{Place(files.state).command_line('resume')} --detach --config FILE`"
         raise InputError(
@@ -167,8 +167,8 @@ async def _join_earlier_jobs(files: StateFiles, jobs: JobSource, config: str, as
         warn_of_environment(files, config, "the jobs get the environment of the runner that is alive")
     elif as_run and configs:
         warn_of_environment(files, config, "from now on the earlier jobs get this shell's environment")
-    if config not in memory.shells or (is_ours and (as_run or not configs)):
-        memory.remember(config, Shell.here())
+    if config not in earlier_runs.shells or (is_ours and (as_run or not configs)):
+        earlier_runs.remember(config, Shell.here())
 
 
 async def _start(files: StateFiles, shell: Shell) -> None:

@@ -13,7 +13,7 @@ import asyncrunner
 from asyncrunner import AsyncrunnerError, StateError
 from asyncrunner.cli import service_log
 from asyncrunner.cli.common import asynchronous, verbose_option
-from asyncrunner.cli.memory import Memory, in_words
+from asyncrunner.cli.earlier_runs import EarlierRuns, in_words
 from asyncrunner.cli.notices import Notices
 from asyncrunner.cli.remaining import Remaining, count_live, needs_mending
 from asyncrunner.cli.state_files import StateFiles
@@ -50,7 +50,7 @@ class BackgroundRunner:
         self._check_folder()
         async with asyncrunner.StateFolder(self._files.path) as jobs:
             while not await self._may_end(jobs):
-                if self._is_free() and (config := await Memory(self._files).config_to_resume(jobs)) is not None:
+                if self._is_free() and (config := await EarlierRuns(self._files).config_to_resume(jobs)) is not None:
                     return config
                 await self._pause(until=self._is_free)
         return None
@@ -60,7 +60,7 @@ class BackgroundRunner:
         from asyncrunner.sidecar.server import serving
 
         files, remaining = self._files, Remaining()
-        Memory(files).shells[config].enter()
+        EarlierRuns(files).shells[config].enter()
         async with AsyncExitStack() as stack:
             try:
                 runner = await stack.enter_async_context(asyncrunner.Runner(config or None, files.path))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import asyncrunner
 from asyncrunner import StateError
-from asyncrunner.cli.memory import Memory, in_words
+from asyncrunner.cli.earlier_runs import EarlierRuns, in_words
 from asyncrunner.cli.shell import Shell
 from asyncrunner.cli.state_files import StateFiles
 from asyncrunner.model.folder_files import ConfigUse
@@ -39,7 +39,7 @@ async def being_the_runner(config: str | None, state: str, as_json: bool) -> Asy
         runner = asyncrunner.Runner(config, state, resume=await _inherits_work(files, path))
         os.environ.pop(DATABASE_VARIABLE, None)  # jobs inherit the environment
         await stack.enter_async_context(runner)
-        Memory(files).remember(path, Shell.here())
+        EarlierRuns(files).remember(path, Shell.here())
         try:
             await stack.enter_async_context(serving(runner, state))
         except StateError as error:
@@ -51,7 +51,7 @@ async def being_the_runner(config: str | None, state: str, as_json: bool) -> Asy
 
 def warn_of_environment(files: StateFiles, config: str, consequence: str) -> None:
     """A runner has one environment for all its plain jobs."""
-    earlier = Memory(files).shells.get(config)
+    earlier = EarlierRuns(files).shells.get(config)
     if names := earlier and earlier.differences(Shell.here()):
         listed = ", ".join(names[:_NAMED]) + (" and more" if names[_NAMED:] else "")
         log.warning("%s, which differs in %s. What a job gets by --env stays its own", consequence, listed)
@@ -73,7 +73,7 @@ async def _inherits_work(files: StateFiles, config: str) -> bool:
     if not os.path.exists(files.background.path) or not files.background.holder():
         return False
     async with asyncrunner.StateFolder(files.path) as jobs:
-        configs = await Memory(files).configs_in_use(jobs)
+        configs = await EarlierRuns(files).configs_in_use(jobs)
     if others := configs - {config}:
         log.warning("the background jobs have %s, so they get no new attempt until this ends", in_words(min(others)))
     elif configs:

@@ -11,8 +11,8 @@ import click
 from asyncrunner import BackendHealth
 from asyncrunner.cli.background import handing_over
 from asyncrunner.cli.common import BAD_INPUT, SOME_FAILED, complain
+from asyncrunner.cli.earlier_runs import EarlierRuns
 from asyncrunner.cli.foreground import being_the_runner
-from asyncrunner.cli.memory import Memory
 from asyncrunner.cli.notices import Notices
 from asyncrunner.cli.remaining import Remaining, needs_mending
 from asyncrunner.cli.remote import Place
@@ -87,7 +87,7 @@ class Submission:
 
     async def _note(self, runner: "Runner | Client", states: dict[str, State]) -> None:
         """For whoever goes on with the jobs. The caller has the turn."""
-        await Memory(self._files).move(runner, self._config, states)
+        await EarlierRuns(self._files).move(runner, self._config, states)
         if self._running.notify:
             self._notice = self._notices.add(self._running.notify, list(states), self._running.as_json)
 

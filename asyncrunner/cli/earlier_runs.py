@@ -27,7 +27,7 @@ class _Kept(Struct):
     moved: dict[str, str] = {}  # the config of each job that has got another since it was first submitted
 
 
-class Memory:
+class EarlierRuns:
     """As of when it is made. A config is its path, as in ConfigUse."""
 
     def __init__(self, files: StateFiles) -> None:
