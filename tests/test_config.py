@@ -183,7 +183,7 @@ def test_numbers_in_jobs_stay_as_typed():
         ("j.txt", 'a\n{"command": "b"}', 2, "end the file's name in .jsonl"),
         ("j.txt", "a\nbwa\xa0mem", 2, "no-break spaces"),
         ("j.yaml", "- name:\xa0a\n  command: b", 2, "no-break spaces"),
-        ("j.sh", "#!/bin/bash\ncd build\nrm -r *", 1, "run -- bash j.sh"),
+        ("j.sh", "#!/bin/bash\ncd build\nrm -r *", 1, "this is a script.*give it to `asyncrunner run`"),
         ("j.txt", "# mine\n#SBATCH --mem=4G\nbwa", 2, "this is a script"),
         ("j.yaml", "- {command: a, stderr: /x/log}\n- {command: b, stdout: /x/log}", 2, "also writes to /x/log"),
         ("j.txt", "- command: b", 1, "end the file's name in .yaml"),

@@ -13,6 +13,7 @@ from asyncrunner.config import fields
 from asyncrunner.config.jobs import READERS, Checker, read_job
 from asyncrunner.config.routing import Routing
 from asyncrunner.config.sheets import detection
+from asyncrunner.config.sheets.table import WORKBOOKS
 from asyncrunner.config.text_file import MAX_PARSED, TextFile
 from asyncrunner.model.errors import InputError, under, unique_keys
 from asyncrunner.model.handler import Handler
@@ -78,10 +79,8 @@ class CheckedFile:
 def _jobs(file: TextFile, defaults: dict[str, Any]) -> Iterator[Job]:
     defaults = fields.read_fields(defaults, READERS, "memory='4G'")
     suffix = Path(file.name).suffix.lower()
-    if suffix in (".csv", ".tsv", ".xlsx", ".xls", ".ods"):
-        as_csv = file.name if suffix in (".csv", ".tsv") else str(Path(file.name).with_suffix(".csv"))
-        first = "" if as_csv == file.name else f"a {suffix} file must first be saved as CSV. Even then, "
-        raise InputError(first + detection.refusal(as_csv), file=file.name)
+    if suffix in (".csv", ".tsv", *WORKBOOKS):
+        raise InputError(detection.refusal(file.name), file=file.name)
     if suffix in (".xml", ".toml"):
         raise InputError(f"a {suffix} file is not a jobs file; {_FORMATS}", file=file.name)
     with file.locating():

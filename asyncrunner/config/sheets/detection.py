@@ -1,8 +1,11 @@
 """Telling a sheet from a list of commands, whatever the file is called."""
 
+import os
 import re
 import shlex
 import shutil
+
+from asyncrunner.config.sheets.table import WORKBOOKS
 
 _CELL = re.compile(r' ?"?(?:\w[\w.-]*(?: [\w(][\w.()-]*){0,2})?"?')
 _NOT_ON_PATH = ("cd", "export", "source", "set", "exit", "module", "conda", "time")
@@ -22,5 +25,7 @@ def is_sheet(first: str, second: str) -> bool:
 
 
 def refusal(path: str) -> str:
+    stem, suffix = os.path.splitext(path)
+    first, path = ("save it as CSV, and ", f"{stem}.csv") if suffix.lower() in WORKBOOKS else ("", path)
     line = f"asyncrunner run --each {shlex.quote(path)} --name '{{sample}}' -- 'bwa mem ref.fa {{fastq}}'"
-    return f"this is a sample sheet, not a list of commands; give a command with its columns, as in: {line}"
+    return f"this is a sample sheet, not a list of commands; {first}give a command with its columns, as in: {line}"
