@@ -40,7 +40,7 @@ async def run(
     """
     from asyncrunner.cli.work import work_given
 
-    work = work_given(files, command, options)
+    work = work_given("run", files, command, options)
     dry_run |= work.is_dry_run
     _begin(work, running, dry_run)
     if dry_run:

@@ -31,7 +31,7 @@ async def submit(
     """
     from asyncrunner.cli.work import work_given
 
-    work = work_given(files, command, options)
+    work = work_given("submit", files, command, options)
     work.fit_to(lambda job: {job.backend if job.backend in _NOT_SLURM else None})  # only the sidecar has the config
     if work.is_dry_run:
         raise click.UsageError("the script has --test-only; remove that, or use `asyncrunner run --dry-run`")

@@ -148,10 +148,10 @@ class Script(Work):
         return await submitting.resume(self._call, runner, self._fields, again)
 
 
-def work_given(files: tuple[str, ...], command: list[str], options: dict[str, Any]) -> Work:
+def work_given(subcommand: str, files: tuple[str, ...], command: list[str], options: dict[str, Any]) -> Work:
     """`options` are those of `job_options`."""
     sheet, fields = options.pop("each"), job_options.fields_of(options)
-    start = f"asyncrunner {click.get_current_context().info_name}"
+    start = f"asyncrunner {subcommand}"
     if sheet is not None:
         if files or not command:
             example = f"{start} --each samples.csv -- 'bash align.sh {{sample}}'"
