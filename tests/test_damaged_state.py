@@ -124,6 +124,7 @@ LINES = {
     **{name: [] for name in ("serve", "resume", "wait", "status", "report", "migrate")},
     **{name: ["paused"] for name in ("explain", "logs", "cancel", "retry")},
     "run": ["--", "true"],
+    "sbatch": ["--config", "remote.yaml", "--wrap=true"],
     "adopt": ["local", "1"],
 }
 OPEN_NO_STATE = {"scan", "diagnose", "check", "import", "submit"}  # the last needs a sidecar, and so `serve`
@@ -135,6 +136,7 @@ def test_every_command_refuses_it(spoil, monkeypatch):
     monkeypatch.setattr(logging.getLogger("asyncrunner"), "handlers", [])  # each command adds one
     monkeypatch.setattr("uvloop.run", asyncio.run)  # which leaves this process's signals as they were
     write("postgres.yaml", f"database: postgresql:///none?host={Path.cwd()}")
+    write("remote.yaml", "backends: {hpc: {type: slurm, ssh: login.invalid}}")
     restore()
     SPOILS[spoil]()
     before = contents()

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from asyncrunner import Config, InputError, Resources, Route, Runner, dry_run
-from tests.support.helpers import job, lines_of, run_all, run_one
+from asyncrunner import Config, Destination, InputError, Resources, Route, Runner, dry_run
+from tests.support.helpers import column, job, lines_of, run_all, run_one
 from tests.support.simulated_slurm import FOREVER, Fate
 from tests.test_dispatch import many
 
@@ -147,3 +147,10 @@ async def test_the_brake(slurm, usual, own, state):
     slurm.fate = lambda task: Fate("FAILED", 1)
     records = await run_all(slurm.config(d={"brake": usual}), many(6, tool="t", brake=own, array="a", at_once=1))
     assert (records[0].state, records[-1].state) == ("failed", state)
+
+
+@pytest.mark.parametrize(("others", "memory"), [({}, [7]), ({"here": {"type": "local"}}, [None])])
+async def test_a_job_for_a_backend_goes_by_the_default_resolver_if_that_can_send_it_nowhere_else(others, memory):
+    destinations = {"r": {"resolver": lambda: Destination(backend="hpc", memory="7M")}}
+    config = Config(backends={"hpc": {"type": "slurm"}} | others, destinations=destinations, default="r")
+    assert column(await dry_run(job(backend="slurm"), [], config), "memory_mb") == memory

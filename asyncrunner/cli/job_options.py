@@ -135,6 +135,4 @@ def say_what_is_skipped(states: dict[str, State], place: Place, to_stderr: bool)
             f"Skipped {plural(len(skipped), 'job')} as finished: {names}{more}. To rerun, add --again.", err=to_stderr
         )
         if len({states[name] == "succeeded" for name in skipped}) == 2:
-            click.echo(
-                f"For the failed ones alone: {place.command_line('retry', '--all')}, then this line.", err=to_stderr
-            )
+            click.echo(f"For the failed ones alone: {place.command_line('retry', '--all')}.", err=to_stderr)

@@ -118,10 +118,11 @@ class Routing:
         def fitting(members: Iterable[Static | Dynamic]) -> list[Static | Dynamic]:
             return [each for each in members if isinstance(each, Static) and each.backend in names]
 
-        if found := fitting(usual):
+        may_ask_a_resolver = own or self.backends.keys() <= set(names)  # else it may well answer with another backend
+        if found := fitting(usual) + [each for each in usual if isinstance(each, Dynamic) and may_ask_a_resolver]:
             return found
         if own:
-            raise InputError(f"the job's destination is not known to be on {wanted}; leave one of the two out")
+            raise InputError(f"the job's destination is not on {wanted}; leave one of the two out")
         found = fitting(self.destinations.values()) or [self.inline(Destination(backend=name), name) for name in names]
         if len(found) > 1:
             choices = ", ".join(each.placement().destination.name for each in found if isinstance(each, Static))
