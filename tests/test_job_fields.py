@@ -64,7 +64,7 @@ TWO_WAYS = SITE | {"destinations": SITE["destinations"] | {"large": {"backend": 
         ({"backend": "slrum"}, "backend: there is no backend 'slrum'; did you mean 'slurm'?"),
         ({"backend": "kubernetes"}, "backend: there is no backend 'kubernetes' in the config; add one"),
         ({"backend": "slurm"}, "backend: there are several ways to slurm, and none is the `default`; name one of"),
-        ({"backend": "slurm", "destination": "small"}, "backend: the job's destination is not known to be on slurm"),
+        ({"backend": "slurm", "destination": "small"}, "backend: the job's destination is not on slurm"),
         ({"backend": "slurm", "destination": "mian"}, "destination: there is no destination or tag 'mian'"),
         ({"params": {"qos": "q"}}, "params.qos: the job would run on this machine"),
         ({"backend": "pool", "params": {"account": "a"}}, "params.account: the job would run on htcondor"),

@@ -58,6 +58,9 @@ async def handing_over(config: str | None, state: str, *, as_run: bool = False) 
         check_can_be_read_again(config)
         if not files.is_used():
             asyncrunner.Config.load(config)  # so that a mistake leaves no state folder behind
+    if files.is_used() and not files.turn.path.exists():
+        async with asyncrunner.StateFolder(state):  # so that one that is damaged or too new is left as it is
+            pass
     files.make()
     async with files.turn.held():
         async with AsyncExitStack() as stack:
