@@ -2,8 +2,11 @@
 
 from asyncrunner.api.check import check_config as check_config
 from asyncrunner.api.diagnose import diagnose as diagnose
+from asyncrunner.api.diagnose import diagnose_since as diagnose_since
 from asyncrunner.api.dry_run import dry_run as dry_run
 from asyncrunner.api.migrate import migrate as migrate
+from asyncrunner.api.rescue import dry_run_rescue as dry_run_rescue
+from asyncrunner.api.rescue import submissions as submissions
 from asyncrunner.api.runner import Runner as Runner
 from asyncrunner.api.state_folder import StateFolder as StateFolder
 from asyncrunner.config.config import Config as Config
@@ -28,6 +31,7 @@ from asyncrunner.model.records import FailureCount as FailureCount
 from asyncrunner.model.records import JobPage as JobPage
 from asyncrunner.model.records import JobRecord as JobRecord
 from asyncrunner.model.records import Problem as Problem
+from asyncrunner.model.records import Submission as Submission
 from asyncrunner.model.records import ToolReport as ToolReport
 from asyncrunner.model.resources import Resources as Resources
 from asyncrunner.model.spec import Destination as Destination

@@ -63,7 +63,7 @@ async def rehearse(routing: Routing, name: str, spec: Job, failures: Sequence[Ou
     coordinator = _SteadyCoordinator(live, routing, lambda backend: True, lambda destination, askers: None)
     task = asyncio.create_task(coordinator.run())
     await asyncio.sleep(0)  # once begun, it ends its calls to resolvers when it is cancelled
-    job, script = lifecycle.admitted(name, spec, "", live.clock.now()), iter(failures)
+    job, script = lifecycle.admitted(name, replace(spec, rescues=None), "", live.clock.now()), iter(failures)
     try:
         while job.step is not Step.REST and not (job.step is Step.RESOLVE and job.plan.deferrals):
             if job.step is Step.RESOLVE:

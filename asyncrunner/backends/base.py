@@ -21,7 +21,7 @@ from asyncrunner.model.clock import Clock
 from asyncrunner.model.errors import AsyncrunnerError
 from asyncrunner.model.outcome import Outcome
 from asyncrunner.model.placement import Markers, ResolvedDestination
-from asyncrunner.model.records import has_started
+from asyncrunner.model.records import Submission, has_started
 from asyncrunner.model.resources import NOTHING, Resources
 from asyncrunner.model.script import Script
 from asyncrunner.model.settings import BackendSettings
@@ -198,18 +198,35 @@ class ForeignJob(Struct, frozen=True, kw_only=True):
     id: str
     name: str | None = None
     command: str = ""
+    folder: str | None = None
     request: Resources = NOTHING
     submitted_at: float | None = None
     stdout: str | None = None
     stderr: str | None = None
     seen: Queued | Running | Ended
     may_go_on: bool = False  # by a policy of its own
+    is_held: bool = False  # so its owner could release it
+
+
+class Rescue(Protocol):
+    """What it takes to find failed jobs that were submitted by other means, and to run them again."""
+
+    async def recent(self, since: float, now: float) -> list[ForeignJob]:
+        """The user's jobs that had not ended by then, without those that asyncrunner submitted."""
+
+    async def submissions(self, jobs: Sequence[ForeignJob]) -> list[Submission]: ...
+
+    async def claim(self, claims: Sequence[tuple[ForeignJob, str, str]]) -> list[str | None]:
+        """Each has a key and a description of its rescuer. Gives None, or the description of one that was first."""
 
 
 class Foreign(Protocol):
     """Asks about jobs that were submitted by other means."""
 
     poll_interval: float
+
+    @property
+    def rescue(self) -> Rescue | None: ...
 
     async def look_up(self, ids: Collection[str]) -> dict[str, list[ForeignJob]]:
         """Changes nothing. An array's id gives its members, and an unknown one none. Raises InputError for a non-id."""

@@ -5,7 +5,22 @@ import sys
 
 import click
 
-from asyncrunner.cli import act, check, convert, foreign, logs, look, migrate, report, run, sbatch, scan, serve, submit
+from asyncrunner.cli import (
+    act,
+    check,
+    convert,
+    foreign,
+    logs,
+    look,
+    migrate,
+    report,
+    rescue,
+    run,
+    sbatch,
+    scan,
+    serve,
+    submit,
+)
 
 
 def _version(context: click.Context, _: click.Parameter, is_asked: bool) -> None:
@@ -47,6 +62,7 @@ for command in (
     scan.scan,
     foreign.diagnose,
     foreign.adopt,
+    rescue.rescue,
     report.report,
     check.check,
     migrate.migrate,

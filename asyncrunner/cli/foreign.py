@@ -9,9 +9,10 @@ from msgspec.structs import asdict
 
 import asyncrunner
 from asyncrunner import JobRecord
-from asyncrunner.cli import accounts
+from asyncrunner.cli import accounts, failures
 from asyncrunner.cli.common import BAD_INPUT, asynchronous, complain, find_config, shared_options, verbose_option
 from asyncrunner.cli.remote import RESTARTING_S, Place, url_options
+from asyncrunner.cli.since import ids_or_since
 from asyncrunner.cli.text import plural, print_json, tally
 
 IN_FULL = 5  # jobs; more are listed
@@ -19,15 +20,23 @@ IN_FULL = 5  # jobs; more are listed
 
 @click.command()
 @click.argument("backend")
-@click.argument("ids", metavar="ID...", nargs=-1, required=True)
+@ids_or_since
 @shared_options(uses=("config", "as_json"))
 @verbose_option
 @asynchronous
-async def diagnose(backend: str, ids: tuple[str, ...], config: str | None, as_json: bool) -> int:
+async def diagnose(backend: str, ids: tuple[str, ...], since: float | None, config: str | None, as_json: bool) -> int:
     """Say why a scheduler's jobs failed. It changes nothing.
 
     BACKEND is a name in the config, or slurm, htcondor or kubernetes, as in: asyncrunner diagnose slurm 12345
+    With --since in place of ids it takes all your jobs, but for those that asyncrunner submitted.
     """
+    if since is not None:
+        jobs = await asyncrunner.diagnose_since(backend, since, find_config(config))
+        for job in jobs if as_json else ():
+            print_json(_flat(job) | {"job_name": job.job.labels.get("name")})
+        if not as_json:
+            failures.show(jobs)
+        return 0
     known = [each.strip() for each in ids]
     while True:
         try:

@@ -78,6 +78,7 @@ READERS: dict[str, fields.Reader[Any]] = {
     "outputs": lambda value: fields.list_of(_output)(value) or None,
     "script": _script,
     "backend": fields.name,
+    "rescues": fields.name,
     "params": lambda value: fields.map_of(fields.typed)(value) or None,
     **{key: learning.READERS[key] for key in ("scouts", "brake")},
 }

@@ -164,6 +164,7 @@ class LiveJobs:
         """This runs several times in each job's life, so it asks as little as it can."""
         now, state, step, plan = self.clock.now(), job.state, job.step, job.plan
         was_in_flight = step in IN_FLIGHT
+        had_slot = was_in_flight and not job.attempts[-1].is_foreign
         ended_before = len(job.attempts) - was_in_flight
         transition(job, now, *args, **kwargs)
         self._journal.save_status(job)
@@ -177,10 +178,10 @@ class LiveJobs:
             self.news.diagnosed.append(job)
         elif job.state != state:
             self._journal.add_event(job, now, len(attempts), None)
-        if (new_step in IN_FLIGHT) != was_in_flight and not job.adopted:
+        if (new_step in IN_FLIGHT) != was_in_flight and (had_slot or job.flying_on):
             self._count_slot(plan, -1 if was_in_flight else 1)
         if new_step in _GOES_WITH_ITS_BATCH:
-            if job.cancelling:
+            if job.cancelling or step is Step.RESOLVE:  # from there comes only a rescue, which has no batch
                 self.news.moved[job.name] = job
         elif has_moved and job.state not in LIVE_STATES:
             self.jobs.pop(job.name, None)

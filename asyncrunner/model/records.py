@@ -60,6 +60,25 @@ class JobRecord(Struct, frozen=True, kw_only=True, gc=False):
     attempts: list[AttemptRecord]
 
 
+class Submission(Struct, frozen=True, kw_only=True):
+    """What a scheduler still knows of how a job was submitted by other means."""
+
+    problem: str | None = None  # why it cannot be run again
+    rescued_by: str | None = None  # in words
+    is_here: bool = True  # and not over SSH
+    line: str = ""  # Slurm's: sbatch's words, joined by spaces
+    script: bytes | None = None  # Slurm's own copy
+    script_from: Literal["controller", "accounting"] | None = None
+    path: str | None = None  # of the script or program, if the scheduler says
+    files: dict[str, "FileNow"] = {}  # that may be the script or program, by their paths
+    job: Job | None = None  # HTCondor's, whose ad tells all
+
+
+class FileNow(Struct, frozen=True):
+    changed_at: int
+    text: bytes = b""
+
+
 class JobPage(Struct, frozen=True, kw_only=True):
     """`next` is the cursor of the page after this one, or None on the last."""
 
@@ -151,9 +170,9 @@ def log_path(job: JobState, attempt: AttemptState, stream: Stream) -> str | None
     if attempt.files is None or attempt.external_id is None:
         return None
     own: str | None = getattr(attempt.files, stream)
-    if job.adopted:
-        return own
     if own is None or not has_started(attempt):
+        if attempt.is_foreign:
+            return own
         return batch_file(attempt.files.folder, attempt.index, "err" if attempt.files.merged else stream[3:])
     is_kept = not attempt.files.patterns and any(map(_takes_name, job.attempts[attempt.number :]))
     return kept_log(own, attempt.number) if is_kept else own

@@ -87,6 +87,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     outputs: list[str] | None = None
     script: str | None = None  # a key from `add_script`. It runs in place of the command's first word
     backend: str | None = None  # a name or a type, to which it is confined
+    rescues: str | None = None  # the id, on its `backend`, of a job from elsewhere that counts as its first attempt
     params: dict[str, Any] | None = None  # these three go over its destination's
     scouts: int | dict[str, Any] | None = None
     brake: dict[str, Any] | bool | None = None

@@ -58,7 +58,7 @@ class Plan(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
 class Files(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """Where an attempt's files are, on its backend's file system."""
 
-    folder: str  # empty for an adopted job
+    folder: str  # empty for an attempt that was submitted by other means
     cwd: str
     make_cwd: bool = False
     stdout: str | None = None  # only where the job names a file of its own
@@ -122,6 +122,11 @@ class AttemptState(Struct, kw_only=True, omit_defaults=True, gc=False):
     @property
     def files(self) -> Files | None:
         return self.own_files or (self.batch.files if self.batch else None)
+
+    @property
+    def is_foreign(self) -> bool:
+        """Submitted by other means, so it has no batch and takes no slot."""
+        return self.own_files is not None and not self.own_files.folder
 
     @property
     def external_id(self) -> str | None:
@@ -210,7 +215,8 @@ class JobState(Progress, kw_only=True, gc=False):
     @property
     def flying_on(self) -> str | None:
         """The backend on which the job holds a slot."""
-        return self.attempt.placement.destination.backend if self.step in IN_FLIGHT and not self.adopted else None
+        has_slot = self.step in IN_FLIGHT and not self.attempt.is_foreign
+        return self.attempt.placement.destination.backend if has_slot else None
 
 
 class Cleanup(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -176,7 +176,9 @@ def placed(
     if plan.deferrals:
         job.reason = None
     own = job.asked
-    if too_much := excess(own, destination.limits):
+    if not job.attempts and (external_id := job.spec.rescues):
+        _take_over(job, placement, external_id)
+    elif too_much := excess(own, destination.limits):
         job.attempts += (AttemptState(number=len(job.attempts) + 1, placement=placement, request=own, asked=own),)
         _rejected(job, now, refusal("limits", f"the job's {too_much} on destination {destination.name!r}"))
     elif basis and plan.rule is not None:
@@ -190,6 +192,23 @@ def placed(
             if job.wanted_handler == job.handler != basis.handler:
                 changes["handler"] = {"from": basis.handler, "to": job.handler}
             job.attempt.decision = replace(decision, changes=changes)
+
+
+def _take_over(job: JobState, placement: Placement, external_id: str) -> None:
+    """The destination had no say in the first attempt's size, though its rules will judge it."""
+    request, per_core = job.asked, placement.destination.memory_per_core_mb
+    if per_core and job.spec.params and request.memory_mb is None:
+        request = replace(request, memory_mb=per_core * (request.cores or 1))
+    attempt = AttemptState(
+        number=1,
+        placement=placement,
+        request=request,
+        asked=job.asked,
+        own_files=Files(folder="", cwd=""),
+        own_id=external_id,
+    )
+    job.attempts, job.step = (attempt,), Step.WATCH
+    _show(job, "waiting", f"looking up job {external_id}")
 
 
 @lru_cache(maxsize=16)  # so that jobs that are alike share the plan
@@ -304,6 +323,12 @@ def running(job: JobState, now: float, since: float | None, node: str | None, re
 def over(job: JobState, now: float, outcome: Outcome) -> None:
     """The attempt is over for us, but the scheduler still has it. Nothing follows until it is gone."""
     job.attempt.outcome, job.step = outcome, Step.REMOVE
+
+
+@_during(Step.WATCH)
+def forestalled(job: JobState, now: float, why: str) -> None:
+    """Another job has taken over the attempt that this one was to rescue. It pauses once that attempt is diagnosed."""
+    job.cancelling, job.pausing = True, why
 
 
 def may_be_put_back(job: JobState) -> bool:

@@ -45,6 +45,16 @@ class Ad:
             return None
         return value.encode(errors="replace").decode().strip() or None
 
+    def is_expression(self, name: str) -> bool:
+        return str(self._values.get(name)).startswith("/Expr(")
+
+    def expression(self, name: str) -> str | None:
+        """As a submit file would have it."""
+        value = self._values.get(name)
+        if self.is_expression(name):
+            return str(value).removeprefix("/Expr(").removesuffix(")/")
+        return None if value is None or isinstance(value, list | dict) else json.dumps(value, ensure_ascii=False)
+
     def may_be_true(self, name: str) -> bool:
         return bool(self._values.get(name))
 

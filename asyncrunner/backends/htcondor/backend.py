@@ -43,7 +43,7 @@ class HtcondorBackend(ShellBackend[Watcher]):
         super().__init__(settings, clock, FORGET_OUTER_JOB)
         self._settings = settings
         self._commands = Commands(self._transport)
-        self.foreign = HtcondorForeign(self._commands, 5 * settings.poll)
+        self.foreign = HtcondorForeign(self._commands, 5 * settings.poll, settings.shared_filesystem)
         self._schedds = Schedds(self._commands)
         self._taken: dict[str, Timer] = {}  # by key: batches that got an id, from a schedd that is not yet known
         self._site: Site | None = None

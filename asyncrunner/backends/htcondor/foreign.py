@@ -9,6 +9,7 @@ from asyncrunner.backends.htcondor import ads, verdict
 from asyncrunner.backends.htcondor.ads import Ad, Status
 from asyncrunner.backends.htcondor.commands import Commands
 from asyncrunner.backends.htcondor.ids import JobIds, parse_ids
+from asyncrunner.backends.htcondor.rescue import HtcondorRescue
 
 log = logging.getLogger("asyncrunner")
 
@@ -22,9 +23,10 @@ _ATTRIBUTES = (
 class HtcondorForeign:
     """Looks up and removes jobs by the ids that users give."""
 
-    def __init__(self, commands: Commands, poll_interval: float) -> None:
+    def __init__(self, commands: Commands, poll_interval: float, shared_filesystem: bool) -> None:
         self.poll_interval = poll_interval
         self._commands = commands
+        self.rescue = HtcondorRescue(commands, shared_filesystem, _ATTRIBUTES, _foreign_job)
 
     async def look_up(self, ids: Collection[str]) -> dict[str, list[ForeignJob]]:
         asked = {text: parse_ids(text) for text in ids}
@@ -99,10 +101,12 @@ def _foreign_job(ad: Ad, schedd: str | None, in_queue: bool) -> ForeignJob:
         id=f"{ad.cluster}.{ad.proc}{f'@{schedd}' if schedd else ''}",
         name=ad.text("JobBatchName"),
         command=" ".join(filter(None, (ad.text("Cmd"), ad.text("Arguments") or ad.text("Args")))),
+        folder=ad.text("Iwd"),
         request=ad.request,
         submitted_at=ad.number("QDate"),
         stdout=path("Out"),
         stderr=path("Err"),
         seen=Ended(seen.outcome) if isinstance(seen, Over) else seen,
         may_go_on=ad.status == Status.HELD and ad.may_be_true("PeriodicRelease"),
+        is_held=ad.status == Status.HELD,
     )

@@ -65,6 +65,8 @@ class _Job(objects.Job):
 class KubernetesForeign:
     """Looks up and deletes Jobs by name."""
 
+    rescue = None
+
     def __init__(self, api: Api, poll_interval: float) -> None:
         self.poll_interval = poll_interval
         self._api = api

@@ -17,6 +17,7 @@ from asyncrunner.backends.shell.exit_record import NO_RECORD
 from asyncrunner.backends.slurm import output, pending, verdict
 from asyncrunner.backends.slurm.commands import PLAIN, Commands, NoAccounting, chunks, on_cluster
 from asyncrunner.backends.slurm.output import Account, QueueRow
+from asyncrunner.backends.slurm.rescue import SlurmRescue
 from asyncrunner.model.errors import InputError
 from asyncrunner.model.outcome import refusal
 
@@ -55,6 +56,7 @@ class SlurmForeign:
         self.poll_interval = poll_interval
         self._commands = commands
         self._optional_fields = list(_BY_AGE)
+        self.rescue = SlurmRescue(commands, self)
 
     async def look_up(self, ids: Collection[str]) -> dict[str, list[ForeignJob]]:
         asked = {each: _parse_ids(each) for each in ids}
@@ -268,6 +270,7 @@ def _foreign_job(key: Key, row: QueueRow | None, account: Account | None, detail
         id=label,
         name=details.name,
         command=details.command,
+        folder=details.folder or None,
         request=witness.granted,
         submitted_at=int(details.submitted) if details.submitted.isdecimal() else None,
         stdout=path(stdout),

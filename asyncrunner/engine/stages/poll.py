@@ -47,7 +47,7 @@ class PollStage(Worker):
         self._outages = outages
         self._watched: dict[str, _Watched] = {}
         self._removing: dict[str, set[int]] = {}  # by batch
-        self._adopted = AdoptedAttempts(backend.foreign, live.clock) if backend.foreign else None
+        self._adopted = AdoptedAttempts(backend.foreign, live) if backend.foreign else None
         self._next_poll = 0.0
         self._soon = SOON
 
@@ -60,9 +60,9 @@ class PollStage(Worker):
         self.wake()
 
     def take(self, jobs: Iterable[JobState]) -> None:
-        """Those that are to be removed, and adopted ones."""
+        """Those that are to be removed, and those whose attempt was submitted by other means."""
         for job in jobs:
-            if job.adopted and self._adopted is not None:
+            if job.attempt.is_foreign and self._adopted is not None:
                 self._adopted.add(job)
                 self.wake()
             elif job.step is Step.REMOVE and (key := job.attempt.batch_key) in self._watched:  # else it is not released
@@ -109,7 +109,9 @@ class PollStage(Worker):
         if adopted.wait < INSTANT:
             try:
                 await self._live.in_slices(await adopted.poll(), lambda change: self._apply(*change))
-                await adopted.remove_cancelled()
+                if doomed := adopted.doomed:
+                    await self._store.flush()  # as for our own
+                    await adopted.remove(doomed)
             except Unreachable as error:  # which need not keep our own jobs from being polled
                 self._outages.report(adopted, error)
                 if isinstance(error, Misconfigured):

@@ -98,7 +98,9 @@ class ResubmitCoordinator(Worker):
 
     def _go_to(self, candidates: list[Static | Dynamic], job: JobState, via: Via) -> None:
         destination, others = (candidates[0], ()) if len(candidates) == 1 else self._choose(candidates, job, via)
-        if isinstance(destination, Static):
+        if isinstance(destination, Static) and (why := self._why_no_rescue(job, destination)):
+            self._live.apply(job, lifecycle.unresolved, "failed", why)
+        elif isinstance(destination, Static):
             placement = self._placement(destination, via, job)
             self._live.apply(job, lifecycle.placed, placement, bool(via), others, len(candidates))
         elif len(via) == MAX_CHAIN:
@@ -109,6 +111,14 @@ class ResubmitCoordinator(Worker):
             standard = (name for name in arguments if name not in destination.spec.params and name not in ALIKE_FOR_ALL)
             question = tuple((job.name, job.plan.after) if name == "job" else arguments[name] for name in standard)
             self._calls_to(destination).ask((Ticket.of(job), (*via, destination)), arguments, question)
+
+    def _why_no_rescue(self, job: JobState, destination: Static) -> str | None:
+        if job.attempts or not job.spec.rescues:
+            return None
+        kind = self._routing.backend(destination.backend)[1].type_name
+        if job.spec.backend and kind in ("slurm", "htcondor"):
+            return None
+        return "with `rescues` a job needs a `backend`, which is Slurm or HTCondor; add the one whose id it is"
 
     def _choose(
         self, candidates: list[Static | Dynamic], job: JobState, via: Via

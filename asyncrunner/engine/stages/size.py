@@ -76,7 +76,8 @@ class SizeStage(Worker):
 
     def note_resumed(self, job: JobState) -> None:
         """A job of an earlier run is a scout only once this runner sees it through. Else it might never end."""
-        self.throttle.note_resumed(job)
+        if job.flying_on:
+            self.throttle.note_resumed(job)
         if job.attempts and job.step not in (Step.AFTER, Step.REST) and not self._live.is_dormant(job.id):
             self._enlist(job)
 
