@@ -20,6 +20,9 @@ class Later:
         standing = [job for job in theirs if job.state != "cancelled"]
         self._theirs = grouped(standing, lambda job: _work(job, str(job.job.command)))
         self._by_script = grouped(theirs, lambda job: _work(job, str(job.job.command))[0])
+        self._by_command: dict[Hashable, list[JobRecord]] = grouped(
+            (job for job in theirs if job.state in LIVE_STATES), lambda job: posixpath.normpath(str(job.job.command))
+        )
         scripts = [job for job in ours if job.job.script and not job.job.rescues and job.state != "cancelled"]
         self._ours = grouped(scripts, lambda job: _call(job.job.command, job.job.env.get(_TASK)))
 
@@ -28,9 +31,11 @@ class Later:
         ended, call = failed.attempts[0].ended_at or float("inf"), rerun and rerun.call
         work = _work(failed, command)
         goes_by_name = not work[0] or bool(call and b"JOB_NAME" in call.text)
+        # Until accounting hears of a job, the queue gives only its script. That is reason enough to wait.
+        unheard = self._by_command.get(work[0], []) if line.is_sbatch_s(command) else []
         fates = [
             (job.state, f"job {id_of(job).array}")
-            for job in self._theirs.get(work, ())
+            for job in (*self._theirs.get(work, ()), *(job for job in unheard if _may_be(job, failed)))
             if (job.attempts[0].queued_at or 0) >= ended
             and int(id_of(job).array) > int(id_of(failed).array)
             and (not goes_by_name or name_of(job) == name_of(failed) != "sbatch")
@@ -57,11 +62,15 @@ def _work(job: JobRecord, command: str) -> tuple[Hashable, ...]:
         return command, folder, job.attempts[0].stdout
     before, *wrapped = line.WRAP.split(command, 1)
     try:
-        options, rest = from_words(before.split(" ")[1:])
+        options, rest = from_words(line.words_of(before, name_of(job)))
     except InputError:
         options, rest = {}, [command]
     script = posixpath.normpath(posixpath.join(folder, rest[0])) if rest else "".join(wrapped)
     return script, folder, id_of(job).task, options.get("export"), *rest[1:], *wrapped
+
+
+def _may_be(other: JobRecord, failed: JobRecord) -> bool:
+    return (other.job.cwd, id_of(other).task) == (failed.job.cwd, id_of(failed).task)
 
 
 def _call(command: str | list[str], task: str | None) -> Hashable:

@@ -25,12 +25,14 @@ def is_sbatch_s(line: str) -> bool:
     return posixpath.basename(line.partition(" ")[0]).startswith("sbatch")
 
 
-def read(line: str, stored: bytes | None, unquoted: bool) -> Line:
+def read(line: str, job_name: str, stored: bytes | None, unquoted: bool) -> Line:
     """`stored` is Slurm's copy of the script. Raises InputError if the line can be read in two ways."""
     if not is_sbatch_s(line):
         raise InputError(f"it was started by `{line.partition(' ')[0]}` and not by sbatch, so it has no script")
-    plain, wrapped = _without_wrap(line, stored)
-    words = plain.split(" ")[1:]
+    if "\ufffd" in line:
+        raise InputError("its sbatch line is not UTF-8; submit it again yourself")
+    plain, wrapped = _without_wrap(line, job_name, stored)
+    words = words_of(plain, job_name)
     if "" in words:
         raise InputError(f"{_LOST}, and `{line}` had an empty word or spaces within one; submit it again yourself")
     options, rest = from_words(words)
@@ -44,7 +46,14 @@ def read(line: str, stored: bytes | None, unquoted: bool) -> Line:
     return Line(options, rest[0] if rest else None, rest[1:], wrapped)
 
 
-def _without_wrap(line: str, stored: bytes | None) -> tuple[str, bytes | None]:
+def words_of(line: str, job_name: str) -> list[str]:
+    """Slurm keeps the job's name apart, so that one value is known to be a single word."""
+    named = rf"(?<= )(-J ?|--job-name[ =]){re.escape(job_name)}(?= |$)"
+    line = re.sub(named, lambda match: match[1] + job_name.replace(" ", "\0"), line, count=1)
+    return [word.replace("\0", " ") for word in line.split(" ")[1:]]
+
+
+def _without_wrap(line: str, job_name: str, stored: bytes | None) -> tuple[str, bytes | None]:
     if not (match := WRAP.search(line)) or (stored and not stored.startswith(_WRAPPED)):
         return line, None
     before, after = line[: match.start()], line[match.end() :]
@@ -53,7 +62,7 @@ def _without_wrap(line: str, stored: bytes | None) -> tuple[str, bytes | None]:
         if not f"{after} ".startswith(f"{command} "):
             raise InputError("its sbatch line does not match the script that Slurm has kept; submit it again yourself")
         return before + after.removeprefix(command), stored
-    if from_words(before.split(" ")[1:])[1]:  # so it is an argument of a script
+    if from_words(words_of(before, job_name))[1]:  # so it is an argument of a script
         return line, None
     if " -" in after:
         raise InputError(

@@ -17,6 +17,8 @@ from asyncrunner.sbatch import jobs, submitting, values
 from asyncrunner.sbatch.call import Call
 
 _SATISFIED = ("dependency", "kill-on-invalid-dep", "begin", "hold")  # or it would not have started
+# With these, what a node had is no amount to ask for: it may depend on how the tasks were spread.
+_NO_PLAIN_MEMORY = {"mem", "mem-per-cpu", "mem-per-gpu", "ntasks"}
 _SOURCES = {"controller": "as the controller has it", "accounting": "as accounting has it"}
 
 
@@ -51,7 +53,7 @@ def of_script(
 ) -> list[Rerun]:
     """For one job, or for tasks of one array. Raises InputError."""
     first, folder = tasks[0], tasks[0].job.cwd or ""
-    typed = line.read(submission.line, submission.script, unquoted)
+    typed = line.read(submission.line, name_of(first), submission.script, unquoted)
     path = _path_of(typed, submission, folder)
     file = submission.files.get(path or "")
     if not (text := submission.script or typed.wrapped or (file and file.text)):
@@ -128,7 +130,7 @@ def _jobs(call: Call, tasks: Sequence[JobRecord], destination: str | None) -> li
         if not (job := by_name.get(rescuer_of(task))):
             raise InputError("its sbatch line and script do not make this task, so they are not what was submitted")
         had = {key: amount for key, amount in sizes(task).items() if amount}
-        if not {"mem", "mem-per-cpu", "mem-per-gpu"}.isdisjoint(job.params or ()):
+        if job.params and _NO_PLAIN_MEMORY & job.params.keys() and not job.memory:
             had.pop("memory", None)
         if "time" in (job.params or ()):
             had.pop("walltime", None)

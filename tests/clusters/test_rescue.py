@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from pathlib import Path
 
@@ -25,6 +26,7 @@ esac
 touch "done-$task"
 """
 HOG = f'#!/bin/sh\n#SBATCH --mem=100M\necho "$#:$*" >>runs\n{hold_memory(130, 0)}\n'
+AWKWARD = "\"q\"$(id)\\z|%j'é"
 
 
 class User:
@@ -76,31 +78,35 @@ def test_one_rescue_completes_an_array_on_the_login_node_and_over_ssh(cluster, u
         wait_for(lambda: cluster.admin("squeue", "-h", "-t", "running", "-j", f"{array}_2"), pause=0.2)  # noqa: B023
         cluster.admin("scontrol", "update", f"JobId={array}_2", "EndTime=now+1")
     until_accounted(cluster, *arrays.values())
-    for each, array in arrays.items():
-        summary = "20 jobs, 4 failed: 3 out of memory (call_3 ...), 1 out of time"
-        shown = each.cli("diagnose", "slurm", *since)
-        assert shown.splitlines()[-1].endswith(summary.removeprefix("20"))
-        assert re.search(rf"{array} +call +20 tasks +16 succeeded, 4 failed\n +{array}_\[3,7-8\] ", shown)
-        assert f"call-{array}_7: ran out of memory at 100M" in each.cli("rescue", "slurm", *since, "--dry-run")
-        assert not os.path.exists(each.options[-1])
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(check_rescue, arrays, arrays.values(), [since] * 2))
 
-        with background("rescue", "slurm", *since, *each.options) as killed:
-            assert any("trying again" in line for line in killed.stdout)
-        assert "4 succeeded" in each.cli("rescue", "slurm", *since)
 
-        runs = [f"{task} {array} 20 20 {each.folder} it's.csv" for task in (*range(1, 21), 2, 3, 7, 8)]
-        assert Counter(lines_of(each.folder / "runs")) == Counter(runs)
-        assert len(list(each.folder.glob("done-*"))) == 20
-        first, second = cli_json("explain", f"call-{array}_3", *each.options)["attempts"]
-        assert (first["external_id"], first["cause"], second["memory_mb"]) == (f"{array}_3", "memory", 200)
-        assert (first["evidence"] != [], second["stdout"]) == (True, f"{each.folder}/logs/call-{array}_3.log")
-        for number in (1, 2):
-            assert each.cli("logs", f"call-{array}_3", "--attempt", number).startswith(f"attempt {number}\n")
+def check_rescue(each, array, since):
+    summary = "20 jobs, 4 failed: 3 out of memory (call_3 ...), 1 out of time"
+    shown = each.cli("diagnose", "slurm", *since)
+    assert shown.splitlines()[-1].endswith(summary.removeprefix("20"))
+    assert re.search(rf"{array} +call +20 tasks +16 succeeded, 4 failed\n +{array}_\[3,7-8\] ", shown)
+    assert f"call-{array}_7: ran out of memory at 100M" in each.cli("rescue", "slurm", *since, "--dry-run")
+    assert not os.path.exists(each.options[-1])
 
-        assert "rescued before, and has succeeded" in each.cli("rescue", "slurm", array)
-        assert f"rescued before, as call-{array}_3" in cli("rescue", "slurm", array, *each.options[:2]).stdout
-        assert each.cli("diagnose", "slurm", *since).count(" call ") == 1
-        assert len(lines_of(each.folder / "runs")) == 24
+    with background("rescue", "slurm", *since, *each.options) as killed:
+        assert any("trying again" in line for line in killed.stdout)
+    assert "4 succeeded" in each.cli("rescue", "slurm", *since)
+
+    runs = [f"{task} {array} 20 20 {each.folder} it's.csv" for task in (*range(1, 21), 2, 3, 7, 8)]
+    assert Counter(lines_of(each.folder / "runs")) == Counter(runs)
+    assert len(list(each.folder.glob("done-*"))) == 20
+    first, second = cli_json("explain", f"call-{array}_3", *each.options)["attempts"]
+    assert (first["external_id"], first["cause"], second["memory_mb"]) == (f"{array}_3", "memory", 200)
+    assert (first["evidence"] != [], second["stdout"]) == (True, f"{each.folder}/logs/call-{array}_3.log")
+    for number in (1, 2):
+        assert each.cli("logs", f"call-{array}_3", "--attempt", number).startswith(f"attempt {number}\n")
+
+    assert "rescued before, and has succeeded" in each.cli("rescue", "slurm", array)
+    assert f"rescued before, as call-{array}_3" in cli("rescue", "slurm", array, *each.options[:2]).stdout
+    assert each.cli("diagnose", "slurm", *since).count(" call ") == 1
+    assert len(lines_of(each.folder / "runs")) == 24
 
 
 def test_what_is_skipped_or_refused_once_the_controller_has_forgotten(cluster, user):
@@ -108,10 +114,10 @@ def test_what_is_skipped_or_refused_once_the_controller_has_forgotten(cluster, u
     user.write("needs.sh", f'{HOG}echo "$SAMPLE"')
     ids = {name: user.sbatch(f"{name}.sh", name) for name in ("edited", "mended", "queued", "gone", "needs")}
     ids["two"] = user.sbatch("two.sh", "a", "b")
-    ids["after"] = user.sbatch(f"--dependency=afterany:{ids['two']}", "-o", "after-%j.log", "after.sh", "after")
+    ids["after"] = user.sbatch(f"--dependency=afterany:{ids['two']}", "-o", "after-%j.log", "after.sh", AWKWARD)
     ids["error"] = user.sbatch("--wrap", "echo 'gzip: unexpected end of file' >&2; exit 1")
     user.write("inner", HOG)
-    ids["wrap"] = user.sbatch("--mem=100M", "--wrap", "sh inner 'one word'")
+    ids["wrap"] = user.sbatch("--mem=100M", "-J", "wrap it", "--wrap", "sh inner 'one word'")
     ids["unsure"] = user.sbatch("--mem=100M", "--wrap", "sh inner -c 2")
     ids["stdin"] = user.sbatch(input=HOG)
     until_accounted(cluster, *ids.values())
@@ -140,10 +146,10 @@ def test_what_is_skipped_or_refused_once_the_controller_has_forgotten(cluster, u
         assert words in reasons[ids[name]]
     assert "leave 0" in user.cli("rescue", "slurm", *ids.values(), "--cause", "walltime")
 
-    names = [word for name in ("edited", "two.sh", "aft*", "wrap") for word in ("--name", name)]
+    names = [word for name in ("edited", "two.sh", "aft*", "wrap it") for word in ("--name", name)]
     shown = user.cli("rescue", "slurm", *ids.values(), *names, "--force", "--unquoted", status=1)
     assert f"{paths['edited']}, the file as it is now" in shown
-    assert sorted(lines_of(user.folder / "runs")) == ["1:after", "1:edited", "1:one word", "2:a b"]
+    assert sorted(lines_of(user.folder / "runs")) == [f"1:{AWKWARD}", "1:edited", "1:one word", "2:a b"]
     assert (user.folder / "edited").exists()
 
 
@@ -185,13 +191,16 @@ def test_held_htcondor_jobs_are_removed_and_run_again(pool):
     write("asyncrunner.yaml", json.dumps({"backends": backends, "default": "hpc"}))
 
     assert "4 failed: 4 out of memory (fit.sh_0 ...)" in cli("diagnose", "hpc", *since).stdout
-    shown = cli("rescue", "hpc", *since, status=1).stdout
+    shown = cli("rescue", "hpc", *since, "--dry-run", status=1).stdout
+    assert (f"Would rescue {plain} (fit.sh)" in shown, len(pool.jobs())) == (True, 4)
     for each, words in ((sent, "it transfers files"), (fed, "its standard input"), (released, "its own periodic_rel")):
         assert f"Cannot rescue {each} (fit.sh): {words}" in shown
-    assert "1 succeeded" in cli("rescue", "apart", sent).stdout
+    with background("rescue", "apart", sent, "--state", sent) as apart:
+        assert "1 succeeded" in cli("rescue", "hpc", plain, fed, "--state", plain, status=1).stdout
+        assert "1 succeeded" in apart.communicate()[0]
     for each in (plain, sent):
         cluster = each.partition(".")[0]
-        attempts = cli_json("explain", f"fit-{each}")["attempts"]
+        attempts = cli_json("explain", f"fit-{each}", "--state", each)["attempts"]
         assert [(a["external_id"] == each, a["cause"], a["memory_mb"]) for a in attempts] == [
             (True, "memory", 128),
             (False, None, 256),

@@ -116,6 +116,8 @@ def _job_of(job: ForeignJob, ad: Ad, is_shared: bool) -> Job:
     for name in ("Cmd", "Args", "Arguments", "Env", "Environment", "Iwd", "Out", "Err", *_TRANSFERS):
         if ad.is_expression(name) or "$$(" in (ad.text(name) or ""):
             raise InputError(f"its {name} is known only once it is matched to a machine")
+        if "\ufffd" in (ad.text(name) or ""):
+            raise InputError(f"its {name} is not UTF-8")
     arguments = _words(text) if (text := ad.text("Arguments")) else re.findall(r"[^ \t\r\n]+", ad.text("Args") or "")
     settings = _words(text) if (text := ad.text("Environment")) else (ad.text("Env") or "").split(";")
     program, params = _with_transfers(ad, is_shared)

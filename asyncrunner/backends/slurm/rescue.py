@@ -4,7 +4,7 @@ import logging
 import posixpath
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from msgspec import Struct
@@ -45,6 +45,7 @@ class SlurmRescue(ShellRescue):
         queued = await self._queued()
         try:  # relative, since the host may be in another time zone
             accounted = await self._accounted(f'--user="$UID" --starttime=now-{max(0, now - since) + 60:.0f}')
+            accounted |= await self._accounted_by_id(queued.keys() - accounted.keys())  # held, or waiting for others
         except NoAccounting:
             accounted = {}
             logging.getLogger("asyncrunner").warning("without accounting, only jobs that are still in squeue are known")
@@ -62,8 +63,7 @@ class SlurmRescue(ShellRescue):
         arrays = {_array_id(job): job for job in jobs}
         queued, accounted = await self._queued(), dict[str, _Row]()
         with suppress(NoAccounting):
-            for some in chunks(arrays):
-                accounted |= await self._accounted(f'--user="$UID" --jobs={",".join(some)}')
+            accounted = await self._accounted_by_id(arrays)
         found = {
             job_id: _submission(job, queued.get(job_id), accounted.get(job_id), self._transport.is_here)
             for job_id, job in arrays.items()
@@ -71,33 +71,23 @@ class SlurmRescue(ShellRescue):
         usable = {job_id: arrays[job_id] for job_id, each in found.items() if not each.problem}
         paths = {job_id: _candidates(job, found[job_id]) for job_id, job in usable.items()}
         files = await self._files((path for each in paths.values() for path in each), MAX_SCRIPT + 1)
-        for job_id, (in_controller, in_accounting) in (await self._scripts(usable, queued)).items():
-            found[job_id] = replace(
-                found[job_id],
-                script=in_controller or in_accounting,
-                script_from="controller" if in_controller else "accounting" if in_accounting else None,
-                files={path: files[path] for path in paths[job_id] if path in files},
-            )
+        for job_id, answer in (await self._scripts(usable, queued)).items():
+            own_files = {path: files[path] for path in paths[job_id] if path in files}
+            found[job_id] = _with_script(replace(found[job_id], files=own_files), answer)
         rescuers = await self._rescuers(jobs)
         return [replace(found[_array_id(job)], rescued_by=by) for job, by in zip(jobs, rescuers, strict=True)]
 
-    async def _scripts(
-        self, jobs: dict[str, ForeignJob], queued: dict[str, _Row]
-    ) -> dict[str, tuple[bytes | None, bytes | None]]:
-        """As the controller and accounting have them."""
-        on, scripts = await self._on_cluster(), {}
-        is_stored = jobs and "job_script" in (await self._commands.run(f"scontrol {on} show config")).text
-        for some in portions(jobs, _SCRIPTS_AT_ONCE):
-            commands = []
-            for job_id in some:
-                commands.append(f"scontrol {on} write batch_script {job_id} -" if job_id in queued else ":")
-                commands.append(f"sacct {on} --batch-script --jobs={jobs[job_id].id}" if is_stored else ":")
-            answers = await self._transport.run_each(commands)
-            for job_id, live, stored in zip(some, answers[::2], answers[1::2], strict=True):
-                match = _STORED_SCRIPT.fullmatch(stored)
-                is_one = match and b"\nBatch Script for " not in stored
-                scripts[job_id] = live if live.startswith(b"#!") else None, match[1] if match and is_one else None
-        return scripts
+    async def _scripts(self, jobs: dict[str, ForeignJob], queued: dict[str, _Row]) -> dict[str, bytes]:
+        """What the controller says of each, or else accounting."""
+        on, answers = await self._on_cluster(), list[bytes]()
+        commands = [
+            (f"scontrol {on} write batch_script {job_id} - || " if job_id in queued else "")
+            + f"sacct {on} --batch-script --jobs={job.id}"
+            for job_id, job in jobs.items()
+        ]
+        for some in portions(commands, _SCRIPTS_AT_ONCE):
+            answers += await self._transport.run_each(some)
+        return dict(zip(jobs, answers, strict=True))
 
     async def _queued(self) -> dict[str, _Row]:
         gap = f"x{secrets.token_hex(8)}"
@@ -110,6 +100,12 @@ class SlurmRescue(ShellRescue):
         if result.status:
             raise Unreachable(f"squeue: {result.complaint}")
         return _rows(re.sub(r"\ACLUSTER: .*\n", "", result.text), gap)
+
+    async def _accounted_by_id(self, ids: Iterable[str]) -> dict[str, _Row]:
+        rows: dict[str, _Row] = {}
+        for some in chunks(ids):
+            rows |= await self._accounted(f'--user="$UID" --jobs={",".join(some)}')
+        return rows
 
     async def _accounted(self, selection: str) -> dict[str, _Row]:
         """Raises NoAccounting. Before Slurm 21.08 there is no SubmitLine, and an empty field stands in."""
@@ -156,6 +152,14 @@ def _submission(job: ForeignJob, queued: _Row | None, accounted: _Row | None, is
     if not (accounted and accounted.command):
         return Submission(problem=_NO_LINE)
     return Submission(is_here=is_here, line=accounted.command, path=(queued and queued.command) or None)
+
+
+def _with_script(submission: Submission, answer: bytes) -> Submission:
+    if answer.startswith(b"#!"):
+        return replace(submission, script=answer, script_from="controller")
+    if (match := _STORED_SCRIPT.fullmatch(answer)) and b"\nBatch Script for " not in answer:
+        return replace(submission, script=match[1], script_from="accounting")
+    return submission
 
 
 def _candidates(job: ForeignJob, submission: Submission) -> list[str]:

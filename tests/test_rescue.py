@@ -1,0 +1,105 @@
+"""What `rescue` and `diagnose --since` decide without a scheduler."""
+
+from datetime import datetime
+
+import pytest
+
+from asyncrunner import InputError
+from asyncrunner.cli.since import moment
+from asyncrunner.rescue import line, variables
+from asyncrunner.rescue.line import Line
+from tests.support.helpers import cli, run_one
+
+WRAPPED = b"#!/bin/sh\n# This script was created by sbatch --wrap.\n\n"
+NOW = datetime(2025, 3, 14, 15, 30)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("yesterday", datetime(2025, 3, 13)),
+        (" Today", datetime(2025, 3, 14)),
+        ("3h", datetime(2025, 3, 14, 12, 30)),
+        ("2d", datetime(2025, 3, 12, 15, 30)),
+        ("2025-03-01", datetime(2025, 3, 1)),
+        ("2025-03-01 18:00", datetime(2025, 3, 1, 18)),
+        ("2025-03-01T18:00:05Z", datetime.fromisoformat("2025-03-01T18:00:05+00:00")),
+    ],
+)
+def test_since(text, expected):
+    assert moment(text, NOW) == expected.timestamp()
+
+
+@pytest.mark.parametrize("text", ["", "3", "12:00:00", "last week", "03/01/2025", "2025-02-30", "2025-03-15"])
+def test_a_time_that_is_unclear_or_to_come_is_refused(text):
+    with pytest.raises(InputError, match="write yesterday"):
+        moment(text, NOW)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["diagnose", "slurm"], "either the jobs' ids or a time"),
+        (["rescue", "slurm", "1", "--since", "today"], "either the jobs' ids or a time"),
+        (["rescue", "slurm", "--since", "soon"], "'soon' is not a time"),
+        (["rescue", "local", "--since", "today"], "only on Slurm and HTCondor"),
+        (["diagnose", "kubernetes", "--since", "today"], "only on Slurm and HTCondor"),
+    ],
+)
+def test_bad_usage(words, message):
+    assert message in cli(*words, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "stored", "expected"),
+    [
+        ("sbatch --mem 1G a.sh s1", None, Line({"mem": "1G"}, "a.sh", ["s1"])),
+        ("/usr/bin/sbatch -J my job a.sh", None, Line({"job-name": "my job"}, "a.sh")),
+        ("sbatch -c2 --export=ALL,A=1 a.sh", None, Line({"cpus-per-task": "2", "export": "ALL,A=1"}, "a.sh")),
+        ("sbatch a.sh --wrap=80", None, Line({}, "a.sh", ["--wrap=80"])),
+        ("sbatch --wrap=echo 'a  b' >c", None, Line({}, wrapped=WRAPPED + b"echo 'a  b' >c\n")),
+        ("sbatch --wrap wc -c 2 -t 5", WRAPPED + b"wc -c 2\n", Line({"time": "5"}, wrapped=WRAPPED + b"wc -c 2\n")),
+    ],
+)
+def test_a_line_with_one_reading(text, stored, expected):
+    assert line.read(text, "my job", stored, unquoted=False) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "message", "can_be_vouched_for"),
+    [
+        ("sbatch a.sh s1 s2", "2 arguments or fewer", True),
+        ("sbatch --export=ALL,OPTIONS=-v -n 5 a.sh", "may be part of its value", True),
+        ("sbatch a.sh ", "an empty word", False),
+        ("sbatch a.sh caf\ufffd", "not UTF-8", False),
+        ("sbatch --wrap wc -c 2", "sbatch's or the command's", False),
+        ("srun a.sh", "not by sbatch", False),
+    ],
+)
+def test_a_line_with_several_readings_is_refused(text, message, can_be_vouched_for):
+    with pytest.raises(InputError, match=message):
+        line.read(text, "a.sh", None, unquoted=False)
+    if can_be_vouched_for:
+        assert line.read(text, "a.sh", None, unquoted=True).script == "a.sh"
+    else:
+        with pytest.raises(InputError, match=message):
+            line.read(text, "a.sh", None, unquoted=True)
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [
+        ('#!/bin/bash\necho "it\'s $SAMPLE, isn\'t it" ${REF:-hg38} $KNOWN', ["SAMPLE", "REF"]),
+        ("#!/usr/bin/env bash\nN=${N:-4}; a=1; for f in $FILES; do read -r x y <$f; echo $a $y; done", ["N", "FILES"]),
+        ("#!/bin/sh\n# $OLD\nawk '{print $NF}' $HOME/$SLURM_ARRAY_TASK_ID \\$no $1 ${#1}", []),
+        ('#!/usr/bin/env python3\nprint("$x", os.environ["SAMPLE"])', ["SAMPLE"]),
+    ],
+)
+def test_variables_that_came_from_outside(script, expected):
+    assert variables.missing(script.encode(), {"KNOWN"}) == expected
+
+
+@pytest.mark.parametrize("backend", [None, "local"])
+async def test_a_job_that_cannot_take_over_its_first_attempt_does_not_run(backend):
+    record = await run_one(None, rescues="12", backend=backend)
+    assert (record.state, record.attempts, "Slurm or HTCondor" in record.reason) == ("failed", [], True)
