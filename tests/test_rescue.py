@@ -89,7 +89,7 @@ def test_a_line_with_several_readings_is_refused(text, message, can_be_vouched_f
 @pytest.mark.parametrize(
     ("script", "expected"),
     [
-        ('#!/bin/bash\necho "it\'s $SAMPLE, isn\'t it" ${REF:-hg38} $KNOWN', ["SAMPLE", "REF"]),
+        ("#!/bin/bash\necho \"it's $SAMPLE, isn't it\" ${REF:-hg38} $KNOWN", ["SAMPLE", "REF"]),
         ("#!/usr/bin/env bash\nN=${N:-4}; a=1; for f in $FILES; do read -r x y <$f; echo $a $y; done", ["N", "FILES"]),
         ("#!/bin/sh\n# $OLD\nawk '{print $NF}' $HOME/$SLURM_ARRAY_TASK_ID \\$no $1 ${#1}", []),
         ('#!/usr/bin/env python3\nprint("$x", os.environ["SAMPLE"])', ["SAMPLE"]),

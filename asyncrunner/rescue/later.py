@@ -20,7 +20,7 @@ class Later:
         standing = [job for job in theirs if job.state != "cancelled"]
         self._theirs = grouped(standing, lambda job: _work(job, str(job.job.command)))
         self._by_script = grouped(theirs, lambda job: _work(job, str(job.job.command))[0])
-        self._by_command: dict[Hashable, list[JobRecord]] = grouped(
+        self._by_command = grouped(
             (job for job in theirs if job.state in LIVE_STATES), lambda job: posixpath.normpath(str(job.job.command))
         )
         scripts = [job for job in ours if job.job.script and not job.job.rescues and job.state != "cancelled"]
@@ -31,8 +31,10 @@ class Later:
         ended, call = failed.attempts[0].ended_at or float("inf"), rerun and rerun.call
         work = _work(failed, command)
         goes_by_name = not work[0] or bool(call and b"JOB_NAME" in call.text)
-        # Until accounting hears of a job, the queue gives only its script. That is reason enough to wait.
-        unheard = self._by_command.get(work[0], []) if line.is_sbatch_s(command) else []
+        # Until accounting hears of a job, the queue gives only its script, and on some versions its arguments.
+        script, arguments = str(work[0]), call.arguments if call else []
+        as_queued = {script, " ".join([script, *arguments])} if line.is_sbatch_s(command) else ()
+        unheard = [job for each in as_queued for job in self._by_command.get(each, ())]
         fates = [
             (job.state, f"job {id_of(job).array}")
             for job in (*self._theirs.get(work, ()), *(job for job in unheard if _may_be(job, failed)))

@@ -26,7 +26,7 @@ esac
 touch "done-$task"
 """
 HOG = f'#!/bin/sh\n#SBATCH --mem=100M\necho "$#:$*" >>runs\n{hold_memory(130, 0)}\n'
-AWKWARD = "\"q\"$(id)\\z|%j'é"
+AWKWARD = '"q"$(id)\\z|%j\'é'
 
 
 class User:
@@ -147,7 +147,7 @@ def test_what_is_skipped_or_refused_once_the_controller_has_forgotten(cluster, u
     assert "leave 0" in user.cli("rescue", "slurm", *ids.values(), "--cause", "walltime")
 
     names = [word for name in ("edited", "two.sh", "aft*", "wrap it") for word in ("--name", name)]
-    shown = user.cli("rescue", "slurm", *ids.values(), *names, "--force", "--unquoted", status=1)
+    shown = user.cli("rescue", "slurm", *ids.values(), *names, "--force", "--unquoted")
     assert f"{paths['edited']}, the file as it is now" in shown
     assert sorted(lines_of(user.folder / "runs")) == [f"1:{AWKWARD}", "1:edited", "1:one word", "2:a b"]
     assert (user.folder / "edited").exists()
@@ -187,7 +187,8 @@ def test_held_htcondor_jobs_are_removed_and_run_again(pool):
         for kind in kinds
     ]
     wait_for(lambda: pool.jobs() == [f"{each} 5" for each in ids], pause=0.3)
-    backends = {"hpc": pool.backend(), "apart": pool.backend(shared_filesystem=False)}
+    backend = pool.backend(setup=[f"PATH={pool.bin}:$PATH", f"HOME={pool.folder}"])  # its user has none to write in
+    backends = {"hpc": backend, "apart": backend | {"shared_filesystem": False}}
     write("asyncrunner.yaml", json.dumps({"backends": backends, "default": "hpc"}))
 
     assert "4 failed: 4 out of memory (fit.sh_0 ...)" in cli("diagnose", "hpc", *since).stdout

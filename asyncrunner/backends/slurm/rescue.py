@@ -151,7 +151,18 @@ def _submission(job: ForeignJob, queued: _Row | None, accounted: _Row | None, is
         return Submission(problem="it is another user's")
     if not (accounted and accounted.command):
         return Submission(problem=_NO_LINE)
-    return Submission(is_here=is_here, line=accounted.command, path=(queued and queued.command) or None)
+    path = _without_arguments(queued.command, accounted.command) if queued else ""
+    return Submission(is_here=is_here, line=accounted.command, path=path or None)
+
+
+def _without_arguments(command: str, line: str) -> str:
+    """Older versions of squeue give them after the script's path."""
+    words = line.split(" ")
+    for place, word in enumerate(words[1:_MOST_WORDS], 2):
+        arguments = "".join(f" {each}" for each in words[place:])
+        if f"/{command}".endswith(f"/{posixpath.basename(word)}{arguments}"):
+            return command.removesuffix(arguments)
+    return command
 
 
 def _with_script(submission: Submission, answer: bytes) -> Submission:
