@@ -32,15 +32,15 @@ AWKWARD = '"q"$(id)\\z|%j\'é'
 class User:
     """One who types on the login node, or who works over SSH."""
 
-    def __init__(self, cluster, over_ssh):
-        self.cluster, self.folder = cluster, cluster.folder / ("remote" if over_ssh else "my jobs")
+    def __init__(self, cluster, name, over_ssh=False):
+        self.cluster, self.folder = cluster, cluster.folder / f"{name} jobs"
         (self.folder / "logs").mkdir(parents=True)
         for folder in (self.folder, self.folder / "logs"):
             folder.chmod(0o777)
         self.login = ["runuser", "-u", cluster.ssh["user"], "--"] if over_ssh else []
         backend = cluster.backend() | ({} if over_ssh else {"ssh": None, "workdir": str(cluster.folder / "own")})
-        config = write(f"{over_ssh}.yaml", json.dumps({"backends": {"hpc": backend}}))
-        self.options = ["--config", config, "--state", f"state-{over_ssh}"]
+        config = write(f"{name}.yaml", json.dumps({"backends": {"hpc": backend}}))
+        self.options = ["--config", config, "--state", name]
 
     def sbatch(self, *words, **options):
         return self.cluster.admin(*self.login, "sbatch", "--parsable", *words, cwd=self.folder, **options).strip()
@@ -56,7 +56,7 @@ class User:
 def user(cluster, monkeypatch):
     for name, value in cluster.client_env.items():
         monkeypatch.setenv(name, value)
-    return User(cluster, over_ssh=False)
+    return User(cluster, "my")
 
 
 def until_accounted(cluster, *ids, queue="pending,running,completing"):
@@ -70,22 +70,28 @@ def ended(cluster, jobs):
     return "" if re.search("PENDING|RUNNING", states) else states
 
 
-def test_one_rescue_completes_an_array_on_the_login_node_and_over_ssh(cluster, user):
+def test_one_rescue_completes_an_array_here_and_over_ssh_and_unsure_jobs_are_left(cluster, user):
+    """Side by side, since Slurm takes half a minute to notice a time limit, and as long to forget a job."""
     since, arrays = ["--since", datetime.now().isoformat(timespec="seconds")], {}
-    for each in (user, User(cluster, over_ssh=True)):
+    for each in (user, User(cluster, "remote", over_ssh=True)):
         each.write("call.sbatch", ARRAY)
         arrays[each] = array = each.sbatch("call.sbatch", "it's.csv")
         wait_for(lambda: cluster.admin("squeue", "-h", "-t", "running", "-j", f"{array}_2"), pause=0.2)  # noqa: B023
         cluster.admin("scontrol", "update", f"JobId={array}_2", "EndTime=now+1")
-    until_accounted(cluster, *arrays.values())
     with ThreadPoolExecutor() as threads:
+        others = threads.submit(check_what_is_skipped_or_refused, cluster, User(cluster, "other"))
         list(threads.map(check_rescue, arrays, arrays.values(), [since] * 2))
+        others.result()
 
 
 def check_rescue(each, array, since):
+    until_accounted(each.cluster, array)
     summary = "20 jobs, 4 failed: 3 out of memory (call_3 ...), 1 out of time"
     shown = each.cli("diagnose", "slurm", *since)
-    assert shown.splitlines()[-1].endswith(summary.removeprefix("20"))
+    if each.login:  # the other user has more jobs
+        assert shown.splitlines()[-1].endswith(summary.removeprefix("20"))
+    else:
+        since = [*since, "--name", "call"]
     assert re.search(rf"{array} +call +20 tasks +16 succeeded, 4 failed\n +{array}_\[3,7-8\] ", shown)
     assert f"call-{array}_7: ran out of memory at 100M" in each.cli("rescue", "slurm", *since, "--dry-run")
     assert not os.path.exists(each.options[-1])
@@ -103,13 +109,15 @@ def check_rescue(each, array, since):
     for number in (1, 2):
         assert each.cli("logs", f"call-{array}_3", "--attempt", number).startswith(f"attempt {number}\n")
 
-    assert "rescued before, and has succeeded" in each.cli("rescue", "slurm", array)
+    again = each.cli("rescue", "slurm", array)
+    assert (again.splitlines()[0], "rescued before, and has succeeded" in again) == (summary, True)
     assert f"rescued before, as call-{array}_3" in cli("rescue", "slurm", array, *each.options[:2]).stdout
-    assert each.cli("diagnose", "slurm", *since).count(" call ") == 1
+    assert each.cli("diagnose", "slurm", *since[:2], "--json").count('"job_name": "call"') == 20
     assert len(lines_of(each.folder / "runs")) == 24
 
 
-def test_what_is_skipped_or_refused_once_the_controller_has_forgotten(cluster, user):
+def check_what_is_skipped_or_refused(cluster, user):
+    """Once the controller has forgotten them."""
     paths = {name: user.write(f"{name}.sh", HOG) for name in ("edited", "two", "mended", "queued", "gone", "after")}
     user.write("needs.sh", f'{HOG}echo "$SAMPLE"')
     ids = {name: user.sbatch(f"{name}.sh", name) for name in ("edited", "mended", "queued", "gone", "needs")}

@@ -96,7 +96,9 @@ class World:
                 "asyncrunner.backends.shell.transport.connect": self.slurm.connect,
                 "asyncrunner.engine.layout.new_batch_key": lambda now: f"{next(keys)}x",
                 "asyncrunner.store.database.Database.write": self._around_commits(Database.write),
-                "asyncrunner.store.folder.Folder.claim": lambda folder, **_: folder.path.mkdir(exist_ok=True),  # no lock
+                "asyncrunner.store.folder.Folder.claim": lambda folder, **_: folder.path.mkdir(
+                    exist_ok=True
+                ),  # no lock
                 # These only save time: SQL is compiled once, and a crash here loses nothing that the kernel has.
                 "asyncrunner.store.sqlite.engine_for": _engine_for,
                 "asyncrunner.store.folder.Folder.is_on_network": lambda _: False,
