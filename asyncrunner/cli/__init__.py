@@ -15,6 +15,7 @@ from asyncrunner.cli import (
     migrate,
     report,
     rescue,
+    resume,
     run,
     sbatch,
     scan,
@@ -51,6 +52,7 @@ def commands() -> None:
 for command in (
     run.run,
     sbatch.sbatch,
+    resume.resume,
     serve.serve,
     submit.submit,
     submit.wait,

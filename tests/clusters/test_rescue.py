@@ -172,7 +172,8 @@ async def test_slurm_s_own_copy_is_run_and_two_state_folders_do_not_both_run_it(
         assert "--force runs Slurm's copy" in user.cli("rescue", "slurm", ids[0], status=1)
         assert "as the controller has it" in user.cli("rescue", "slurm", *ids, "--force")
     until_accounted(cluster, stored, queue="all")
-    assert "standard input, as accounting has it" in user.cli("rescue", "slurm", stored)
+    assert "standard input, as accounting has it" in user.cli("rescue", "slurm", stored, "--detach")
+    user.cli("wait", f"sbatch-{stored}")
     assert sorted(lines_of(user.folder / "runs")) == ["0:", "1:a", "edited 2:-c b c"]
 
     job = Job(name="j", command="true", backend="slurm", rescues=contested)

@@ -115,7 +115,7 @@ class ResubmitCoordinator(Worker):
     def _why_no_rescue(self, job: JobState, destination: Static) -> str | None:
         if job.attempts or not job.spec.rescues:
             return None
-        kind = self._routing.backend(destination.backend)[1].type_name
+        kind = self._routing.settings_of(destination).type_name
         if job.spec.backend and kind in ("slurm", "htcondor"):
             return None
         return "with `rescues` a job needs a `backend`, which is Slurm or HTCondor; add the one whose id it is"
