@@ -127,7 +127,8 @@ LINES = {
     "sbatch": ["--config", "remote.yaml", "--wrap=true"],
     "adopt": ["local", "1"],
 }
-OPEN_NO_STATE = {"scan", "diagnose", "check", "import", "submit"}  # the last needs a sidecar, and so `serve`
+# `submit` needs a sidecar, and so `serve`. `rescue` needs a scheduler first, and then goes on as `run` does.
+OPEN_NO_STATE = {"scan", "diagnose", "check", "import", "submit", "rescue"}
 
 
 @pytest.mark.parametrize("spoil", ["newer", "a page of events", "an ended job, cut"])

@@ -73,7 +73,7 @@ def batch_files(
 
     `pass_on` names the signals that the scheduler sends to the script alone, and that are meant for the command.
     """
-    helpers = HELPERS + launch.script_text(members[0])
+    helpers = HELPERS + "".join(map(launch.script_text, members[:1]))
     script = _SCRIPT.format(folder=shlex.quote(folder), helpers=helpers, before=before, pass_on=pass_on, after=after)
     return {TASKS_FILE: "".join(map(_task, members)), SCRIPT_FILE: script}
 
