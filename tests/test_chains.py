@@ -252,3 +252,50 @@ async def test_an_array_runs_so_many_at_once_with_its_retries_and_across_a_resta
             await runner.wait(f"j{n}")
         assert (await runner.counts())["succeeded"] == 17
     assert slurm.most_active == 3
+
+
+async def test_the_rest_of_a_chain_goes_on_when_a_paused_job_is_given_another_after(slurm):
+    slurm.fate = lambda task: FAILS if task.name == "a" else SUCCESS
+    async with Runner(slurm.config()) as runner:
+        for n, after in enumerate([None, ["ended:a"]]):
+            await runner.submit_many([job("a"), job(f"b{n}", after=["a"]), job(f"c{n}", after=[f"b{n}"])])
+            assert (await runner.wait(f"c{n}")).state == "paused"
+            await runner.submit(job(f"b{n}", after=after))
+            assert (await runner.wait(f"c{n}")).state == "succeeded"
+
+
+@pytest.mark.parametrize(("field", "key"), [("tool", "tool:t"), ("array", "t")])
+async def test_it_does_not_wait_for_a_job_that_has_left_its_tool_or_array(slurm, field, key):
+    slurm.fate = lambda task: FOREVER if task.name == "j1" else Fate(after=500)
+    async with Runner(slurm.config()) as runner:
+        await runner.submit_many([*many(2, **{field: "t"}), job("merge", after=[key])])
+        await until_state(runner, "j1", "running")
+        await runner.submit(job("j1", **{field: "other"}))
+        await asyncio.sleep(2000)
+        assert (await runner.get("merge")).state == "succeeded"
+
+
+async def test_failures_cost_nothing_to_a_job_that_waits_for_any_end(slurm, monkeypatch):
+    slurm.fate, looks, usual = lambda task: FAILS, [], chains.judge
+    monkeypatch.setattr(chains, "judge", lambda *given: looks.append(1) or usual(*given))
+    async with Runner(slurm.config({"max_active": 5})) as runner:
+        await runner.submit_many([*many(100, array="tasks"), job("tidy", after=["ended:tasks"])])
+        await runner.wait("tidy")
+    assert len(looks) <= 5
+
+
+async def test_a_merge_is_rerun_for_a_sample_that_was_submitted_since_it_ran(slurm):
+    merge = job("merge", after=["tool:t"])
+    async with Runner(slurm.config()) as runner:
+        for count in (2, 3, 3):
+            for jobs in (many(count, tool="t"), [merge], [job("plot", after=["merge"])]):
+                await runner.wait((await runner.submit_many(jobs))[-1].name)
+    assert (len(slurm.of("merge")), len(slurm.of("plot"))) == (2, 2)
+    assert started_after(slurm, "merge", ["j2"]) and started_after(slurm, "plot", ["merge"])
+
+
+async def test_adding_to_the_end_of_a_chain_does_not_read_the_chain(slurm, monkeypatch):
+    async with Runner(slurm.config()) as runner:
+        await runner.submit_many([job("j0"), *(job(f"j{n + 1}", after=[f"j{n}"]) for n in range(5))])
+        monkeypatch.delattr("asyncrunner.store.chains.predecessors")
+        await runner.submit(job("last", after=["j5"]))

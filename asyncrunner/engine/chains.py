@@ -1,12 +1,14 @@
 """The jobs of one submission that have an `after`: whether they can ever start, and in what order to store them."""
 
+import math
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
 
 from asyncrunner.model.after import TOOL, keys_in, keys_of
 from asyncrunner.model.errors import InputError
 from asyncrunner.model.spec import Job
+from asyncrunner.model.state import JobState
 from asyncrunner.store import chains as queries
 from asyncrunner.store.store import Store
 
@@ -22,23 +24,33 @@ class Chains:
         self.keys = {key for _, spec in self._chained.values() for key in keys_in(spec.after)}
         self._unmatched = set(self.keys)
         self._with_new_jobs: set[str] = set()  # keys
+        self._ran_at: dict[str, float] = {}  # by name, for those with an `after`
         self._order: list[str] = []
         self.known: set[str] = set()  # names of its jobs that the store has already
 
-    def note(self, jobs: Iterable[Named], known: Container[str]) -> None:
+    def note(self, jobs: Iterable[Named], known: Mapping[str, JobState]) -> None:
         for name, spec in jobs:
             keys = self.keys.intersection(keys_of(name, spec.tool, spec.array))
             self._unmatched -= keys
             if name in known:
                 self.known.add(name)
+                if spec.after and (attempts := known[name].attempts) and attempts[-1].queued_at:
+                    self._ran_at[name] = attempts[-1].queued_at
             else:
                 self._with_new_jobs |= keys
 
-    @property
-    def outdated(self) -> list[str]:
-        """Known jobs that come after a new one, as a merge does when a sample has been added."""
-        known = ((name, spec) for name, (_, spec) in self._chained.items() if name in self.known)
-        return [name for name, spec in known if not self._with_new_jobs.isdisjoint(keys_in(spec.after))]
+    async def outdated(self, store: Store) -> list[str]:
+        """Known jobs with a predecessor that is new, or has come since they ran: a merge, once a sample is added."""
+        came = dict(await store.ask(queries.last_submitted, self.keys)) if self._ran_at else {}
+        return [
+            name
+            for name, (_, spec) in self._chained.items()
+            if name in self.known
+            and any(
+                key in self._with_new_jobs or came.get(key, 0) > self._ran_at.get(name, math.inf)
+                for key in keys_in(spec.after)
+            )
+        ]
 
     async def check(self, store: Store) -> None:
         """Raises InputError for a key that stands for no job, and for a cycle."""
@@ -67,7 +79,8 @@ class Chains:
             for key in keys_of(name, spec.tool, spec.array):
                 graph[key].update(keys_in(spec.after) if key == name else [name])
         seen: set[str] = set()
-        keys = self.keys
+        # A cycle can lead through stored jobs only if one of them comes after one of these.
+        keys = self.keys if await store.ask(queries.is_any_awaited, graph.keys()) else set()
         while keys:
             seen |= keys
             edges = [edge for edge in await store.ask(queries.predecessors, keys) if edge[1] not in self.known]

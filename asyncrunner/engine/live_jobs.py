@@ -68,7 +68,7 @@ class News(Struct):
     rested: list[JobState] = []
     awakened: list[JobState] = []  # an earlier runner's, which this one now sees through
     retried: list[JobState] = []
-    withdrawn: list[JobState] = []  # no longer at work here for the tool that they had
+    withdrawn: list[JobState] = []  # no longer at work here for the tool or array that they had
     histories: dict[str, History] = {}  # that other handlers have changed
     with_free_slots: set[str] = set()  # backends
 

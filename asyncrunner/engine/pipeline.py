@@ -190,7 +190,7 @@ class Pipeline(Worker):
 
     def _learn(self, news: News) -> None:
         self.size.learn(news)
-        self._after.note_rested(news.rested)
+        self._after.note_gone(news.rested + news.withdrawn)
         self._metrics.note_ends(news.diagnosed)
         self._ownership.note_rested(news.rested)
 

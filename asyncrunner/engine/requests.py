@@ -42,6 +42,7 @@ class Requests(Worker):
         self._ownership = ownership
         self._backends = backends
         self._is_closed = False
+        self._freed: list[str] = []  # were paused for a predecessor, and have been given another `after`
 
     async def turn(self) -> float:
         if await self._store.requests():
@@ -67,6 +68,7 @@ class Requests(Worker):
         folder = origin or _working_folder()
         if not (has_chains or (again and self._store.may_have_chains)):
             await self._submit(jobs, folder, again, note)
+            await self._unblock_after_freed()
             return
         async with self._live.judging_chains:
             chains = await asyncio.to_thread(Chains, jobs)
@@ -74,11 +76,18 @@ class Requests(Worker):
                 await self._check_all(known := await self._store.jobs_named(_names(part)), part, start, folder)
                 chains.note(part, known)
             await chains.check(self._store)
-            outdated = chains.outdated
+            outdated = await chains.outdated(self._store)
             dependants = await self._store.ask(queries.dependants, chains.known if again else outdated)
             async with self._beforehand(Request("outdate", outdated + dependants)):
                 await self._submit(chains, folder, again, note)
             await self._awaken_predecessors(chains.keys)
+        await self._unblock_after_freed()
+
+    async def _unblock_after_freed(self) -> None:
+        if self._freed:
+            async with self._live.judging_chains:
+                freed, self._freed = self._freed, []
+                await self.order(Request("unblock", await self._store.ask(queries.dependants, freed)))
 
     async def _submit(self, jobs: Iterable[Named], folder: str, again: bool, note: Note) -> None:
         first_parts = list(islice(_in_parts(jobs), 2))
@@ -149,11 +158,12 @@ class Requests(Worker):
             self._live.awaken(job)
 
     def _amend(self, job: JobState, spec: Job, origin: str) -> None:
-        if spec.tool != job.tool:
+        if (spec.tool, spec.array) != (job.tool, job.array):
             self._live.news.withdrawn.append(job)
         earlier_after = job.spec.after
         if job.is_blocked:
             self._wake(job)
+            self._freed += [job.name] if spec.after != earlier_after else []
         self._live.apply(job, lifecycle.amended, spec, origin)
         self._store.save_spec(job, earlier_after)
 

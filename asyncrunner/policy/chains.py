@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from asyncrunner.model.after import TOOL, parse_entry
+from asyncrunner.model.after import TOOL, Need, parse_entry
 from asyncrunner.model.state import LIVE_STATES, State
 
 Members = Mapping[State, str]  # for each state in which a key has jobs, the name of the newest
@@ -25,13 +25,17 @@ def judge(after: Sequence[str], members: Mapping[str, Members]) -> Verdict:
         found = members.get(key, {})
         if not found:  # its jobs have been given another tool or array since
             return Verdict("pause", f"it comes after {key}, which has no jobs")
-        for state, trouble in _TROUBLE.items():
-            if state in found and (need == "succeeded" or state == "paused"):
-                return Verdict("pause", f"{found[state]} {trouble}; this goes on once that is retried")
+        for state in pausing_states(need):
+            if state in found:
+                return Verdict("pause", f"{found[state]} {_TROUBLE[state]}; this goes on once that is retried")
         if need == "failed" and found.keys() == {"succeeded"}:
             return Verdict("cancel", f"it was for the case that {key} fails, and that has succeeded")
         awaited = next((found[state] for state in LIVE_STATES if state in found), awaited)
     return Verdict("wait", awaited) if awaited else Verdict("start")
+
+
+def pausing_states(need: Need) -> Sequence[State]:
+    return list(_TROUBLE) if need == "succeeded" else ["paused"]
 
 
 def in_words(after: Sequence[str]) -> str:

@@ -36,6 +36,16 @@ def members(connection: sa.Connection, keys: Collection[str]) -> dict[str, dict[
     return dict(found)
 
 
+def last_submitted(connection: sa.Connection, keys: Collection[str]) -> list[tuple[str, float]]:
+    """A key, and when the newest of its jobs came."""
+    return list(_for_members(connection, sa.select(sa.func.max(jobs.submitted_at)), keys, is_grouped=True))
+
+
+def is_any_awaited(connection: sa.Connection, keys: Collection[str]) -> bool:
+    query = sa.select(dependencies.key).limit(1)
+    return any(connection.scalar(query.where(some)) for some in among(dependencies.key, keys))
+
+
 def live_members(connection: sa.Connection, keys: Collection[str]) -> list[int]:
     query = sa.select(jobs.id).where(statuses.id == jobs.id, statuses.state.in_(LIVE_STATES))
     return sorted({number for _, number in _for_members(connection, query, keys)})

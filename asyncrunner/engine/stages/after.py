@@ -2,20 +2,24 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import TypeVar
 
 from asyncrunner.engine.backlog import PAGE, Backlog
 from asyncrunner.engine.live_jobs import LiveJobs
 from asyncrunner.engine.worker import Worker
-from asyncrunner.model.after import keys_in, keys_of
+from asyncrunner.model.after import keys_in, keys_of, parse_entry
 from asyncrunner.model.portions import portions
-from asyncrunner.model.state import JobState, Step
+from asyncrunner.model.state import JobState, State, Step
 from asyncrunner.policy import chains, lifecycle
 from asyncrunner.store import chains as queries
 from asyncrunner.store.store import Store
 
+K = TypeVar("K")
+
 LOOK_S = 1  # between looks at predecessors that other handlers may have
 
 After = tuple[str, ...]
+Alarm = tuple[str, State]  # a key, and a state in which any one of its jobs pauses a group
 
 
 class _Group:
@@ -27,9 +31,13 @@ class _Group:
         self.jobs = jobs
         self.awaited: str | None = None  # a predecessor that was live at the last look
 
+    @property
+    def alarms(self) -> set[Alarm]:
+        return {(key, state) for need, key in map(parse_entry, self.after) for state in chains.pausing_states(need)}
+
 
 class AfterStage(Worker):
-    """The store is asked only when a predecessor fails, or when the one that a group awaits comes to rest.
+    """The store is asked only when a predecessor's trouble pauses a group, or the one that it awaits comes to rest.
 
     That one is among the newest, so a job that comes after 100,000 others is looked at a few times.
     """
@@ -38,7 +46,9 @@ class AfterStage(Worker):
         super().__init__(live)
         self._store = store
         self._groups: dict[After, _Group] = {}
-        self._by_key: dict[str, set[_Group]] = defaultdict(set)
+        self._by_alarm: dict[Alarm, set[_Group]] = defaultdict(set)
+        self._by_awaited: dict[str, set[_Group]] = defaultdict(set)
+        self._gone_during_look: set[str] | None = None
         self._due: dict[_Group, None] = {}
         self._next_look = 0.0
 
@@ -47,17 +57,21 @@ class AfterStage(Worker):
             after = tuple(job.spec.after or ())
             if (group := self._groups.get(after)) is None:
                 group = self._groups[after] = _Group(after, Backlog(self._live, self._store))
-                for key in group.keys:
-                    self._by_key[key].add(group)
+                for alarm in group.alarms:
+                    self._by_alarm[alarm].add(group)
             group.jobs.add(job)
             self._note_due(group)
 
-    def note_rested(self, jobs: Iterable[JobState]) -> None:
+    def note_gone(self, jobs: Iterable[JobState]) -> None:
+        """They have come to rest, or have left their tool or array."""
         for job in jobs if self._groups else ():
+            if self._gone_during_look is not None:
+                self._gone_during_look.add(job.name)
+            for group in self._by_awaited.get(job.name, ()):
+                self._note_due(group)
             for key in keys_of(job.name, job.tool, job.array):
-                for group in self._by_key.get(key, ()):
-                    if job.state != "succeeded" or group.awaited in (None, job.name):
-                        self._note_due(group)
+                for group in self._by_alarm.get((key, job.state), ()):
+                    self._note_due(group)
 
     def _note_due(self, group: _Group) -> None:
         self._due[group] = None
@@ -79,19 +93,27 @@ class AfterStage(Worker):
         # A job that joins a group from now on may have predecessors that this look does not show.
         sizes = {group: len(group.jobs) for group in groups}
         for group in groups:
+            if group.awaited:
+                _unlist(self._by_awaited, group.awaited, group)
             group.awaited = None
             del self._due[group]
+        self._gone_during_look = set()
         try:
             members = await self._store.ask(queries.members, {key for group in groups for key in group.keys})
             for group in groups:
                 verdict = chains.judge(group.after, members)
                 if verdict.action == "wait":
                     group.awaited = verdict.text
+                    self._by_awaited[group.awaited].add(group)
+                    if group.awaited in self._gone_during_look:
+                        self._note_due(group)
                 else:
                     await self._pass_on(group, sizes[group], verdict)
         except Exception:
             self._due |= {group: None for group in groups if group.jobs}
             raise
+        finally:
+            self._gone_during_look = None
 
     async def _pass_on(self, group: _Group, count: int, verdict: chains.Verdict) -> None:
         def judge(job: JobState) -> None:
@@ -102,8 +124,12 @@ class AfterStage(Worker):
             self._live.for_each(jobs, judge)
         if not group.jobs:
             del self._groups[group.after]
-            for key in group.keys:
-                self._by_key[key].remove(group)
-                if not self._by_key[key]:
-                    del self._by_key[key]
+            for alarm in group.alarms:
+                _unlist(self._by_alarm, alarm, group)
             self._due.pop(group, None)
+
+
+def _unlist(index: dict[K, set[_Group]], key: K, group: _Group) -> None:
+    index[key].remove(group)
+    if not index[key]:
+        del index[key]
