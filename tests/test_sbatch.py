@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+from datetime import UTC, datetime
 
 import pytest
 
@@ -69,6 +70,7 @@ def test_a_wrong_directive_is_refused_with_its_line(line, message):
         ("--mem=lots", "--mem: 'lots' is not a size"),
         ("--mem=1G --mem-per-cpu=1G", "either --mem or --mem-per-cpu"),
         ("--array=5-1", "--array: '5-1' is no list of tasks"),
+        ("--array=", "--array lacks its tasks"),
         ("--array=1-$N", "is no list of tasks"),
         ("--array=0-100000", "over 100,000 tasks"),
         ("--array=1-2 -o all.log", "--output=all.log: all tasks would write to this one file"),
@@ -106,6 +108,25 @@ def test_the_command_line_beats_the_variables_which_beat_the_script():
     assert (job.memory, job.walltime, job.backend) == ("8G", "5m", "slurm")
 
 
+def test_the_values_of_mail_type_add_up():
+    directives = "--mail-type=begin", "--mail-type=end"
+    assert call(*directives, line=["--mail-type=FAIL"]).options == {"mail-type": "begin,end,FAIL"}
+    assert call(*directives, line=["--mail-type=NONE"]).options == {"mail-type": "NONE"}
+
+
+@pytest.mark.parametrize(
+    ("text", "fixed"),
+    [
+        *[("now+60", "uts1893506460"), ("now+2hours", "uts1893513600"), ("tomorrow", "2030-01-02")],
+        *[("22:00", "2030-01-01T22:00:00"), ("1:30 PM", "2030-01-02T13:30:00"), ("teatime", "2030-01-01T16:00:00")],
+        *[("midnight", "2030-01-02T00:00:00"), ("2031-05-06T07:08", "2031-05-06T07:08"), ("25:00", "25:00")],
+    ],
+)
+def test_a_time_to_begin_does_not_move_on_for_late_tasks(text, fixed):
+    assert values.moment(text, datetime(2030, 1, 1, 14, tzinfo=UTC)).removesuffix("+00:00") == fixed
+    assert (jobs(line=["--begin", text])[0].params["begin"] == text) == (fixed == text)
+
+
 def test_lines_that_sbatch_ignores_are_ignored_with_a_warning():
     found = call("-p main", body="  #SBATCH --mem=1G\n##SBATCH --qos=x\necho\n#SBATCH --time=5")
     assert found.options == {"partition": "main"}
@@ -129,6 +150,7 @@ CLEAN = "#!/bin/bash\n#SBATCH --mem=1G\necho é\n"
     [
         CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.replace("\n", "\r").encode(),
+        CLEAN.replace("é\n", "é\r\n").encode(),
         codecs.BOM_UTF8 + CLEAN.encode(),
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
         f"\n\n{CLEAN}".encode(),
@@ -215,6 +237,18 @@ async def test_a_singleton_waits_for_the_earlier_calls_of_its_name(slurm):
         assert (await runner.wait("align-2")).state == "succeeded"
 
 
+async def test_a_singleton_s_tasks_take_turns_and_resuming_it_does_not_wait_for_later_calls(slurm):
+    singleton = call("-d singleton --array=1-3")
+    async with Runner(slurm.config()) as runner:
+        await submitting.resume(singleton, runner, {})
+        await asyncio.sleep(1)
+        await submitting.submit_anew(singleton, runner, {})
+        await submitting.resume(singleton, runner, {})
+        for record in await runner.jobs():
+            await runner.wait(record.name)
+    assert (slurm.most_active, len(slurm.tasks)) == (1, 6)
+
+
 async def test_a_script_s_options_go_over_its_destination_s(slurm):
     config = slurm.config(d={"memory": "4G", "walltime": "1h", "params": {"partition": "usual", "account": "lab"}})
     async with Runner(config) as runner:
@@ -251,7 +285,7 @@ async def test_a_mistake_that_only_the_runner_finds_is_told_in_sbatch_s_words(sl
 
 async def test_a_script_with_directives_does_not_run_on_this_machine():
     async with Runner(Config(backends={"here": {"type": "local"}})) as runner:
-        with pytest.raises(InputError, match="the config has no backend 'slurm'"):
+        with pytest.raises(InputError, match="there is no backend 'slurm' in the config"):
             await submit(runner, "--mem=1G")
 
 

@@ -74,7 +74,7 @@ async def sbatch(words: list[str]) -> int:
             return SOME_FAILED
         if "quiet" not in call.options:
             click.echo(name if "parsable" in call.options else f"Submitted batch job {printable(name)}")
-        return await _wait(folder, [record.name for record in records]) if "wait" in call.options else 0
+        return await _wait(folder, name) if "wait" in call.options else 0
 
 
 def _read_call(given: "Options", rest: list[str]) -> "Call":
@@ -106,13 +106,13 @@ async def _refusal(source: JobSource, name: str) -> str | None:
     return None
 
 
-async def _wait(source: JobSource, names: list[str]) -> int:
+async def _wait(source: JobSource, name: str) -> int:
     """As with sbatch, the status is the highest of the jobs'."""
     from asyncrunner.cli.progress import Progress
 
     after = await source.last_event_id()
-    states = {name: (await source.get(name)).state for name in names}
+    states = await source.tasks(name) or {name: (await source.get(name)).state}
     for backend in await Progress(source, states, to_stderr=True).follow(after, await source.last_event_id()):
         complain(f"backend {backend.name}: {backend.problem}")
-    failed = [await source.get(name) for name, state in states.items() if state != "succeeded"]
+    failed = [await source.get(each) for each, state in states.items() if state != "succeeded"]
     return max(((job.attempts and job.attempts[-1].exit_code) or SOME_FAILED for job in failed), default=0)

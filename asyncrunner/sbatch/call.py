@@ -92,5 +92,5 @@ def _as_on_unix(text: bytes) -> bytes:
     """sbatch refuses what an editor on Windows saves, and bash would misread it."""
     if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         text = text.decode("utf-16", "replace").encode()
-    first_break = re.search(rb"\r\n?|\n", text := text.removeprefix(codecs.BOM_UTF8))
-    return text.replace(first_break[0], b"\n") if first_break else text
+    text = text.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+    return text.replace(b"\r", b"\n") if b"\r" in text.partition(b"\n")[0] else text

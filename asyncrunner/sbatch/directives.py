@@ -3,7 +3,7 @@
 import re
 
 from asyncrunner.model.errors import InputError
-from asyncrunner.sbatch.options import Options, from_words
+from asyncrunner.sbatch.options import Options, add, from_words
 
 DIRECTIVE = re.compile(r"#(?:SBATCH|SLURM(?=\s+-))(.*)")
 _IGNORED_BY_SBATCH = re.compile(r"\s*#SBATCH\s+-")
@@ -23,7 +23,7 @@ def read(text: str, file: str, ignore_pbs: bool) -> tuple[Options, list[str]]:
         is_header &= line.strip()[:1] in "#"
         if is_header and (directive := DIRECTIVE.match(line)):
             try:
-                options |= _options_in(directive[1])
+                add(options, _options_in(directive[1]))
             except InputError as error:
                 raise InputError(error.problem, file=file, line=number) from None
         elif _IGNORED_BY_SBATCH.match(line) and len(warnings) < 3:

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -48,7 +49,10 @@ def new_array_id() -> str:
 
 
 def array_of(call: Call) -> Array | None:
-    return _read(call, "array", Array.read)
+    if call.options.get("array") == "":
+        raise InputError("--array lacks its tasks; was a variable empty?", file=call.path)
+    array = _read(call, "array", Array.read)
+    return replace(array, at_once=1) if array and is_singleton(call) else array  # its tasks share the name
 
 
 def is_singleton(call: Call) -> bool:
@@ -104,6 +108,8 @@ def _common(call: Call, script: str, fields: Mapping[str, Any]) -> Job:
         if (amount := _read(call, option, read)) is not None:
             own[key] = amount
             del params[option]
+    for option in params.keys() & {"begin", "deadline"}:
+        params[option] = values.moment(params[option], datetime.now())
     if for_slurm := _dependency(call).for_slurm:
         params["dependency"] = ",".join(for_slurm)
     if not _exports_all(call):

@@ -74,7 +74,7 @@ def from_words(words: Sequence[str], ours: Collection[str] = ()) -> tuple[Option
         needs_one = name in ours or _TAKES_A_VALUE.get(name)
         if needs_one and not has_value and not left:
             raise InputError(f"--{name} needs a value; write --{name}=VALUE")
-        options[name] = value if has_value else left.pop(0) if needs_one else True
+        add(options, {name: value if has_value else left.pop(0) if needs_one else True})
     return options, left
 
 
@@ -94,8 +94,17 @@ def merged(*levels: Options) -> Options:
     for level in levels:
         if len(ways := [name for name in _MEMORY if name in level]) > 1:
             raise InputError(f"Slurm takes either --{ways[0]} or --{ways[1]}; remove one")
-        options = {name: value for name, value in options.items() if not (ways and name in _MEMORY)} | level
+        options = {name: value for name, value in options.items() if not (ways and name in _MEMORY)}
+        add(options, level)
     return options
+
+
+def add(options: Options, later: Options) -> None:
+    """An option that is given again takes the earlier one's place, but the values of --mail-type add up."""
+    mail = [str(each["mail-type"]) for each in (options, later) if "mail-type" in each]
+    options |= later
+    if mail and "NONE" not in map(str.upper, mail):
+        options["mail-type"] = ",".join(mail)
 
 
 def _long_name(typed: str) -> str:

@@ -31,22 +31,23 @@ async def resume(
 ) -> list[JobRecord]:
     """As `run` does: the same call is the same jobs."""
     name = fields.get("name") or call.name
-    first = next(iter(await runner.tasks(name)), None)
-    array_id = first and (await runner.get(first)).job.env.get(jobs.ARRAY_ID)
-    return await _submit(call, runner, name, array_id or jobs.new_array_id(), fields, again)
+    return await _submit(call, runner, name, await _first_job(name, runner), fields, again)
 
 
 async def submit_anew(call: Call, runner: "Runner | Client", fields: Mapping[str, Any]) -> tuple[str, list[JobRecord]]:
     """As sbatch does: each call is a new job or array, whose name this returns. Calls must take turns."""
     name = await _free_name(call.name, runner)
-    return name, await _submit(call, runner, name, jobs.new_array_id(), fields, False)
+    return name, await _submit(call, runner, name, None, fields, False)
 
 
 async def _submit(
-    call: Call, runner: "Runner | Client", name: str, array_id: str, fields: Mapping[str, Any], again: bool
+    call: Call, runner: "Runner | Client", name: str, known: JobRecord | None, fields: Mapping[str, Any], again: bool
 ) -> list[JobRecord]:
+    """`known` is the first job from when this call was made before."""
+    array_id = (known and known.job.env.get(jobs.ARRAY_ID)) or jobs.new_array_id()
     if jobs.is_singleton(call):
-        earlier = await runner.jobs(tool=fields.get("tool") or call.name, state=LIVE_STATES)
+        live = await runner.jobs(tool=fields.get("tool") or call.name, state=LIVE_STATES)
+        earlier = (each for each in live if not known or each.submitted_at < known.submitted_at)
         others = dict.fromkeys(
             each.job.array or each.name for each in earlier if name not in (each.job.array, each.name)
         )
@@ -66,6 +67,13 @@ def in_sbatch_s_words(error: InputError, call: Call) -> InputError:
     return InputError(problem, file=error.file or call.path, line=error.line)
 
 
+async def _first_job(name: str, source: JobSource) -> JobRecord | None:
+    try:
+        return await source.get(next(iter(await source.tasks(name)), name))
+    except UnknownJob:
+        return None
+
+
 async def _free_name(name: str, source: JobSource) -> str:
     """The first of NAME, NAME-2, NAME-3 and so on, found in a few look-ups however many there are."""
 
@@ -73,10 +81,7 @@ async def _free_name(name: str, source: JobSource) -> str:
         return name if number == 1 else f"{name}-{number}"
 
     async def is_taken(number: int) -> bool:
-        try:
-            return bool(await source.tasks(numbered(number)) or await source.get(numbered(number)))
-        except UnknownJob:
-            return False
+        return await _first_job(numbered(number), source) is not None
 
     taken, free = 0, 1
     while await is_taken(free):

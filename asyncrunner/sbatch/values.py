@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from datetime import datetime, timedelta
 
 from msgspec import Struct
 
@@ -14,6 +15,10 @@ _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", re.ASCII)
 _SPAN = re.compile(r"(\d{1,9})(?:-(\d{1,9})(?::([1-9]\d{0,8}))?)?", re.ASCII)
 _SLURM_ID = re.compile(r"\d+(_(\d+|\*))?(\+\d+)?", re.ASCII)
 _PLACEHOLDER = re.compile(r"%(\d*)(.?)", re.S)
+_FROM_NOW = re.compile(r"now\+(\d{1,9}) *(?:(second|minute|hour|day|week)s?)?", re.ASCII)
+_CLOCK = re.compile(r"(\d\d?):([0-5]\d)(?::([0-5]\d))? *([ap]m)?", re.ASCII)
+_SECONDS = {None: 1, "second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 604800}
+_HOURS = {"midnight": "0:00", "elevenses": "11:00", "noon": "12:00", "fika": "15:00", "teatime": "16:00"}
 _NEEDS = {"afterok": "", "afterany": "ended:", "afternotok": "failed:", "aftercorr": ""}
 
 
@@ -27,6 +32,21 @@ def walltime(text: str) -> str | None:
     has_hours = match[1] or match[4]
     seconds = ((days * 24 + first) * 60 + second) * 60 + third if has_hours else first * 60 + second
     return format_duration(-(-seconds // 60) * 60) if seconds else None
+
+
+def moment(text: str, now: datetime) -> str:
+    """A time that counts from the call, made absolute. Slurm would count anew for each late task and each retry."""
+    word = _HOURS.get(text.lower(), text.lower())
+    if match := _FROM_NOW.fullmatch(word):
+        return f"uts{int(now.timestamp()) + int(match[1]) * _SECONDS[match[2]]}"  # which holds in any time zone
+    if word == "tomorrow":
+        return (now + timedelta(days=1)).date().isoformat()
+    if not (match := _CLOCK.fullmatch(word)) or int(match[1]) > 23:
+        return text
+    hour = int(match[1]) % 12 + 12 * (match[4] == "pm") if match[4] else int(match[1])
+    then = now.replace(hour=hour, minute=int(match[2]), second=int(match[3] or 0), microsecond=0)
+    has_passed = (then.hour, then.minute) <= (now.hour, now.minute)
+    return (then + timedelta(days=has_passed)).isoformat()
 
 
 def size(text: str) -> str | None:
