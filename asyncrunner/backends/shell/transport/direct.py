@@ -70,9 +70,8 @@ async def _write(pipe: IO[bytes], data: memoryview) -> None:
 
 async def _read(pipe: IO[bytes]) -> bytes:
     loop, chunks = asyncio.get_running_loop(), list[bytes]()
-    with suppress(
-        OSError, AttributeError
-    ):  # a pipeful is read in each turn of the loop, and the queue may have many megabytes
+    # A pipeful is read in each turn of the loop, and the queue may have many megabytes.
+    with suppress(OSError, AttributeError):
         fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPEFUL)
     while chunks[-1:] != [b""]:
         await _until_ready(pipe, loop.add_reader, loop.remove_reader)
