@@ -36,6 +36,7 @@ def jobs(*directives, **how):
         ("--container-image=ubuntu --x11", {"container-image": "ubuntu", "x11": True}),
         ("-Qk --job-name=$SAMPLE", {"quiet": True, "no-kill": True, "job-name": "$SAMPLE"}),
         ("\t--mail-user=<you>@example.org\t", {"mail-user": "<you>@example.org"}),
+        ("-koff", {"no-kill": "off"}),
         ("", {}),
     ],
 )
@@ -224,6 +225,13 @@ async def test_each_call_is_a_new_job_and_the_same_run_is_the_same_jobs(slurm):
         longer = await submitting.resume(call("--array=1-3", path="other.sh"), runner, {})
         assert len({record.job.env["SLURM_ARRAY_JOB_ID"] for record in first + longer}) == 1
         assert list(await runner.tasks("other")) == ["other_1", "other_2", "other_3"]
+
+
+async def test_a_task_does_not_pass_for_done_because_a_plain_job_has_its_name(slurm):
+    async with Runner(slurm.config()) as runner:
+        await runner.wait(await submit(runner, "-J align_1"))
+        with pytest.raises(InputError, match="already named 'align_1'"):
+            await submit(runner, "--array=1-2")
 
 
 async def test_a_singleton_waits_for_the_earlier_calls_of_its_name(slurm):

@@ -128,7 +128,9 @@ def is_same_job(one: Job, other: Job) -> bool:
 
 def _own_env(job: Job) -> dict[str, str]:
     """A script's task stays the same job when its array is made longer."""
-    return {name: value for name, value in job.env.items() if not name.startswith("SLURM_")} if job.script else job.env
+    if not job.script:
+        return job.env
+    return {k: v for k, v in job.env.items() if not k.startswith("SLURM_") or k == "SLURM_ARRAY_TASK_ID"}
 
 
 def routing_keys(job: Job) -> tuple[object, ...]:

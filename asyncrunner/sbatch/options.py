@@ -66,7 +66,7 @@ def from_words(words: Sequence[str], ours: Collection[str] = ()) -> tuple[Option
             name = typed if typed in ours else _long_name(typed)
         elif name := _BY_LETTER.get(word[1], ""):
             has_value = value = word[2:]
-            if value and not _TAKES_A_VALUE[name]:  # as in -Qv
+            if value and not _TAKES_A_VALUE[name] and name != "no-kill":  # as in -Qv, but not -koff
                 left.insert(0, f"-{value}")
                 has_value = ""
         else:
