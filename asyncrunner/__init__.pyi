@@ -29,11 +29,14 @@ from asyncrunner.model.records import BackendHealth as BackendHealth
 from asyncrunner.model.records import ConfigReport as ConfigReport
 from asyncrunner.model.records import Event as Event
 from asyncrunner.model.records import FailureCount as FailureCount
+from asyncrunner.model.records import FailureGroup as FailureGroup
 from asyncrunner.model.records import JobPage as JobPage
 from asyncrunner.model.records import JobRecord as JobRecord
+from asyncrunner.model.records import Overview as Overview
 from asyncrunner.model.records import Problem as Problem
 from asyncrunner.model.records import Route as Route
 from asyncrunner.model.records import Submission as Submission
+from asyncrunner.model.records import ToolProgress as ToolProgress
 from asyncrunner.model.records import ToolReport as ToolReport
 from asyncrunner.model.resources import Resources as Resources
 from asyncrunner.model.spec import Destination as Destination

@@ -15,14 +15,18 @@ from asyncrunner.cli import commands
 from asyncrunner.config.routing import Routing
 from asyncrunner.sidecar.app import ENDPOINTS
 
-PINNED = Path(__file__).with_name("surface.txt")
+PINNED = set(Path(__file__).with_name("surface.txt").read_text().splitlines())
 
 
 def call(name, function):
-    """Without types, whose spelling varies with Python's version."""
+    """Without types, whose spelling varies with Python's version. An optional keyword may have a line of its own."""
     signature = inspect.signature(function)
     parameters = [each.replace(annotation=each.empty) for each in signature.parameters.values() if each.name != "self"]
-    return f"{name}{inspect.Signature(parameters)}{' async' * inspect.iscoroutinefunction(function)}"
+    for each in [each for each in parameters if each.kind is each.KEYWORD_ONLY and each.default is not each.empty]:
+        if f"python {name} also takes {each}" in PINNED:
+            parameters.remove(each)
+            yield f"{name} also takes {each}"
+    yield f"{name}{inspect.Signature(parameters)}{' async' * inspect.iscoroutinefunction(function)}"
 
 
 def members(name, kind):
@@ -37,7 +41,7 @@ def members(name, kind):
         if key.startswith("_") and key not in ("__init__", "__aenter__"):
             continue
         if inspect.isfunction(member) or inspect.ismethod(member):
-            yield call(f"{name}.{key}", member)
+            yield from call(f"{name}.{key}", member)
         elif isinstance(member, property):
             yield f"{name}.{key}"
 
@@ -46,7 +50,7 @@ def python_names():
     for module in (asyncrunner, asyncrunner.galaxy):
         for key in module.__all__:
             name, value = f"{module.__name__}.{key}", getattr(module, key)
-            yield from members(name, value) if inspect.isclass(value) else [call(name, value)]
+            yield from members(name, value) if inspect.isclass(value) else call(name, value)
 
 
 def flags():
@@ -94,6 +98,6 @@ def surface():
 
 
 def test_the_public_surface_is_as_pinned():
-    pinned, present = set(PINNED.read_text().splitlines()), surface()
+    pinned, present = PINNED, surface()
     assert not (gone := pinned - present), "users rely on these; put them back:\n" + "\n".join(sorted(gone))
-    assert not (new := present - pinned), f"if users need these, add them to {PINNED.name}:\n" + "\n".join(sorted(new))
+    assert not (new := present - pinned), "if users need these, add them to surface.txt:\n" + "\n".join(sorted(new))

@@ -13,26 +13,33 @@ from asyncrunner.config import fields
 from asyncrunner.model.clock import Clock
 from asyncrunner.model.errors import AsyncrunnerError, InputError, UnknownJob, suggest, under
 from asyncrunner.model.job_source import JobSource
+from asyncrunner.model.names import GENERATED_NAME
 from asyncrunner.model.portions import portions
 from asyncrunner.model.records import (
     LARGEST_PAGE,
     BackendHealth,
     Event,
     FailureCount,
+    FailureGroup,
     JobPage,
     JobRecord,
+    Overview,
     Stream,
     ToolReport,
     record_of,
 )
-from asyncrunner.model.state import STATES, State
-from asyncrunner.policy import reporting
+from asyncrunner.model.state import LIVE_STATES, STATES, State
+from asyncrunner.policy import forecast, reporting, triage
+from asyncrunner.policy.labels import Labels
+from asyncrunner.store import searching
 from asyncrunner.store.store import Listing, Store, is_storable
 
 EVENT_POLL_S = 0.25
 EVENT_GATHERING_S = 0.05  # or each reader would cost a query for each commit
 EVENTS_PER_QUERY = 1000
 NAMES_PER_QUERY = 1000
+SAMPLE = 2000  # jobs, from which labels and the time left are worked out
+TOOLS_SAMPLED = 20
 
 
 class Queries(JobSource):
@@ -42,6 +49,7 @@ class Queries(JobSource):
         self._state = state
         self._clock = Clock()
         self._opened: Store | None = None
+        self._labels: tuple[object, Labels] | None = None  # with the number of jobs for which they were made
 
     async def get(self, name: str) -> JobRecord:
         return (await self._records([name]))[0]
@@ -69,7 +77,7 @@ class Queries(JobSource):
         listing = Listing(
             states=_states(state),
             tool=_searchable("tool", tool),
-            search=_searchable("search", search),
+            search=_searchable("search", search and search.strip()),
             past=int(cursor) if cursor else None,
             limit=limit + 1,
             oldest_first=oldest_first,
@@ -86,6 +94,40 @@ class Queries(JobSource):
 
     async def report(self, *, tool: str | None = None) -> list[ToolReport]:
         return await (await self._current()).list_jobs(Listing(tool=_searchable("tool", tool)), reporting.by_tool)
+
+    async def failure_groups(self, *, tool: str | None = None) -> list[FailureGroup]:
+        listing = Listing(states=("failed", "paused"), tool=_searchable("tool", tool))
+        return await (await self._current()).list_jobs(listing, triage.groups)
+
+    async def overview(self, *, tool: str | None = None) -> Overview:
+        store, tool = await self._current(), _searchable("tool", tool)
+        counts = {key: each for key, each in (await store.counts_by_tool()).items() if tool in (None, key)}
+
+        async def seen(state: State, of: str | None, limit: int) -> list[forecast.Seen]:
+            if not any(each[state] for each in counts.values()):
+                return []
+            listing = Listing(states=[state], tool=of, limit=limit, oldest_first=state != "succeeded")
+            return await store.list_jobs(listing, lambda jobs: list(map(forecast.Seen.of, jobs)))
+
+        sample = [job for state in (*LIVE_STATES, "succeeded") for job in await seen(state, tool, SAMPLE)]
+        timed = {job.tool for job in sample if job.state == "succeeded"}
+        at_work = [key for key, each in counts.items() if each["succeeded"] and any(map(each.get, LIVE_STATES))]
+        earlier = [
+            job
+            for key in [key for key in at_work if key and key not in timed][:TOOLS_SAMPLED]
+            for job in await seen("succeeded", key, 20)
+        ]
+        return forecast.overview(counts, sample, earlier, self._clock.now(), await self._is_watched())
+
+    async def labels(self, names: Iterable[str]) -> dict[str, str]:
+        labels = {name: name for name in as_list(names)}
+        if generated := list(filter(GENERATED_NAME.fullmatch, labels)):
+            store, total = await self._current(), sum((await self.counts()).values())
+            if self._labels is None or self._labels[0] != total:
+                self._labels = total, await asyncio.to_thread(Labels, *await store.commands_without_a_name(SAMPLE))
+            known, commands = self._labels[1], await store.ask(searching.commands_of, generated)
+            labels |= await asyncio.to_thread(lambda: {name: known.of(each, name) for name, each in commands.items()})
+        return labels
 
     async def failures(self, *, since: float = 0, step: float = 3600) -> list[FailureCount]:
         if not 1 <= step < math.inf:
@@ -135,6 +177,13 @@ class Queries(JobSource):
             async for chunk in chunks:
                 yield chunk
 
+    async def _is_watched(self) -> bool:
+        return True
+
+    async def _gone(self, names: list[str]) -> list[str]:
+        states = await (await self._current()).states_of(names)
+        return [name for name in dict.fromkeys(names) if name not in states]
+
     def _backend(self, name: str) -> AbstractAsyncContextManager[Backend]:
         raise NotImplementedError
 
@@ -149,7 +198,7 @@ class Queries(JobSource):
         await self._store.flush()
         return self._store
 
-    async def _records(self, names: list[str]) -> list[JobRecord]:
+    async def _records(self, names: Iterable[str]) -> list[JobRecord]:
         records = []
         for some in portions(names, NAMES_PER_QUERY):
             found = await self._store.jobs_named(list(filter(is_storable, some)))

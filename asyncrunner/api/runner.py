@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
 from typing import Any, Self
 
-from asyncrunner.api.queries import Queries, as_list
+from asyncrunner.api.queries import NAMES_PER_QUERY, Queries, as_list
 from asyncrunner.backends.base import Backend
 from asyncrunner.backends.hanging import in_a_thread
 from asyncrunner.config import fields
@@ -15,17 +15,21 @@ from asyncrunner.config.config import Config, routing_of
 from asyncrunner.config.database import database_from_environment
 from asyncrunner.config.jobs import check_jobs, read_resources
 from asyncrunner.config.jobs_file import CheckedFile
+from asyncrunner.config.preview import routes_of
 from asyncrunner.config.routing import Routing
 from asyncrunner.engine import adopted
+from asyncrunner.engine.changes import Resubmission
 from asyncrunner.engine.engine import Engine
 from asyncrunner.engine.ownership import Ownership, SharedOwnership
 from asyncrunner.model.errors import AsyncrunnerError, InputError, located, of_one_job, under
 from asyncrunner.model.folder_files import ConfigUse
 from asyncrunner.model.handler import DEFAULT_HANDLER
-from asyncrunner.model.records import JobRecord, record_of
+from asyncrunner.model.portions import portions
+from asyncrunner.model.records import JobRecord, check_within_limits, record_of
+from asyncrunner.model.resources import NOTHING
 from asyncrunner.model.script import Script
-from asyncrunner.model.spec import Job
-from asyncrunner.model.state import LIVE_STATES, JobState, State
+from asyncrunner.model.spec import Job, routing_keys
+from asyncrunner.model.state import LIVE_STATES, RETRIABLE_STATES, JobState, State
 from asyncrunner.store.store import Request, Store
 
 _CHECKED_ON_THE_LOOP = 200  # jobs; more go to a thread
@@ -82,18 +86,24 @@ class Runner(Queries):
         self._opened = self._started = None
         await engine.stop(drain=error_type is None)
 
-    async def submit(self, job: Job, *, again: bool = False) -> JobRecord:
+    async def submit(self, job: Job, *, again: bool = False, replace: bool = False) -> JobRecord:
         """As `submit_many`."""
         with of_one_job():
-            return (await self.submit_many([job], again=again))[0]
+            return (await self.submit_many([job], again=again, replace=replace))[0]
 
     async def submit_many(
-        self, jobs: Iterable[Job | Mapping[str, Any]], *, again: bool = False, origin: str | None = None
+        self,
+        jobs: Iterable[Job | Mapping[str, Any]],
+        *,
+        again: bool = False,
+        origin: str | None = None,
+        replace: bool = False,
     ) -> list[JobRecord]:
         """Returns once the jobs are stored, with their records as of submission. On InputError, none is submitted.
 
         A job that is already known is not added twice; with `again` it runs again if it has ended or paused.
-        `origin` stands for the current folder, when the jobs are another process's.
+        With `replace`, one that has changed is run as it is now, but not while in flight, nor after a success unless
+        `again`. `origin` stands for the current folder, when the jobs are another process's.
         """
         engine = self._engine
         with under("origin"):
@@ -107,11 +117,13 @@ class Runner(Queries):
         with located(jobs):
             listed, check = list(jobs), partial(check_jobs, routing=self._routing, others=engine.ownership.others)
             specs = check(listed) if len(listed) <= _CHECKED_ON_THE_LOOP else await asyncio.to_thread(check, listed)
-            await engine.requests.submit(specs, any(job.after for _, job in specs), origin, again, note)
+            await engine.requests.submit(
+                specs, any(job.after for _, job in specs), origin, self._resubmission(again, replace), note
+            )
         return [records[name] for name, _ in specs]
 
     async def submit_file(
-        self, path: str | os.PathLike[str], *, again: bool = False, **defaults: Any
+        self, path: str | os.PathLike[str], *, again: bool = False, replace: bool = False, **defaults: Any
     ) -> dict[str, State]:
         """As `submit_many(load_jobs(path, **defaults))`, in little memory. Returns each job's state, by its name."""
         engine, states = self._engine, dict[str, State]()
@@ -122,7 +134,7 @@ class Runner(Queries):
             states[job.name] = job.state
 
         with jobs.locating():
-            await engine.requests.submit(jobs, jobs.has_chains, None, again, note)
+            await engine.requests.submit(jobs, jobs.has_chains, None, self._resubmission(again, replace), note)
         return states
 
     async def add_script(self, text: str | bytes, *, environment: Mapping[str, str] | None = None) -> str:
@@ -163,7 +175,15 @@ class Runner(Queries):
         return await self._records(listed)
 
     async def retry(self, names: str | Iterable[str], **resources: str | int | None) -> list[JobRecord]:
-        return await self._records(await self._order(Request("retry", as_list(names), read_resources(resources))))
+        request = Request("retry", as_list(names), read_resources(resources))
+        for some in portions(request.names if request.resources != NOTHING else (), NAMES_PER_QUERY):
+            stopped = (job for job in await self._records(some) if job.state in RETRIABLE_STATES and not job.adopted)
+            for job in {repr(routing_keys(job.job)): job for job in stopped}.values():
+                check_within_limits(request.resources, routes_of(job.job, self._routing))
+        return await self._records(await self._order(request))
+
+    async def forget(self, names: str | Iterable[str]) -> list[str]:
+        return await self._gone(await self._order(Request("forget", as_list(names))))
 
     async def reload(self, config: Config | str | os.PathLike[str] | None) -> None:
         """Go on under another config. After an InputError, the old one stands. Running jobs are not disturbed."""
@@ -177,6 +197,9 @@ class Runner(Queries):
     async def metrics(self) -> str:
         """In Prometheus' text format."""
         return await self._engine.metrics()
+
+    def _resubmission(self, again: bool, replace: bool) -> Resubmission:
+        return Resubmission(again, replace, self._routing)
 
     async def _order(self, request: Request) -> list[str]:
         await self._check_known(request.names)

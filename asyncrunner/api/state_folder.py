@@ -37,13 +37,21 @@ class StateFolder(Queries):
 
     async def cancel(self, names: str | Iterable[str], *, timeout: float = 60) -> list[JobRecord]:
         """As `Runner.cancel`."""
-        return await self._order(Request("cancel", as_list(names)), timeout)
+        return await self._records(await self._order(Request("cancel", as_list(names)), timeout))
 
     async def retry(self, names: str | Iterable[str], **resources: str | int | None) -> list[JobRecord]:
         """As `Runner.retry`. The attempts start when a runner is there to start them."""
-        return await self._order(Request("retry", as_list(names), read_resources(resources)), 60)
+        return await self._records(await self._order(Request("retry", as_list(names), read_resources(resources)), 60))
 
-    async def _order(self, order: Request, timeout: float) -> list[JobRecord]:
+    async def forget(self, names: str | Iterable[str]) -> list[str]:
+        """As `Runner.forget`."""
+        await self._order(Request("forget", listed := as_list(names)), 60 + len(listed) / 100)
+        return await self._gone(listed)
+
+    async def _is_watched(self) -> bool:
+        return await self.has_runner()
+
+    async def _order(self, order: Request, timeout: float) -> list[str]:
         """Leave the request for the runner, and stand in for it while there is none."""
         await self._check_known(names := order.names)
         request = await self._store.post(order)
@@ -62,7 +70,7 @@ class StateFolder(Queries):
                             if not pending:
                                 break
                         await asyncio.sleep(_POLL_S)
-        return await self._records(names)
+        return names
 
     async def _is_served(self, request: int) -> bool:
         for _ in range(round(_RUNNER_ANSWERS_S / _POLL_S)):

@@ -14,12 +14,11 @@ from asyncrunner.config.routing import Routing
 from asyncrunner.model import script
 from asyncrunner.model.errors import InputError, under
 from asyncrunner.model.handler import Handler
-from asyncrunner.model.placement import digest
+from asyncrunner.model.names import GENERATED_NAME, identity
 from asyncrunner.model.resources import Resources, parse_resources
 from asyncrunner.model.spec import EMPTY, Destination, Job
 
 _FEW_WORDS = 100_000  # whose pointers cannot take up the room that Linux has for arguments
-_GENERATED_NAME = re.compile(r"([0-9a-f]{12})-([1-9][0-9]*)")
 _read_entries = fields.list_of(fields.filled)
 _read_words = fields.list_of(fields.argument)
 
@@ -190,9 +189,9 @@ class Checker:
                 fields.check_room(destination.spec.env | job.env, words)
         name = job.name
         if name is None:
-            identity = _identity(job)
-            count = self._unnamed[identity] = self._unnamed.get(identity, 0) + 1
-            name = f"{identity}-{count}"
+            key = identity(job)
+            count = self._unnamed[key] = self._unnamed.get(key, 0) + 1
+            name = f"{key}-{count}"
             job = replace(job, name=name)
             if name in self._named:
                 self._claim_name(job, name)
@@ -207,15 +206,11 @@ class Checker:
         command = job.command if isinstance(job.command, str) else tuple(job.command)
         work = hash((command, job.cwd, frozenset(job.env.items()) if job.env else None))
         is_taken = self._named.setdefault(name, work) != work
-        generated = self._unnamed and _GENERATED_NAME.fullmatch(name)
+        generated = self._unnamed and GENERATED_NAME.fullmatch(name)
         if generated and int(generated[2]) <= self._unnamed.get(generated[1], 0):
-            is_taken |= generated[1] != _identity(job)
+            is_taken |= generated[1] != identity(job)
         if is_taken:
             raise InputError(f"an earlier job is also named {name!r}; give each a name of its own", "name")
-
-
-def _identity(job: Job) -> str:
-    return digest((job.command, job.cwd, job.env))[:12]
 
 
 def _is_only_for(other: Handler, job: Job, routing: Routing) -> bool:

@@ -23,12 +23,12 @@ def preview(jobs: Iterable[Job | Mapping[str, Any]], routing: Routing) -> list[t
     for _, job in checked:
         key = repr(routing_keys(job)), own_request(job)
         if key not in known:
-            known[key] = _routes(job, routing)
+            known[key] = routes_of(job, routing)
         found.append((copy_of(job), known[key]))
     return found
 
 
-def _routes(job: Job, routing: Routing) -> tuple[Route, ...]:
+def routes_of(job: Job, routing: Routing) -> tuple[Route, ...]:
     try:
         destinations = routing.route(job)
     except InputError:  # it has passed the check, so it is left to another handler
@@ -46,5 +46,6 @@ def _route(job: Job, destination: Static | Dynamic, routing: Routing) -> Route:
         backend_type=settings.type_name,
         address=None if settings.is_here else settings.address,
         request=sizing.request_for(lifecycle.admitted(job.name or "", job, "", 0), placed),
+        limits=placed.limits,
         params=deepcopy(placed.params),
     )

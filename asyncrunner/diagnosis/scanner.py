@@ -24,6 +24,7 @@ FAR = 32 * 1024  # bytes of further output, after which a message is more likely
 MOST_JUDGED = 2000  # different lines, which bounds the time that a log can take
 LINES_BEYOND_A_FINDING = 200  # with a literal in them. What could outrank a finding is written near the end
 _CONTEXT = 400  # bytes on each side of a hit
+_STACK_TRACE = 16 * 1024  # bytes, within which a long one has its exception
 _REMEMBERED = 256
 _CUT = CUT.encode()
 # Lines that differ only in such numbers mean the same. The others are in some pattern.
@@ -61,6 +62,7 @@ class Clues(Struct, frozen=True):
     weight: Weight = Weight.HINT
     authority: Authority = Authority.PROGRAM
     last_line: str = ""
+    ending: bytes = b""  # in which to look for an error line
     is_missing: bool = False
     timed_out: bool = False  # so it may show anything
 
@@ -107,11 +109,12 @@ class _Log:
         self._low = max(0, size - TAIL)
 
     def inspect(self, at_least: Authority, markers: Markers) -> Clues:
-        *_, last_line = last_lines = _clean(self._read(self._size - _CONTEXT, self._size).rstrip()).split("\n")[-4:]
+        ending = self._read(self._size - _STACK_TRACE, self._size)
+        *_, last_line = last_lines = clean(ending[-_CONTEXT:].rstrip()).split("\n")[-4:]
         found = self._built_in(at_least, last_lines)
         if markers and at_least is Authority.PROGRAM:
             found += self._site_s_own(markers)
-        return replace(weightiest(found) or Clues(), last_line=last_line)
+        return replace(weightiest(found) or Clues(), last_line=last_line, ending=ending)
 
     def _built_in(self, at_least: Authority, last_lines: list[str]) -> list[Clues]:
         """The latest line of each kind."""
@@ -134,7 +137,7 @@ class _Log:
             if (gist := _NUMBER.sub(b"1", _STAMP.sub(b"", raw))) in harmless:
                 continue
             budget -= 1
-            if not (fitting := catalogue.fitting(text := _clean(raw))):
+            if not (fitting := catalogue.fitting(text := clean(raw))):
                 if len(harmless) == _REMEMBERED:
                     harmless.clear()
                 harmless.add(gist)
@@ -173,7 +176,7 @@ class _Log:
     def _site_s_own(self, markers: Markers) -> list[Clues]:
         hits = search.hits(_literals(markers), self._source, self._low, self._size)
         for offset, index, raw in islice(self._lines(hits), MOST_JUDGED):
-            (marker, cause), text = markers[index], _clean(raw)
+            (marker, cause), text = markers[index], clean(raw)
             family = Family((marker,), cause, despite_warning=True)  # a site may well mean a warning
             start = (data := text.encode()).lower().rfind(word := marker.encode().lower())
             is_meant = start < 0 or built_in().is_meant(family, data, start, start + len(word))
@@ -198,7 +201,7 @@ class _Log:
 
     def _around(self, offset: int, text: str) -> Line:
         above = self._read(offset - _CONTEXT, offset).rpartition(b"\n")[0].rstrip().rpartition(b"\n")[2]
-        return Line(text, _clean(above), _clean(self._read(offset, offset + 2 * _CONTEXT).partition(b"\n")[2]))
+        return Line(text, clean(above), clean(self._read(offset, offset + 2 * _CONTEXT).partition(b"\n")[2]))
 
     def _read(self, start: int, stop: int) -> bytes:
         start = max(0, start)
@@ -212,6 +215,6 @@ def _literals(markers: Markers) -> Literals:
     return Literals(text.encode() for text, _ in markers)
 
 
-def _clean(data: bytes) -> str:
+def clean(data: bytes) -> str:
     text = data.decode(errors="replace")
     return _COLOUR.sub("", text) if "\x1b" in text else text

@@ -5,11 +5,13 @@ pipeline hid a failure.
 """
 
 from collections.abc import Mapping
+from itertools import islice
 
 from msgspec.structs import replace
 
 from asyncrunner.diagnosis.catalogue import Authority
-from asyncrunner.diagnosis.scanner import Clues, Weight, weightiest
+from asyncrunner.diagnosis.error_line import error_line
+from asyncrunner.diagnosis.scanner import Clues, Weight, clean, weightiest
 from asyncrunner.model.outcome import IN_WORDS, Cause, Diagnosis, Evidence, Outcome
 from asyncrunner.model.placement import ResolvedDestination
 
@@ -79,8 +81,8 @@ def _weigh(outcome: Outcome, logs: Mapping[str, Clues], destination: ResolvedDes
         return Diagnosis(known[1], "certain", (meaning, *outcome.evidence))
     if signal := _SIGNALS.get(outcome.exit_code):
         return Diagnosis(signal[0], "probable", (Evidence("exit code", signal[1]), *outcome.evidence))
-    last_words = [Evidence(name, clues.last_line.strip()) for name, clues in logs.items() if clues.last_line]
-    return Diagnosis("error", "certain", (*outcome.evidence, *last_words[:1]))
+    said = (Evidence(name, line) for name, clues in logs.items() if (line := error_line(clean(clues.ending))))
+    return Diagnosis("error", "certain", (*outcome.evidence, *islice(said, 1)))
 
 
 def _is_scheduler_s(clues: Clues) -> bool:

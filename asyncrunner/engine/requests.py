@@ -1,6 +1,7 @@
-"""What users ask for: submitting, adopting, cancelling and retrying, here or through the store."""
+"""What users ask for: submitting, adopting, cancelling, retrying and forgetting, here or through the store."""
 
 import asyncio
+import math
 import os
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, nullcontext
@@ -8,6 +9,7 @@ from itertools import islice
 
 from asyncrunner.engine import backlog
 from asyncrunner.engine.chains import Chains, Named
+from asyncrunner.engine.changes import Resubmission
 from asyncrunner.engine.live_jobs import LiveJobs
 from asyncrunner.engine.ownership import Ownership
 from asyncrunner.engine.worker import Worker
@@ -18,9 +20,10 @@ from asyncrunner.model.records import JobRecord, record_of
 from asyncrunner.model.resources import NOTHING, Resources
 from asyncrunner.model.settings import BackendSettings
 from asyncrunner.model.spec import Job, is_same_job, length_of
-from asyncrunner.model.state import IN_FLIGHT, JobState, Step
+from asyncrunner.model.state import IN_FLIGHT, RETRIABLE_STATES, JobState, Step
 from asyncrunner.policy import lifecycle
 from asyncrunner.store import chains as queries
+from asyncrunner.store.pruning import ROWS_AT_ONCE
 from asyncrunner.store.store import Request, Store
 
 Note = Callable[[JobState], object]
@@ -62,24 +65,25 @@ class Requests(Worker):
     # Submitting
 
     async def submit(
-        self, jobs: Iterable[Named], has_chains: bool, origin: str | None, again: bool, note: Note
+        self, jobs: Iterable[Named], has_chains: bool, origin: str | None, how: Resubmission, note: Note
     ) -> None:
         """`note` gets each job as of its submission. Many jobs are gone through again, and never held all at once."""
         folder = origin or _working_folder()
-        if not (has_chains or (again and self._store.may_have_chains)):
-            await self._submit(jobs, folder, again, note)
+        if not (has_chains or ((how.again or how.replace) and self._store.may_have_chains)):
+            await self._submit(jobs, folder, how, note)
             await self._unblock_after_freed()
             return
         async with self._live.judging_chains:
-            chains = await asyncio.to_thread(Chains, jobs)
+            chains, rerun = await asyncio.to_thread(Chains, jobs), []
             for start, part in _in_parts(jobs):
-                await self._check_all(known := await self._store.jobs_named(_names(part)), part, start, folder)
+                await self._check_all(known := await self._store.jobs_named(_names(part)), part, start, folder, how)
                 chains.note(part, known)
+                rerun += [name for name, spec in part if name in known and how.why_rerun(known[name], spec)]
             await chains.check(self._store)
             outdated = await chains.outdated(self._store)
-            dependants = await self._store.ask(queries.dependants, chains.known if again else outdated)
+            dependants = await self._store.ask(queries.dependants, chains.known if how.again else outdated + rerun)
             async with self._beforehand(Request("outdate", outdated + dependants)):
-                await self._submit(chains, folder, again, note)
+                await self._submit(chains, folder, how, note)
             await self._awaken_predecessors(chains.keys)
         await self._unblock_after_freed()
 
@@ -89,29 +93,29 @@ class Requests(Worker):
                 freed, self._freed = self._freed, []
                 await self.order(Request("unblock", await self._store.ask(queries.dependants, freed)))
 
-    async def _submit(self, jobs: Iterable[Named], folder: str, again: bool, note: Note) -> None:
+    async def _submit(self, jobs: Iterable[Named], folder: str, how: Resubmission, note: Note) -> None:
         first_parts = list(islice(_in_parts(jobs), 2))
         is_large = len(first_parts) > 1
         # So that an error in the last part keeps the first from being submitted.
         for start, part in _in_parts(jobs) if is_large and await self._store.has_jobs() else ():
-            await self._check_all(await self._store.jobs_named(_names(part)), part, start, folder)
+            await self._check_all(await self._store.jobs_named(_names(part)), part, start, folder, how)
         amended: dict[str, Job] = {}
         with self._live.pace.burst() if is_large else nullcontext():
             for start, part in _in_parts(jobs) if is_large else first_parts:
                 if start:
                     await self._store.flush(all_but_noted=True)  # or what is to be written would pile up
-                amended |= await self._submit_part(part, start, folder, again, note)
+                amended |= await self._submit_part(part, start, folder, how, note)
         await self._store.flush()
         if amended:
             await self._store.post(Request("amend", list(amended), specs=amended))
 
     async def _submit_part(
-        self, part: Sequence[Named], start: int, origin: str, again: bool, note: Note
+        self, part: Sequence[Named], start: int, origin: str, how: Resubmission, note: Note
     ) -> dict[str, Job]:
         """Returns the changes to jobs that live on other handlers."""
         amended = {}
         async with self._holding(_names(part)) as (known, elsewhere):
-            await self._check_all(known, part, start, origin)
+            await self._check_all(known, part, start, origin, how)
             async for some in self._live.pace.slices(part):
                 now = self._clock.now()
                 for name, spec in some:
@@ -120,18 +124,22 @@ class Requests(Worker):
                         known[name] = job = lifecycle.admitted(name, spec, origin, now)
                         self._add(job)
                     elif name not in elsewhere:
-                        self._resubmit(job, spec, origin, again)
+                        self._resubmit(job, spec, origin, how)
                     elif job.spec != spec:
                         amended[name] = spec
                         job.set_spec(spec)
                     note(job)
         return amended
 
-    async def _check_all(self, known: Mapping[str, JobState], part: Sequence[Named], start: int, origin: str) -> None:
+    async def _check_all(
+        self, known: Mapping[str, JobState], part: Sequence[Named], start: int, origin: str, how: Resubmission
+    ) -> None:
+        if known:
+            await how.read_scripts(self._store, known, dict(part))
         for position, (name, spec) in enumerate(part if known else (), start):
             if job := known.get(name):
-                _check_is_same(job, spec, position)
-                if job.origin != origin:
+                how.check(job, spec, position)
+                if job.origin != origin and job.spec.cwd == spec.cwd:
                     await self._live.pace.take(1)
                     self._check_may_move(job, origin, position)
 
@@ -148,23 +156,31 @@ class Requests(Worker):
         self._ownership.welcome(job)
         self._live.add(job)
 
-    def _resubmit(self, job: JobState, spec: Job, origin: str, again: bool) -> None:
-        if job.spec != spec or job.origin != origin:
-            self._amend(job, spec, origin)
+    def _resubmit(self, job: JobState, spec: Job, origin: str, how: Resubmission) -> None:
+        if why := how.why_rerun(job, spec):
+            self._wake(job)
+            self._live.news.retried.append(job)
+        if why or job.spec != spec or job.origin != origin:
+            self._amend(job, spec, origin, why)
         if job.step is Step.REST:
-            if again:
+            if how.again:
                 self._retry(job, NOTHING)
         elif self._live.is_dormant(job.id):
             self._live.awaken(job)
 
-    def _amend(self, job: JobState, spec: Job, origin: str) -> None:
+    def _amend(self, job: JobState, spec: Job, origin: str, why_rerun: str | None = None) -> None:
         if (spec.tool, spec.array) != (job.tool, job.array):
             self._live.news.withdrawn.append(job)
         earlier_after = job.spec.after
         if job.is_blocked:
             self._wake(job)
             self._freed += [job.name] if spec.after != earlier_after else []
-        self._live.apply(job, lifecycle.amended, spec, origin)
+        if why_rerun or not is_same_job(job.spec, spec):
+            if job.step is Step.REST:
+                self._wake(job)
+            self._live.apply(job, lifecycle.replaced, spec, origin, why_rerun)
+        else:
+            self._live.apply(job, lifecycle.amended, spec, origin)
         self._store.save_spec(job, earlier_after)
 
     async def _awaken_predecessors(self, keys: Collection[str]) -> None:
@@ -199,12 +215,27 @@ class Requests(Worker):
 
     async def _serve(self, request: Request) -> set[str]:
         """Returns the names that are for other handlers."""
+        if request.action == "forget":
+            await self._forget(request.names)
+            return set()
         if request.action not in ("retry", "cancel") or not self._store.may_have_chains:
             return await self._carry_out(request)
         async with self._live.judging_chains:
             named, dependants = set(request.names), await self._store.ask(queries.dependants, request.names)
             async with self._beforehand(Request("unblock", [name for name in dependants if name not in named])):
                 return await self._carry_out(request)
+
+    async def _forget(self, names: list[str]) -> None:
+        """A job stays while another comes after it, so a chain goes from its end, in several rounds."""
+        is_worth_a_round = True
+        while is_worth_a_round:
+            forgotten: set[str] = set()
+            for some in portions(reversed(names), ROWS_AT_ONCE):
+                async with self._live.judging_chains, self._live.loading:  # so that none is just being retried
+                    await self._store.flush()
+                    forgotten.update(await self._store.pruning.forget_jobs(some, math.inf))
+            names = [name for name in names if name not in forgotten]
+            is_worth_a_round = bool(names and forgotten)
 
     @asynccontextmanager
     async def _beforehand(self, request: Request) -> AsyncIterator[None]:
@@ -241,7 +272,7 @@ class Requests(Worker):
         elif request.action == "outdate" or (request.action == "unblock" and job.is_blocked):
             self._wake(job)
             self._live.apply(job, lifecycle.outdated)
-        elif request.action == "retry" and job.state in ("paused", "failed", "cancelled"):
+        elif request.action == "retry" and job.state in RETRIABLE_STATES:
             self._retry(job, request.resources)
 
     def _wake(self, job: JobState) -> None:
@@ -290,16 +321,6 @@ def _in_parts(jobs: Iterable[Named]) -> Iterator[tuple[int, list[Named]]]:
             start, characters, part = start + len(part), 0, []
     if part:
         yield start, part
-
-
-def _check_is_same(job: JobState, spec: Job, position: int) -> None:
-    if not is_same_job(job.spec, spec):
-        raise InputError(
-            f"a job with another command, cwd or env is already named {job.name!r}; "
-            "give this one another name, or use another state folder",
-            position,
-            "name",
-        )
 
 
 def _runs_in_its_origin(job: JobState, backends: Mapping[str, BackendSettings]) -> bool:

@@ -3,12 +3,22 @@
 from collections.abc import AsyncIterator, Iterable
 from typing import Protocol
 
-from asyncrunner.model.records import BackendHealth, Event, FailureCount, JobPage, JobRecord, Stream, ToolReport
+from asyncrunner.model.records import (
+    BackendHealth,
+    Event,
+    FailureCount,
+    FailureGroup,
+    JobPage,
+    JobRecord,
+    Overview,
+    Stream,
+    ToolReport,
+)
 from asyncrunner.model.state import State
 
 
 class JobSource(Protocol):
-    """Whatever can be asked about jobs, and told to cancel and retry them, inside its `async with` block."""
+    """Whatever can be asked about jobs, and told to cancel, retry and forget them, inside its `async with` block."""
 
     async def get(self, name: str) -> JobRecord:
         """Raises UnknownJob."""
@@ -28,7 +38,7 @@ class JobSource(Protocol):
         limit: int = 100,
         oldest_first: bool = False,
     ) -> JobPage:
-        """The newest first. `search` is any part of a name or tool. New jobs do not shift the later pages."""
+        """The newest first. `search` is any part of a name, tool or command. New jobs do not shift the later pages."""
 
     async def tasks(self, array: str) -> dict[str, State]:
         """The state of each job of an array, by its name. Empty if there is no such array."""
@@ -38,6 +48,15 @@ class JobSource(Protocol):
 
     async def report(self, *, tool: str | None = None) -> list[ToolReport]:
         """One for each tool, the most wasteful first."""
+
+    async def failure_groups(self, *, tool: str | None = None) -> list[FailureGroup]:
+        """The jobs that have failed, or that a rule has paused, by cause and error line. The largest group first."""
+
+    async def overview(self, *, tool: str | None = None) -> Overview:
+        """Counts and running times for each tool, why jobs wait, and the time left."""
+
+    async def labels(self, names: Iterable[str]) -> dict[str, str]:
+        """What to show for each: for a job that was given no name, the part of its command that sets it apart."""
 
     async def failures(self, *, since: float = 0, step: float = 3600) -> list[FailureCount]:
         """Failed attempts by cause, in periods of `step` seconds. Periods without any are left out."""
@@ -73,3 +92,6 @@ class JobSource(Protocol):
 
         `cores`, `memory`, `walltime`, `disk` and `gpus` replace the jobs' own.
         """
+
+    async def forget(self, names: str | Iterable[str]) -> list[str]:
+        """Remove jobs that have ended, unless a job that stays comes after them. Returns the names that are gone."""

@@ -14,6 +14,7 @@ Cause = Literal[
 Certainty = Literal["certain", "probable"]
 CAUSES: tuple[Cause, ...] = get_args(Cause)
 _BY_SIGPIPE = 128 + 13
+_SCHEDULERS = ("sacct", "squeue", "job")  # as sources of evidence
 
 IN_WORDS: dict[Cause, str] = {
     "memory": "ran out of memory",
@@ -50,6 +51,7 @@ class Outcome(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     ended_at: float | None = None
     node: str | None = None
     peak_memory_mb: int | None = None
+    cpu_s: float | None = None  # on all its cores together
     unsampled_share: float = 0  # of its running time, the most that can have followed the last sample of its memory
     granted: Resources = NOTHING
     site_limits: Resources = NOTHING  # with a refusal: the most that the site takes of what was too much
@@ -86,6 +88,13 @@ class Diagnosis(Struct, frozen=True, gc=False):
     cause: Cause | None = None
     certainty: Certainty | None = None
     evidence: tuple[Evidence, ...] = ()
+
+    @property
+    def error_line(self) -> str | None:
+        """The most telling of the evidence. Of a plain error, a scheduler says only that there was one."""
+        if self.cause != "error":
+            return self.evidence[0].text if self.cause and self.evidence else None
+        return next((each.text for each in reversed(self.evidence) if each.source not in _SCHEDULERS), None)
 
 
 class Decision(Struct, frozen=True, kw_only=True):

@@ -1,12 +1,14 @@
 """What users are told: snapshots that stay the same when the stored form changes."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
 
+from asyncrunner.model.errors import InputError
 from asyncrunner.model.open_ended import Open
 from asyncrunner.model.outcome import Cause, Certainty, Decision, Diagnosis, Evidence, Outcome
-from asyncrunner.model.resources import Resources
+from asyncrunner.model.resources import NOTHING, Resources, excess
 from asyncrunner.model.spec import Job, copy_of
 from asyncrunner.model.state import AttemptState, JobState, State
 
@@ -44,6 +46,10 @@ class AttemptRecord(Struct, frozen=True, kw_only=True, gc=False):
     decision: Decision | None
     stdout: str | None
     stderr: str | None
+    error_line: str | None = None
+    cpu_s: float | None = None
+    granted: Resources = NOTHING  # what the scheduler says that it gave, which includes its own defaults
+    command: str | list[str] | None = None  # only if the job has since been given another
 
 
 class JobRecord(Struct, frozen=True, kw_only=True, gc=False):
@@ -88,6 +94,7 @@ class Route(Struct, frozen=True, kw_only=True):
     backend_type: str | None = None
     address: str | None = None  # in words, if the backend is not on this machine
     request: Resources  # before anything is learned of the job's tool
+    limits: Resources = NOTHING
     params: dict[str, Any] = {}
 
 
@@ -104,6 +111,33 @@ class FailureCount(Struct, frozen=True, kw_only=True):
     start: float
     cause: Open[Cause]
     count: int
+
+
+class FailureGroup(Struct, frozen=True, kw_only=True):
+    """Jobs that failed alike, by their names. `message` has a `*` for each part in which their error lines differ."""
+
+    count: int
+    cause: Open[Cause] | None
+    message: str
+    jobs: list[str]
+
+
+class ToolProgress(Struct, frozen=True, kw_only=True):
+    """`typical_s` is the median running time of the tool's latest successes."""
+
+    tool: str | None
+    counts: dict[Open[State], int]
+    typical_s: float | None
+    longest_running_s: float | None
+
+
+class Overview(Struct, frozen=True, kw_only=True):
+    """`seconds_left` is an estimate, or None while there can be none. Reasons are counted among the first 2,000."""
+
+    seconds_left: float | None
+    tools: list[ToolProgress]
+    queued_for: dict[str, int]  # the scheduler's reasons
+    waiting_for: dict[str, int]  # ours
 
 
 class Event(Struct, frozen=True, kw_only=True):
@@ -159,6 +193,15 @@ class ConfigReport(Struct, frozen=True, kw_only=True):
     destinations: int
     rules: int
     problems: list[Problem]
+
+
+def check_within_limits(request: Resources, routes: Sequence[Route]) -> None:
+    """Raises InputError if it is too much wherever the job may go."""
+    if routes and all(excess(request, route.limits) for route in routes):
+        raise InputError(
+            f"{excess(request, routes[0].limits)} on destination {routes[0].destination!r}; "
+            "ask for less, or raise its `limits` in the config"
+        )
 
 
 def batch_file(folder: str, index: int, suffix: str) -> str:
@@ -235,4 +278,8 @@ def _attempt_record(job: JobState, attempt: AttemptState) -> AttemptRecord:
         decision=attempt.decision,
         stdout=log_path(job, attempt, "stdout"),
         stderr=log_path(job, attempt, "stderr"),
+        error_line=diagnosis.error_line,
+        cpu_s=outcome.cpu_s,
+        granted=outcome.granted,
+        command=attempt.command and attempt.command[:],
     )

@@ -14,10 +14,12 @@ State = Literal["waiting", "queued", "running", "paused", "succeeded", "failed",
 STATES: tuple[State, ...] = get_args(State)
 LIVE_STATES: tuple[State, ...] = ("waiting", "queued", "running")
 ENDED_STATES: tuple[State, ...] = ("succeeded", "failed", "cancelled")
+RETRIABLE_STATES: tuple[State, ...] = ("paused", "failed", "cancelled")
 
 _decode_spec = json.Decoder(Job).decode
 
 STDOUT = "stdout"  # among files to scan
+RUNNING_AGAIN = ": running it again"  # in the reason of a job that `replace` has set going
 
 
 class Step(StrEnum):
@@ -118,6 +120,7 @@ class AttemptState(Struct, kw_only=True, omit_defaults=True, gc=False):
     diagnosis: Diagnosis | None = None
     decision: Decision | None = None
     charged_to: ResubmitRule | None = None  # the rule whose `times` its retry used up
+    command: str | list[str] | None = None  # the job's at the time, once that has been replaced
 
     @property
     def files(self) -> Files | None:

@@ -14,13 +14,24 @@ from typing import Concatenate, ParamSpec
 
 from msgspec.structs import replace
 
-from asyncrunner.model.outcome import IN_WORDS, Decision, Diagnosis, Evidence, Outcome, refusal
+from asyncrunner.model.outcome import Decision, Diagnosis, Evidence, Outcome, refusal
 from asyncrunner.model.placement import Placement
-from asyncrunner.model.resources import KEY_OF, NOTHING, Resources, excess, format_amount, format_resources, overlaid
+from asyncrunner.model.resources import KEY_OF, NOTHING, Resources, excess, format_resources, overlaid
 from asyncrunner.model.spec import Job, own_request, routing_keys
-from asyncrunner.model.state import WAITING, AttemptState, Batch, Files, JobState, Plan, State, Step
+from asyncrunner.model.state import (
+    IN_FLIGHT,
+    RUNNING_AGAIN,
+    WAITING,
+    AttemptState,
+    Batch,
+    Files,
+    JobState,
+    Plan,
+    State,
+    Step,
+)
 from asyncrunner.model.units import format_duration
-from asyncrunner.policy import chains, rules, sizing
+from asyncrunner.policy import accounts, chains, rules, sizing
 from asyncrunner.policy.sizing import Sizing
 
 P = ParamSpec("P")
@@ -87,6 +98,21 @@ def amended(job: JobState, now: float, spec: Job, origin: str) -> None:
         _begin(job, plan)
     elif is_changed and job.step in WAITING:
         _wait(job, plan, job.reason)
+
+
+def replaced(job: JobState, now: float, spec: Job, origin: str, why: str | None) -> None:
+    """It is to run as it is now, so no attempt from before may pass for its result. `why` is for one that rests."""
+    if spec.command != job.spec.command:
+        for attempt in job.attempts:
+            attempt.command = attempt.command or job.spec.command
+    was_at_rest = job.step is Step.REST and not job.is_blocked
+    amended(job, now, spec, origin)
+    if was_at_rest:
+        _start_afresh(job)
+        job.reason = "; ".join(filter(None, (why and f"it {why}{RUNNING_AGAIN}", job.reason))) or None
+    elif job.step in IN_FLIGHT:  # it has taken off since the submission was checked
+        cancelled(job, now)
+        job.is_stale, job.pausing = True, "it has changed"
 
 
 def given_to(job: JobState, now: float, handler: str) -> None:
@@ -380,12 +406,12 @@ def diagnosed(job: JobState, now: float, diagnosis: Diagnosis) -> None:
         note = f"the site takes at most {format_resources(_lowered(attempt.request, request))}"
         changes = rules.changes_between(attempt, None, request, 0)
         attempt.decision = Decision(action="retry", changes=changes, notes=(note,))
-        _wait(job, plan, f"{_account(job, attempt)}; {_next_in_words(attempt.decision)}, the most that the site takes")
+        _wait(job, plan, f"{_account(job)}; {accounts.what_follows(attempt.decision)}, the most that the site takes")
     elif diagnosis.cause == "rejected" and attempt.is_learned:
         # Other jobs' size was our idea, so this one still gets its try without it.
         job.is_unlearned = True
         attempt.decision = Decision(action="retry", notes=("the learned size was refused, so it is left out",))
-        _wait(job, replace(job.plan), f"{_account(job, attempt)}; trying again without the learned size")
+        _wait(job, replace(job.plan), f"{_account(job)}; trying again without the learned size")
     elif diagnosis.cause == "rejected" and _was_grown(job):
         # Asking for more was our idea, so the job still has its original trouble.
         decision, plan = _next_rule(job, now, f"{format_resources(attempt.request)} was refused", ())
@@ -454,48 +480,25 @@ def _follow(job: JobState, decision: Decision, plan: Plan | None) -> None:
     attempt = job.attempt
     assert attempt.diagnosis
     attempt.decision = decision
-    account = _account(job, attempt)
+    if attempt.diagnosis.cause == "rejected" and not (plan or _was_grown(job)):
+        job.override = NOTHING  # or what `retry` was given would spoil every later try
+    account = _account(job)
     if attempt.diagnosis.cause == "rejected" and _was_grown(job):
         assert job.basis
-        account = f"{_account(job, job.basis)}; {account}"
+        account = f"{accounts.account(job.basis)}; {account}"
     if plan:
         assert plan.rule is not None
         rule = job.attempts[plan.after - 1].placement.destination.rules[plan.rule]
         attempt.charged_to = rule if rule.times else None
-        _wait(job, plan, f"{account}; {_next_in_words(decision)}")
+        _wait(job, plan, f"{account}; {accounts.what_follows(decision)}")
     elif decision.action == "pause":
         _rest(job, "paused", account)
     else:
         _rest(job, "cancelled" if attempt.diagnosis.cause == "cancelled" else "failed", account)
 
 
-def _account(job: JobState, attempt: AttemptState) -> str:
-    diagnosis, request = attempt.diagnosis, attempt.request
-    assert attempt.outcome and diagnosis and diagnosis.cause
-    doubt = " probably" if diagnosis.certainty == "probable" else ""
-    account = f"attempt {attempt.number}{doubt} {IN_WORDS[diagnosis.cause]}"
-    match diagnosis.cause:
-        case "memory" if request.memory_mb:
-            return f"{account} at {format_amount('memory_mb', request.memory_mb)}"
-        case "walltime" if request.walltime_s:
-            return f"{account} at {format_duration(request.walltime_s)}"
-        case "error" if attempt.outcome.exit_code is not None:
-            return f"{account} (exit code {attempt.outcome.exit_code})"
-        case "rejected" if diagnosis.evidence:
-            asking = f" asking for {format_resources(request)}" if attempt is job.attempt and _was_grown(job) else ""
-            return f"{account}{asking}: {diagnosis.evidence[0].text}"
-    return account
-
-
-def _next_in_words(decision: Decision) -> str:
-    words = ["trying again"]
-    if amounts := {field: change["to"] for field, change in decision.changes.items() if field in KEY_OF}:
-        words.append(f"with {format_resources(Resources(**amounts))}")
-    if move := decision.changes.get("destination"):
-        words.append(f"on {move['to']}")
-    if delay := decision.changes.get("delay_s"):
-        words.append(f"after {format_duration(delay)}")
-    return " ".join(words)
+def _account(job: JobState) -> str:
+    return accounts.account(job.attempt, _was_grown(job))
 
 
 def _show(job: JobState, state: State, reason: str | None) -> None:

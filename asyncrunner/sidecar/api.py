@@ -8,7 +8,7 @@ import msgspec
 from aiohttp import web
 from msgspec.structs import asdict, replace
 
-from asyncrunner import Destination, InputError, Job, JobPage, JobRecord, Runner
+from asyncrunner import Destination, InputError, Job, JobPage, JobRecord, Overview, Runner
 from asyncrunner.model.errors import of_one_job
 from asyncrunner.model.script import Script
 from asyncrunner.sidecar import protocol
@@ -24,14 +24,15 @@ TEXT = "text/plain; charset=utf-8"
 async def submit(request: web.Request, query: protocol.Submitting, body: Any) -> Jobs:
     """Submit a job, or a list of jobs. The answer comes once they are stored; on an error, none is submitted.
 
-    A job that is already known under its name is not added again, so the request can be repeated.
+    A job that is already known under its name is not added again, so the request can be repeated. With `replace`, one
+    that has changed is run as it is now.
     """
     runner, origin = request.app[RUNNER], _own_folder() if query.origin is None else query.origin
     if isinstance(body, list):
         check_batch(body)
-        return _listed(await runner.submit_many(body, again=query.again, origin=origin))
+        return _listed(await runner.submit_many(body, again=query.again, origin=origin, replace=query.replace))
     with of_one_job():
-        return _listed(await runner.submit_many([body], again=query.again, origin=origin))
+        return _listed(await runner.submit_many([body], again=query.again, origin=origin, replace=query.replace))
 
 
 def _own_folder() -> str:
@@ -86,6 +87,12 @@ async def retry(request: web.Request, body: protocol.Retrial) -> Jobs:
     return _listed(await request.app[RUNNER].retry(body.names, **body.resources))
 
 
+async def forget(request: web.Request, body: protocol.Names) -> protocol.Forgotten:
+    """Remove jobs that have ended, unless a job that stays comes after them. The answer names those that are gone."""
+    check_batch(body.names)
+    return protocol.Forgotten(await request.app[RUNNER].forget(body.names))
+
+
 async def adopt(request: web.Request, body: protocol.Adoption) -> Jobs:
     """Watch and diagnose a scheduler's jobs that were submitted by other means."""
     check_batch(body.ids)
@@ -102,6 +109,22 @@ async def status(request: web.Request, query: protocol.OfTool) -> protocol.Statu
 async def report(request: web.Request, query: protocol.OfTool) -> protocol.Report:
     """For each tool: its failures, requested and peak memory, and what to ask for."""
     return protocol.Report(await request.app[RUNNER].report(tool=query.tool))
+
+
+async def overview(request: web.Request, query: protocol.OfTool) -> Overview:
+    """Counts and running times for each tool, why jobs wait, and an estimate of the time left."""
+    return await request.app[RUNNER].overview(tool=query.tool)
+
+
+async def failure_groups(request: web.Request, query: protocol.OfTool) -> protocol.Groups:
+    """The failed jobs by cause and error line, the largest group first."""
+    return protocol.Groups(await request.app[RUNNER].failure_groups(tool=query.tool))
+
+
+async def labels(request: web.Request, body: protocol.Names) -> protocol.Labels:
+    """What to show for each job: for one that was given no name, the part of its command that sets it apart."""
+    check_batch(body.names)
+    return protocol.Labels(await request.app[RUNNER].labels(body.names))
 
 
 async def failures(request: web.Request, query: protocol.Periods) -> protocol.Failures:
@@ -138,8 +161,12 @@ ENDPOINTS = (
     Endpoint("POST", "/v1/scripts", add_script, protocol.StoredScript, body=Script),
     Endpoint("POST", "/v1/cancel", cancel, Jobs, body=protocol.Cancellation),
     Endpoint("POST", "/v1/retry", retry, Jobs, body=protocol.Retrial),
+    Endpoint("POST", "/v1/forget", forget, protocol.Forgotten, body=protocol.Names),
+    Endpoint("POST", "/v1/labels", labels, protocol.Labels, body=protocol.Names),
     Endpoint("POST", "/v1/adopt", adopt, Jobs, body=protocol.Adoption),
     Endpoint("GET", "/v1/status", status, protocol.Status, protocol.OfTool),
+    Endpoint("GET", "/v1/overview", overview, Overview, protocol.OfTool),
+    Endpoint("GET", "/v1/failure-groups", failure_groups, protocol.Groups, protocol.OfTool),
     Endpoint("GET", "/v1/report", report, protocol.Report, protocol.OfTool),
     Endpoint("GET", "/v1/failures", failures, protocol.Failures, protocol.Periods),
     Endpoint("GET", "/v1/events", events, EVENT_STREAM, protocol.EventsAfter),

@@ -16,8 +16,10 @@ from asyncrunner.model.records import (
     BackendHealth,
     Event,
     FailureCount,
+    FailureGroup,
     JobPage,
     JobRecord,
+    Overview,
     Stream,
     ToolReport,
 )
@@ -56,26 +58,31 @@ class Client(JobSource):
         await self._waiting.close()
         await self._connection.close()
 
-    async def submit(self, job: Job, *, again: bool = False) -> JobRecord:
+    async def submit(self, job: Job, *, again: bool = False, replace: bool = False) -> JobRecord:
         """As `submit_many`."""
         with of_one_job():
-            return (await self.submit_many([job], again=again))[0]
+            return (await self.submit_many([job], again=again, replace=replace))[0]
 
     async def submit_many(
-        self, jobs: Iterable[Job | Mapping[str, Any]], *, again: bool = False, origin: str | None = None
+        self,
+        jobs: Iterable[Job | Mapping[str, Any]],
+        *,
+        again: bool = False,
+        origin: str | None = None,
+        replace: bool = False,
     ) -> list[JobRecord]:
         """As `Runner.submit_many`. Through the socket, `origin` is the current folder; else it is the sidecar's."""
         protocol.check_batch(listed := list(jobs))
         query = {"again": again, "origin": origin or (_current_folder() if self._connection.is_local else None)}
-        with located(jobs):
-            return await self._post("/v1/jobs", listed, query=query, once=again)
+        with located(jobs):  # an earlier sidecar would refuse even a false `replace`
+            return await self._post("/v1/jobs", listed, query=query | {"replace": replace or None}, once=again)
 
     async def submit_file(
-        self, path: str | os.PathLike[str], *, again: bool = False, **defaults: Any
+        self, path: str | os.PathLike[str], *, again: bool = False, replace: bool = False, **defaults: Any
     ) -> dict[str, State]:
         """As `Runner.submit_file`. The file is read here and sent in one request, whose limits apply."""
         jobs = await asyncio.to_thread(asyncrunner.load_jobs, path, **defaults)
-        return {job.name: job.state for job in await self.submit_many(jobs, again=again)}
+        return {job.name: job.state for job in await self.submit_many(jobs, again=again, replace=replace)}
 
     async def add_script(self, text: str | bytes, *, environment: Mapping[str, str] | None = None) -> str:
         """As `Runner.add_script`."""
@@ -95,6 +102,10 @@ class Client(JobSource):
 
     async def retry(self, names: str | Iterable[str], **resources: str | int | None) -> list[JobRecord]:
         return await self._post("/v1/retry", {"names": _as_list(names), "resources": resources}, once=True)
+
+    async def forget(self, names: str | Iterable[str]) -> list[str]:
+        body = {"names": _as_list(names)}
+        return (await self._connection.call(protocol.Forgotten, "POST", "/v1/forget", body=body, once=True)).names
 
     async def get(self, name: str) -> JobRecord:
         return await self._connection.call(JobRecord, "GET", _path_of(name))
@@ -141,6 +152,16 @@ class Client(JobSource):
 
     async def report(self, *, tool: str | None = None) -> list[ToolReport]:
         return (await self._connection.call(protocol.Report, "GET", "/v1/report", query={"tool": tool})).tools
+
+    async def failure_groups(self, *, tool: str | None = None) -> list[FailureGroup]:
+        return (await self._connection.call(protocol.Groups, "GET", "/v1/failure-groups", query={"tool": tool})).groups
+
+    async def overview(self, *, tool: str | None = None) -> Overview:
+        return await self._connection.call(Overview, "GET", "/v1/overview", query={"tool": tool})
+
+    async def labels(self, names: Iterable[str]) -> dict[str, str]:
+        body = {"names": _as_list(names)}
+        return (await self._connection.call(protocol.Labels, "POST", "/v1/labels", body=body)).labels
 
     async def failures(self, *, since: float = 0, step: float = 3600) -> list[FailureCount]:
         query = {"since": since, "step": step}

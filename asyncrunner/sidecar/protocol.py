@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from asyncrunner.model.errors import AsyncrunnerError, InputError, StateError, UnknownJob
 from asyncrunner.model.open_ended import Open
-from asyncrunner.model.records import BackendHealth, FailureCount, JobRecord, Stream, ToolReport
+from asyncrunner.model.records import BackendHealth, FailureCount, FailureGroup, JobRecord, Stream, ToolReport
 from asyncrunner.model.state import State
 
 MAX_BODY = 64 * 2**20
@@ -41,6 +41,11 @@ class OfArray(Asked):
 class Submitting(Asked):
     again: bool = False
     origin: str | None = None
+    replace: bool = False
+
+
+class Names(Asked):
+    names: list[str]
 
 
 class Cancellation(Asked):
@@ -98,6 +103,18 @@ class Report(Struct):
 
 class Failures(Struct):
     failures: list[FailureCount]
+
+
+class Groups(Struct):
+    groups: list[FailureGroup]
+
+
+class Labels(Struct):
+    labels: dict[str, str]
+
+
+class Forgotten(Struct):
+    names: list[str]
 
 
 class Health(Struct):

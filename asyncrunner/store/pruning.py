@@ -1,4 +1,4 @@
-"""Forgetting what is older than the retention.
+"""Forgetting what is older than the retention, and the jobs that a user wants forgotten.
 
 A job's rows go first, and leave a note of its files, so that neither a crash nor a backend that is away strands any.
 """
@@ -6,7 +6,7 @@ A job's rows go first, and leave a note of its files, so that neither a crash no
 import re
 import secrets
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -42,10 +42,10 @@ class Pruning:
         )
         return await self._database.scan(lambda connection: list(connection.scalars(query)))
 
-    async def forget_jobs(self, names: list[str], cutoff: float) -> None:
-        """Those that have not been touched meanwhile."""
+    async def forget_jobs(self, names: Sequence[str], cutoff: float) -> list[str]:
+        """Those that have not been touched meanwhile. Returns their names."""
 
-        def forget(connection: sa.Connection) -> None:
+        def forget(connection: sa.Connection) -> list[str]:
             members: dict[str, list[int]] = defaultdict(list)
             rows = connection.execute(WHOLE_JOBS.where(jobs.c.name.in_(names), _is_due(cutoff))).all()
             counts: dict[tuple[str | None, str], int] = defaultdict(int)
@@ -69,8 +69,9 @@ class Pruning:
                         batches.update().where(batches.c.key == key).values(pruned=row.pruned + len(indices))
                     )
                     self._leave(connection, Cleanup(backend=batch.backend, folder=batch.folder, members=indices))
+            return [row.name for row in rows]
 
-        await self._database.write(forget)
+        return await self._database.write(forget)
 
     async def forget_the_rest(self, cutoff: float) -> None:
         """Batches that never ran, destinations and scripts that nothing refers to, and events."""

@@ -21,7 +21,7 @@ from asyncrunner.model.script import Script
 from asyncrunner.model.settings import BackendSettings
 from asyncrunner.model.spec import Job
 from asyncrunner.model.state import LIVE_STATES, STATES, Batch, JobState, State
-from asyncrunner.store import chains, events, schema
+from asyncrunner.store import chains, events, schema, searching
 from asyncrunner.store.codec import WHOLE_JOBS, Codec, sharing
 from asyncrunner.store.database import Database
 from asyncrunner.store.folder import Folder
@@ -34,7 +34,7 @@ from asyncrunner.store.statements import rows_with
 from asyncrunner.store.writer import Writer
 
 T = TypeVar("T")
-Order = Literal["cancel", "retry", "amend", "unblock", "outdate"]
+Order = Literal["cancel", "retry", "amend", "unblock", "outdate", "forget"]
 
 jobs, statuses = schema.jobs.c, schema.statuses.c
 _WHOLE_JOBS = str(WHOLE_JOBS)
@@ -46,7 +46,7 @@ class Listing(msgspec.Struct, frozen=True, kw_only=True):
 
     states: Collection[str] | None = None
     tool: str | None = None
-    search: str | None = None  # in names and tools
+    search: str | None = None  # in names, tools and commands
     past: int | None = None  # the id of the last job of the page before
     limit: int | None = None
     oldest_first: bool = True
@@ -57,8 +57,6 @@ class Listing(msgspec.Struct, frozen=True, kw_only=True):
             query = query.where(statuses.state.in_(self.states))
         if self.tool is not None:
             query = query.where(jobs.tool == self.tool)
-        if self.search:
-            query = query.where(sa.or_(*(c.icontains(self.search, autoescape=True) for c in (jobs.name, jobs.tool))))
         if self.past is not None:
             query = query.where(statuses.id > self.past if self.oldest_first else statuses.id < self.past)
         return query
@@ -214,6 +212,12 @@ class Store:
     async def list_jobs(self, listing: Listing, consume: Callable[[Iterator[JobState]], T]) -> T:
         """`consume` runs off the event loop and gets a few at a time, since there may be millions."""
         query = listing.query().execution_options(yield_per=500)
+        if text := listing.search:
+            ids = await self._database.scan(
+                lambda connection: searching.ids_with(connection, query, text, listing.limit)
+            )
+            are_those = statuses.id.in_(sa.bindparam("ids", ids, literal_execute=True))
+            query = Listing(oldest_first=listing.oldest_first).query().where(are_those)
         run = (
             self._database.read
             if listing.limit is not None and listing.limit <= _LONG_READ + 1
@@ -222,7 +226,7 @@ class Store:
         return await run(lambda connection: consume(self._codec.jobs(connection, connection.execute(query))))
 
     async def ask(self, query: Callable[[sa.Connection, Collection[str]], T], keys: Collection[str]) -> T:
-        """One of `chains`, about all that has been saved."""
+        """One of `chains` or `searching`, about all that has been saved."""
         await self.flush()
         return await self._database.scan(lambda connection: query(connection, keys))
 
@@ -236,6 +240,15 @@ class Store:
         if tool is not None:
             query = query.where(counts.tool == tool, counts.tool != "")
         return dict.fromkeys(STATES, 0) | {state: int(number) for state, number in await self._rows(query)}
+
+    async def counts_by_tool(self) -> dict[str | None, dict[State, int]]:
+        found: dict[str | None, dict[State, int]] = {}
+        for tool, state, number in await self._rows(sa.select(schema.counts).where(schema.counts.c.jobs > 0)):
+            found.setdefault(tool or None, dict.fromkeys(STATES, 0))[state] = number
+        return found
+
+    async def commands_without_a_name(self, most: int) -> tuple[list[str], bool]:
+        return await self._database.scan(lambda connection: searching.commands_without_a_name(connection, most))
 
     def save_script(self, script: Script) -> None:
         self._put(schema.scripts, script.key, script)

@@ -1,0 +1,90 @@
+"""Picks the line that says what went wrong, in a log that shows no known cause.
+
+The last line is often a stack frame, a hint, or a wrapper's "Done". So lines are ranked, and the last of the best wins.
+"""
+
+import re
+from enum import IntEnum
+
+LONGEST = 300  # characters
+_LINES = 200
+_NEAR = 12  # lines that say something, within which a plain complaint is taken to be what ended the program
+
+
+class _Rank(IntEnum):
+    NOISE = 0
+    CLOSING = 1
+    PLAIN = 2
+    CONSEQUENCE = 3  # a wrapper saying that something under it has failed
+    COMPLAINT = 4
+    EXCEPTION = 5
+
+
+_NOISE = re.compile(
+    r"""\W*$
+    |\s+(at\ |File\ "|from\ \S+:\d|\.\.\.\ \d+\ (more|common)|\d+:\ |/\S+:\d+)  # stack frames
+    |\s*\#\d+\ |Traceback\ \(most|Stack\ ?(back)?trace|goroutine\ \d|[\w./*()]+\(.*\)$|Calls:\ |Backtrace
+    |note:\ run\ with|During\ handling\ of|The\ above\ exception|In\ addition:\ Warning
+    |\++\ |(real|user|sys)\s+\d|\s*\d+%\|  # set -x, time, a progress bar
+    |(slurmstepd|\[[\dT:.-]+\]\ error:).*(cgroup|memory\ cg)""",
+    re.X | re.I,
+)
+_CLOSING = re.compile(
+    r"""\b(warn(ing)?|deprecat\w+)\b|\wWarning:
+    |\b(no|0|without)\ (errors?|failures?|failed)\b|\b(errors?|failures?|failed)\s*[:=]\s*0\b
+    |^[\W\d]*(done|finished|completed?|exiting|cleaning\ up|clean-?up|bye|usage|try|see|hint|note)\b[^:]*(:\ [\d\W]*)?$
+    |^usage:""",
+    re.X | re.I,
+)
+_CONSEQUENCE = re.compile(
+    r"""exit(ed|ing)?\ (with\ )?(non-zero\ )?(exit\ )?(code|status)\W*\d*\W*$
+    |non-?zero\ (exit|status)|CalledProcessError
+    |^(g?make(\[\d+\])?:\ \*\*\*|srun:\ error:.*task|Execution\ halted|Abort(ed|ing)\W*$|compilation\ terminated)
+    |(step|job|task|command|pipeline|build|execution|workflow|script|process)\ (has\ )?failed\W*$|Broken\ ?pipe
+    |Aborted\s+(\(core\ dumped\)|\S)|^terminate\ called""",
+    re.X | re.I,
+)
+_EXCEPTION = re.compile(
+    r"""(\[rank\d+\]:\ )?(Exception\ in\ thread\ ".*?"\ |Caused\ by:\ )?[\w.$]*(Error|Exception|Interrupt)(:|$)
+    |Error\ in\ .*\ :|panic:|thread\ '.*'\ panicked|\s*what\(\):""",
+    re.X,
+)
+_COMPLAINT = re.compile(
+    r"""\b(errors?|err|fatal|fail(s|ed|ure)?|can(no|')t|could\ ?n[o']t|unable|denied|refused|invalid|unexpected|missing
+    |no\ such|not\ (found|a|in|exist|set)|unknown|unrecogni[sz]ed|unbound|illegal|corrupt(ed)?|truncated|malformed|bad
+    |fault|assert(ion)?|exception|timed\ out|too\ (many|few|long|large))\b|\[E::""",
+    re.X | re.I,
+)
+_SAYS_MORE_BELOW = re.compile(r":\s*$")  # as in R's "Error in f(x) :"
+
+
+def error_line(ending: str) -> str:
+    """Of the end of a log. Empty if that is blank."""
+    lines = [line.rstrip()[: 2 * LONGEST] for line in ending.rsplit("\n", _LINES)[-_LINES:] if line.strip()]
+    best, best_rank, said = len(lines) - 1, _Rank.NOISE, 0
+    for place in reversed(range(len(lines))):
+        rank = _rank(lines[place])
+        # A complaint that much followed was survived, and an exception before the last complaint was caught.
+        if said >= _NEAR or (best_rank >= _Rank.COMPLAINT and (said > 4 or best_rank is _Rank.EXCEPTION)):
+            break
+        if rank > best_rank:
+            best, best_rank = place, rank
+        said += rank >= _Rank.PLAIN and not lines[place][0].isspace()
+    chosen = lines[best : best + 1]
+    if best_rank >= _Rank.COMPLAINT and _SAYS_MORE_BELOW.search(chosen[0]):
+        chosen = lines[best : best + 2]
+    text = " ".join(line.strip() for line in chosen)
+    return text if len(text) <= LONGEST else f"{text[: LONGEST - 3]}..."
+
+
+def _rank(line: str) -> _Rank:
+    is_exception = _EXCEPTION.match(line)
+    if not is_exception and _NOISE.match(line):
+        return _Rank.NOISE
+    if _CONSEQUENCE.search(line):
+        return _Rank.CONSEQUENCE
+    if is_exception:
+        return _Rank.EXCEPTION
+    if _CLOSING.search(line):
+        return _Rank.CLOSING
+    return _Rank.COMPLAINT if _COMPLAINT.search(line) else _Rank.PLAIN

@@ -1,0 +1,40 @@
+"""A job's `reason`: how an attempt ended, and what follows, in words."""
+
+from asyncrunner.model.outcome import IN_WORDS, Decision
+from asyncrunner.model.resources import FIELD_OF, KEY_OF, Resources, format_amount, format_resources
+from asyncrunner.model.state import AttemptState
+from asyncrunner.model.units import format_duration
+
+
+def fate(attempt: AttemptState) -> str:
+    """As in `ran out of memory at 160M (your limit)`."""
+    diagnosis = attempt.diagnosis
+    assert diagnosis and diagnosis.cause
+    words = f"{'probably ' if diagnosis.certainty == 'probable' else ''}{IN_WORDS[diagnosis.cause]}"
+    field = FIELD_OF.get(diagnosis.cause) if diagnosis.cause in ("memory", "walltime") else None
+    if field and (amount := getattr(attempt.request, field)):
+        is_limit = amount == getattr(attempt.placement.destination.limits, field)
+        return f"{words} at {format_amount(field, amount)}{' (your limit)' * is_limit}"
+    return words
+
+
+def account(attempt: AttemptState, was_grown: bool = False) -> str:
+    assert attempt.outcome and attempt.diagnosis
+    cause, line = attempt.diagnosis.cause, attempt.diagnosis.error_line
+    words = f"attempt {attempt.number} {fate(attempt)}"
+    if cause == "error" and attempt.outcome.exit_code is not None:
+        words += f" (exit code {attempt.outcome.exit_code})"
+    if cause == "rejected" and was_grown:
+        words += f" asking for {format_resources(attempt.request)}"
+    return f"{words}: {line}" if line and cause in ("error", "rejected") else words
+
+
+def what_follows(decision: Decision) -> str:
+    words = ["trying again"]
+    if amounts := {field: change["to"] for field, change in decision.changes.items() if field in KEY_OF}:
+        words.append(f"with {format_resources(Resources(**amounts))}")
+    if move := decision.changes.get("destination"):
+        words.append(f"on {move['to']}")
+    if delay := decision.changes.get("delay_s"):
+        words.append(f"after {format_duration(delay)}")
+    return " ".join(words)
