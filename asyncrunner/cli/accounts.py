@@ -1,19 +1,23 @@
 """Jobs in words: a row for a list, and the full story for `explain`."""
 
-import shlex
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
 import click
 
 from asyncrunner import AttemptRecord, Decision, JobRecord
-from asyncrunner.cli.text import coloured, plural, print_lines, printable, table
+from asyncrunner.cli.remote import PAGE
+from asyncrunner.cli.text import coloured, plural, print_lines, printable, shortened, table
+from asyncrunner.model.job_source import JobSource
+from asyncrunner.model.names import as_line
 from asyncrunner.model.outcome import IN_WORDS, Cause
 from asyncrunner.model.packed import PackedList
 from asyncrunner.model.resources import KEY_OF, Resources, format_amount, format_resources
 from asyncrunner.model.state import LIVE_STATES
 from asyncrunner.model.units import format_duration, format_size
+
+_TITLES = ("NAME", "TOOL", "STATE", "ATTEMPTS", "TIME", "NOTE")
 
 
 def summary(job: JobRecord) -> dict[str, Any]:
@@ -27,31 +31,60 @@ def summary(job: JobRecord) -> dict[str, Any]:
     }
 
 
+def running_time(job: JobRecord) -> float | None:
+    """Of its last attempt."""
+    last = job.attempts[-1] if job.attempts else None
+    if last is None or not last.started_at or not (last.ended_at or job.state == "running"):
+        return None
+    return max(0, (last.ended_at or time.time()) - last.started_at)
+
+
 class Listing:
     """A table of any number of jobs. Its columns' widths are known only once all have been added."""
 
-    def __init__(self, jobs: Iterable[JobRecord] = ()) -> None:
+    def __init__(self, source: JobSource | None) -> None:
+        """The source gives the labels."""
+        self._source = source
         self._rows = PackedList(list[str])
-        self._rows.append([click.style(title, bold=True) for title in ("NAME", "TOOL", "STATE", "ATTEMPTS", "NOTE")])
-        for job in jobs:
-            self.add(job)
+        self._rows.append([click.style(title, bold=True) for title in _TITLES])
+        self.count = 0
 
-    def add(self, job: JobRecord) -> None:
-        name, tool, note = map(printable, (job.name, job.tool or "-", job.reason or _shortened(_command(job))))
-        self._rows.append([name, tool, coloured(job.state), str(len(job.attempts)), note])
+    async def add(self, jobs: Sequence[JobRecord]) -> None:
+        labels = await self._source.labels(job.name for job in jobs) if self._source else {}
+        for job in jobs:
+            texts = labels.get(job.name, job.name), job.tool or "-", job.reason or shortened(as_line(job.job.command))
+            name, tool, note = map(printable, texts)
+            took = "-" if (seconds := running_time(job)) is None else format_duration(seconds)
+            self._rows.append([name, tool, coloured(job.state), str(len(job.attempts)), took, note])
+        self.count += len(jobs)
+
+    def lines(self) -> Iterator[str]:
+        return table(self._rows if self.count else [])
 
     def show(self) -> None:
-        print_lines(table(self._rows))
+        print_lines(self.lines())
+
+    async def show_all(self, jobs: AsyncIterator[JobRecord]) -> None:
+        some = []
+        async for job in jobs:
+            some.append(job)
+            if len(some) == PAGE:
+                await self.add(some)
+                some = []
+        await self.add(some)
+        self.show()
 
 
-def story(job: JobRecord) -> str:
-    tool = f" ({printable(job.tool)})" if job.tool else ""
+def story(job: JobRecord, label: str | None = None) -> str:
+    label = label or job.name
+    asides = [each for each in (job.name if label != job.name else None, job.tool) if each]
+    tool = f" ({printable(', '.join(asides))})" if asides else ""
     is_over = job.state not in LIVE_STATES
     verb = {"cancelled": "was ", "succeeded": "", "failed": ""}.get(job.state, "is ")
     tries = f" after {plural(len(job.attempts), 'attempt')}" if is_over and job.attempts and not job.adopted else ""
     reason = f": {printable(job.reason)}" if job.reason and job.state != "cancelled" else "."
-    parts = [f"{click.style(printable(job.name), bold=True)}{tool} {verb}{coloured(job.state)}{tries}{reason}"]
-    parts[0] += f"\n  $ {printable(_command(job))}" if job.job.command else ""
+    parts = [f"{click.style(printable(label), bold=True)}{tool} {verb}{coloured(job.state)}{tries}{reason}"]
+    parts[0] += f"\n  $ {printable(as_line(job.job.command))}" if job.job.command else ""
     parts += [_paragraph(_headline(attempt, job.state), attempt, job.adopted) for attempt in job.attempts]
     return "\n\n".join(parts)
 
@@ -83,8 +116,13 @@ def _paragraph(headline: str, attempt: AttemptRecord, adopted: bool) -> str:
 
 
 def _details(attempt: AttemptRecord, adopted: bool) -> Iterator[tuple[str, str]]:
+    if attempt.command:
+        yield "command", as_line(attempt.command)
     request = format_resources(Resources(**{field: getattr(attempt, field) for field in KEY_OF}))
     yield "asked", f"{request or 'for nothing in particular'} on {attempt.destination}"
+    filled_in = {field: getattr(attempt.granted, field) for field in KEY_OF if getattr(attempt, field) is None}
+    if given := format_resources(Resources(**filled_in)):
+        yield "given", f"{given} by the scheduler"
     if attempt.sized_by:
         yield "size from", attempt.sized_by
     if attempt.external_id:
@@ -98,6 +136,8 @@ def _details(attempt: AttemptRecord, adopted: bool) -> Iterator[tuple[str, str]]
         yield "ran" if attempt.started_at else "queued", " ".join(place)
     if attempt.started_at and attempt.ended_at:
         yield "peak", _peak(attempt)
+    if attempt.cpu_s is not None:
+        yield "CPU time", format_duration(attempt.cpu_s)
     if attempt.exit_codes:
         yield "exit code", ", ".join(map(str, attempt.exit_codes))
     for evidence in attempt.evidence:
@@ -135,11 +175,3 @@ def _decision(decision: Decision) -> Iterator[tuple[str, str]]:
             changes.append(f"{key} {change}")
     outcome = {"retry": f"try again: {', '.join(changes) or 'unchanged'}", "pause": "pause the job", "fail": "give up"}
     yield "decision", outcome.get(decision.action, decision.action)
-
-
-def _command(job: JobRecord) -> str:
-    return job.job.command if isinstance(job.job.command, str) else shlex.join(job.job.command)
-
-
-def _shortened(text: str) -> str:
-    return text if len(text) <= 60 else f"{text[:57]}..."

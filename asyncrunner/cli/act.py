@@ -1,45 +1,51 @@
 """`asyncrunner cancel` and `retry`."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections import Counter
+from collections.abc import AsyncIterator, Container, Sequence
 from typing import Any, TypeVar
 
 import click
 
 from asyncrunner import JobRecord
-from asyncrunner.cli import accounts
+from asyncrunner.cli import accounts, groups, naming
+from asyncrunner.cli.asking import yes_option
 from asyncrunner.cli.common import SOME_FAILED, asynchronous, combined, resource_options, verbose_option
-from asyncrunner.cli.remote import Place, each_job, has_runner, jobs_named, place_options
-from asyncrunner.cli.text import plural, print_json, print_lines, printable
+from asyncrunner.cli.remote import Place, each_job, has_runner, place_options
+from asyncrunner.cli.text import plural, print_json, printable, tally
 from asyncrunner.model.job_source import JobSource
 from asyncrunner.model.outcome import CAUSES
 from asyncrunner.model.packed import PackedList
-from asyncrunner.model.state import State
+from asyncrunner.model.state import RETRIABLE_STATES, State
 
 T = TypeVar("T")
 
 AT_ONCE = 10_000  # jobs in one request
 CONFIRMING_S = 60  # for which `cancel` waits for the scheduler
 AFTER_SILENCE_S = 2  # the same, once it has waited in vain
-_STOPPED: tuple[State, ...] = ("paused", "failed", "cancelled")
+_NAMED = 5  # jobs that are left unchanged
 
 
 class _Answer:
     """What one request has done to its jobs."""
 
-    def __init__(self, jobs: list[JobRecord], affected: set[str]) -> None:
+    def __init__(self, jobs: list[JobRecord], affected: set[str], under_way: Container[State] = ()) -> None:
         self.affected = sum(job.name in affected for job in jobs)
-        self.summaries, self.unchanged = PackedList(dict[str, Any]), PackedList(str)
+        self.summaries = PackedList(dict[str, Any])
+        self.unchanged: Counter[str] = Counter()  # by state
+        self.first_unchanged: list[tuple[str, str]] = []
         for job in jobs:
             self.summaries.append(accounts.summary(job))
-            if job.name not in affected:
-                adopted = ", and adopted" if job.adopted else ""
-                self.unchanged.append(printable(f"{job.name} is unchanged: {job.state}{adopted}."))
+            if job.name not in affected and job.state not in under_way:
+                self.unchanged[job.state] += 1
+                if len(self.first_unchanged) < _NAMED:
+                    self.first_unchanged.append((job.name, job.state + ", and adopted" * job.adopted))
 
 
 _selection = combined(
     click.argument("names", nargs=-1),
     click.option("--tool", metavar="TOOL", help="Every such job of this tool."),
     click.option("--all", "everything", is_flag=True, help="Every job that this applies to."),
+    yes_option,
     place_options,
 )
 
@@ -48,7 +54,9 @@ _selection = combined(
 @_selection
 @verbose_option
 @asynchronous
-async def cancel(names: tuple[str, ...], tool: str | None, everything: bool, place: Place, as_json: bool) -> int:
+async def cancel(
+    names: tuple[str, ...], tool: str | None, everything: bool, is_agreed: bool, place: Place, as_json: bool
+) -> int:
     """Cancel jobs, and wait until they are gone. No rule reruns them. An array's name stands for its tasks."""
     unfinished: tuple[State, ...] = ("waiting", "queued", "running", "paused")
     _check_selection(names, tool, everything)
@@ -57,13 +65,17 @@ async def cancel(names: tuple[str, ...], tool: str | None, everything: bool, pla
     async with place.view() as folder:
         # The newest first, or the slots that come free would go to jobs that are about to be cancelled.
         found = (job.name async for job in each_job(folder, oldest_first=False, state=unfinished, tool=tool))
-        named = [job.name for job in await jobs_named(folder, names, unfinished)][::-1] if names else None
+        named = (
+            [job.name for job in await naming.jobs_named(folder, names, unfinished, "Cancel", is_agreed)][::-1]
+            if names
+            else None
+        )
         async for some in _in_requests(named, found):
             timeout = AFTER_SILENCE_S if left else CONFIRMING_S
             jobs = await folder.cancel(some[::-1], timeout=timeout)
             left += sum(job.state in unfinished for job in jobs)
-            answers.insert(0, _Answer(jobs, {job.name for job in jobs if job.state == "cancelled"}))
-    _report(answers, "Cancelled", as_json)
+            answers.insert(0, _Answer(jobs, {job.name for job in jobs if job.state == "cancelled"}, unfinished))
+        await _report(folder, answers, "Cancelled", as_json)
     if left:
         click.echo(
             f"The scheduler has not confirmed the end of {plural(left, 'job')} yet. The request is stored, "
@@ -75,6 +87,7 @@ async def cancel(names: tuple[str, ...], tool: str | None, everything: bool, pla
 
 @click.command()
 @_selection
+@click.option("--like", metavar="JOB", help="Every job of this one's group in `status --failed`.")
 @click.option("--cause", type=click.Choice(CAUSES), multiple=True, help="Every such job whose last attempt failed so.")
 @click.option("--exit-code", type=int, multiple=True, metavar="N", help="Likewise, with this among its codes.")
 @resource_options
@@ -84,6 +97,8 @@ async def retry(
     names: tuple[str, ...],
     tool: str | None,
     everything: bool,
+    is_agreed: bool,
+    like: str | None,
     cause: tuple[str, ...],
     exit_code: tuple[int, ...],
     place: Place,
@@ -95,24 +110,30 @@ async def retry(
     An array's name stands for its tasks. Filters must all hold. Resources that are given replace the jobs' own.
     If no runner is alive, one is started in the background.
     """
-    from asyncrunner.cli.resuming import check_may_join
+    from asyncrunner.cli.resuming import check_may_join, check_within_their_limits
     from asyncrunner.cli.state_files import StateFiles
 
     def is_meant(job: JobRecord) -> bool:
         last = job.attempts[-1:]
         has_cause = not cause or any(attempt.cause in cause for attempt in last)
-        return has_cause and (not exit_code or any(set(attempt.exit_codes) & set(exit_code) for attempt in last))
+        has_code = not exit_code or any(set(attempt.exit_codes) & set(exit_code) for attempt in last)
+        return has_cause and has_code and (like is None or job.name in alike)
 
-    _check_selection(names, tool, everything or bool(cause or exit_code), "--tool, --cause, --exit-code")
+    _check_selection(
+        names, tool, everything or like is not None or bool(cause or exit_code), "--tool, --like, --cause, --exit-code"
+    )
     answers = []
     async with place.view() as folder:
+        alike = set() if like is None else await groups.of_the_job_named(folder, like, "Retry", is_agreed)
+        named = await naming.jobs_named(folder, names, RETRIABLE_STATES, "Retry", is_agreed) if names else None
         found = (job async for job in each_job(folder, state=("paused", "failed"), tool=tool) if is_meant(job))
-        async for some in _in_requests(await jobs_named(folder, names, _STOPPED) if names else None, found):
-            stopped = {job.name: job for job in some if job.state in _STOPPED and not job.adopted}
+        async for some in _in_requests(named, found):
+            stopped = {job.name: job for job in some if job.state in RETRIABLE_STATES and not job.adopted}
             if not place.url:
                 await check_may_join(StateFiles(place.state), folder, stopped.values())
+                check_within_their_limits(StateFiles(place.state), stopped.values(), resources)
             answers.append(_Answer(await folder.retry([job.name for job in some], **resources), set(stopped)))
-        _report(answers, "Retrying", as_json)
+        await _report(folder, answers, "Retrying", as_json)
         if not place.url and any(answer.affected for answer in answers):
             await _see_that_they_start(folder, place, as_json)
     return 0
@@ -152,9 +173,15 @@ async def _in_requests(named: Sequence[T] | None, found: AsyncIterator[T]) -> As
     yield some
 
 
-def _report(answers: list[_Answer], verb: str, as_json: bool) -> None:
+async def _report(jobs: JobSource, answers: list[_Answer], verb: str, as_json: bool) -> None:
     if as_json:
         print_json({"jobs": (summary for answer in answers for summary in answer.summaries)})
     else:
         click.echo(f"{verb} {plural(sum(answer.affected for answer in answers), 'job')}.")
-        print_lines(line for answer in answers for line in answer.unchanged)
+        unchanged = sum((answer.unchanged for answer in answers), Counter[str]())
+        if unchanged.total() > _NAMED:
+            click.echo(f"{unchanged.total():,} are unchanged: {tally(unchanged)}.")
+            return
+        states = dict(each for answer in answers for each in answer.first_unchanged)
+        for name, label in (await jobs.labels(states)).items():
+            click.echo(printable(f"{label} is unchanged: {states[name]}."))

@@ -49,7 +49,7 @@ async def diagnose(backend: str, ids: tuple[str, ...], since: float | None, conf
         for job in jobs:
             print_json(_flat(job))
     elif jobs:
-        _show(jobs)
+        await _show(jobs)
     return 0 if len(known) == len(ids) else BAD_INPUT
 
 
@@ -90,11 +90,13 @@ def _flat(job: JobRecord) -> dict[str, Any]:
     return {"name": job.name, "state": job.state, "reason": job.reason} | asdict(job.attempts[0])
 
 
-def _show(jobs: list[JobRecord]) -> None:
+async def _show(jobs: list[JobRecord]) -> None:
     if len(jobs) <= IN_FULL:
         click.echo("\n\n".join(map(accounts.story, jobs)))
         return
     if others := [job for job in jobs if job.state != "succeeded"]:
-        accounts.Listing(others).show()
+        listing = accounts.Listing(None)
+        await listing.add(others)
+        listing.show()
         click.echo()
     click.echo(f"{plural(len(jobs), 'job')}: {tally(Counter(job.state for job in jobs))}. Give one's id for more.")

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -10,11 +11,11 @@ from typing import Any
 import click
 
 from asyncrunner import JobRecord
-from asyncrunner.cli.common import LISTED, PATH, combined, resource_options
+from asyncrunner.cli.common import PATH, combined, resource_options
 from asyncrunner.cli.remote import Place
 from asyncrunner.cli.text import plural, printable
 from asyncrunner.model.errors import under
-from asyncrunner.model.state import LIVE_STATES, State
+from asyncrunner.model.state import State
 from asyncrunner.sbatch import values
 
 # Options of sbatch's, each with the field that it sets.
@@ -127,12 +128,16 @@ def states_of(jobs: Iterable[JobRecord]) -> dict[str, State]:
 
 
 def say_what_is_skipped(states: dict[str, State], place: Place, to_stderr: bool) -> None:
-    skipped = [name for name, state in states.items() if state not in LIVE_STATES]
-    if skipped:
-        names = ", ".join(printable(f"{name} ({states[name]})") for name in skipped[:LISTED])
-        more = f" and {len(skipped) - LISTED:,} more" if len(skipped) > LISTED else ""
-        click.echo(
-            f"Skipped {plural(len(skipped), 'job')} as finished: {names}{more}. To rerun, add --again.", err=to_stderr
-        )
-        if len({states[name] == "succeeded" for name in skipped}) == 2:
-            click.echo(f"For the failed ones alone: {place.command_line('retry', '--all')}.", err=to_stderr)
+    counts, retry = Counter(states.values()), place.command_line("retry", "--all")
+    words: dict[State, tuple[str, str]] = {
+        "succeeded": ("had succeeded", "--again reruns every job that has ended."),
+        "failed": ("had failed", f"To retry: {retry}"),
+        "paused": ("had been paused", f"To go on: {retry}"),
+        "cancelled": ("had been cancelled", "`retry` takes those by name."),
+    }
+    for state, (past, cure) in words.items():
+        if counts[state]:
+            is_worth_saying = state != "succeeded" or counts[state] == len(states)
+            click.echo(
+                f"Skipped {plural(counts[state], 'job')} that {past}.{f' {cure}' * is_worth_saying}", err=to_stderr
+            )

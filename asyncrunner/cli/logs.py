@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from asyncrunner.cli import naming
 from asyncrunner.cli.common import asynchronous, verbose_option
 from asyncrunner.cli.remote import Place, has_runner, place_options
 from asyncrunner.cli.text import print_json, printable
@@ -29,6 +30,7 @@ async def logs(name: str, stdout: bool, stderr: bool, place: Place, as_json: boo
     if as_json and how["follow"]:
         raise click.UsageError("--json gives one answer, so it cannot --follow")
     async with place.view() as folder:
+        name = (await naming.one_job(folder, name)).name
         if as_json:
             data = {s: b"".join([chunk async for chunk in folder.logs(name, stream=s, **how)]) for s in streams}
             print_json({stream: content.decode(errors="replace") for stream, content in data.items()})

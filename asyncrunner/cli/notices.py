@@ -79,11 +79,11 @@ class Notices:
         if not (known := self._read(path)):
             return
         notice, _ = known
-        summary = await Summary.of(jobs, dict.fromkeys(notice.names))
+        summary = await Summary.of(jobs, dict.fromkeys(notice.names), Place(notice.state))
         with redirect_stdout(io.StringIO()) as text:
             if trouble and not notice.as_json:
                 print(f"error: {printable(trouble)}")
-            summary.show(Place(notice.state), notice.as_json)
+            summary.show(notice.as_json)
         del self._known[path]
         with suppress(FileNotFoundError):
             path.unlink()  # which only one process can do

@@ -4,12 +4,13 @@ import asyncio
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import click
 
 from asyncrunner import BackendHealth, Event, Unavailable
+from asyncrunner.cli import accounts, outlook
 from asyncrunner.cli.remaining import Remaining
 from asyncrunner.cli.remote import RESTARTING_S, STARTING_S, has_runner
 from asyncrunner.cli.text import coloured, printable, tally
@@ -19,6 +20,7 @@ from asyncrunner.model.units import format_duration
 
 FEW = 10  # jobs: so few that each one's every step is of interest
 REFRESH_S = 0.25
+OUTLOOK_S = 2
 
 
 class Progress:
@@ -32,6 +34,9 @@ class Progress:
         self._counts = Counter(dict.fromkeys(STATES, 0))
         self._counts.update(states.values())
         self._remaining = Remaining(states)
+        self._to_announce: list[Event] = []
+        self._outlook: list[str] = []
+        self._time_left, self._outlook_due = outlook.time_left(None), 0.0
         self._began = time.monotonic()
         self._give_up_at = self._began + STARTING_S  # unless there is a runner by then
 
@@ -44,11 +49,13 @@ class Progress:
             reader = asyncio.create_task(self._read_events(after, known_to))
             try:
                 while not (await asyncio.wait([reader], timeout=REFRESH_S))[0]:
+                    await self._announce()
                     if broken := await self._remaining.blocking_backends(self._runner):
                         return broken
                     await self._check_for_runner()
                     await self._refresh()
                 await reader
+                await self._announce()
             finally:
                 reader.cancel()
         return []
@@ -65,7 +72,8 @@ class Progress:
                 self._counts[self.states[event.name]] -= 1
                 self._counts[event.state] += 1
                 self.states[event.name] = event.state
-                self._announce(event)
+                if self._is_worth_a_line(event):
+                    self._to_announce.append(event)
             if not self._unfinished and event.id >= known_to:
                 return
 
@@ -75,13 +83,21 @@ class Progress:
         elif time.monotonic() > self._give_up_at:
             raise Unavailable("no runner is watching these jobs; start one with `asyncrunner resume` or `serve`")
 
-    def _announce(self, event: Event) -> None:
+    def _is_worth_a_line(self, event: Event) -> bool:
         is_routine = event.state in LIVE_STATES or (self._is_live and event.state == "succeeded" and not event.reason)
         is_wanted = len(self.states) <= FEW and event.state != "waiting" and not (self._is_live and is_routine)
-        if event.cause or is_wanted or not is_routine:
+        return bool(event.cause) or is_wanted or not is_routine
+
+    async def _announce(self) -> None:
+        events, self._to_announce = self._to_announce, []
+        labels = await self._labels(event.name for event in events)
+        for event in events:
             note = printable(event.reason) if event.reason else f"attempt {event.attempt}" if event.attempt else ""
             clock = click.style(time.strftime("%H:%M:%S", time.localtime(event.time)), dim=True)
-            self._print(f"{clock} {printable(event.name)} {coloured(event.state)}{note and ': '}{note}")
+            self._print(f"{clock} {labels[event.name]} {coloured(event.state)}{note and ': '}{note}")
+
+    async def _labels(self, names: Iterable[str]) -> dict[str, str]:
+        return {name: printable(label) for name, label in (await self._runner.labels(names)).items()}
 
     def _print(self, line: str) -> None:
         if self._is_live:
@@ -107,13 +123,28 @@ class Progress:
     async def _refresh(self) -> None:
         if not self._is_live:
             return
-        total = len(self.states)
-        done = 24 * (total - self._unfinished) // total
-        bar = click.style("#" * done, fg="green") + click.style("-" * (24 - done), dim=True)
-        lines = [f"[{bar}] {tally(self._counts)}  {format_duration(round(time.monotonic() - self._began))}"]
+        if (now := time.monotonic()) >= self._outlook_due:
+            await self._look_ahead()
+            self._outlook_due = now + max(
+                OUTLOOK_S, 20 * (time.monotonic() - now)
+            )  # so that it takes little from the jobs
+        so_far = format_duration(round(now - self._began))
+        lines = [f"{outlook.bar(self._counts)}  {tally(self._counts)}  {so_far}, {self._time_left}", *self._outlook]
         if self._unfinished <= FEW:
-            for name in [name for name, state in self.states.items() if state in LIVE_STATES]:
+            labels = await self._labels(name for name, state in self.states.items() if state in LIVE_STATES)
+            for name, label in labels.items():
                 job = await self._runner.get(name)
+                seconds = accounts.running_time(job) if job.state == "running" else None
                 note = job.reason or (f"attempt {len(job.attempts)}" if job.attempts else "")
-                lines.append(f"  {printable(name)} {coloured(job.state)}{note and ': '}{printable(note)}")
+                took = f" for {format_duration(round(seconds))}" if seconds else ""
+                lines.append(f"  {label} {coloured(job.state)}{took}{note and ': '}{printable(note)}")
         self._live.update(self._rich("\n".join(lines)), refresh=True)
+
+    async def _look_ahead(self) -> None:
+        """An overview is of all the jobs in the state, so it says little of these if others are unfinished too."""
+        overview = await self._runner.overview()
+        unfinished = sum(each.counts[state] for each in overview.tools for state in LIVE_STATES)
+        is_ours = unfinished <= 1.1 * self._unfinished
+        self._time_left = outlook.time_left(overview.seconds_left if is_ours else None)
+        is_wanted = is_ours and self._unfinished > FEW
+        self._outlook = [f"  {line}" for line in (*outlook.tools(overview), *outlook.reasons(overview)) if is_wanted]

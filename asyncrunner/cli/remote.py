@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import AsyncIterator, Callable, Container, Iterable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from functools import wraps
 from typing import TYPE_CHECKING, Any
@@ -11,12 +11,11 @@ import click
 from msgspec import Struct
 
 import asyncrunner
-from asyncrunner import JobRecord, UnknownJob
+from asyncrunner import JobRecord
 from asyncrunner.cli.common import DEFAULT_STATE, combined, shared_options
 from asyncrunner.cli.text import printable
 from asyncrunner.model.errors import InputError
 from asyncrunner.model.job_source import JobSource
-from asyncrunner.model.state import State
 
 if TYPE_CHECKING:
     from asyncrunner import Client, Runner, StateFolder
@@ -44,14 +43,14 @@ class Place(Struct, frozen=True):
         """A state folder can be looked at, and told to cancel and retry, with or without a runner."""
         return self.client(patience) if self.url else asyncrunner.StateFolder(self.state)
 
-    def command_line(self, subcommand: str, *words: str) -> str:
+    def command_line(self, subcommand: str, *words: str, options: Sequence[str] = ()) -> str:
         """For the user to copy."""
         if self.url:
             place = ["--url", self.url, *(["--token-file", self.token_file] if self.token_file else [])]
         else:
             place = [] if self.state == DEFAULT_STATE else ["--state", self.state]
         guard = ["--"] if any(word.startswith("-") and word != "--all" for word in words) else []
-        return printable(shlex.join(["asyncrunner", subcommand, *place, *guard, *words]))
+        return printable(shlex.join(["asyncrunner", subcommand, *place, *options, *guard, *words]))
 
 
 def url_options(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -88,19 +87,6 @@ async def each_job(jobs: JobSource, oldest_first: bool = True, **filters: Any) -
         cursor = page.next
         if cursor is None:
             return
-
-
-async def jobs_named(jobs: JobSource, names: Iterable[str], tasks_in: Container[State]) -> list[JobRecord]:
-    """Each once. An array's name stands for those of its tasks that are in these states. Raises UnknownJob."""
-    found: dict[str, JobRecord] = {}
-    for name in names:
-        try:
-            found[name] = await jobs.get(name)
-        except UnknownJob:
-            if not (tasks := await jobs.tasks(name)):
-                raise
-            found |= {task: await jobs.get(task) for task, state in tasks.items() if state in tasks_in}
-    return list(found.values())
 
 
 def read_token(file: str | None) -> str | None:

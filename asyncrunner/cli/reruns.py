@@ -1,18 +1,23 @@
-"""The jobs that a submission has set going again because they come after one that it reruns."""
+"""The jobs that a submission has set going again: because they have changed, or come after one that it reruns."""
 
 from collections import defaultdict
 from contextlib import suppress
 
-from asyncrunner import JobRecord, UnknownJob
+import click
+
+from asyncrunner import Event, JobRecord, UnknownJob
 from asyncrunner.cli.remote import each_job
+from asyncrunner.cli.text import printable
 from asyncrunner.model.after import keys_in, keys_of
 from asyncrunner.model.job_source import JobSource
-from asyncrunner.model.state import LIVE_STATES, State
+from asyncrunner.model.state import LIVE_STATES, RUNNING_AGAIN, State
+
+_NAMED = 5
 
 
-async def rerun_dependants(jobs: JobSource, own: dict[str, State], after: int) -> dict[str, State]:
-    """Those that are not among its `own`. `after` is the last event before it."""
-    if not (rerun := await _rerun_since(jobs, after)):
+async def rerun_dependants(jobs: JobSource, own: dict[str, State], rerun: list[str]) -> dict[str, State]:
+    """Those that are not among its `own`."""
+    if not rerun:
         return {}
     found = {job.name: job for job in await _records(jobs, [name for name in rerun if name not in own])}
     # One that had not finished is begun anew as well, without an event to show it.
@@ -29,15 +34,29 @@ async def rerun_dependants(jobs: JobSource, own: dict[str, State], after: int) -
     return {name: job.state for name, job in found.items() if job.job.after}
 
 
-async def _rerun_since(jobs: JobSource, after: int) -> list[str]:
-    names, last = [], await jobs.last_event_id()
+async def reruns_since(jobs: JobSource, after: int) -> list[Event]:
+    """`after` is the last event before the submission."""
+    reruns, last = [], await jobs.last_event_id()
     if 0 < after < last:
         async for event in jobs.events(after):
-            if event.state == "waiting" and event.attempt and not event.cause:
-                names.append(event.name)
+            if (
+                event.state == "waiting"
+                and (event.attempt or RUNNING_AGAIN in (event.reason or ""))
+                and not event.cause
+            ):
+                reruns.append(event)
             if event.id >= last:
                 break
-    return names
+    return reruns
+
+
+async def say_what_has_changed(jobs: JobSource, reruns: list[Event], to_stderr: bool) -> None:
+    changed = [(each.name, each.reason or "") for each in reruns if RUNNING_AGAIN in (each.reason or "")]
+    labels = await jobs.labels(name for name, _ in changed[:_NAMED])
+    for name, reason in changed[:_NAMED]:
+        click.echo(printable(f"{labels[name]} {reason.removeprefix('it ')}"), err=to_stderr)
+    if changed[_NAMED:]:
+        click.echo(f"... and likewise {len(changed) - _NAMED:,} more", err=to_stderr)
 
 
 async def _records(jobs: JobSource, names: list[str]) -> list[JobRecord]:

@@ -1,17 +1,21 @@
 """Finding a runner for jobs that are already stored, as `resume` and `retry` do."""
 
+import sys
 from collections.abc import Iterable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, redirect_stdout
+from typing import Any
 
 import asyncrunner
-from asyncrunner import InputError, JobRecord
+from asyncrunner import InputError, Job, JobRecord
 from asyncrunner.cli.background import check_can_be_read_again, keep_going, needs_a_sidecar
 from asyncrunner.cli.earlier_runs import EarlierRuns, NotRemembered, in_words
 from asyncrunner.cli.remote import has_runner
 from asyncrunner.cli.shell import Shell
 from asyncrunner.cli.state_files import StateFiles
-from asyncrunner.model.folder_files import ConfigUse
+from asyncrunner.model.folder_files import NO_CONFIG, NO_FILE, ConfigUse
 from asyncrunner.model.job_source import JobSource
+from asyncrunner.model.records import check_within_limits
+from asyncrunner.model.spec import own_request, routing_keys
 
 
 async def carry_on(files: StateFiles, jobs: JobSource) -> None:
@@ -62,3 +66,20 @@ async def check_may_join(files: StateFiles, jobs: JobSource, retried: Iterable[J
                 f"the job {job.name!r} was run with {in_words(config)}, and the background runner has "
                 f"{in_words(min(configs))}; retry it when that has ended, or repeat its `run` line with --again"
             )
+
+
+def check_within_their_limits(files: StateFiles, retried: Iterable[JobRecord], resources: dict[str, Any]) -> None:
+    """A runner would find out only after this command has ended. The config may have changed since the jobs ran."""
+    if not (given := {key: value for key, value in resources.items() if value is not None}):
+        return
+    earlier_runs = EarlierRuns(files)
+    kinds = {(earlier_runs.config_of(job), repr(routing_keys(job.job))): job for job in retried}
+    for (path, _), job in kinds.items():
+        try:
+            with redirect_stdout(sys.stderr):  # a resolver's file may print
+                config = asyncrunner.Config.load(path) if path not in (NO_CONFIG, NO_FILE) else asyncrunner.Config()
+            [(_, routes)] = config.preview([job.job])
+            [(sized, _)] = asyncrunner.Config().preview([Job(command="true", **given)])
+        except InputError:  # whoever has a better config, or the words for this mistake, will tell
+            continue
+        check_within_limits(own_request(sized), routes)

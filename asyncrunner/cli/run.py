@@ -9,6 +9,7 @@ import click
 
 import asyncrunner
 from asyncrunner import InputError, Job
+from asyncrunner.cli.asking import yes_option
 from asyncrunner.cli.common import asynchronous, verbose_option
 from asyncrunner.cli.job_options import JobsCommand, job_options, say_what_is_skipped, warn
 from asyncrunner.cli.running import Running, running_options
@@ -24,11 +25,18 @@ if TYPE_CHECKING:
 @click.command(cls=JobsCommand)
 @job_options
 @click.option("--dry-run", is_flag=True, help="Show what would be submitted and where, and store nothing.")
+@yes_option
 @running_options
 @verbose_option
 @asynchronous
 async def run(
-    files: tuple[str, ...], command: list[str], again: bool, dry_run: bool, running: Running, **options: Any
+    files: tuple[str, ...],
+    command: list[str],
+    again: bool,
+    dry_run: bool,
+    is_agreed: bool,
+    running: Running,
+    **options: Any,
 ) -> int:
     """Run jobs until each has ended or paused.
 
@@ -36,8 +44,9 @@ async def run(
 
     JOBS_FILE is .jsonl, .yaml, or text with one command a line; the options then fill in what its jobs leave out.
 
-    Ctrl-C leaves the jobs running, and the same line resumes.
+    Ctrl-C leaves the jobs running, and the same line resumes. It also reruns the failed jobs that you have edited.
     """
+    from asyncrunner.cli.repeats import check_is_meant
     from asyncrunner.cli.work import work_given
 
     work = work_given("run", files, command, options)
@@ -45,6 +54,7 @@ async def run(
     _begin(work, running, dry_run)
     if dry_run:
         return 0
+    await check_is_meant(work, running.place.state, is_agreed)
 
     async def submit(runner: "Runner | Client") -> dict[str, State]:
         states = await work.submit_for_states(runner, again)

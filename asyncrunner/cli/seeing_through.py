@@ -16,7 +16,7 @@ from asyncrunner.cli.foreground import being_the_runner
 from asyncrunner.cli.notices import Notices
 from asyncrunner.cli.remaining import Remaining, needs_mending
 from asyncrunner.cli.remote import Place
-from asyncrunner.cli.reruns import rerun_dependants
+from asyncrunner.cli.reruns import rerun_dependants, reruns_since, say_what_has_changed
 from asyncrunner.cli.running import Running, Submit
 from asyncrunner.cli.state_files import StateFiles
 from asyncrunner.cli.summary import Summary
@@ -67,11 +67,11 @@ class Submission:
                 live = sum(state in LIVE_STATES for state in states.values())
                 has_failed = any(state not in ("succeeded", *LIVE_STATES) for state in states.values())
                 broken = await _first_answers(runner, states)
-                summary = await Summary.of(runner, dict(states)) if running.as_json or not live else None
+                summary = await Summary.of(runner, dict(states), running.place) if running.as_json or not live else None
         for backend in broken:
             complain(f"{needs_mending(backend)}. The jobs are kept: the same line resumes them")
         if summary:
-            summary.show(running.place, running.as_json)
+            summary.show(running.as_json)
         elif not broken:
             click.echo(how_to_follow(live, running.place))
         await self._notices.send_what_is_left()
@@ -80,7 +80,9 @@ class Submission:
     async def _submitted(self, runner: "Runner | Client") -> dict[str, State]:
         after = await runner.last_event_id()
         states = await self._submit(runner)
-        if dependants := await rerun_dependants(runner, states, after):
+        reruns = await reruns_since(runner, after)
+        await say_what_has_changed(runner, reruns, self._running.as_json)
+        if dependants := await rerun_dependants(runner, states, [event.name for event in reruns]):
             click.echo(f"Also rerunning {plural(len(dependants), 'job')} that must come after these.", err=True)
             states |= dependants
         return states

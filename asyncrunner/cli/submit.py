@@ -5,13 +5,14 @@ from typing import Any
 import click
 
 from asyncrunner import JobRecord, UnknownJob
-from asyncrunner.cli import accounts
+from asyncrunner.cli import accounts, naming
 from asyncrunner.cli.common import asynchronous
 from asyncrunner.cli.job_options import JobsCommand, job_options, say_what_is_skipped, states_of
 from asyncrunner.cli.remote import PAGE, RESTARTING_S, Place, each_job, place_options
+from asyncrunner.cli.reruns import reruns_since, say_what_has_changed
 from asyncrunner.cli.text import plural, print_json, printable
 from asyncrunner.model.job_source import JobSource
-from asyncrunner.model.state import LIVE_STATES, State
+from asyncrunner.model.state import LIVE_STATES, RUNNING_AGAIN, State
 
 _NOT_SLURM = ("local", "htcondor", "kubernetes")
 
@@ -36,7 +37,10 @@ async def submit(
     if work.is_dry_run:
         raise click.UsageError("the script has --test-only; remove that, or use `asyncrunner run --dry-run`")
     async with place.client() as client:
+        after = await client.last_event_id()
         records = await work.submit(client, again)
+        if any(RUNNING_AGAIN in (job.reason or "") for job in records):
+            await say_what_has_changed(client, await reruns_since(client, after), as_json)
     say_what_is_skipped(states_of(records), place, as_json)
     if as_json:
         print_json({"jobs": [accounts.summary(job) for job in records]})
@@ -78,7 +82,8 @@ async def _named(jobs: JobSource, names: tuple[str, ...]) -> list[JobRecord] | d
         try:
             records.append(await jobs.get(name))
         except UnknownJob:
-            if not (found := await jobs.tasks(name)):
-                raise
-            tasks |= found
+            if found := await jobs.tasks(name):
+                tasks |= found
+            else:
+                records.append(await naming.job_to_wait_for(jobs, name))
     return states_of(records) | tasks if tasks else records

@@ -4,18 +4,18 @@ from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Mapping
 from typing import Any, Self
 
-import click
 from msgspec.structs import replace
 
-from asyncrunner import Job, JobRecord, UnknownJob
-from asyncrunner.cli import accounts
+from asyncrunner import FailureGroup, Job, JobRecord, UnknownJob
+from asyncrunner.cli import accounts, groups, naming
 from asyncrunner.cli.common import LISTED
 from asyncrunner.cli.remote import Place, each_job
-from asyncrunner.cli.text import plural, print_json, tally
+from asyncrunner.cli.text import plural, print_hints, print_json, print_lines, tally
 from asyncrunner.model.job_source import JobSource
 from asyncrunner.model.packed import PackedList
-from asyncrunner.model.state import LIVE_STATES, STATES, State
+from asyncrunner.model.state import BRAKE_IS_ON, LIVE_STATES, STATES, State
 
+_IN_BRIEF = 10  # jobs that are in no group
 _READ_AHEAD = 20_000  # records
 _PRUNED = JobRecord(
     name="",
@@ -60,57 +60,80 @@ class Summary:
 
     def __init__(self) -> None:
         self.counts = Counter(dict.fromkeys(STATES, 0))
-        self.summaries = PackedList(dict[str, Any])
+        self._summaries = PackedList(dict[str, Any])
         self._attempts = 0
         self._totals: Counter[str] = Counter()
         self._first: dict[str, list[JobRecord]] = defaultdict(list)
+        self._groups: list[FailureGroup] = []
+        self._lines: list[str] = []
+        self._hints: list[tuple[str, str]] = []
 
     @classmethod
-    async def of(cls, jobs: JobSource, states: dict[str, Any], first: Mapping[str, JobRecord] = {}) -> Self:
+    async def of(
+        cls, jobs: JobSource, states: dict[str, Any], place: Place, first: Mapping[str, JobRecord] = {}
+    ) -> Self:
         """It empties `states`. Those, and the `first` records, stand in for jobs that are pruned, unless None."""
         summary = cls()
+        if any(state != "succeeded" for state in states.values()):
+            own = ((each, [name for name in each.jobs if name in states]) for each in await jobs.failure_groups())
+            kept = (replace(each, count=len(names), jobs=names) for each, names in own if names)
+            summary._groups = sorted(kept, key=lambda each: -each.count)
+        grouped = {name for each in summary._groups for name in each.jobs}
         async for job in _final_records(jobs, first, states):
-            summary._add(job)
+            summary._add(job, job.name in grouped)
+        await summary._put_in_words(jobs, place)
         return summary
 
     @property
     def is_success(self) -> bool:
         return self.counts["succeeded"] == self.counts.total()
 
-    def _add(self, job: JobRecord) -> None:
+    def show(self, as_json: bool) -> None:
+        if as_json:
+            print_json({"counts": dict(self.counts), "jobs": iter(self._summaries), "groups": self._groups})
+        else:
+            print_lines(iter(self._lines))
+            print_hints(self._hints)
+
+    def _add(self, job: JobRecord, is_in_a_group: bool) -> None:
         self.counts[job.state] += 1
-        self.summaries.append(accounts.summary(job))
+        self._summaries.append(accounts.summary(job))
         self._attempts += len(job.attempts)
         kinds = {
             "any": True,
-            "troubled": job.state != "succeeded" and job.state not in LIVE_STATES,
+            "troubled": job.state != "succeeded" and job.state not in LIVE_STATES and not is_in_a_group,
             "warned": job.state == "succeeded" and job.reason,
             "resubmitted": len(job.attempts) > 1,
-            "paused": job.state == "paused",
+            "braked": job.state == "paused" and (job.reason or "").startswith(BRAKE_IS_ON),
         }
         for kind in filter(kinds.get, kinds):
             self._totals[kind] += 1
-            if self._totals[kind] <= LISTED:
+            if self._totals[kind] <= _IN_BRIEF:
                 self._first[kind].append(job)
 
-    def show(self, place: Place, as_json: bool) -> None:
-        if as_json:
-            print_json({"counts": dict(self.counts), "jobs": iter(self.summaries)})
-            return
+    async def _put_in_words(self, jobs: JobSource, place: Place) -> None:
         first, total, warned = self._first, self._totals["any"], self._totals["warned"]
-        troubled = (first["troubled"] + first["warned"])[:LISTED]
-        if troubled:
-            click.echo()
-            accounts.Listing(troubled).show()
-        unlisted = self._totals["troubled"] + warned - len(troubled)
-        if unlisted:
-            click.echo(f"... and {unlisted:,} more: {place.command_line('status', '--all')}")
+        listing, troubled = accounts.Listing(jobs), (first["troubled"] + first["warned"])[:_IN_BRIEF]
+        await listing.add(troubled)
+        listed = list(listing.lines())
+        if unlisted := self._totals["troubled"] + warned - len(troubled):
+            listed.append(f"... and {unlisted:,} more: {place.command_line('status', '--all')}")
         warnings = f" There {'is' if warned == 1 else 'are'} {plural(warned, 'warning')}." if warned else ""
-        states = tally(self.counts) or "none"
-        click.echo(f"\n{plural(total, 'job')}, {plural(self._attempts, 'attempt')}: {states}.{warnings}")
-        for job in (troubled or first["resubmitted"])[:1]:
-            click.echo(f"What happened: {place.command_line('explain', job.name)}")
+        totals = (
+            f"{plural(total, 'job')}, {plural(self._attempts, 'attempt')}: {tally(self.counts) or 'none'}.{warnings}"
+        )
+        for section in (listed, await groups.lines(jobs, self._groups, place, groups.IN_BRIEF), [totals]):
+            self._lines += ["", *section] if section else []
+        telling = [each.jobs[0] for each in self._groups[:1]] or [job.name for job in troubled or first["resubmitted"]]
+        for name in telling[:1]:
+            self._hints.append(("What happened", place.command_line("explain", await naming.to_type(jobs, name))))
         if total == 1 and any(attempt.started_at for attempt in first["any"][0].attempts):
-            click.echo(f"Its output:    {place.command_line('logs', first['any'][0].name)}")
-        for job in first["paused"][:1]:
-            click.echo(f"To go on:      {place.command_line('retry', job.name)}")
+            self._hints.append(
+                ("Its output", place.command_line("logs", await naming.to_type(jobs, first["any"][0].name)))
+            )
+        if tools := dict.fromkeys(job.tool or "" for job in first["braked"]):
+            self._hints += [
+                ("Once it is mended", place.command_line("retry", options=["--tool", tool])) for tool in tools
+            ]
+        else:
+            self._hints += await groups.hints(jobs, self._groups, place)

@@ -1,7 +1,9 @@
 """Putting things on a terminal. Users' text goes through `printable`, so that it cannot act as a control sequence."""
 
+import csv
 import json
 import re
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +20,10 @@ _WIDEST_COLUMN = 40
 
 def printable(text: str, keep: str = "") -> str:
     return _ACTIVE.sub(lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], text)
+
+
+def shortened(text: str, most: int = 60) -> str:
+    return text if len(text) <= most else f"{text[: most - 3]}..."
 
 
 def coloured(state: str) -> str:
@@ -50,6 +56,27 @@ def _length(cell: str) -> int:
 def print_lines(lines: Iterator[str]) -> None:
     for some in portions(lines, 1000):
         click.echo("\n".join(some))
+
+
+def print_hints(hints: Sequence[tuple[str, str]]) -> None:
+    """Each a purpose, and the line to type for it."""
+    print_lines(table([[f"{purpose}:", line] for purpose, line in hints]))
+
+
+class CsvWriter:
+    """To standard output. A text that a spreadsheet would run as a formula gets a `'` before it."""
+
+    def __init__(self, header: Iterable[str]) -> None:
+        self._writer = csv.writer(sys.stdout, lineterminator="\n")
+        self.write(header)
+
+    def write(self, row: Iterable[Any]) -> None:
+        self._writer.writerow(_inert(cell) if isinstance(cell, str) else cell for cell in row)
+
+
+def _inert(cell: str) -> str:
+    text = printable(cell)
+    return f"'{text}" if text.lstrip().startswith(tuple("=+-@\uff1d\uff0b\uff0d\uff20")) else text
 
 
 def print_json(document: Mapping[str, Any]) -> None:

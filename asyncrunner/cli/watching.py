@@ -46,8 +46,8 @@ async def watch(
             )
             click.echo(f"\nStopped watching. Jobs that have started keep running.{hints * is_runner}", err=True)
             raise
-        summary = await Summary.of(jobs, states, first)
+        summary = await Summary.of(jobs, states, place, first)
     for backend in broken:
         complain(f"{needs_mending(backend)}. The jobs are kept: the same line resumes them")
-    summary.show(place, as_json)
+    summary.show(as_json)
     return BAD_INPUT if broken else 0 if summary.is_success else SOME_FAILED

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from asyncrunner import Client, Runner
 
 SMALL_FILE = 256 * 1024  # bytes
+_FITS_IN_MEMORY = 16 * 2**20
 _JOBS_FILES = (".yaml", ".yml", ".json", ".jsonl", ".ndjson")  # in which #SBATCH is a comment
 
 
@@ -31,6 +32,7 @@ class Work:
 
     path: str | None = None
     is_dry_run = False  # by its own word
+    can_be_compared = False  # with earlier jobs: its own may lack names, and can be read once more
 
     def jobs(self) -> list[Job]:
         raise NotImplementedError
@@ -51,7 +53,7 @@ class Work:
 
     async def submit(self, runner: "Runner | Client", again: bool) -> list[JobRecord]:
         with self.explaining():
-            return await runner.submit_many(self.jobs(), again=again)
+            return await runner.submit_many(self.jobs(), again=again, replace=True)
 
     async def submit_for_states(self, runner: "Runner | Client", again: bool) -> dict[str, State]:
         return states_of(await self.submit(runner, again))
@@ -69,6 +71,8 @@ class Command(Work):
 
 
 class Sheet(Work):
+    can_be_compared = True
+
     def __init__(self, path: str, command: str | list[str], fields: dict[str, Any]) -> None:
         self.path = path
         # These are read only once they are filled in, and wait meanwhile in the fields that they stand for.
@@ -92,6 +96,8 @@ class JobsFile(Work):
         if "name" in fields:
             raise click.UsageError("--name is for one command; name the jobs of a file in the file")
         self.path, self._defaults = path, as_sbatch_reads(_with_a_tool(fields, path))
+        file = os.path.expanduser(path)
+        self.can_be_compared = os.path.isfile(file) and os.path.getsize(file) <= _FITS_IN_MEMORY
 
     def jobs(self) -> list[Job]:
         return asyncrunner.load_jobs(self.path, **self._defaults)
@@ -103,7 +109,7 @@ class JobsFile(Work):
         return None if is_cheap else Job(command="true", **self._defaults)
 
     async def submit_for_states(self, runner: "Runner | Client", again: bool) -> dict[str, State]:
-        return await runner.submit_file(self.path, again=again, **self._defaults)
+        return await runner.submit_file(self.path, again=again, replace=True, **self._defaults)
 
 
 class Script(Work):

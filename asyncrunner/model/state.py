@@ -19,7 +19,9 @@ RETRIABLE_STATES: tuple[State, ...] = ("paused", "failed", "cancelled")
 _decode_spec = json.Decoder(Job).decode
 
 STDOUT = "stdout"  # among files to scan
-RUNNING_AGAIN = ": running it again"  # in the reason of a job that `replace` has set going
+# Parts of a job's reason that the command looks for.
+RUNNING_AGAIN = ": running it again"
+BRAKE_IS_ON = "the brake is on"
 
 
 class Step(StrEnum):

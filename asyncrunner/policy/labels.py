@@ -4,8 +4,9 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
+from asyncrunner.model.names import GAP
+
 LONGEST = 40  # characters
-GAP = "..."
 _WORD = re.compile(r"\d+\.\d+|[^\W_]+")
 _READ = 4000  # characters of a command
 _RARE = 0.01

@@ -12,7 +12,7 @@ from asyncrunner.model.history import History, Level
 from asyncrunner.model.outcome import Diagnosis, Outcome
 from asyncrunner.model.placement import Auto, ResolvedDestination
 from asyncrunner.model.resources import Resources
-from asyncrunner.model.state import AttemptState, JobState
+from asyncrunner.model.state import BRAKE_IS_ON, AttemptState, JobState
 from asyncrunner.model.units import format_size
 from asyncrunner.policy import rules, sizing
 from asyncrunner.policy.sizing import Sizing
@@ -170,7 +170,7 @@ def why_braked(job: JobState, history: History) -> str | None:
     recent = history.failed[-brake.of :]
     if sum(recent) < round(brake.share * brake.of, 6):
         return None
-    return f"the brake is on: {sum(recent)} of the last {len(recent)} jobs of tool {job.tool!r} failed"
+    return f"{BRAKE_IS_ON}: {sum(recent)} of the last {len(recent)} jobs of tool {job.tool!r} failed"
 
 
 def _may_lift(destination: ResolvedDestination) -> bool:

@@ -54,7 +54,9 @@ async def _submit(
         fields = {**fields, "after": [*(fields.get("after") or ()), *(f"ended:{other}" for other in others)]}
     try:
         script = await runner.add_script(call.text, **jobs.script_settings(call))
-        return await runner.submit_many(jobs.jobs_of(call, script, name, array_id, fields), again=again)
+        return await runner.submit_many(
+            jobs.jobs_of(call, script, name, array_id, fields), again=again, replace=known is not None
+        )
     except InputError as error:
         raise in_sbatch_s_words(error, call) from None
 

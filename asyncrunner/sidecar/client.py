@@ -11,6 +11,8 @@ import msgspec
 import asyncrunner
 from asyncrunner.model.errors import InputError, Unavailable, UnknownJob, located, of_one_job
 from asyncrunner.model.job_source import JobSource
+from asyncrunner.model.names import GENERATED_NAME
+from asyncrunner.model.portions import portions
 from asyncrunner.model.records import (
     LARGEST_PAGE,
     BackendHealth,
@@ -160,8 +162,10 @@ class Client(JobSource):
         return await self._connection.call(Overview, "GET", "/v1/overview", query={"tool": tool})
 
     async def labels(self, names: Iterable[str]) -> dict[str, str]:
-        body = {"names": _as_list(names)}
-        return (await self._connection.call(protocol.Labels, "POST", "/v1/labels", body=body)).labels
+        labels = {name: name for name in _as_list(names)}
+        for some in portions(filter(GENERATED_NAME.fullmatch, list(labels)), protocol.MAX_BATCH):
+            labels |= (await self._connection.call(protocol.Labels, "POST", "/v1/labels", body={"names": some})).labels
+        return labels
 
     async def failures(self, *, since: float = 0, step: float = 3600) -> list[FailureCount]:
         query = {"since": since, "step": step}

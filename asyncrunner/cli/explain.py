@@ -1,0 +1,28 @@
+"""`asyncrunner explain`."""
+
+import click
+import msgspec
+
+from asyncrunner.cli import accounts, naming
+from asyncrunner.cli.common import asynchronous
+from asyncrunner.cli.remote import Place, place_options
+from asyncrunner.cli.text import print_json
+
+
+@click.command()
+@click.argument("name")
+@place_options
+@asynchronous
+async def explain(name: str, place: Place, as_json: bool) -> int:
+    """Tell a job's story. That is each attempt, why it failed, and what was done about it.
+
+    NAME may also be a part of the job's name or command that no other job has.
+    """
+    async with place.view() as folder:
+        job = await naming.one_job(folder, name)
+        label = (await folder.labels([job.name]))[job.name]
+    if as_json:
+        print_json(msgspec.structs.asdict(job) | {"job": msgspec.structs.asdict(job.job)})
+    else:
+        click.echo(accounts.story(job, label))
+    return 0

@@ -1,0 +1,75 @@
+"""Failed jobs in groups, with the lines that retry one."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import click
+
+from asyncrunner import FailureGroup, InputError, UnknownJob
+from asyncrunner.cli import naming
+from asyncrunner.cli.remote import Place
+from asyncrunner.cli.text import plural, printable
+from asyncrunner.model.job_source import JobSource
+from asyncrunner.model.resources import FIELD_OF, KEY_OF, format_amount
+
+IN_BRIEF = 10  # groups
+_EXAMPLES = 3
+_WIDEST_MESSAGE = 72
+
+
+async def lines(jobs: JobSource, groups: Sequence[FailureGroup], place: Place, most: int | None) -> list[str]:
+    shown, others = groups[:most], groups[len(groups[:most]) :]
+    labels = await jobs.labels(name for group in shown for name in group.jobs[:_EXAMPLES])
+    messages = [printable(group.message) for group in shown]
+    width = max((len(message) for message in messages if len(message) <= _WIDEST_MESSAGE), default=0)
+    found = []
+    for group, message in zip(shown, messages, strict=True):
+        examples = [labels[name] for name in group.jobs[:_EXAMPLES]]
+        listed = (", " if any(" " in each for each in examples) else " ").join(examples) + " ..." * (
+            group.count > _EXAMPLES
+        )
+        count = click.style(f"{group.count:,}".rjust(len(f"{groups[0].count:,}")), fg="red")
+        found.append(f"{count}  {message.ljust(width)}   {printable(listed)}")
+    if others:
+        rest = f"{plural(sum(group.count for group in others), 'job')} in {plural(len(others), 'smaller group')}"
+        found.append(f"... and {rest}: {place.command_line('status', options=['--failed', '--all'])}")
+    return found
+
+
+async def hints(jobs: JobSource, groups: Sequence[FailureGroup], place: Place) -> list[tuple[str, str]]:
+    """What to type for the largest group, and for the largest that needs more of something."""
+    found = []
+    short = next((group for group in groups if group.cause in ("memory", "walltime")), None)
+    for group in [group for group in groups if group is not short][:1]:
+        name = await naming.to_type(jobs, group.jobs[0])
+        line = (
+            place.command_line("retry", options=["--like", name])
+            if group.count > 1
+            else place.command_line("retry", name)
+        )
+        found.append(("To retry a group" if len(groups) > 1 else "To retry", line))
+    with suppress(UnknownJob):  # pruned meanwhile
+        if short and short.cause:
+            last, field = (await jobs.get(short.jobs[0])).attempts[-1], FIELD_OF[short.cause]
+            had = getattr(last, field) or getattr(last.granted, field)
+            more = [f"--{KEY_OF[field]}", format_amount(field, 2 * had) if had else "AMOUNT"]
+            line = place.command_line("retry", options=["--like", await naming.to_type(jobs, short.jobs[0]), *more])
+            comment = "  # once `limits` in the config allows it" * ("(your limit)" in short.message)
+            found.append((f"With more {KEY_OF[field]}", line + comment))
+    return found
+
+
+async def of_the_job_named(jobs: JobSource, text: str, verb: str, is_agreed: bool) -> set[str]:
+    """For commands that change the jobs of its group."""
+    named = await naming.jobs_named(jobs, [text], ("failed", "paused"), f"{verb} the group of", is_agreed)
+    return set(await like(jobs, named[0].name if named else text))
+
+
+async def like(jobs: JobSource, name: str) -> list[str]:
+    """The names in this job's group."""
+    for group in await jobs.failure_groups():
+        if name in group.jobs:
+            return group.jobs
+    raise InputError(
+        f"the job {name!r} has not failed, so it is in no group; `asyncrunner status --failed` shows those"
+    )

@@ -1,0 +1,147 @@
+"""From what a user types for a job to the job: its name, its label, or a part of its name or command."""
+
+import re
+from collections.abc import Container, Iterable
+
+import click
+from msgspec import Struct
+
+from asyncrunner import InputError, JobRecord, UnknownJob
+from asyncrunner.cli.asking import confirm
+from asyncrunner.cli.remote import each_job
+from asyncrunner.cli.text import printable, shortened
+from asyncrunner.model.job_source import JobSource
+from asyncrunner.model.names import GAP, GENERATED_NAME, as_line, folded
+from asyncrunner.model.state import State
+
+_MOST_MATCHES = 5000  # beyond which a text is too vague to look further
+_SHOWN = 5
+_SHORTEST_HASH = 4
+_QUICK_TO_SEARCH = 50_000  # jobs
+
+
+class Match(Struct, frozen=True):
+    job: JobRecord
+    is_certain: bool  # the text is how we show the job, or begins its hash. Else it may be a slip for another job
+
+
+async def one_job(jobs: JobSource, text: str) -> JobRecord:
+    """For commands that only look. Raises UnknownJob or InputError."""
+    try:
+        return await jobs.get(text)
+    except UnknownJob:
+        match = await _search(jobs, text)
+    if not match.is_certain:
+        click.echo(printable(f"Taking {text!r} for {_described(match.job)}."), err=True)
+    return match.job
+
+
+async def jobs_named(
+    jobs: JobSource, texts: Iterable[str], tasks_in: Container[State], verb: str, is_agreed: bool
+) -> list[JobRecord]:
+    """For commands that change jobs. Each once; an array's name stands for its tasks that are in these states."""
+    found: dict[str, JobRecord] = {}
+    for text in texts:
+        try:
+            found[text] = await jobs.get(text)
+        except UnknownJob:
+            if tasks := await jobs.tasks(text):
+                found |= {task: await jobs.get(task) for task, state in tasks.items() if state in tasks_in}
+                continue
+            match = await _search(jobs, text)
+            if not (match.is_certain or is_agreed):
+                problem = f"there is no job named {text!r}, but it is a part of {_described(match.job)}"
+                confirm(problem, f"{verb} that?", f"to {verb.lower()} that, give its name or add --yes")
+            found[match.job.name] = match.job
+    return list(found.values())
+
+
+async def job_to_wait_for(jobs: JobSource, text: str) -> JobRecord:
+    """A script goes on if that has succeeded, so `step1`, which was never submitted, must not pass for `step10`."""
+    job = await one_job(jobs, text)
+    if (
+        not GENERATED_NAME.fullmatch(job.name)
+        and job.name != text
+        and re.search(rf"\d{re.escape(text)}|{re.escape(text)}\d", job.name)
+    ):
+        raise UnknownJob(text, f"there is no job named {text!r}; did you mean {job.name!r}?")
+    return job
+
+
+async def to_type(jobs: JobSource, name: str) -> str:
+    """For a line to copy: the job's label if that finds it, and else its name."""
+    label = (await jobs.labels([name]))[name]
+    if label == name or sum((await jobs.counts()).values()) > _QUICK_TO_SEARCH or not re.fullmatch(r"\w[\w./]*", label):
+        return name
+    try:
+        match = await jobs.get(label) if await _is_a_name(jobs, label) else (await _search(jobs, label)).job
+    except (UnknownJob, InputError):
+        return name
+    return label if match.name == name and not await jobs.tasks(label) else name
+
+
+async def _is_a_name(jobs: JobSource, text: str) -> bool:
+    try:
+        await jobs.get(text)
+    except UnknownJob:
+        return False
+    return True
+
+
+async def _search(jobs: JobSource, text: str) -> Match:
+    """The one job that fits best."""
+    part = max(re.sub(r" #\d+$", "", text).split(GAP), key=len).strip()
+    found: list[JobRecord] = []
+    try:
+        async for job in each_job(jobs, search=part) if part else each_job(jobs, state=[]):
+            found.append(job)
+            if len(found) > _MOST_MATCHES:
+                raise _ambiguous(text, "thousands of", [])
+    except InputError as error:
+        if error.keys:  # no job can have such a text
+            raise UnknownJob(text) from None
+        raise
+    labels, wanted = await jobs.labels(job.name for job in found), folded(text.strip())
+    fits = {job.name: fit for job in found if (fit := _fit(job, labels[job.name], wanted)) is not None}
+    if not fits:
+        raise UnknownJob(text)
+    best = min(fits.values())
+    equals = [job for job in found if fits.get(job.name) == best]
+    if len(equals) > 1:
+        shown = [labels[job.name] for job in equals]
+        raise _ambiguous(
+            text, f"{len(equals):,}", shown if len(set(shown)) == len(shown) else [job.name for job in equals]
+        )
+    return Match(equals[0], is_certain=best <= 1)
+
+
+def _fit(job: JobRecord, label: str, wanted: str) -> int | None:
+    """0 is the best."""
+    has_no_name, command = GENERATED_NAME.fullmatch(job.name), folded(as_line(job.job.command))
+    name = "" if has_no_name else folded(job.name)
+    as_words = re.compile(rf"(?<![^\W_]){re.escape(wanted)}(?![^\W_])")
+    ways = (
+        has_no_name and wanted == folded(label),
+        has_no_name
+        and (
+            (job.name.startswith(wanted) and len(wanted) >= _SHORTEST_HASH)
+            or (folded(label) in wanted and as_words.search(command))
+        ),
+        wanted == name,
+        as_words.search(name),
+        name.startswith(wanted),
+        as_words.search(command),
+        wanted in name,
+        wanted in command or (isinstance(job.job.command, list) and wanted in folded(" ".join(job.job.command))),
+        job.name.startswith(wanted),
+    )
+    return next((rank for rank, fits in enumerate(ways) if fits), None)
+
+
+def _ambiguous(text: str, count: str, shown: list[str]) -> InputError:
+    examples = f" ({', '.join(shown[:_SHOWN])}{', ...' * (len(shown) > _SHOWN)})" if shown else ""
+    return InputError(f"{text!r} fits {count} jobs{examples}; give more of the one that you mean")
+
+
+def _described(job: JobRecord) -> str:
+    return f"{job.name} ({shortened(as_line(job.job.command))})"
