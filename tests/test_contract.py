@@ -260,3 +260,14 @@ async def test_outputs_are_set_aside_before_a_retry(bed):
     assert [column(record, "exit_code") for record in records] == [[1, 0], [1, 0]]
     for name in commands:
         assert [len(lines_of(bed.folder / each)) for each in (name, f"{name}.attempt1")] == [2000, 1000]
+
+
+async def test_a_retry_s_own_log_is_not_set_aside_with_the_outputs(bed):
+    command = 'echo "try $ASYNCRUNNER_ATTEMPT"; [ "$ASYNCRUNNER_ATTEMPT" = 2 ]'
+    jobs = [
+        job(output, command=command, stdout=log, outputs=[output], cwd=str(bed.folder))
+        for output, log in (("file", "file"), ("folder", "folder/log"))
+    ]
+    await run_all(bed.config(resubmit=[{"condition": "attempt < 2"}]), jobs)
+    paths = ("file", "folder/log", "file.attempt1", "folder.attempt1/log.attempt1")
+    assert [lines_of(bed.folder / path) for path in paths] == [["try 2"], ["try 2"], ["try 1"], ["try 1"]]

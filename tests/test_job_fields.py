@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from asyncrunner import Config, Destination, InputError, Resources, Route, Runner, dry_run
-from tests.support.helpers import column, job, lines_of, run_all, run_one
+from tests.support.helpers import column, evidence, job, lines_of, run_all, run_one
 from tests.support.simulated_slurm import FOREVER, Fate
 from tests.test_dispatch import many
 
@@ -33,6 +33,15 @@ async def test_folders_and_links_are_set_aside_too_and_the_first_attempt_touches
     record = await run_one(RETRIES, command=command, outputs=["a dir/", "link", "kept", "never made"])
     assert (record.state, lines_of("seen"), lines_of("kept.attempt1")) == ("succeeded", ["before"], ["before"])
     assert sorted(map(str, Path().glob("a dir*"))) == ["a dir", "a dir.attempt1", "a dir.attempt2"]
+
+
+@pytest.mark.parametrize("output", ["../work", "../../project"])
+async def test_a_folder_in_which_the_job_runs_is_not_moved_from_under_it(output):
+    Path("project/work").mkdir(parents=True)
+    command = 'echo "$ASYNCRUNNER_ATTEMPT" >> out; [ "$ASYNCRUNNER_ATTEMPT" != 1 ]'
+    record = await run_one(RETRIES, command=command, cwd="project/work", outputs=[output])
+    assert (record.state, lines_of("project/work/out")) == ("failed", ["1"])
+    assert f"cannot set {output} aside" in evidence(record.attempts[1])
 
 
 @pytest.mark.parametrize("path", [".", "..", "/", "~", "a/.."])

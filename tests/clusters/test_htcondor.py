@@ -84,6 +84,14 @@ async def test_without_a_shared_file_system(pool):
     assert ((folder / "result").read_text(), (folder / "logs/out").read_bytes()) == ("sent", AWKWARD_TEXT.encode())
 
 
+async def test_without_a_shared_file_system_outputs_are_set_aside_where_they_came_back_to(pool):
+    command = 'mkdir parts; touch "parts/$ASYNCRUNNER_ATTEMPT"; [ "$ASYNCRUNNER_ATTEMPT" = 2 ]'
+    config = pool.config(UNSHARED, params={"transfer_output_files": "parts"}, resubmit=[{"condition": "attempt < 2"}])
+    [record] = await run_all(config, [job(command=command, cwd=str(pool.folder), outputs=["parts"])])
+    assert column(record, "exit_code") == [1, 0]
+    assert [os.listdir(pool.folder / name) for name in ("parts", "parts.attempt1")] == [["2"], ["1"]]
+
+
 async def test_without_a_shared_file_system_a_bad_path_fails_only_its_own_job(pool):
     jobs = [job("cwd", cwd="/no/such/folder"), job("stdout", stdout="/no/such/file"), job()]
     *bad, fine = await run_all(pool.config(UNSHARED), jobs)

@@ -58,6 +58,7 @@ def _task_in_scratch(job: Member) -> Iterator[str]:
     yield f"if {_FIT}; then :; else printf '%s\\n' {complaint} >&2; exit 1; fi"
     if job.spec.stdout and job.spec.stdout == job.spec.stderr:
         yield "exec 1>&2"
+    yield from job_files.setting_outputs_aside(job)
     yield launch.start(job)
 
 
@@ -68,6 +69,8 @@ def links(batch: Batch, members: Sequence[Member]) -> str:
         own = job.files
         steps = [f"mkdir -p {word(own.cwd)}"] if own.make_cwd else []
         steps += [f"[ -d {word(own.cwd)} ]", *job_files.keeping_earlier_logs(job)]
+        # What has come back from an earlier attempt would pass for this one's, or be mixed with it.
+        steps += [f"(cd {word(own.cwd)} && {step})" for step in job_files.setting_outputs_aside(job)]
         logs = {"out": own.stdout if own.stdout != own.stderr else None, "err": own.stderr}
         for target in filter(None, logs.values()):  # HTCondor does not write through a link that leads nowhere
             steps += [f"mkdir -p {word(dirname(target))}", f"true >>{word(target)}"]

@@ -35,14 +35,15 @@ def _wrapper(job: Member) -> Iterator[str]:
     further = (spec.stdout if path == STDOUT else path for path in scanned)
     evidence = [path for path in (*further, spec.stderr) if path]
     is_relative = spec.cwd and not spec.cwd.startswith("/")
-    setup = list(launch.setup(job))
-    if not (is_relative or spec.stdout or evidence or setup):
+    setup, setting_aside = list(launch.setup(job)), list(job_files.setting_outputs_aside(job))
+    if not (is_relative or spec.stdout or evidence or setup or setting_aside):
         return
     yield "set -e"
     if spec.cwd and is_relative:
         yield f'cd "$HOME"{word(spec.cwd[1:])}' if spec.cwd.partition("/")[0] == "~" else f"cd -- {word(spec.cwd)}"
     for number, _ in job.earlier[-1:]:
         yield from job_files.keeping(spec.stdout, spec.stderr, number)
+    yield from setting_aside
     if not evidence:
         yield from (*job_files.redirections(spec.stdout, None), *setup, 'exec "$@"')
         return

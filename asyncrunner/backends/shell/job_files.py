@@ -11,6 +11,12 @@ from asyncrunner.model.script import PLACEHOLDER, appends_to_logs
 HELPERS = r"""_ar_keep() { if [ -f "$1" ] && [ ! -L "$1" ]; then mv -f "$1" "$2"; fi; }
 _ar_keep_linked() { if [ -f "$1" ] && [ "$1" -ef "$3" ]; then mv -f "$1" "$1$2"; ln -sfn "$1$2" "$3"; fi; }
 _ar_set_aside() {
+    _ar_place=$(pwd -P)
+    while [ -n "$_ar_place" ] && [ ! "$1" -ef "$_ar_place" ]; do _ar_place=${_ar_place%/*}; done
+    if [ -n "$_ar_place" ]; then
+        printf 'asyncrunner: cannot set %s aside, since the job runs in it; take it out of outputs\n' "$1" >&2
+        return 1
+    fi
     _ar_place=$2
     while [ -e "$_ar_place" ]; do _ar_place=$_ar_place~; done
     if [ -e "$1" ] || [ -L "$1" ]; then mv -- "$1" "$_ar_place"; fi
@@ -23,8 +29,10 @@ _ON_THE_NODE = {
 }
 
 
-def opening_logs(job: Member) -> Iterator[str]:
+def readying(job: Member) -> Iterator[str]:
+    """The logs are opened last, since they may be among the outputs."""
     yield from keeping_earlier_logs(job)
+    yield from setting_outputs_aside(job)
     yield from _opening_linked(job) if job.files.patterns else redirections(job.files.stdout, job.files.stderr)
 
 

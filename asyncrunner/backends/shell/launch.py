@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from asyncrunner.backends.base import Member
-from asyncrunner.backends.shell import job_files, pipelines, snippets
+from asyncrunner.backends.shell import pipelines, snippets
 from asyncrunner.backends.shell.snippets import word
 from asyncrunner.model.resources import Resources
 
@@ -51,8 +51,6 @@ def script_text(job: Member) -> str:
 
 def setup(job: Member) -> Iterator[str]:
     """Not under `set -e`, which a site's scripts are not written for, and which misses `a && b`."""
-    if job.spec.outputs:
-        yield from job_files.setting_outputs_aside(job)
     if job.script:
         yield f'printf %s "$_ar_script" >{_SCRIPT_COPY}'
         yield from snippets.need_module(os.fsdecode(job.script.text))

@@ -86,6 +86,6 @@ def _task(job: Member) -> str:
         steps.append(f"export SLURM_SUBMIT_DIR={word(files.submitted_from)}")
     if files.scan:
         steps.append(': >"$_ar_files.start"')
-    if files.stdout or files.stderr:
-        steps += job_files.opening_logs(job)
+    if files.stdout or files.stderr or job.spec.outputs:
+        steps += job_files.readying(job)
     return f"{'; '.join(steps)}; {launch.start(job)}\n"
