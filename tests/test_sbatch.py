@@ -329,3 +329,11 @@ async def test_each_attempt_s_log_is_kept_whoever_completes_its_name(pattern, ap
     assert (tmp_path / "arguments").read_bytes().decode() == f"{AWKWARD_TEXT}\n"
     [log] = tmp_path.glob("*.log")
     assert (lines_of(log)[-1], "%u" in log.name, "%%" in log.name) == ("try 3", False, False)
+
+
+async def test_a_script_can_start_itself():
+    async with Runner(Config()) as runner:
+        script = await runner.add_script('#!/bin/sh\nif [ $# = 0 ]; then "$0" worker; else echo "$1" >ran; fi; true')
+        await runner.submit(Job(name="j", command=["s"], script=script))
+        await runner.wait("j")
+    assert lines_of("ran") == ["worker"]

@@ -68,6 +68,7 @@ CASES = {
     "one task": (bash(["-a 5"], f"show {ARRAY}"), [], [], {}),
     "log names": (bash(["-o '100%% %J %n %t %A.log'", "-e %9j-%a.err"], "echo out; echo err >&2"), [], [], {}),
     "folder": (bash(["--chdir=err --output=here.log --open-mode=append"], f"show {ALLOCATION}"), [], [], {}),
+    "itself": (bash([], '[ $# = 0 ] || exec echo "$1"; "$0" directly; srun "$0" "in a step"'), [], [], {}),
     "perl": ('#!/usr/bin/env perl\n#SBATCH --mem=50\nprint "@ARGV $ENV{PLAIN} \\xe9\\n"; exit 3', [], ["a", "b"], {}),
     "flags": ("#!/bin/sh -eu\n\n# prose\n#SBATCH -J first\necho $-\n#SBATCH -J late\nfalse\necho no", [], [], {}),
 }
@@ -105,7 +106,7 @@ async def test_scripts_see_and_write_the_same_as_under_sbatch(cluster, monkeypat
         records = [await runner.wait(record.name) for record in await runner.jobs()]
     await until(lambda: not cluster.jobs())
     assert what_was_written(cluster.folder / "ours") == what_was_written(cluster.folder / "sbatch")
-    assert Counter(attempt.exit_code for record in records for attempt in record.attempts) == {0: 17, 3: 1, 1: 1}
+    assert Counter(attempt.exit_code for record in records for attempt in record.attempts) == {0: 18, 3: 1, 1: 1}
 
 
 async def test_an_id_of_slurm_s_goes_to_slurm_and_holds_for_attempts_long_after(cluster):

@@ -53,6 +53,7 @@ def setup(job: Member) -> Iterator[str]:
     """Not under `set -e`, which a site's scripts are not written for, and which misses `a && b`."""
     if job.script:
         yield f'printf %s "$_ar_script" >{_SCRIPT_COPY}'
+        yield f"chmod u+x {_SCRIPT_COPY} 2>/dev/null || :"  # for a script that starts "$0"
         yield from snippets.need_module(os.fsdecode(job.script.text))
     for line in job.destination.setup:
         yield from (*snippets.need_first_word(line), *snippets.need_module(line))
