@@ -88,6 +88,13 @@ def test_what_cannot_be_obeyed_is_refused_by_name(line, message):
         jobs(line)
 
 
+def test_each_task_has_outputs_of_its_own():
+    tasks = submitting.preview(call("--array=7-8"), {"outputs": ["parts/%a.bam"]})
+    assert [task.outputs for task in tasks] == [["parts/7.bam"], ["parts/8.bam"]]
+    with pytest.raises(InputError, match="--outputs parts: one task's retry would set aside what the others"):
+        submitting.preview(call("--array=7-8"), {"outputs": ["%a.log", "parts"]})
+
+
 @pytest.mark.parametrize("option", sorted(options._TAKES_A_VALUE))
 def test_no_option_is_dropped(option):
     """It is refused, or changes what is stored, or is one that the command or the rules see to."""

@@ -91,11 +91,15 @@ def jobs_of(call: Call, script: str, name: str, array_id: str, fields: Mapping[s
             at_once=array.at_once,
             after=[*after, *(f"{other}_{index}" for other in dependency.corresponding)] or None,
             env=env | {"SLURM_ARRAY_TASK_ID": str(index)},
+            outputs=job.outputs and [path.replace("%a", str(index)) for path in job.outputs],
             **_logs(call, array_id, index),
         )
         for index in array.indices
     ]
     _check_logs_differ(call, tasks[:2])
+    if tasks[1:] and (shared := [path for path in job.outputs or () if "%a" not in path]):
+        problem = "one task's retry would set aside what the others have written; put %a in its name"
+        raise InputError(f"--outputs {shared[0]}: {problem}", file=call.path)
     return tasks
 
 
