@@ -144,6 +144,28 @@ def test_lines_that_sbatch_ignores_are_ignored_with_a_warning():
     ]
 
 
+@pytest.mark.parametrize(
+    "line", ["[ $# = 0 ] || scontrol requeue $SLURM_JOB_ID", 'run(["/usr/bin/scontrol", "requeuehold", job])']
+)
+def test_a_script_that_requeues_itself_is_refused(line):
+    with pytest.raises(InputError, match=r"^align.sbatch:3: `scontrol requeue` would be denied"):
+        call("--requeue", body=line)
+    assert call("--requeue", body=f"  # {line}").warnings == []
+
+
+@pytest.mark.parametrize(
+    ("line", "is_warned_of"),
+    [
+        ("sbatch -d afterok:$SLURM_ARRAY_JOB_ID merge.sh", True),
+        ('work || scancel "${SLURM_ARRAY_JOB_ID}"', True),
+        ("mkdir /scratch/$SLURM_ARRAY_JOB_ID", False),
+    ],
+)
+def test_the_array_s_id_is_not_slurm_s(line, is_warned_of):
+    warning = "align.sbatch:3: Slurm will not know $SLURM_ARRAY_JOB_ID, which is asyncrunner's number"
+    assert call("--array=1-2", body=line).warnings == [warning] * is_warned_of
+
+
 def test_pbs_lines_which_sbatch_would_translate_are_refused_unless_ignored():
     with pytest.raises(InputError, match=r"align.sbatch:2: #PBS lines are not translated"):
         call(body="#PBS -l walltime=1:00:00")

@@ -1,4 +1,4 @@
-"""The #SBATCH lines of a script."""
+"""The #SBATCH lines of a script, and what its commands ask of Slurm."""
 
 import re
 
@@ -11,6 +11,8 @@ _TRANSLATED_BY_SBATCH = re.compile(r"#(PBS|BSUB)\s+-")
 # A word ends at a space or a #, unless that is quoted or escaped.
 _WORD = re.compile(r"""\s*((?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\\.|[^\s"'\\#])+)""", re.ASCII)
 _QUOTING = re.compile(r""""((?:\\.|[^"\\])*)"|'((?:\\.|[^'\\])*)'|(\\.)""")
+_REQUEUES = re.compile(r"\bscontrol\W+requeue")
+_NAMES_ITS_ARRAY = re.compile(r"(?:\b(?:scancel|scontrol|squeue|sacct)\s|\bafter[a-z]*:).*\$\{?SLURM_ARRAY_JOB_ID")
 _LOOKALIKES = re.compile("[\u00a0\u2010-\u2015\u2018\u2019\u201c\u201d\u2212]")
 
 
@@ -35,6 +37,23 @@ def read(text: str, file: str, ignore_pbs: bool) -> tuple[Options, list[str]]:
         problem = f"#{foreign[0]} lines are not translated; write them as #SBATCH lines, or add `#SBATCH --ignore-pbs`"
         raise InputError(problem, file=file, line=foreign[1])
     return options, warnings
+
+
+def check_commands(text: str, file: str) -> list[str]:
+    """Warnings, or InputError, for what works only under plain sbatch. The script would go on as if it had."""
+    warnings = []
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.lstrip().startswith("#"):
+            continue
+        if _REQUEUES.search(line):
+            problem = (
+                "`scontrol requeue` would be denied, so unfinished work could pass for a success; "
+                "take it out, since a job that runs out of time is retried, or use plain sbatch"
+            )
+            raise InputError(problem, file=file, line=number)
+        if "SLURM_ARRAY_JOB_ID" in line and _NAMES_ITS_ARRAY.search(line):
+            warnings.append(f"{file}:{number}: Slurm will not know $SLURM_ARRAY_JOB_ID, which is asyncrunner's number")
+    return warnings[:3]
 
 
 def _options_in(line: str) -> Options:
