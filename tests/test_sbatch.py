@@ -88,6 +88,13 @@ def test_what_cannot_be_obeyed_is_refused_by_name(line, message):
         jobs(line)
 
 
+def test_each_task_has_outputs_of_its_own():
+    tasks = submitting.preview(call("--array=7-8"), {"outputs": ["parts/%a.bam"]})
+    assert [task.outputs for task in tasks] == [["parts/7.bam"], ["parts/8.bam"]]
+    with pytest.raises(InputError, match="--outputs parts: one task's retry would set aside what the others"):
+        submitting.preview(call("--array=7-8"), {"outputs": ["%a.log", "parts"]})
+
+
 @pytest.mark.parametrize("option", sorted(options._TAKES_A_VALUE))
 def test_no_option_is_dropped(option):
     """It is refused, or changes what is stored, or is one that the command or the rules see to."""
@@ -135,6 +142,28 @@ def test_lines_that_sbatch_ignores_are_ignored_with_a_warning():
         ("align.sbatch:3: sbatch ignores this directive", "it is indented; so it has no effect here"),
         ("align.sbatch:6: sbatch ignores this directive", "it comes after the first command; so it has no effect here"),
     ]
+
+
+@pytest.mark.parametrize(
+    "line", ["[ $# = 0 ] || scontrol requeue $SLURM_JOB_ID", 'run(["/usr/bin/scontrol", "requeuehold", job])']
+)
+def test_a_script_that_requeues_itself_is_refused(line):
+    with pytest.raises(InputError, match=r"^align.sbatch:3: `scontrol requeue` would be denied"):
+        call("--requeue", body=line)
+    assert call("--requeue", body=f"  # {line}").warnings == []
+
+
+@pytest.mark.parametrize(
+    ("line", "is_warned_of"),
+    [
+        ("sbatch -d afterok:$SLURM_ARRAY_JOB_ID merge.sh", True),
+        ('work || scancel "${SLURM_ARRAY_JOB_ID}"', True),
+        ("mkdir /scratch/$SLURM_ARRAY_JOB_ID", False),
+    ],
+)
+def test_the_array_s_id_is_not_slurm_s(line, is_warned_of):
+    warning = "align.sbatch:3: Slurm will not know $SLURM_ARRAY_JOB_ID, which is asyncrunner's number"
+    assert call("--array=1-2", body=line).warnings == [warning] * is_warned_of
 
 
 def test_pbs_lines_which_sbatch_would_translate_are_refused_unless_ignored():
@@ -329,3 +358,11 @@ async def test_each_attempt_s_log_is_kept_whoever_completes_its_name(pattern, ap
     assert (tmp_path / "arguments").read_bytes().decode() == f"{AWKWARD_TEXT}\n"
     [log] = tmp_path.glob("*.log")
     assert (lines_of(log)[-1], "%u" in log.name, "%%" in log.name) == ("try 3", False, False)
+
+
+async def test_a_script_can_start_itself():
+    async with Runner(Config()) as runner:
+        script = await runner.add_script('#!/bin/sh\nif [ $# = 0 ]; then "$0" worker; else echo "$1" >ran; fi; true')
+        await runner.submit(Job(name="j", command=["s"], script=script))
+        await runner.wait("j")
+    assert lines_of("ran") == ["worker"]
