@@ -81,7 +81,9 @@ def story(job: JobRecord, label: str | None = None) -> str:
     tool = f" ({printable(', '.join(asides))})" if asides else ""
     is_over = job.state not in LIVE_STATES
     verb = {"cancelled": "was ", "succeeded": "", "failed": ""}.get(job.state, "is ")
-    tries = f" after {plural(len(job.attempts), 'attempt')}" if is_over and job.attempts and not job.adopted else ""
+    is_told_by_reason = len(job.attempts) == 1 and job.state == "failed"
+    has_tries = is_over and job.attempts and not (job.adopted or is_told_by_reason)
+    tries = f" after {plural(len(job.attempts), 'attempt')}" if has_tries else ""
     reason = f": {printable(job.reason)}" if job.reason and job.state != "cancelled" else "."
     parts = [f"{click.style(printable(label), bold=True)}{tool} {verb}{coloured(job.state)}{tries}{reason}"]
     parts[0] += f"\n  $ {printable(as_line(job.job.command))}" if job.job.command else ""

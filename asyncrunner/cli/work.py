@@ -151,6 +151,10 @@ class Script(Work):
             warn(f"{self.path}: it does not go to Slurm, so these have no effect: --{', --'.join(slurm_s)}")
 
     async def submit(self, runner: "Runner | Client", again: bool) -> list[JobRecord]:
+        if count := await submitting.left_with_an_earlier_text(self._call, runner, self._fields, again):
+            warn(
+                f"{self.path} has changed since {plural(count, 'task')} started or succeeded; --again reruns ended ones"
+            )
         return await submitting.resume(self._call, runner, self._fields, again)
 
 

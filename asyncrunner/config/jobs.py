@@ -161,7 +161,8 @@ class Checker:
         self._others = others
         self._unnamed: dict[str, int] = {}  # how many have each identity
         self._named: dict[str, int] = {}  # a hash of what runs under each name
-        self._writers: dict[tuple[str | None, str], str] = {}
+        self._writers: dict[tuple[str | None, str], str] = {}  # of logs, by folder and path
+        self._makers: dict[tuple[str | None, str], str] = {}  # likewise of outputs
 
     def check(self, job: Job) -> Job:
         """Its own fields have been read. Returns it with a name."""
@@ -199,6 +200,8 @@ class Checker:
             self._claim_name(job, name)
         if (job.stdout or job.stderr) and routing.shares_files:
             _claim_logs(job, name, self._writers, routing.is_all_here)
+        if job.outputs and routing.shares_files:
+            _claim_outputs(job, name, self._makers, routing.is_all_here)
         return job
 
     def _claim_name(self, job: Job, name: str) -> None:
@@ -222,8 +225,20 @@ def _is_only_for(other: Handler, job: Job, routing: Routing) -> bool:
 def _claim_logs(job: Job, name: str, writers: dict[tuple[str | None, str], str], is_here: bool) -> None:
     """Two jobs with one log would overwrite each other, and each be diagnosed from the other's lines."""
     for key, path in (("stdout", job.stdout), ("stderr", job.stderr)):
-        if path and not path.startswith("/dev/") and not (job.script and re.search(r"%\d*j", path)):
-            is_absolute = path.startswith(("/", "~"))
-            is_shared = is_absolute or job.cwd or is_here  # else each job has a folder of its own
-            if is_shared and (other := writers.setdefault((None if is_absolute else job.cwd, path), name)) != name:
-                raise InputError(f"job {other!r} also writes to {path}; give each job a file of its own", key)
+        if not path or path.startswith("/dev/") or (job.script and re.search(r"%\d*j", path)):
+            continue
+        if (other := _first_to_claim(path, job, name, writers, is_here)) != name:
+            raise InputError(f"job {other!r} also writes to {path}; give each job a file of its own", key)
+
+
+def _claim_outputs(job: Job, name: str, makers: dict[tuple[str | None, str], str], is_here: bool) -> None:
+    for path in job.outputs or ():
+        if (other := _first_to_claim(posixpath.normpath(path), job, name, makers, is_here)) != name:
+            problem = f"{path} is also an output of job {other!r}, and one's retry would set aside the other's work"
+            raise InputError(f"{problem}; name only what each job alone writes", "outputs")
+
+
+def _first_to_claim(path: str, job: Job, name: str, claims: dict[tuple[str | None, str], str], is_here: bool) -> str:
+    is_absolute = path.startswith(("/", "~"))
+    is_shared = is_absolute or job.cwd or is_here  # else each job has a folder of its own
+    return claims.setdefault((None if is_absolute else job.cwd, path), name) if is_shared else name

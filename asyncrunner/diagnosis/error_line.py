@@ -30,7 +30,7 @@ _NOISE = re.compile(
     re.X | re.I,
 )
 _CLOSING = re.compile(
-    r"""\b(warn(ing)?|deprecat\w+)\b|\wWarning:
+    r"""^((?!error).)*(\b(warn(ing)?|deprecat\w+)\b|\wWarning:)
     |\b(no|0|without)\ (errors?|failures?|failed)\b|\b(errors?|failures?|failed)\s*[:=]\s*0\b
     |^[\W\d]*(done|finished|completed?|exiting|cleaning\ up|clean-?up|bye|usage|try|see|hint|note)\b[^:]*(:\ [\d\W]*)?$
     |^usage:""",
@@ -39,14 +39,17 @@ _CLOSING = re.compile(
 _CONSEQUENCE = re.compile(
     r"""exit(ed|ing)?\ (with\ )?(non-zero\ )?(exit\ )?(code|status)\W*\d*\W*$
     |non-?zero\ (exit|status)|CalledProcessError
-    |^(g?make(\[\d+\])?:\ \*\*\*|srun:\ error:.*task|Execution\ halted|Abort(ed|ing)\W*$|compilation\ terminated)
+    |^(g?make(\[\d+\])?:\ \*\*\*|srun:\ error:.*:\ (Terminated|Killed)
+        |Execution\ halted|Abort(ed|ing)\W*$|compilation\ terminated)
     |(step|job|task|command|pipeline|build|execution|workflow|script|process)\ (has\ )?failed\W*$|Broken\ ?pipe
+    |\*\*\*\ (JOB|STEP)\ .*CANCELLED|^\W*(fatal\ )?error\W*(termination.*)?$
+    |error\W*exiting\W*$|program\ will\ exit|-{5}$
     |Aborted\s+(\(core\ dumped\)|\S)|^terminate\ called""",
     re.X | re.I,
 )
 _EXCEPTION = re.compile(
     r"""(\[rank\d+\]:\ )?(Exception\ in\ thread\ ".*?"\ |Caused\ by:\ )?[\w.$]*(Error|Exception|Interrupt)(:|$)
-    |Error\ in\ .*\ :|panic:|thread\ '.*'\ panicked|\s*what\(\):""",
+    |Error\ in\ .*\ :\ *$|Error\ in\ .*\)\ :\ |panic:|thread\ '.*'\ panicked|\s*what\(\):""",
     re.X,
 )
 _COMPLAINT = re.compile(
@@ -55,6 +58,8 @@ _COMPLAINT = re.compile(
     |fault|assert(ion)?|exception|timed\ out|too\ (many|few|long|large))\b|\[E::""",
     re.X | re.I,
 )
+# With which the shell begins a complaint. Only a line number in the user's own script is worth keeping.
+_OUR_SCRIPT = re.compile(r"^\S*(-[0-9a-f]{12}/run\.sh: line \d+|\bbash: line 1|\.script|/slurm_script): ")
 _SAYS_MORE_BELOW = re.compile(r":\s*$")  # as in R's "Error in f(x) :"
 
 
@@ -71,9 +76,9 @@ def error_line(ending: str) -> str:
             best, best_rank = place, rank
         said += rank >= _Rank.PLAIN and not lines[place][0].isspace()
     chosen = lines[best : best + 1]
-    if best_rank >= _Rank.COMPLAINT and _SAYS_MORE_BELOW.search(chosen[0]):
+    if best_rank >= _Rank.CONSEQUENCE and _SAYS_MORE_BELOW.search(chosen[0]):
         chosen = lines[best : best + 2]
-    text = " ".join(line.strip() for line in chosen)
+    text = _OUR_SCRIPT.sub("", " ".join(line.strip() for line in chosen))
     return text if len(text) <= LONGEST else f"{text[: LONGEST - 3]}..."
 
 

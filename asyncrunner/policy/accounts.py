@@ -23,7 +23,8 @@ def account(attempt: AttemptState, was_grown: bool = False) -> str:
     cause, line = attempt.diagnosis.cause, attempt.diagnosis.error_line
     words = f"attempt {attempt.number} {fate(attempt)}"
     if cause == "error" and attempt.outcome.exit_code is not None:
-        words += f" (exit code {attempt.outcome.exit_code})"
+        words = f"attempt {attempt.number} ended with exit code {attempt.outcome.exit_code}"
+        words += "" if line else ", and no message"
     if cause == "rejected" and was_grown:
         words += f" asking for {format_resources(attempt.request)}"
     return f"{words}: {line}" if line and cause in ("error", "rejected") else words

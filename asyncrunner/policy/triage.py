@@ -78,7 +78,7 @@ def _trouble(job: JobState) -> tuple[Cause | None, str, str]:
     cause, line = attempt.diagnosis.cause, attempt.diagnosis.error_line
     if cause == "error":
         silent = "an error" if attempt.outcome.exit_code is None else f"exit code {attempt.outcome.exit_code}"
-        return cause, "" if line else f"{silent}, and nothing on stderr", line or ""
+        return cause, "" if line else f"{silent}, and no message", line or ""
     if cause == "rejected" and line:
         return cause, "rejected: ", line
     return cause, re.sub(r"\b(ran|was) ", "", accounts.fate(attempt), count=1), ""

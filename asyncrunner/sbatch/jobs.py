@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from asyncrunner.model.errors import InputError
+from asyncrunner.model.script import Script
 from asyncrunner.model.spec import Job
 from asyncrunner.sbatch import values
 from asyncrunner.sbatch.call import Call
@@ -15,6 +16,7 @@ from asyncrunner.sbatch.values import Array, Dependency
 
 T = TypeVar("T")
 
+VERSION = "script"  # among a job's labels
 ARRAY_ID = "SLURM_ARRAY_JOB_ID"
 _NO_TASK = "4294967294"  # what %a is in a job that is no array
 
@@ -67,6 +69,11 @@ def script_settings(call: Call) -> dict[str, Any]:
         if name.startswith(_SLURM_S_SETTINGS) or not name.startswith(_NOT_FOR_JOBS)
     }
     return {"environment": environment if _exports_all(call) else None}
+
+
+def version_of(call: Call) -> str:
+    """Of the script's text alone. Its key also covers the environment, which differs from login to login."""
+    return Script(text=call.text).key
 
 
 def jobs_of(call: Call, script: str, name: str, array_id: str, fields: Mapping[str, Any]) -> list[Job]:
@@ -126,6 +133,7 @@ def _common(call: Call, script: str, fields: Mapping[str, Any]) -> Job:
         env["SLURM_OPEN_MODE"] = mode
     own |= {"command": [call.path, *call.arguments], "script": script, "tool": call.name, "cwd": call.value("chdir")}
     joined = {"env": env | given.get("env", {}), "params": params | given.get("params", {}) or None}
+    joined["labels"] = given.get("labels", {}) | {VERSION: version_of(call)}
     return Job(**own | given | joined)
 
 

@@ -34,6 +34,26 @@ async def resume(
     return await _submit(call, runner, name, await _first_job(name, runner), fields, again)
 
 
+async def left_with_an_earlier_text(call: Call, source: JobSource, fields: Mapping[str, Any], again: bool) -> int:
+    """If the script has been edited since it was last run: how many of its jobs are in flight, or have succeeded.
+
+    Raises InputError if that is all of them, since nothing would run, and yet the new script would pass for a success.
+    """
+    name = fields.get("name") or call.name
+    first = await _first_job(name, source)
+    if not first or first.job.labels.get(jobs.VERSION) in (None, jobs.version_of(call)):
+        return 0
+    states = await source.tasks(name) or {name: first.state}
+    own = [states.get(job.name or "") for job in preview(call, fields)]
+    left = [state for state in own if state in ("queued", "running") or (state == "succeeded" and not again)]
+    if len(left) < len(own):
+        return len(left)
+    if set(left) == {"succeeded"}:
+        raise InputError("it has changed since it succeeded; add --again to run it as it is now", file=call.path)
+    cure = "cancel that first, or follow it with `asyncrunner resume`"
+    raise InputError(f"it has changed, but its scheduler still has the earlier one; {cure}", file=call.path)
+
+
 async def submit_anew(call: Call, runner: "Runner | Client", fields: Mapping[str, Any]) -> tuple[str, list[JobRecord]]:
     """As sbatch does: each call is a new job or array, whose name this returns. Calls must take turns."""
     name = await _free_name(call.name, runner)
