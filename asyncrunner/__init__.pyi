@@ -29,6 +29,7 @@ from asyncrunner.model.records import BackendHealth as BackendHealth
 from asyncrunner.model.records import ConfigReport as ConfigReport
 from asyncrunner.model.records import Event as Event
 from asyncrunner.model.records import FailureCount as FailureCount
+from asyncrunner.model.records import FileNow as FileNow
 from asyncrunner.model.records import JobPage as JobPage
 from asyncrunner.model.records import JobRecord as JobRecord
 from asyncrunner.model.records import Problem as Problem

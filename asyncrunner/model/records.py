@@ -75,9 +75,11 @@ class Submission(Struct, frozen=True, kw_only=True):
     job: Job | None = None  # HTCondor's, whose ad tells all
 
 
-class FileNow(Struct, frozen=True):
+class FileNow(Struct, frozen=True, kw_only=True):
+    """A file on the submit host as it is now, which may not be as it was at the submission."""
+
     changed_at: int
-    text: bytes = b""
+    text: bytes = b""  # if it is a script
 
 
 class Route(Struct, frozen=True, kw_only=True):

@@ -46,7 +46,7 @@ class ShellRescue:
         for path, answer in zip(listed, await self._transport.read_each(commands, _READ_S), strict=True):
             times, _, text = (answer or b"").partition(b"\n")
             if times:  # the later one, since an older file may have been moved into its place
-                files[path] = FileNow(max(map(int, times.split())), text)
+                files[path] = FileNow(changed_at=max(map(int, times.split())), text=text)
         return files
 
     async def _run_all(self, commands: Sequence[str], *before: str) -> list[bytes]:
