@@ -4,9 +4,10 @@ from datetime import datetime
 
 import pytest
 
-from asyncrunner import InputError
+from asyncrunner import AttemptRecord, InputError, Job, JobRecord, Submission
 from asyncrunner.cli.since import moment
-from asyncrunner.rescue import line, variables
+from asyncrunner.rescue import line, reruns, variables
+from asyncrunner.rescue.later import Later
 from asyncrunner.rescue.line import Line
 from tests.support.helpers import cli, run_one
 
@@ -103,3 +104,55 @@ def test_variables_that_came_from_outside(script, expected):
 async def test_a_job_that_cannot_take_over_its_first_attempt_does_not_run(backend):
     record = await run_one(None, rescues="12", backend=backend)
     assert (record.state, record.attempts, "Slurm or HTCondor" in record.reason) == ("failed", [], True)
+
+
+def slurm_s(job_id, submitted, state, name="a.sh", words="a.sh"):
+    fields = dict.fromkeys(AttemptRecord.__struct_fields__)
+    attempt = AttemptRecord(**fields | {"external_id": str(job_id), "queued_at": submitted, "ended_at": submitted + 5})
+    job = Job(command=f"sbatch {words}", cwd="/work", labels={"name": name})
+    return record(f"slurm-{job_id}", state, job, attempts=[attempt])
+
+
+def record(name, state, job, attempts=()):
+    fields = dict.fromkeys(JobRecord.__struct_fields__) | {"backend": "slurm", "submitted_at": 200}
+    return JobRecord(**fields | {"name": name, "state": state, "job": job, "attempts": list(attempts)})
+
+
+def successor_of(failed, text, theirs=(), ours=(), folder="/work"):
+    submission = Submission(line=failed.job.command, script=text)
+    [rerun] = reruns.of_script([failed], submission, None, unquoted=False)
+    found = Later([failed, *theirs], ours, folder).successor(failed, submission, rerun)
+    return found and found.in_words().partition(";")[0]
+
+
+@pytest.mark.parametrize(
+    ("words", "body", "later_name", "expected"),
+    [
+        ("a.sh", "work", "a.sh", "it has since succeeded, as job 2"),
+        ("--export=ALL,SAMPLE=s1 a.sh", "work $SAMPLE", "a.sh", "it has since succeeded, as job 2"),
+        ("a.sh", "work $SAMPLE", "a.sh", "job 2 may be the same work, but it may have had another $SAMPLE"),
+        ("a.sh", "work", "s2", "job 2 may be the same work, but it is named s2"),
+        ("a.sh", "work $SLURM_JOB_NAME", "s2", None),
+    ],
+)
+def test_a_later_success_counts_only_if_it_is_the_same_work(words, body, later_name, expected, monkeypatch):
+    monkeypatch.setenv("SAMPLE", "s1")
+    failed, later = slurm_s(1, 100, "failed", words=words), slurm_s(2, 200, "succeeded", later_name, words)
+    assert successor_of(failed, f"#!/bin/sh\n{body}\n".encode(), [later]) == expected
+
+
+@pytest.mark.parametrize(
+    ("words", "fields", "folder", "expected"),
+    [
+        ("a.sh", {"command": ["./a.sh"]}, "/work", "it has since succeeded, as j"),
+        ("a.sh", {"command": ["a.sh"], "cwd": "/work"}, "/other", "it has since succeeded, as j"),
+        ("a.sh", {"command": ["a.sh"]}, "/other", "j may be the same work, but it may run in another folder"),
+        ("a.sh", {"command": ["old/a.sh"]}, "/work", "j may be the same work, but its script may differ"),
+        ("--wrap work", {"command": ["wrap"]}, "/work", "j may be the same work, but its script may differ"),
+        ("a.sh", {"command": ["a.sh"], "env": {"SLURM_EXPORT_ENV": "ALL,SAMPLE=s2"}}, "/work", None),
+    ],
+)
+def test_so_does_a_later_job_of_ours(words, fields, folder, expected):
+    failed = slurm_s(1, 100, "failed", words.split()[0].strip("-"), words)
+    ours = record("j", "succeeded", Job(script="0" * 24, **fields))
+    assert successor_of(failed, WRAPPED + b"work\n", ours=[ours], folder=folder) == expected

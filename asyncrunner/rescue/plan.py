@@ -1,5 +1,6 @@
 """Which failed jobs are rescued, and why each of the others is not."""
 
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -62,15 +63,17 @@ class Planner:
         self._ours: list[JobRecord] = []  # the state folder's jobs of the same tools
 
     async def plan(self, failed: Sequence[JobRecord], recent: Sequence[JobRecord] | None) -> Plan:
-        """`recent` are all the user's jobs since the failures, if they are known already."""
+        """`recent` are all the user's jobs since the failures, unless these were asked for by their ids."""
         if not (failed := await self._not_rescued_here(failed)):
             return self._plan
         backend = failed[0].attempts[0].backend
         submissions = await asyncrunner.submissions(backend, [id_of(job).text for job in failed], self._config)
+        is_insisted_on = self._choices.force and recent is None
         if recent is None:
             since = min(job.attempts[0].queued_at or 0 for job in failed)
             recent = await asyncrunner.diagnose_since(backend, since, self._config)
-        later, found = Later(recent, self._ours), self._reruns(failed, submissions)
+        beside_the_state = os.path.realpath(os.path.dirname(os.path.abspath(os.path.expanduser(self._state))))
+        later, found = Later(recent, self._ours, beside_the_state), self._reruns(failed, submissions)
         needed = []
         for job in failed:
             submission, rerun = submissions[id_of(job).text], found[job.name]
@@ -78,11 +81,14 @@ class Planner:
             if isinstance(rerun, Rerun) and rerun.file_is_as_new and later.shares_its_file(job, command):
                 doubt = f"{rerun.file_is_as_new} may have been rewritten for the next job; --force runs it as it is now"
                 found[job.name] = replace(rerun, doubts=[*rerun.doubts, doubt])
+            successor = later.successor(job, submission, rerun if isinstance(rerun, Rerun) else None)
             if submission.rescued_by:
                 self._plan.skipped.append(Skipped(job, f"it was rescued before, as {submission.rescued_by}"))
-            elif why := later.why_needless(job, command, rerun if isinstance(rerun, Rerun) else None):
-                self._plan.skipped.append(Skipped(job, why))
+            elif successor and not successor.doubt:
+                self._plan.skipped.append(Skipped(job, successor.in_words()))
             else:
+                if successor and isinstance(rerun, Rerun) and not is_insisted_on:
+                    found[job.name] = ". Also, ".join([successor.in_words(), *rerun.doubts])
                 needed.append(job)
         for job, judged in zip(needed, await self._judged(needed, found), strict=True):
             self._decide(job, judged, found[job.name])
