@@ -13,14 +13,24 @@ from asyncrunner.model.errors import InputError
 
 IN_ARITHMETIC = "in arithmetic"
 
-_SHELL = r"(?:^|[\s/])(?:ba|da|k|z|a)?sh"
+_SHELL = r"""(?:(?:^|[\s/\\"'])(?:ba|da|k|z|a)?sh|\$\{?(?:SHELL|BASH)\}?)["']?"""
+_GAP = r"(?:\s|\\\n)+"
+_OPTIONS = rf"(?:{_GAP}(?:(?:[-+][A-Za-z]*[oO]|--rcfile|--init-file){_GAP}[^-+\s]\S*|[-+]\S+|\d?>\S+))*"
+_DASH_C = rf"{_SHELL}{_OPTIONS}{_GAP}-[A-Za-z]*c[A-Za-z]*{_OPTIONS}{_GAP}"
 # Each of these three ends where a word begins.
-BEFORE_A_SCRIPT = re.compile(rf"{_SHELL}(?:\s+(?:[-+]\S+|pipefail))*?\s+-[a-z]*c[a-z]*(?:\s+(?:[-+]\S+|pipefail))*\s+$")
-_BEFORE_INPUT = re.compile(rf"(?:{_SHELL}(?:\s+-\S+)*|(?:^|\s)(?:source|\.))[\s<]*<\s*$")
-_READS_AGAIN = re.compile(r"(?:^|[\s/])(eval|ssh|su|sg|trap|alias|watch|parallel|t?csh|fish|--wrap)(?=[\s=])")
-_PIPED_TO_A_SHELL = re.compile(
-    r"\|\s*(?:\S*/)?(?:(?:ba|da|k|z)?sh|sbatch|qsub|bsub|parallel)(?:\s+-\S+)*\s*(?:$|[;&|)\n>])"
+BEFORE_A_SCRIPT = re.compile(rf"{_DASH_C}$")
+_BEFORE_INPUT = re.compile(rf"(?:{_SHELL}{_OPTIONS}|(?:^|\s)(?:source|\.)(?:\s+/dev/stdin)?)[\s<]*<\s*$")
+_READS_AGAIN = re.compile(
+    r"(?:^|[\s/\\])(eval|ssh|su|sg|trap|alias|watch|parallel|tmux|t?csh|fish|--wrap|flock(?=\s.*\s-c\s))(?=[\s=])"
 )
+# With these, a cell may reach a second shell from anywhere in the line.
+_FAR_RISKS = {
+    "in a command that pipes text to a shell": re.compile(
+        r"(?<!\|)\|&?\s*(?:(?:env|srun|xargs)\s(?:[^|;&\n]*\s)?)?(?:\S*/)?"
+        r"(?:(?:ba|da|k|z)?sh|ssh|sbatch|qsub|bsub|parallel)(?![\w./-])"
+    ),
+    "in a command that runs a variable as shell": re.compile(rf'(?:\beval{_GAP}|{_DASH_C})"?\$\{{?[\w@*]'),
+}
 
 _CLOSER = {"$((": "))", "((": "))", "$[": "]", "$(": ")", "(": ")", "${": "}", "$'": "'", "'": "'", '"': '"', "`": "`"}
 _RISK = dict.fromkeys(("$((", "((", "$["), IN_ARITHMETIC) | {
@@ -68,7 +78,7 @@ class _Reader:
         self._levels = [_Level("", None, 0, 0)]
         self._places: dict[int, Place] = {}
         self._documents: list[tuple[str, bool]] = []  # that begin on the next line: the last line, and whether <<-
-        self._doubt = "in a command that pipes text to a shell" if _PIPED_TO_A_SHELL.search(text) else None
+        self._doubt = next((risk for risk, sign in _FAR_RISKS.items() if sign.search(text)), None)
 
     def read(self) -> dict[int, Place]:
         at = 0
