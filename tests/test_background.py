@@ -205,6 +205,19 @@ async def test_jobs_keep_their_config_whoever_comes_in_between():
     assert [each["backend"] for each in cli_json("explain", "own")["attempts"]] == ["local", "local"]
 
 
+def test_a_run_with_another_config_is_given_no_retry():
+    cli("run", "--config", write("site.yaml", ELSEWHERE), "--name", "j", "--", "false", status=1)
+    cli("run", "--name", "alike", "--", "false", status=1)
+    with background("run", "--name", "own", "--", until_file("go")) as process:
+        wait_for(lambda: lines_of("log"))
+        assert "the runner that is alive has no config" in cli("retry", "j", status=2).stderr
+        assert "Retrying 1 job" in cli("retry", "alike").stdout
+        write("go", "")
+        assert process.wait() == 0
+    finish()
+    assert [len(cli_json("explain", name)["attempts"]) for name in ("j", "alike")] == [1, 2]
+
+
 async def test_a_runner_on_another_host_is_asked_through_the_folder(monkeypatch):
     cli("run", "--detach", chain())
     monkeypatch.setattr(socket, "gethostname", lambda: "login2")

@@ -51,14 +51,21 @@ async def move_to(config: str, files: StateFiles, jobs: JobSource) -> None:
 
 
 async def check_may_join(files: StateFiles, jobs: JobSource, retried: Iterable[JobRecord]) -> None:
-    """A background runner would start them under its own config."""
-    if not files.background.holder():
-        return
+    """A `run` or a background runner would start them under its own config, perhaps on the login node."""
     earlier_runs = EarlierRuns(files)
-    configs = await earlier_runs.configs_in_use(jobs) or {earlier_runs.latest.path}
+    latest, remembered = earlier_runs.latest.path, earlier_runs.shells
+    has_background = files.background.holder()
+    configs = (await earlier_runs.configs_in_use(jobs) or {latest}) if has_background else set()
+    may_be_a_run = files.runner.holder() and latest in remembered and not files.is_on_postgres()
     for job in retried:
-        if (config := earlier_runs.config_of(job)) not in configs:
-            raise InputError(
-                f"the job {job.name!r} was run with {in_words(config)}, and the background runner has "
-                f"{in_words(min(configs))}; retry it when that has ended, or repeat its `run` line with --again"
-            )
+        config = earlier_runs.config_of(job)
+        if has_background and config not in configs:
+            other = f"the background runner has {in_words(min(configs))}"
+        elif may_be_a_run and config != latest and config in remembered:
+            other = f"the runner that is alive has {in_words(latest)}"
+        else:
+            continue
+        raise InputError(
+            f"the job {job.name!r} was run with {in_words(config)}, and {other}; "
+            "retry it when that has ended, or repeat its `run` line with --again"
+        )
