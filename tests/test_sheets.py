@@ -217,7 +217,7 @@ def test_no_line_of_shell_lets_a_cell_run(before, after):
     "text",
     [
         "${x} ${other} \\{x} {} {a,b} {1..3}",
-        "awk '{print}' | awk '{print $1}' | awk {print} | awk '{n++}' | sed '{p}' | jq '{name}'",
+        "awk '{print}' | awk '{print $1}' | awk {print} | awk '{n++}' | sed '{p}' | sed '/a.b/{d}' | jq '{name}'",
         "curl -w %{http_code} @{upstream} '\\d{3}' {fd}>log",
         "python3 -c \"print(f'{value}')\" '{{json}}'",
     ],
@@ -234,6 +234,8 @@ def test_other_languages_braces_pass_untouched(text):
         ({"command": "bwa {reads}"}, "no column 'reads'; it has {sample}, {fastq}. For the braces themselves, write"),
         ({"command": 'bwa {fastq} > "out/{id}.sam"'}, "no column 'id'"),
         ({"command": "bwa {fastq} >{id}.sam; cat {id}|wc"}, "no column 'id'"),
+        ({"command": "bwa {fastq} > 'out/{id}_1.sam'"}, "no column 'id'"),
+        ({"command": "bwa {fastq} {read-group}"}, "no column 'read-group'"),
         ({"command": "bwa {fastq} {n}"}, "no column 'n'"),
         ({"command": ["bwa", "{reads}"]}, "no column 'reads'"),
         ({"command": "bwa {fastq}", "cwd": "{folder}"}, "cwd: the sheet has no column 'folder'"),

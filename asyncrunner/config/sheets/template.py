@@ -16,7 +16,7 @@ PLACEHOLDER = re.compile(r"(?<!\$)\{(?P<doubled>\{)?(?P<name>\w[\w .()/#%+-]*)(?
 _AWK_S = {"print", "printf", "next", "nextfile", "exit", "getline", "break", "continue"}
 # As in curl's %{http_code}, git's @{upstream}, a regex's \p{Lu}, and bash's {fd}>file.
 _OTHERS_BEFORE, _OTHERS_AFTER = re.compile(r"(?:[%@^]|\\[pPNgkx]?)$"), re.compile("[<>]")
-_FILE_NAME = re.compile(r'[\w./:=,+~{}"<>-]*')
+_FILE_NAME, _EXTENSION = re.compile(r"""[\w./:=,+~{}"'<>-]*"""), re.compile(r"[\w-]*\.\w")
 _PLAIN, _WHOLE_NUMBER = re.compile(r"[\w./:=,+@%-]+"), re.compile(r"-?[0-9]+")
 # Bash runs the command in `a[$(command)]` wherever it takes that for a number or a variable's name, even in quotes.
 _EVALUATES = re.compile(
@@ -86,8 +86,9 @@ class Templates:
         if self._nearest(name):
             return True
         word = re.split(r"\s", before)[-1] + re.split(r"[\s;|&]", after)[0]
-        is_in_a_file_name = place.quote != "'" and not place.risk and bool(_FILE_NAME.fullmatch(word))
-        return name.isidentifier() and (place.quote == "" or is_in_a_file_name)
+        may_be_a_program = "'" in (place.quote, *word) and not _EXTENSION.match(after)  # as sed's '/x/{p}' is
+        is_in_a_file_name = not (may_be_a_program or place.risk) and bool(_FILE_NAME.fullmatch(word))
+        return " " not in name and (place.quote == "" or is_in_a_file_name)
 
     def _nearest(self, name: str) -> str | None:
         columns = {key_of(column): column for column in self._table.columns}
