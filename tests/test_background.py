@@ -255,6 +255,7 @@ def test_cancel_and_retry_take_an_array_and_the_retry_happens():
     finish()
     assert [each["state"] for each in cli_json("status")["jobs"]] == ["succeeded"] * 3 + ["failed"]
     assert cli("retry", "a").stdout == "Retrying 0 jobs.\n"
+    assert "Left as they were: 1 failed." in cli("resume").stdout
     jobs = [{"name": name, "array": name[0], "command": until_file("go-too")} for name in ("b_0", "b_1", "c_0")]
     cli("run", "--detach", write("jobs.jsonl", "\n".join(map(json.dumps, jobs))))
     assert [each["name"] for each in cli_json("cancel", "b", "a")["jobs"]] == ["b_0", "b_1"]

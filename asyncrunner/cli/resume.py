@@ -7,7 +7,7 @@ from asyncrunner.cli.common import asynchronous, shared_options, verbose_option
 from asyncrunner.cli.remaining import count_live
 from asyncrunner.cli.remote import Place, each_job
 from asyncrunner.cli.running import notify_option
-from asyncrunner.cli.text import plural, print_json, printable
+from asyncrunner.cli.text import plural, print_json, printable, tally
 from asyncrunner.model.job_source import JobSource
 from asyncrunner.model.state import LIVE_STATES, STATES, State
 
@@ -35,7 +35,7 @@ async def resume(detach: bool, notify: str | None, config: str | None, state: st
         return _say(f"Nothing to resume: no jobs have been run with the state in {files.path}.", {}, as_json)
     notices = Notices(files)
     async with asyncrunner.StateFolder(state) as jobs:
-        had_runner, live = await jobs.has_runner(), await count_live(jobs)
+        had_runner, live, before = await jobs.has_runner(), await count_live(jobs), await jobs.counts()
         names = list(await _live_states(jobs)) if notify or not (detach or had_runner) else []
         if live:
             if config:
@@ -58,6 +58,8 @@ async def resume(detach: bool, notify: str | None, config: str | None, state: st
     else:
         click.echo(f"Resumed {plural(live, 'job')} in the background. Ctrl-C only stops following.", err=as_json)
         status = await watch(place.view(), as_they_are_now, place, as_json)
+    if stopped := tally({state: before[state] for state in ("paused", "failed") if before[state]}):
+        click.echo(f"Left as they were: {stopped}. To see them: {place.command_line('status')}", err=as_json)
     await notices.send_what_is_left()
     return status
 
