@@ -113,8 +113,10 @@ class Planner:
             elif ours.state == "succeeded":
                 self._plan.skipped.append(Skipped(job, "it was rescued before, and has succeeded"))
             else:
-                why = f"it was rescued before, as {ours.name}, whose state is {ours.state}; `asyncrunner retry` goes on"
-                self._plan.skipped.append(Skipped(job, why, is_refused=True))
+                why = f"it was rescued before, as {ours.name}, whose state is {ours.state}"
+                self._plan.skipped.append(
+                    Skipped(job, f"{why} ({ours.reason})" if ours.reason else why, is_refused=True)
+                )
         return [job for job in failed if job.name not in known]
 
     def _reruns(self, failed: Sequence[JobRecord], submissions: dict[str, Submission]) -> dict[str, Rerun | str]:

@@ -9,6 +9,7 @@ from datetime import datetime
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from asyncrunner import Job, Runner
 from tests.support.helpers import background, cli, cli_json, column, hold_memory, lines_of, wait_for, write
@@ -182,6 +183,11 @@ async def test_slurm_s_own_copy_is_run_and_two_state_folders_do_not_both_run_it(
         loser, winner = sorted([await one.wait("j"), await other.wait("j")], key=lambda record: record.state)
     assert (loser.state, column(loser, "cause"), "already been rescued" in loser.reason) == ("paused", ["memory"], True)
     assert (winner.state, column(winner, "cause")) == ("succeeded", ["memory", None])
+    async with Runner(user.options[1], "third") as third:
+        await third.submit(replace(job, name=f"a-{contested}", backend="hpc"))
+        await third.wait(f"a-{contested}")
+    shown = cli("rescue", "slurm", contested, *user.options[:2], "--state", "third", status=1).stdout
+    assert ("already been rescued" in shown, "retry" in shown) == (True, False)
 
 
 def test_held_htcondor_jobs_are_removed_and_run_again(pool):
