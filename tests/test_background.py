@@ -205,6 +205,19 @@ async def test_jobs_keep_their_config_whoever_comes_in_between():
     assert [each["backend"] for each in cli_json("explain", "own")["attempts"]] == ["local", "local"]
 
 
+def test_a_run_with_another_config_is_given_no_retry():
+    cli("run", "--config", write("site.yaml", ELSEWHERE), "--name", "j", "--", "false", status=1)
+    cli("run", "--name", "alike", "--", "false", status=1)
+    with background("run", "--name", "own", "--", until_file("go")) as process:
+        wait_for(lambda: lines_of("log"))
+        assert "the runner that is alive has no config" in cli("retry", "j", status=2).stderr
+        assert "Retrying 1 job" in cli("retry", "alike").stdout
+        write("go", "")
+        assert process.wait() == 0
+    finish()
+    assert [len(cli_json("explain", name)["attempts"]) for name in ("j", "alike")] == [1, 2]
+
+
 async def test_a_runner_on_another_host_is_asked_through_the_folder(monkeypatch):
     cli("run", "--detach", chain())
     monkeypatch.setattr(socket, "gethostname", lambda: "login2")
@@ -242,6 +255,7 @@ def test_cancel_and_retry_take_an_array_and_the_retry_happens():
     finish()
     assert [each["state"] for each in cli_json("status")["jobs"]] == ["succeeded"] * 3 + ["failed"]
     assert cli("retry", "a").stdout == "Retrying 0 jobs.\n"
+    assert "Left as they were: 1 failed." in cli("resume").stdout
     jobs = [{"name": name, "array": name[0], "command": until_file("go-too")} for name in ("b_0", "b_1", "c_0")]
     cli("run", "--detach", write("jobs.jsonl", "\n".join(map(json.dumps, jobs))))
     assert [each["name"] for each in cli_json("cancel", "b", "a")["jobs"]] == ["b_0", "b_1"]
