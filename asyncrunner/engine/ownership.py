@@ -156,11 +156,12 @@ class SharedOwnership(Ownership):
             await asyncio.sleep(BEAT_S)
             try:
                 await self._roster.beat()
+            except Deposed:  # `renew` reports it, since a worker may notice before any beat does
+                live.is_deposed.set()
+                has_problem = False
             except StateError as error:
                 if not has_problem:
                     log.warning("%s", error)
-                if isinstance(error, Deposed):
-                    live.is_deposed.set()
                 has_problem = True
             except Exception as error:
                 live.report_fault(error)
@@ -174,7 +175,11 @@ class SharedOwnership(Ownership):
 
     async def renew(self, routing: Routing | None) -> None:
         assert routing
+        if was_deposed := self.is_deposed:
+            log.warning("handler %s was taken for dead, and others have its jobs; it starts anew", self._name)
         await self.store.renew(self._describe(routing))
+        if was_deposed:
+            log.warning("handler %s is at work again", self._name)
         self._forget()
 
     def _stays(self, job: JobState, live: LiveJobs) -> bool:
