@@ -90,6 +90,15 @@ def _long_commands(version, jobs):
         yield title, command_trials.run_file(version, folder, jobs // 50, LONG_COMMAND)
 
 
+def _failures(version, jobs):
+    if version.name == US:  # the release has no groups
+        with on_disk() as folder:
+            version.call(trials.fail, folder, jobs)
+            for words in (["status", "--failed"], ["status", "--csv"], ["explain", "S77"]):
+                title = f"`{' '.join(words)}` among {jobs:,} failures"
+                yield title, version.call(command_trials.command, *words, f"--state={folder}/state")
+
+
 PARTS = {
     "lives": _lives,
     "in-flight": _in_flight,
@@ -97,4 +106,5 @@ PARTS = {
     "bursts": _bursts,
     "backlog": _backlog,
     "long-commands": _long_commands,
+    "failures": _failures,
 }

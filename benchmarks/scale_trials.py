@@ -95,6 +95,14 @@ async def restart(folder, count):
             return figures | {"memory, kB a job": (_memory() - before) / count / 1000}
 
 
+async def fail(folder, count):
+    """Leaves so many failed jobs without names, in three groups."""
+    async with Runner(_config(simulated_slurm.install(folder, "fail")), f"{folder}/state") as runner:
+        await runner.submit_many([Job(command=f"qc in/S{n}.fq.gz") for n in range(count)])
+        await _until(runner, "failed", count)
+        assert len(await runner.failure_groups()) == len(simulated_slurm.ERRORS)
+
+
 async def lives(folder, count):
     """From submission until all are stored as succeeded. A tenth run out of memory once."""
     figures, jobs = {}, _jobs(count)

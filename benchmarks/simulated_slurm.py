@@ -11,11 +11,12 @@ import time
 
 COMMANDS = ("sbatch", "squeue", "sacct", "scontrol", "scancel")
 ENDS = {"COMPLETED": (0, "0:0"), "OUT_OF_MEMORY": (253, "0:125"), "FAILED": (256, "1:0"), "CANCELLED": (15, "0:15")}
+ERRORS = ("qc: cannot open in/{}.fq.gz: No such file", "gzip: unexpected end of file", "KeyError: 'sample {}'")
 NEWER_FIELDS = "N/A|lab|normal|"  # PreemptTime, Account and QOS, for which release 3797b6c does not ask
 
 
 def install(folder, mode):
-    """Returns the backend's settings. `mode` is `run` for ever, or `end` at once with a tenth failing once."""
+    """Returns the backend's settings. `mode` is `run` for ever, `end` at once with a tenth failing once, or `fail`."""
     for name in ("bin", "batches", "queue", "accounts"):
         os.makedirs(f"{folder}/{name}")
     for command in COMMANDS:
@@ -71,6 +72,12 @@ def _sbatch(folder, words):
 
 def _release(folder, mode, job_id):
     batch = _read(folder, job_id)
+    if mode == "fail":
+        for index in range(batch["size"]):
+            with open(f"{batch['chdir']}/{index}.err", "w") as file:
+                print(ERRORS[index % len(ERRORS)].format(f"{job_id}-{index}"), "Done", sep="\n", file=file)
+        show(folder, batch, lambda _: "FAILED")
+        return
     with open(f"{batch['chdir']}/tasks") as file:
         fails = [bool(re.search(r"_JOB='[^']*0' ASYNCRUNNER_ATTEMPT='1'", line)) for line in file]
     show(folder, batch, lambda n: "RUNNING" if mode == "run" else "OUT_OF_MEMORY" if fails[n] else "COMPLETED")

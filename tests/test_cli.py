@@ -60,7 +60,9 @@ def test_run_then_look():
 def test_the_same_line_skips_what_has_finished_and_again_reruns_it():
     write("jobs.txt", "echo a >> log\necho b >> log; exit 3\n")
     assert "exit code 3" in cli("run", "jobs.txt", status=1).stdout
-    assert "Skipped 2 jobs as finished" in cli("run", "jobs.txt", status=1).stdout
+    assert (
+        "Skipped 1 job that had succeeded.\nSkipped 1 job that had failed." in cli("run", "jobs.txt", status=1).stdout
+    )
     assert sorted(lines_of("log")) == ["a", "b"]
     assert cli_json("run", "jobs.txt", "--again", status=1)["counts"]["failed"] == 1
     assert sorted(lines_of("log")) == ["a", "a", "b", "b"]

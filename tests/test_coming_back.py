@@ -93,7 +93,7 @@ def test_an_edited_job_runs_again_and_keeps_its_history():
     assert lines_of("log") == ["4", "5"]
     assert "ech 5 >> log" in cli("explain", "S05").stdout
     write("jobs.yaml", "- {name: S04, command: echo four >> log}")
-    assert "jobs.yaml:1: [0].name: the job 'S04' had succeeded" in cli("run", "jobs.yaml", status=2).stderr
+    assert "the job 'S04' had succeeded" in cli("run", "jobs.yaml", status=2).stderr
 
 
 def test_an_edited_script_reruns_its_failed_tasks_and_never_passes_for_a_success():

@@ -27,7 +27,14 @@ def attempt(number, action):
     evidence = [{"source": "stderr", "text": "no licence"} | NEW]
     place = {"destination": "d", "backend": "b", "restarts": 0, "exit_codes": []}
     return filled(
-        AttemptRecord, number=number, cause=CAUSE, certainty="guessed", evidence=evidence, decision=decision, **place
+        AttemptRecord,
+        granted=NEW,
+        number=number,
+        cause=CAUSE,
+        certainty="guessed",
+        evidence=evidence,
+        decision=decision,
+        **place,
     )
 
 
@@ -43,6 +50,8 @@ ANSWERS = {
     "/v1/status": {"counts": dict.fromkeys(STATES, 0) | {STATE: 1}, "backends": [{"name": "b"} | NEW]}
     | {"last_event_id": 0},
     "/v1/report": {"tools": [dict.fromkeys(ToolReport.__struct_fields__, 1) | {"tool": "t", "failures": {CAUSE: 7}}]},
+    "/v1/failure-groups": {"groups": [{"count": 1, "cause": CAUSE, "message": CAUSE, "jobs": ["k"]} | NEW]},
+    "/v1/overview": {"seconds_left": None, "tools": [], "queued_for": {}, "waiting_for": {}},
     "/v1/failures": {"failures": [{"start": 0, "cause": CAUSE, "count": 7} | NEW]},
 }
 
@@ -75,6 +84,7 @@ async def test_the_client_hands_on_words_that_it_does_not_know():
         assert (await client.counts())[STATE] == 1
         assert (await client.report())[0].failures == {CAUSE: 7}
         assert (await client.failures())[0].cause == CAUSE
+        assert (await client.failure_groups())[0].cause == CAUSE
         events = client.events()
         event = await anext(events)
         await events.aclose()

@@ -109,7 +109,7 @@ def test_markup_and_escapes_stay_text_on_the_terminal_and_in_the_log():
             on_a_terminal("submit", "--name", text, "--tool", text, "--", "sh", "-c", 'echo "$0" >&2; false', text)
         ]
         shown += [on_a_terminal(*words) for words in (["wait"], ["status"], ["explain", text], ["logs", text])]
-        wait_for(lambda: logged("failed with an error"))
+        wait_for(lambda: logged("ended with exit code"))
     for screen in (*shown, Path("serve.log").read_text()):
         assert "<img src=x onerror=alert(1)>\\x1b]0;title\\x07" in screen
         assert not any(sequence in screen for sequence in ("\x1b]0", "\x1b[2J", "\u202e"))

@@ -155,7 +155,7 @@ async def test_the_time_left_is_near_the_truth_once_each_tool_has_had_a_success(
     async with Runner(slurm.config({"max_active": 20})) as runner:
         await runner.submit(job("old", tool="b"))
         await runner.wait("old")
-        await asyncio.sleep(7200)
+        await asyncio.sleep(1500)
         await runner.submit_many(job(f"{tool}{n}", tool=tool) for tool in "ab" for n in range(200))
         await until_state(runner, "a0", "running")
         assert (await runner.overview()).seconds_left is None

@@ -163,7 +163,7 @@ class Planner:
         if not decision:
             self._plan.skipped.append(Skipped(job, "it has just been started again"))
         elif decision.action != "retry":
-            why = "; ".join((f"it {account}, which no rule retries", *decision.notes))
+            why = "; ".join((f"it {account}", "no rule retries that", *decision.notes))
             self._plan.skipped.append(Skipped(job, why))
         elif isinstance(rerun, str):
             self._plan.skipped.append(Skipped(job, rerun, is_refused=True))
