@@ -4,16 +4,20 @@ import asyncio
 from pathlib import Path
 
 import pytest
+from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asyncrunner import Runner
+from asyncrunner import AsyncrunnerError, InputError, Runner
+from asyncrunner.backends.kubernetes.logs import PodLogs
 from asyncrunner.backends.shell import logs
 from asyncrunner.backends.shell.transport.direct import DirectTransport
+from asyncrunner.diagnosis import scanner
 from asyncrunner.diagnosis.noise import NoiseFilter
 from asyncrunner.model.clock import Clock
-from tests.support.helpers import background, cli, cli_json, job, read_log, wait_for, write
+from tests.support.helpers import background, cli, cli_json, job, read_log, until, wait_for, write
 from tests.support.simulated_slurm import Fate
+from tests.test_kubernetes_objects import scripted_api
 
 CGROUP = "slurmstepd: error: task/cgroup: unable to add task[pid=1] to memory cg '(null)'\n"
 NEWER = "[2025-11-02T19:04:29.985] error: unable to create cgroup '/x'\n"
@@ -80,3 +84,36 @@ async def test_a_remote_log_is_read_whole_in_pieces_and_followed_through_an_outa
         await runner.submit(job())
         followed = await read_log(runner, "j", follow=True)
         assert followed.removesuffix(AT_SOME_POINT) == await read_log(runner, "j") == f"{'0123456789' * 5}\n"
+
+
+@pytest.mark.parametrize("reader", [logs.LocalLogs(), logs.RemoteLogs(DirectTransport((), 60, Clock()))])
+async def test_a_tail_is_read_without_what_comes_before_it(reader, monkeypatch):
+    async with Runner() as runner:
+        command = "seq 1000 >&2; touch up; until [ -e go ]; do sleep 0.05; done; echo and much more >&2"
+        await runner.submit(job(command=command))
+        monkeypatch.setattr(runner._engine._pipeline.stages_of("local").backend, "logs", reader)
+        await until(Path("up").exists)
+        chunks = []
+        async for chunk in runner.logs("j", follow=True, tail=9):
+            chunks.append(chunk)
+            write("go", "")
+        assert b"".join(chunks) == b"999\n1000\nand much more\n"
+        whole = await read_log(runner, "j")
+        assert [await read_log(runner, "j", tail=size) for size in (0, 5, 10**30)] == ["", "more\n", whole]
+        with pytest.raises(InputError, match="cannot be negative"):
+            await read_log(runner, "j", tail=-1)
+        Path((await runner.get("j")).attempts[0].stderr).unlink()
+        with pytest.raises(AsyncrunnerError, match="there is no such regular file"):
+            await read_log(runner, "j", tail=5)
+
+
+async def test_offsets_in_a_pod_s_log_count_what_was_too_much_to_keep(monkeypatch):
+    monkeypatch.setattr(scanner, "TAIL", 4)
+
+    async def answer(_):
+        return web.Response(text="0123456789")
+
+    async with scripted_api(answer) as api:
+        reader = PodLogs(api, Path.cwd())
+        assert await reader.size("pods/p/main") == 10
+        assert [await anext(reader.read("pods/p/main", offset)) for offset in (0, 8, 10)] == [b"6789", b"89", b""]

@@ -22,6 +22,7 @@ class LogReader(Struct, frozen=True):
     backend: Callable[[str], AbstractAsyncContextManager[Backend]]
     stream: Stream
     raw: bool
+    tail: int | None  # the most bytes to show of what an attempt had written before the first look
 
     async def read(self, number: int | None) -> AsyncGenerator[bytes, None]:
         attempt = self._choose(await self.job(), number)
@@ -80,7 +81,7 @@ class LogReader(Struct, frozen=True):
 
     def _position(self, attempt: AttemptRecord) -> "_Position":
         has_noise = self.stream == "stderr" or attempt.stdout == attempt.stderr
-        return _Position(self.stream, NoiseFilter() if has_noise and not self.raw else None)
+        return _Position(self.stream, NoiseFilter() if has_noise and not self.raw else None, self.tail)
 
     def _choose(self, job: JobRecord, number: int | None) -> AttemptRecord:
         candidates = job.attempts if number is None else [job.attempts[_checked(job, number) - 1]]
@@ -97,19 +98,23 @@ class _Position(Struct):
 
     stream: Stream
     noise: NoiseFilter | None
-    offset: int = 0
+    tail: int | None
+    offset: int | None = None  # until the first look
 
     async def advance(self, backend: Backend, attempt: AttemptRecord, is_last: bool) -> AsyncGenerator[bytes, None]:
         has_succeeded = attempt.ended_at is not None and attempt.cause is None and attempt.exit_code == 0
+        path = getattr(attempt, self.stream)
         for _ in range(2):
+            if self.offset is None:
+                self.offset = 0 if self.tail is None else max(0, await backend.logs.size(path) - self.tail)
             try:
-                async for data in backend.logs.read(getattr(attempt, self.stream), self.offset):
+                async for data in backend.logs.read(path, self.offset):
                     self.offset += len(data)
                     if shown := self.noise.feed(data, has_succeeded) if self.noise else data:
                         yield shown
                 break
             except Shrunk:  # as by `> /dev/stderr`
-                self.offset = 0
+                self.offset = None
         if is_last and self.noise and (rest := self.noise.finish()):
             yield rest
 

@@ -169,10 +169,13 @@ class Queries(JobSource):
         attempt: int | None = None,
         follow: bool = False,
         raw: bool = False,
+        tail: int | None = None,
     ) -> AsyncGenerator[bytes, None]:
         if stream not in ("stdout", "stderr"):
             raise InputError(f"there is no stream {stream!r}; use 'stdout' or 'stderr'")
-        reader = LogReader(lambda: self.get(name), self._backend, stream, raw)
+        if tail is not None and tail < 0:
+            raise InputError("it is a number of bytes, so it cannot be negative", "tail")
+        reader = LogReader(lambda: self.get(name), self._backend, stream, raw, tail)
         async with aclosing(reader.follow(attempt) if follow else reader.read(attempt)) as chunks:
             async for chunk in chunks:
                 yield chunk

@@ -191,6 +191,9 @@ class Logs(Protocol):
     def read(self, path: str, offset: int) -> AsyncIterator[bytes]:
         """To its present end. Raises FileNotFoundError or Shrunk."""
 
+    async def size(self, path: str) -> int:
+        """The offset of its present end. Raises FileNotFoundError."""
+
 
 class ForeignJob(Struct, frozen=True, kw_only=True):
     """A job that was submitted by other means. It has ended once it will not go on unless its owner acts."""

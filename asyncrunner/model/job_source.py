@@ -78,10 +78,12 @@ class JobSource(Protocol):
         attempt: int | None = None,
         follow: bool = False,
         raw: bool = False,
+        tail: int | None = None,
     ) -> AsyncIterator[bytes]:
         """The output of an attempt, by default the last that ran. Unless `raw`, without the scheduler's noise.
 
         With `follow` it goes on as the log grows: until that attempt has ended, or else through the job's last.
+        With `tail`, each attempt's log begins at most that many bytes before its end, and the rest is not read.
         """
 
     async def cancel(self, names: str | Iterable[str], *, timeout: float = 60) -> list[JobRecord]:

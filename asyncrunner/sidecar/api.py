@@ -67,7 +67,10 @@ async def tasks(request: web.Request, query: protocol.OfArray) -> protocol.Tasks
 
 
 async def logs(request: web.Request, query: protocol.LogChoice) -> web.StreamResponse:
-    """The bytes of an attempt's output, by default the last that ran. With `follow`, until the job has ended."""
+    """The bytes of an attempt's output, by default the last that ran. With `follow`, until the job has ended.
+
+    With `tail`, it begins at most that many bytes before the log's end.
+    """
     await get_job(request)
     chunks = request.app[RUNNER].logs(request.match_info["name"], **asdict(query))
     return await stream(request, chunks, TEXT, may_be_quiet=query.follow)

@@ -201,9 +201,11 @@ class Client(JobSource):
         attempt: int | None = None,
         follow: bool = False,
         raw: bool = False,
+        tail: int | None = None,
     ) -> AsyncGenerator[bytes, None]:
         """As `Runner.logs`. A log that is cut off raises Unavailable, since starting again would repeat its text."""
-        connection, query = self._connection, {"stream": stream, "attempt": attempt, "follow": follow, "raw": raw}
+        connection = self._connection
+        query = {"stream": stream, "attempt": attempt, "follow": follow, "raw": raw, "tail": tail}
         path, patience, silence = f"{_path_of(name)}/logs", Patience(connection.patience), None if follow else ANSWER_S
         try:
             async with connection.open("GET", path, patience, query=query, silence=silence) as response:

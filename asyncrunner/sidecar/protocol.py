@@ -68,6 +68,7 @@ class LogChoice(Asked):
     attempt: int | None = None
     follow: bool = False
     raw: bool = False
+    tail: int | None = None
 
 
 class EventsAfter(Asked):

@@ -3,9 +3,9 @@
 import asyncio
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from asyncrunner.backends.base import LogFile, Shrunk, Unreachable
 from asyncrunner.backends.hanging import Turns, in_a_thread
@@ -18,6 +18,13 @@ from asyncrunner.diagnosis.scanner import Clues
 _NO_LOG = b"unable to retrieve container logs for "  # comes with status 200
 _TIMED_OUT = "asyncrunner: the Pod's log could not be read in time"  # kept in its place
 TRIES = 3
+
+
+class _Tail(NamedTuple):
+    """The last bytes of a log, and the size of all of it."""
+
+    text: bytes
+    size: int
 
 
 def address(pod: Pod, container: str) -> str:
@@ -46,20 +53,30 @@ class PodLogs:
             return await self._searches.of_text(file, text or b"")
 
     async def read(self, path: str, offset: int) -> AsyncIterator[bytes]:
-        if not os.path.isabs(path):
-            text = await self._fetch(*path.split("/")[1:])
-        elif await self._copies.find(path):
+        if await self._has_copy(path):
             async for chunk in self._copies.read(path, offset):
                 yield chunk
             return
+        text, size = await self._from_its_pod(path)
+        if size < offset:  # the kubelet has rotated it
+            raise Shrunk
+        yield text[max(0, offset - (size - len(text))) :]
+
+    async def size(self, path: str) -> int:
+        return await self._copies.size(path) if await self._has_copy(path) else (await self._from_its_pod(path)).size
+
+    async def _has_copy(self, path: str) -> bool:
+        return os.path.isabs(path) and await self._copies.find(path) is not None
+
+    async def _from_its_pod(self, path: str) -> _Tail:
+        if not os.path.isabs(path):
+            tail = await self._fetch(*path.split("/")[1:])
         else:
             pods = await pods_of(self._api, Path(path).parent.name)
-            text = await self._fetch(pods[0].metadata.name, CONTAINER) if pods else None
-        if text is None:
+            tail = await self._fetch(pods[0].metadata.name, CONTAINER) if pods else None
+        if tail is None:
             raise FileNotFoundError(path)
-        if len(text) < offset:  # the kubelet has rotated it
-            raise Shrunk
-        yield text[offset:]
+        return tail
 
     async def keep(self, pod: Pod, path: str) -> None:
         def write(text: bytes) -> None:
@@ -81,21 +98,24 @@ class PodLogs:
     async def _fetch_in_time(self, pod: str, container: str) -> bytes | None:
         """Raises TimeoutError only if the server has answered between two tries, so that its outage loses no log."""
         seconds = min(TIME_LIMIT, 0.9 * self._api.timeout)
-        with suppress(TimeoutError):
-            return await asyncio.wait_for(self._fetch(pod, container), seconds)
-        await self._api.list(Pod, "pods", fieldSelector=f"metadata.name={pod}")
-        return await asyncio.wait_for(self._fetch(pod, container), seconds)
+        try:
+            tail = await asyncio.wait_for(self._fetch(pod, container), seconds)
+        except TimeoutError:
+            await self._api.list(Pod, "pods", fieldSelector=f"metadata.name={pod}")
+            tail = await asyncio.wait_for(self._fetch(pod, container), seconds)
+        return tail.text if tail else None
 
-    async def _fetch(self, pod: str, container: str) -> bytes | None:
+    async def _fetch(self, pod: str, container: str) -> _Tail | None:
         """The tail is cut here, because the server's own limit keeps the start."""
         for tries in range(1, TRIES + 1):
-            text = bytearray()
+            text, size = bytearray(), 0
             try:
                 async with self._api.stream("GET", f"pods/{pod}/log", container=container) as response:
                     async for chunk in response.content.iter_any():
                         text += chunk
+                        size += len(chunk)
                         del text[: -scanner.TAIL]
-                return None if text.startswith(_NO_LOG) or response.status == 204 else bytes(text)
+                return None if text.startswith(_NO_LOG) or response.status == 204 else _Tail(bytes(text), size)
             except Denied as denied:
                 if denied.status in (400, 404):  # it never ran, or is gone
                     break

@@ -14,6 +14,7 @@ from shlex import quote
 from typing import Any, TypeVar
 
 import aiofiles
+import aiofiles.os
 
 from asyncrunner.backends.base import LogFile, Shrunk, Unreachable, cancel_all
 from asyncrunner.backends.hanging import Turns, in_a_thread
@@ -137,6 +138,12 @@ class LocalLogs:
             while chunk := await file.read(2**18):
                 yield chunk
 
+    async def size(self, path: str) -> int:
+        found = await self.find(path)
+        if found is None:
+            raise FileNotFoundError(path)
+        return await aiofiles.os.path.getsize(found)
+
 
 def _inspect_here(file: LogFile, path: str, largest: float) -> Clues | None:
     """None if it is larger than that."""
@@ -207,6 +214,12 @@ class RemoteLogs:
             if len(result.stdout) < PIECE:
                 return
             offset += PIECE
+
+    async def size(self, path: str) -> int:
+        result = await self._transport.run(f"[ -f {quote(path)} ] && wc -c <{quote(path)}")
+        if result.status:
+            raise FileNotFoundError(path)
+        return int(result.stdout)
 
 
 def _tail(file: LogFile, size: int) -> str:
