@@ -1,54 +1,58 @@
-// Retry and cancel, each behind a dialog.
+// Retry and cancel. The sidecar leaves a job as it is if it has changed meanwhile, and the user must hear of that.
 
-import { Trouble, post } from "./api.js";
-import { byId, patch } from "./dom.js";
-import { LIVE_STATES, shortened } from "./format.js";
+import { get, post } from "./api.js";
+import { Dialog } from "./dialog.js";
+import { LIVE_STATES, count, plural, shortName } from "./format.js";
+import { fetchJob } from "./records.js";
 
-let job = null;
-let afterwards = null;
+const NAMES_AT_ONCE = 5000;
 
-/** Shows the buttons that fit the job, or none for null. */
-export function offerActions(record, onDone) {
-  job = record;
-  afterwards = onDone;
-  byId("retry").hidden = !["paused", "failed", "cancelled"].includes(job?.state) || job.adopted;
-  byId("cancel").hidden = ![...LIVE_STATES, "paused"].includes(job?.state);
-  if (!job) for (const dialog of document.querySelectorAll("dialog")) dialog.close();
+const retryDialog = new Dialog("retry-dialog", { act: "Retry", acting: "Retrying…", dismiss: "Close" });
+const cancelDialog = new Dialog("cancel-dialog", { act: "Cancel the job", acting: "Cancelling…", dismiss: "Keep it" });
+
+export const canRetry = (job) => ["paused", "failed", "cancelled"].includes(job.state) && !job.adopted;
+
+export const canCancel = (job) => [...LIVE_STATES, "paused"].includes(job.state);
+
+const nothingDone = ({ state }) =>
+  `Nothing was done: the job ${["succeeded", "failed"].includes(state) ? "has" : "is now"} ${state}.`;
+
+export function askToRetry(name, label, afterwards) {
+  retryDialog.ask(shortName(label), async (resources) => {
+    // Asked first, since the answer to a retry does not show whose retry it was.
+    const job = await fetchJob(name);
+    if (!canRetry(job)) return nothingDone(job);
+    await post("retry", { names: [name], resources });
+    afterwards();
+  });
 }
 
-function connect(action, optionsFrom) {
-  const dialog = byId(`${action}-dialog`);
-  const form = dialog.querySelector("form");
-  const refusal = dialog.querySelector(".error");
-  let isSending = false;
-
-  byId(action).addEventListener("click", () => {
-    form.reset();
-    patch(refusal);
-    patch(dialog.querySelector(".subject"), shortened(job.name, 100));
-    dialog.showModal();
+export function askToCancel(name, label, afterwards) {
+  cancelDialog.ask(shortName(label), async () => {
+    // There is no need to wait until the job is gone: its view follows it there.
+    const [job] = (await post("cancel", { names: [name], timeout: 0 })).jobs;
+    if (["succeeded", "failed"].includes(job.state)) return nothingDone(job);
+    afterwards();
   });
-  dialog.querySelector(".dismiss").addEventListener("click", () => dialog.close());
-  form.addEventListener("submit", async (event) => {
-    event.preventDefault();
-    if (isSending) return;
-    isSending = true;
-    try {
-      await post(action, { names: [job.name], ...optionsFrom(form) });
-      dialog.close();
-      byId("job-name").focus(); // the button is about to go
-      afterwards?.();
-    } catch (error) {
-      if (!(error instanceof Trouble)) throw error;
-      patch(refusal, error.message);
-    } finally {
-      isSending = false;
+}
+
+export function askToRetryGroup(group, tool, afterwards) {
+  retryDialog.ask(plural(group.count, "job"), async (resources) => {
+    const { groups } = await get("failure-groups", { tool });
+    const stillFailed = new Set(groups.flatMap((each) => each.jobs));
+    const names = group.jobs.filter((name) => stillFailed.has(name));
+    let retried = 0;
+    for (let start = 0; start < names.length; start += NAMES_AT_ONCE) {
+      const { jobs } = await post("retry", { names: names.slice(start, start + NAMES_AT_ONCE), resources });
+      retried += jobs.filter((job) => !job.adopted).length;
     }
+    afterwards();
+    if (retried === group.count) return null;
+    const left = [
+      names.length < group.count && `${count(group.count - names.length)} had changed meanwhile.`,
+      retried < names.length && `${count(names.length - retried)} came by adoption, and cannot be retried.`,
+    ];
+    const done = retried ? `Retried ${count(retried)} of ${count(group.count)}.` : "Nothing was done.";
+    return [done, ...left].filter(Boolean).join(" ");
   });
 }
-
-connect("retry", (form) => ({
-  resources: Object.fromEntries([...new FormData(form)].filter(([, value]) => value.trim())),
-}));
-// There is no need to wait until the job is gone: its view follows it there.
-connect("cancel", () => ({ timeout: 0 }));

@@ -27,13 +27,16 @@ export const jobPath = (name) => (name === "." || name === ".." ? null : `jobs/$
 
 export const get = async (path, query, signal) => (await open(path, query, signal)).json().catch(noAnswer);
 
+/** A list in `query` repeats its key. */
 export function open(path, query, signal) {
-  const given = new URLSearchParams(Object.entries(query).filter(([, value]) => value)).toString();
+  const pairs = Object.entries(query).flatMap(([key, values]) => [values].flat().map((value) => [key, value]));
+  const given = new URLSearchParams(pairs.filter(([, value]) => value)).toString();
   return request(given ? `${path}?${given}` : path, { signal });
 }
 
-export function post(path, body) {
-  return request(path, { method: "POST", body: JSON.stringify(body) }, { "Content-Type": "application/json" });
+export async function post(path, body, signal) {
+  const options = { method: "POST", body: JSON.stringify(body), signal };
+  return (await request(path, options, { "Content-Type": "application/json" })).json().catch(noAnswer);
 }
 
 export function noAnswer() {

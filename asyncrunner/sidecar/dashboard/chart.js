@@ -1,9 +1,10 @@
 // Failed attempts over time, as bars stacked by cause.
 
 import { get, now } from "./api.js";
-import { byId, empty, failure, html, patch, svg } from "./dom.js";
+import { byId, empty, failure, html, onResize, patch, svg } from "./dom.js";
 import { Feed } from "./feed.js";
 import { CAUSE_IN_WORDS, clock, count, day, duration, moment, plural } from "./format.js";
+import { Plot, roundedUp } from "./plot.js";
 import { link, route } from "./route.js";
 
 const RANGES = [
@@ -15,9 +16,9 @@ const RANGES = [
 ];
 const DEFAULT_RANGE = RANGES[2];
 const CAUSES = Object.keys(CAUSE_IN_WORDS);
-const HEIGHT = 160;
-const TOP = 8;
-const BASE = HEIGHT - 22;
+const DAY = 24 * 3600;
+// The sidecar's periods go by UTC, from which every time zone differs by whole quarters of an hour.
+const LONGEST_PERIOD = 900;
 const LABEL_WIDTH = 72;
 
 let drawn = null;
@@ -27,8 +28,9 @@ const chosenRange = () => RANGES.find(({ name }) => name === route().range) ?? D
 const feed = new Feed({
   async fetch(signal) {
     const range = chosenRange();
-    const since = (Math.floor(now() / range.step) - range.periods + 1) * range.step;
-    return { range, since, ...(await get("failures", { since, step: range.step }, signal)) };
+    const starts = startsOf(range);
+    const query = { since: starts[0], step: Math.min(range.step, LONGEST_PERIOD) };
+    return { range, starts, ...(await get("failures", query, signal)) };
   },
   draw,
   drawError(error) {
@@ -45,28 +47,32 @@ export const chart = {
     const choice = (range) =>
       html("a", { href: link({ range: range.name }), "aria-current": range === chosenRange() }, range.name);
     patch(byId("ranges"), RANGES.map(choice));
-    if (drawn?.range !== chosenRange()) feed.load();
+    byId("chart-card").hidden = Boolean(route().tool); // it is of all tools
+    if (route().tool) chart.stop();
+    else if (drawn?.range !== chosenRange()) feed.load();
   },
-  tick: (hasChanged) => feed.tick(hasChanged),
+  tick: (hasChanged) => !route().tool && feed.tick(hasChanged),
   stop() {
     feed.stop();
     drawn = null;
   },
 };
 
-// It is drawn at its real size, so that its text does not shrink on a phone.
-addEventListener("resize", () => drawn && draw(drawn));
+onResize(byId("chart"), () => drawn && draw(drawn));
 
 const total = (failures) => failures.reduce((sum, each) => sum + each.count, 0);
+
+/** Pairs of a cause and its number, for those that occur. */
+const byCause = (failures) =>
+  CAUSES.map((cause) => [cause, total(failures.filter((each) => each.cause === cause))]).filter(([, number]) => number);
 
 function draw(answer) {
   drawn = answer;
   const { range, failures } = answer;
-  patch(byId("chart"), failures.length ? plot(answer) : empty(`No attempt has failed in the last ${range.words}.`));
-  const entries = CAUSES.map((cause) => [cause, total(failures.filter((each) => each.cause === cause))]);
+  patch(byId("chart"), failures.length ? chartOf(answer) : empty(`No attempt has failed in the last ${range.words}.`));
   patch(
     byId("legend"),
-    entries.filter(([, number]) => number).map(causeCount),
+    byCause(failures).map(causeCount),
     failures.length > 0 && html("li", { class: "aside muted" }, `${duration(range.step)} a bar`),
   );
 }
@@ -74,50 +80,43 @@ function draw(answer) {
 export const causeCount = ([cause, number]) =>
   html("li", { class: `swatch cause-${cause}`, "data-key": cause }, `${cause} `, html("strong", {}, count(number)));
 
-function plot({ range, since, failures }) {
-  const starts = Array.from({ length: range.periods }, (_, index) => since + index * range.step);
-  const stacks = starts.map((start) => failures.filter((each) => each.start === start));
-  const half = roundedUp(Math.max(...stacks.map(total)) / 2);
-  const width = byId("chart").clientWidth;
-  const left = 12 + 7 * count(2 * half).length;
-  const slot = (width - left) / range.periods;
-  const y = (number) => BASE - ((BASE - TOP) * number) / (2 * half);
-
-  const level = (number) => [
-    svg("line", { x1: left, x2: width, y1: y(number), y2: y(number) }),
-    svg("text", { x: left - 8, y: y(number) + 4, "text-anchor": "end" }, count(number)),
-  ];
-  const stack = (parts, index) => {
-    let below = 0;
-    return CAUSES.flatMap((cause) => parts.filter((each) => each.cause === cause)).map((part) => {
-      const height = y(below) - y((below += part.count));
-      const box = { x: left + (index + 0.12) * slot, y: y(below), width: 0.76 * slot, height: Math.max(height, 2) };
-      const words = `${plural(part.count, "attempt")} ${CAUSE_IN_WORDS[part.cause]}, from ${moment(part.start)}`;
-      return svg("rect", { ...box, rx: 2, class: `cause-${part.cause}` }, svg("title", {}, words));
-    });
-  };
-  const labelEvery = [4, 8, 12].find((periods) => periods * slot >= LABEL_WIDTH) ?? 12;
-  const label = (start, index) =>
-    (start / range.step) % labelEvery === 0 &&
-    left + index * slot < width - 20 &&
-    svg(
-      "text",
-      { x: left + index * slot, y: HEIGHT - 5, "text-anchor": "middle" },
-      range.step > 3600 ? day(start).slice(5) : clock(start).slice(0, 5),
-    );
-
-  const summary = `${plural(total(failures), "failed attempt")} in the last ${range.words}`;
-  return svg(
-    "svg",
-    { width, height: HEIGHT, role: "img", "aria-label": summary },
-    [0, half, 2 * half].map(level),
-    stacks.map(stack),
-    starts.map(label),
-  );
+/** When each bar begins. Days begin at the user's midnight, also where the clocks have been changed since. */
+function startsOf({ step, periods }) {
+  const time = Math.floor(now());
+  const today = new Date(time * 1000);
+  const intoDay = onTheClock(time) % DAY;
+  return Array.from({ length: periods }, (_, index) => {
+    const back = (intoDay % step) + (periods - 1 - index) * step;
+    if (step <= 3600) return time - back;
+    return new Date(today.getFullYear(), today.getMonth(), today.getDate(), 0, 0, intoDay - back).getTime() / 1000;
+  });
 }
 
-/** To a whole number with one significant digit. */
-function roundedUp(number) {
-  const unit = 10 ** Math.floor(Math.log10(Math.max(number, 1)));
-  return Math.max(1, Math.ceil(number / unit)) * unit;
+/** Seconds since 1970 as the user's clock would count them. */
+const onTheClock = (time) => time - 60 * new Date(time * 1000).getTimezoneOffset();
+
+function chartOf({ range, starts, failures }) {
+  const stacks = starts.map((start, index) =>
+    byCause(failures.filter((each) => each.start >= start && each.start < (starts[index + 1] ?? Infinity))),
+  );
+  const highest = Math.max(...stacks.map((parts) => parts.reduce((sum, [, number]) => sum + number, 0)));
+  const width = byId("chart").clientWidth;
+  const plot = new Plot({ width, slots: range.periods, half: roundedUp(highest / 2), format: count });
+
+  const stack = (parts, index) => {
+    let below = 0;
+    return parts.map(([cause, number]) => {
+      const fate = number === 1 ? CAUSE_IN_WORDS[cause] : CAUSE_IN_WORDS[cause].replace(/^was /, "were ");
+      const title = svg("title", {}, `${plural(number, "attempt")} ${fate}, from ${moment(starts[index])}`);
+      return plot.bar(index, below, (below += number), { class: `cause-${cause}` }, title);
+    });
+  };
+  const labelEvery = [4, 8, 12].find((periods) => periods * plot.slot >= LABEL_WIDTH) ?? 12;
+  const label = (start, index) =>
+    (onTheClock(start) / range.step) % labelEvery === 0 &&
+    plot.x(index) < width - 20 &&
+    plot.label(index, range.step > 3600 ? day(start).slice(5) : clock(start).slice(0, 5));
+
+  const summary = `${plural(total(failures), "failed attempt")} in the last ${range.words}`;
+  return plot.around(summary, stacks.map(stack), starts.map(label));
 }

@@ -1,6 +1,7 @@
 // Building and updating nodes. Every string becomes a text node, by way of `printable`, so none can act as markup.
 
-import { printable } from "./format.js";
+import { printable, shortName } from "./format.js";
+import { link } from "./route.js";
 
 export const byId = (id) => document.getElementById(id);
 
@@ -11,7 +12,14 @@ export const svg = (tag, attributes, ...children) =>
 
 export const multiline = (text) => new Text(printable(text, "\n\t"));
 
-export const badge = (state) => html("span", { class: `badge is-${state}` }, state);
+export const badge = (state, words = state) => html("span", { class: `badge is-${state}` }, words);
+
+/** `labels` is from `fetchLabels`. */
+export const jobLink = (name, labels) =>
+  html("a", { href: link({ job: name }), title: name, "data-key": name }, shortName(labels.get(name) ?? name));
+
+/** In the next frame, since `redraw` may itself change the size. */
+export const onResize = (element, redraw) => new ResizeObserver(() => requestAnimationFrame(redraw)).observe(element);
 
 export const empty = (...words) => html("p", { class: "empty" }, ...words);
 

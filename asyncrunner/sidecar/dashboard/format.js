@@ -33,6 +33,9 @@ export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 
 
 export const shortened = (text, length) => (text.length <= length ? text : `${text.slice(0, length - 1)}…`);
 
+/** Long names mostly differ at their ends, so it is the middle that goes. */
+export const shortName = (name) => (name.length <= 100 ? name : `${name.slice(0, 39)}…${name.slice(-60)}`);
+
 export function size(mib) {
   const [unit, scale] = mib >= 2 ** 20 ? ["T", 2 ** 20] : mib >= 2 ** 10 ? ["G", 2 ** 10] : ["M", 1];
   return `${Number((mib / scale).toFixed(2))}${unit}`;
@@ -47,6 +50,12 @@ export function duration(seconds) {
     rest %= scale;
   }
   return text;
+}
+
+/** An estimate, without the digits that would only pretend. */
+export function roughly(seconds) {
+  const unit = seconds < 60 ? 5 : seconds < 3600 ? 60 : seconds < 86400 ? 600 : 3600;
+  return duration(Math.max(1, Math.round(seconds / unit)) * unit);
 }
 
 const twoDigits = (number) => String(number).padStart(2, "0");

@@ -1,21 +1,29 @@
 // One job's view.
 
-import { offerActions } from "./actions.js";
-import { Trouble, get, jobPath } from "./api.js";
+import { askToCancel, askToRetry, canCancel, canRetry } from "./actions.js";
+import { after } from "./after.js";
 import { attemptsOf } from "./attempts.js";
 import { badge, byId, empty, facts, failure, html, multiline, patch } from "./dom.js";
 import { Feed } from "./feed.js";
-import { LIVE_STATES, commandLine, moment } from "./format.js";
-import { log } from "./log.js";
+import { LIVE_STATES, commandLine, moment, printable } from "./format.js";
+import { keepingLogInView, log } from "./log.js";
+import { fetchJob, fetchLabels } from "./records.js";
 import { filterLink, link, route } from "./route.js";
+import { reasonOf, troubleOf } from "./status.js";
 
-let isLive = false;
+const RESOURCES = ["cores", "memory", "walltime", "disk", "gpus"];
+
+let shown = null;
 
 const feed = new Feed({
-  fetch: (signal) => fetchJob(route().job, signal),
-  draw,
+  async fetch(signal) {
+    const name = route().job;
+    const [record, labels] = await Promise.all([fetchJob(name, signal), fetchLabels([name], signal)]);
+    return { record, label: labels.get(name) };
+  },
+  draw: (answer) => keepingLogInView(() => draw(answer)),
   drawError: (error) => drawOnly(failure(error)),
-  maxAgeMs: () => (isLive ? 2000 : Infinity),
+  maxAgeMs: () => (LIVE_STATES.includes(shown?.record.state) ? 2000 : Infinity),
 });
 
 export const job = {
@@ -26,49 +34,53 @@ export const job = {
     feed.load();
   },
   tick: (hasChanged) => feed.tick(hasChanged),
-  stop() {
-    feed.stop();
-    offerActions(null);
-  },
+  stop: () => feed.stop(),
 };
 
-async function fetchJob(name, signal) {
-  if (jobPath(name)) return get(jobPath(name), {}, signal);
-  let cursor = null;
-  do {
-    const page = await get("jobs", { search: name, cursor, limit: 1000 }, signal);
-    const found = page.jobs.find((each) => each.name === name);
-    if (found) return found;
-    cursor = page.next;
-  } while (cursor);
-  throw new Trouble("unknown_job", `there is no job '${name}'`);
+byId("retry").addEventListener("click", () => askToRetry(shown.record.name, shown.label, showChange));
+byId("cancel").addEventListener("click", () => askToCancel(shown.record.name, shown.label, showChange));
+
+function showChange() {
+  if (byId("job").hidden) return; // the user has gone on meanwhile
+  // The button is about to go, and the focus would go with it. The dialog keeps it until it has closed.
+  setTimeout(() => byId("job-name").focus({ preventScroll: true }));
+  feed.load();
 }
 
 function drawOnly(message) {
-  isLive = false;
+  shown = null;
   patch(byId("job-state"));
   patch(byId("job-facts"), message);
-  byId("job-attempts").hidden = true;
-  offerActions(null);
+  for (const id of ["retry", "cancel", "job-attempts"]) byId(id).hidden = true;
+  after.setJob(null);
   log.setJob(null);
 }
 
-function draw(record) {
-  isLive = LIVE_STATES.includes(record.state);
+function draw(answer) {
+  const { record, label } = (shown = answer);
+  document.title = `${printable(label)} · asyncrunner`;
+  patch(byId("job-name"), label);
   patch(byId("job-state"), badge(record.state));
-  patch(byId("job-facts"), summary(record));
+  patch(byId("job-facts"), summary(record, label));
   patch(byId("job-attempts"), html("header", {}, html("h2", {}, "Attempts")), attemptsOf(record));
   byId("job-attempts").hidden = false;
-  offerActions(record, () => feed.load());
+  byId("retry").hidden = !canRetry(record);
+  byId("cancel").hidden = !canCancel(record);
+  after.setJob(record);
   log.setJob(record);
 }
 
-function summary({ job: spec, tool, reason, submitted_at, adopted }) {
+function summary(record, label) {
+  const { name, job: spec, tool, state, backend, attempts, submitted_at, adopted } = record;
   const command = commandLine(spec);
   const labels = Object.entries(spec.labels ?? {}).map(([key, value]) => `${key}=${value}`);
+  const trouble = LIVE_STATES.includes(state) && troubleOf(backend);
   return facts([
-    ["reason", reason],
+    ["reason", reasonOf(record)],
+    ["trouble", trouble && html("span", { class: "warning" }, trouble)],
+    ["name", name !== label && name],
     ["command", command && html("pre", {}, multiline(command))],
+    ["asks for", !attempts.length && request(spec)], // each attempt shows its own
     ["tool", tool && html("a", { href: filterLink({ tool, state: "", search: "" }) }, tool)],
     ["user", spec.user],
     ["folder", spec.cwd],
@@ -76,4 +88,9 @@ function summary({ job: spec, tool, reason, submitted_at, adopted }) {
     ["variables", Object.keys(spec.env ?? {}).join(", ")], // their values may be secrets
     [adopted ? "adopted" : "submitted", moment(submitted_at)],
   ]);
+}
+
+function request(spec) {
+  const given = RESOURCES.filter((key) => key in spec).map((key) => `${key} ${spec[key]}`);
+  return given.join(", ") || "whatever its tool or destination gives";
 }

@@ -1,10 +1,12 @@
 // The job list: one page at a time, searched and filtered by the sidecar.
 
 import { get, now } from "./api.js";
-import { badge, byId, empty, failure, html, patch, table } from "./dom.js";
+import { badge, byId, empty, failure, html, jobLink, patch, table } from "./dom.js";
 import { Feed } from "./feed.js";
-import { clock, commandLine, count, day, moment, shortened } from "./format.js";
+import { clock, commandLine, count, day, moment, shortName, shortened } from "./format.js";
+import { fetchLabels } from "./records.js";
 import { filterLink, link, route } from "./route.js";
+import { reasonOf } from "./status.js";
 
 const PAGE_SIZE = 50;
 const TYPING_PAUSE_MS = 150;
@@ -25,9 +27,10 @@ let drawnPages = "";
 const cursors = () => route().pages.split("-").filter(Boolean);
 
 const feed = new Feed({
-  fetch(signal) {
+  async fetch(signal) {
     const { state, tool, search } = route();
-    return get("jobs", { state, tool, search, cursor: cursors().at(-1), limit: PAGE_SIZE }, signal);
+    const page = await get("jobs", { state, tool, search, cursor: cursors().at(-1), limit: PAGE_SIZE }, signal);
+    return { ...page, labels: await fetchLabels(page.jobs.map((job) => job.name), signal) };
   },
   draw,
   drawError(error) {
@@ -41,6 +44,7 @@ export const list = {
   show() {
     if (typingTimer === null) searchBox.value = route().search;
     patch(byId("filters"), ["state", "tool"].filter((key) => route()[key]).map(filterChip));
+    patch(byId("scope"), route().tool && filterChip("tool"));
     feed.load();
   },
   tick: (hasChanged) => feed.tick(hasChanged),
@@ -62,13 +66,19 @@ searchBox.addEventListener("input", () => {
   }, TYPING_PAUSE_MS);
 });
 
+// Or a click on a count would seem to do nothing.
+byId("counts").addEventListener("click", ({ target }) => {
+  const { top } = byId("list").getBoundingClientRect();
+  if (target.closest("a") && top > 0.75 * innerHeight) scrollBy(0, top - 0.5 * innerHeight);
+});
+
 function filterChip(key) {
   const attributes = { class: "chip", href: filterLink({ [key]: "" }), title: "Remove this filter", "data-key": key };
-  return html("a", attributes, `${key}: ${shortened(route()[key], 40)} ×`);
+  return html("a", attributes, `${key}: ${shortName(route()[key])} ×`);
 }
 
-function draw({ jobs, next }) {
-  patch(byId("jobs"), jobs.length ? table(COLUMNS, jobs.map(row)) : nothingFound());
+function draw({ jobs, next, labels }) {
+  patch(byId("jobs"), jobs.length ? table(COLUMNS, jobs.map((job) => row(job, labels))) : nothingFound());
   drawPages(next);
   if (drawnPages !== route().pages && byId("list").getBoundingClientRect().top < 0) byId("list").scrollIntoView();
   drawnPages = route().pages;
@@ -82,13 +92,15 @@ function nothingFound() {
   return empty("No job matches. ", html("a", { href: filterLink({ state: "", tool: "", search: "" }) }, "Show all"));
 }
 
-function row({ name, tool, state, attempts, reason, job, submitted_at }) {
+function row(record, labels) {
+  const { name, tool, state, attempts, job, submitted_at } = record;
+  const reason = reasonOf(record);
   const note = shortened(reason ?? commandLine(job), 300);
   const isToday = day(submitted_at) === day(now());
   return html(
     "tr",
     { "data-key": name },
-    html("td", { class: "name" }, html("a", { href: link({ job: name }), title: name }, name)),
+    html("td", { class: "name" }, jobLink(name, labels)),
     html("td", { class: "tool" }, tool && html("a", { href: filterLink({ tool }), title: `Only ${tool}` }, tool)),
     html("td", { class: "state" }, badge(state)),
     html("td", { class: "attempts number" }, attempts.length),

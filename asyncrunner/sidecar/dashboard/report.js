@@ -1,22 +1,22 @@
-// The report by tool. It reads every job, so it is fetched only when asked for.
+// The report by tool. It reads every job, so it is fetched only while it is open.
 
 import { get, now } from "./api.js";
 import { causeCount } from "./chart.js";
 import { byId, empty, failure, html, patch, table } from "./dom.js";
 import { Feed } from "./feed.js";
-import { clock, count, size } from "./format.js";
+import { clock, count, shortName, size } from "./format.js";
 import { filterLink } from "./route.js";
 
 const COLUMNS = {
-  Tool: "",
+  Tool: "name",
   Jobs: "number",
   Failed: "number",
   Requested: "number",
   Peak: "number",
   "Max peak": "number",
   Recommended: "number",
-  "Wasted GB-h": "",
-  "Failed attempts": "",
+  "Wasted GB-h": "waste",
+  "Failed attempts": "causes",
 };
 
 const feed = new Feed({
@@ -30,6 +30,8 @@ const feed = new Feed({
     patch(byId("tools"), failure(error));
     patch(byId("report-time"));
   },
+  restMs: 3000,
+  isCostly: true,
 });
 
 export const report = {
@@ -37,7 +39,7 @@ export const report = {
     patch(byId("report-time"), "Reading every job…");
     feed.load();
   },
-  tick: () => feed.tick(false), // only to make up for a request that got no answer
+  tick: (hasChanged) => feed.tick(hasChanged),
   stop: () => feed.stop(),
 };
 
@@ -48,20 +50,20 @@ const hours = (amount) => (amount >= 100 ? count(Math.round(amount)) : amount.to
 function row(each) {
   const { tool, wasted_gb_hours: wasted, reserved_gb_hours: reserved } = each;
   const sizes = [each.requested_memory_mb, each.peak_memory_mb, each.max_peak_memory_mb];
-  const number = (content) => html("td", { class: "number" }, content);
   const share = html("span", { style: `width: ${reserved && (100 * wasted) / reserved}%` });
   const failures = Object.entries(each.failures).map(causeCount);
-  return html(
-    "tr",
-    { "data-key": tool },
-    html("td", { class: "name" }, tool ? html("a", { href: jobsOf(tool), title: tool }, tool) : "(none)"),
-    number(count(each.jobs)),
-    number(count(each.failed)),
-    sizes.map((mib) => number(mib ? size(mib) : "–")),
-    number(each.recommended_memory_mb ? html("strong", {}, size(each.recommended_memory_mb)) : "–"),
-    html("td", { class: "waste" }, html("div", { class: "track" }, share), `${hours(wasted)} of ${hours(reserved)}`),
-    html("td", {}, failures.length ? html("ul", { class: "legend" }, failures) : "–"),
-  );
+  const contents = [
+    tool ? html("a", { href: jobsOf(tool), title: tool }, shortName(tool)) : "(none)",
+    count(each.jobs),
+    count(each.failed),
+    ...sizes.map((mib) => (mib ? size(mib) : "–")),
+    each.recommended_memory_mb ? html("strong", {}, size(each.recommended_memory_mb)) : "–",
+    [html("div", { class: "track" }, share), `${hours(wasted)} of ${hours(reserved)}`],
+    failures.length ? html("ul", { class: "legend" }, failures) : "–",
+  ];
+  // On a phone there is no row of titles, and each cell shows its own.
+  const cell = ([title, kind], index) => html("td", { class: kind, "data-title": title }, contents[index]);
+  return html("tr", { "data-key": tool }, Object.entries(COLUMNS).map(cell));
 }
 
 function noteOnPeaks({ tool, peaks_at_limit: jobs }) {

@@ -1,10 +1,30 @@
-// The counts by state, and each backend's health.
+// The counts by state, each backend's health, and what those mean for a job.
 
 import { byId, empty, html, patch } from "./dom.js";
 import { count, moment } from "./format.js";
 import { filterLink, route } from "./route.js";
 
-export function drawStatus({ counts, backends }) {
+let current = null;
+
+/** Its counts are those of the chosen tool. */
+export const currentStatus = () => current;
+
+/** In words, or null if the backend answers. */
+export function troubleOf(name) {
+  const troubled = current.backends.find((each) => each.name === name && each.problem);
+  if (!troubled) return null;
+  return `backend ${name} ${troubled.needs_repair ? "needs repair" : "does not answer"}: ${troubled.problem}`;
+}
+
+/** A job that merely stands in line has no reason of its own. */
+export function reasonOf({ state, reason, backend }) {
+  if (reason || state !== "waiting") return reason;
+  if (!backend) return "waiting for its turn";
+  return troubleOf(backend) ? `waiting for ${backend} to be back` : `waiting for its turn on backend ${backend}`;
+}
+
+export function drawStatus(status) {
+  const { counts, backends } = (current = status);
   patch(byId("counts"), Object.entries(counts).map(tile));
   // Those in trouble first, since a long list scrolls.
   const sorted = [...backends].sort((a, b) => !a.problem - !b.problem || a.name.localeCompare(b.name));

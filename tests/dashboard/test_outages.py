@@ -1,0 +1,58 @@
+"""When the sidecar or a backend is away."""
+
+import re
+import socket
+from urllib.parse import urlsplit
+
+from playwright.sync_api import expect
+
+from tests.dashboard.board import button, fact, held, names, opened, serving
+from tests.support.helpers import write
+
+
+def test_it_says_when_the_sidecar_is_away_and_recovers(board):
+    board.expects_refusals = True
+    board.submit({"name": "before"})
+    page = board.open()
+    expect(page.locator("#jobs .badge")).to_have_text(["succeeded"])
+    board.process.kill()
+    board.process.wait()
+    expect(page.locator("#outage")).to_contain_text("The sidecar does not answer")
+    expect(names(page)).to_have_text(["before"])
+
+    with serving(urlsplit(board.url).netloc):
+        board.submit({"name": "after"})
+        expect(page.locator("#jobs .badge")).to_have_text(["succeeded", "succeeded"])
+        expect(page.locator("#outage")).to_be_hidden()
+        expect(page.locator("#connection")).to_have_text("Live")
+
+
+def test_the_report_catches_up_after_a_restart(board):
+    board.expects_refusals = True
+    board.submit(held("j", after="false") | {"tool": "qc"})
+    board.wait_until("j", "running")
+    page = board.open(view="report")
+    failed = page.locator('#tools [data-title="Failed"]')
+    expect(failed).to_have_text("0")
+    board.process.kill()
+    board.process.wait()
+    expect(page.locator("#connection")).to_have_text("Offline")
+    write("release", "")
+    with serving(urlsplit(board.url).netloc):
+        expect(failed).to_have_text("1")
+
+
+def test_a_backend_that_does_not_answer_is_shown_and_its_job_can_be_cancelled(browser):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))  # and nothing listens
+        ssh = {"host": "127.0.0.1", "port": closed.getsockname()[1]}
+        with opened(browser, {"type": "slurm", "ssh": ssh}) as board:
+            board.submit({"name": "j"})
+            page = board.open()
+            expect(page.locator("#backends li")).to_have_text(re.compile("herenot answering.*cannot connect"))
+            expect(page.locator("#connection")).to_have_text("Live")
+            names(page).get_by_role("link").click()
+            expect(fact(page, "trouble")).to_contain_text("backend here does not answer: cannot connect")
+            button(page, "Cancel job…").click()
+            button(page, "Cancel the job").click()
+            expect(page.locator("#job-state")).to_have_text("cancelled")
