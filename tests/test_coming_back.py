@@ -132,6 +132,7 @@ def test_progress_with_a_runner_and_without():
         wait_for(lambda: os.path.exists(".asyncrunner/sidecar.sock") and "W0    qc    running" in cli("status").stdout)
         shown = cli("status").stdout
     assert "] 1%, about " in shown and "59 waiting, 1 running, 1 succeeded" in shown and len(shown.splitlines()) < 24
+    assert "\n59 waiting for a slot under `max_active`\n" in shown
     first = cli("status").stdout.splitlines()[0]
     assert first == "No runner is watching, so these states may be old. To go on: asyncrunner resume"
     assert cli("cancel", "--all").stdout == "Cancelled 60 jobs.\n"

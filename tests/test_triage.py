@@ -172,14 +172,15 @@ async def test_the_time_left_is_near_the_truth_once_each_tool_has_had_a_success(
 
 
 async def test_an_overview_has_running_times_and_reasons_and_no_estimate_without_a_runner(slurm):
-    slurm.fate = lambda task: SUCCESS if task.name == "done" else FOREVER
+    slurm.fate = lambda task: SUCCESS if task.name.startswith("done") else FOREVER
     slurm.pending_reason = lambda task: "Priority" if task.name.startswith("q") else None
     async with Runner(slurm.config()) as runner:
-        await runner.submit_many([*map(job, ("done", "runs", "q1", "q2")), job("last", after=["runs"])])
+        jobs = map(job, ("runs", "q1", "q2", *(f"done{n}" for n in range(9))))
+        await runner.submit_many([*jobs, job("last", tool="merge", after=["runs"])])
         await asyncio.sleep(600)
         overview = await runner.overview()
     assert [(count, "Priority" in reason) for reason, count in overview.queued_for.items()] == [(2, True)]
     assert [(count, "runs" in reason) for reason, count in overview.waiting_for.items()] == [(1, True)]
-    assert 570 < overview.tools[0].longest_running_s <= 601 and overview.seconds_left > 0
+    assert 570 < overview.tools[1].longest_running_s <= 601 and overview.seconds_left > 0
     async with StateFolder() as folder:
         assert (await folder.overview()).seconds_left is None

@@ -45,4 +45,5 @@ def tools(overview: Overview) -> Iterator[str]:
 def reasons(overview: Overview) -> Iterator[str]:
     for state, counts in (("queued", overview.queued_for), ("waiting", overview.waiting_for)):
         for reason, count in list(counts.items())[:_REASONS]:
-            yield f"{count:,} {state}: {printable(shortened(reason, 100))}"
+            words = reason if reason.startswith(state) else f"{state}: {reason}"
+            yield f"{count:,} {printable(shortened(words, 110))}"

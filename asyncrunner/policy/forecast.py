@@ -7,7 +7,7 @@ from statistics import fmean, median
 from msgspec import Struct
 
 from asyncrunner.model.records import Overview, ToolProgress
-from asyncrunner.model.state import JobState, State
+from asyncrunner.model.state import LIVE_STATES, JobState, State, Step
 
 Counts = Mapping[str | None, dict[State, int]]  # by tool
 
@@ -26,7 +26,8 @@ class Seen(Struct, frozen=True, gc=False):
     def of(cls, job: JobState) -> "Seen":
         attempt = job.attempt if job.attempts and job.state in ("running", "succeeded") else None
         times = (attempt.started_at, attempt.ended_at) if attempt else (None, None)
-        return cls(job.tool, job.state, job.reason, job.submitted_at, *times)
+        reason = job.reason or ("waiting for a slot under `max_active`" if job.step is Step.DISPATCH else None)
+        return cls(job.tool, job.state, reason, job.submitted_at, *times)
 
 
 def overview(counts: Counts, sample: Sequence[Seen], earlier: Sequence[Seen], now: float, is_watched: bool) -> Overview:
@@ -63,13 +64,16 @@ def _seconds_left(
     counts: Counts, took: Mapping[str | None, list[float]], so_far: Mapping[str | None, list[float]], at_once: float
 ) -> float | None:
     """The work that is left, at the recent pace. It cannot be less than what the last job needs."""
+    unfinished = {tool: count for tool, each in counts.items() if (count := sum(each[state] for state in LIVE_STATES))}
+    timed = [tool for tool in unfinished if took[tool]]
+    untimed = sum(count for tool, count in unfinished.items() if not took[tool])
+    # A few jobs of which nothing is known yet, such as a final merge, are left out.
+    if unfinished and (not (timed and at_once) or 10 * untimed > sum(sum(each.values()) for each in counts.values())):
+        return None
     work, longest = 0.0, 0.0
-    for tool, of_tool in counts.items():
+    for tool in timed:
+        of_tool = counts[tool]
         unstarted = of_tool["waiting"] + of_tool["queued"]
-        if not unstarted and not of_tool["running"]:
-            continue
-        if not (took[tool] and at_once):
-            return None
         rests = [_rest(seconds, took[tool]) for seconds in so_far[tool]] or [0]
         work += unstarted * fmean(took[tool]) + of_tool["running"] * fmean(rests)
         longest = max(longest, *rests, fmean(took[tool]) if unstarted else 0)

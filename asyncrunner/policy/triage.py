@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import takewhile
 
 from msgspec import Struct
@@ -17,6 +18,7 @@ MASK = "*"
 # Something in quotes, or a word: which may be a path, a number, a time or an address.
 _PART = re.compile(r"""((?<!\w)'[^']*'(?!\w)|"[^"]*"|\u2018[^\u2019]*\u2019|[\w./~+@%-]+(?<!\.))""")
 _VARIES = re.compile(r"""[\d/'"\u2018]|\w\.[a-z]{1,8}$""")
+_DIGITS = re.compile(r"\d+")
 _LAST_WORD, _FIRST_WORD = re.compile(r"[^\W_]*$"), re.compile(r"^[^\W_]*")
 _DAYS_AND_MONTHS = frozenset(
     re.findall(r"\w+", "Mon Tue Wed Thu Fri Sat Sun Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec")
@@ -44,7 +46,7 @@ def groups(jobs: Iterable[JobState]) -> list[FailureGroup]:
     found: dict[_Key, _Group] = {}
     for job in filter(_has_failed, jobs):
         cause, before, line = _trouble(job)
-        key = _Key(cause, before, _shape(line), " (paused)" * (job.state == "paused"))
+        key = _Key(cause, before, _shape(_DIGITS.sub("0", line)), " (paused)" * (job.state == "paused"))
         if key not in found:
             found[key] = _Group(f"{job.name} {as_line(job.spec.command)[:4000]}")
         found[key].jobs.append((job.id, job.name))
@@ -84,6 +86,7 @@ def _trouble(job: JobState) -> tuple[Cause | None, str, str]:
     return cause, re.sub(r"\b(ran|was) ", "", accounts.fate(attempt), count=1), ""
 
 
+@lru_cache(maxsize=1024)  # most lines differ only in their digits
 def _shape(line: str) -> Shape:
     parts = _PART.split(line)
     parts[1::2] = [MASK if _VARIES.search(part) or part in _DAYS_AND_MONTHS else part for part in parts[1::2]]

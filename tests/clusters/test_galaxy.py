@@ -44,7 +44,7 @@ def galaxy(cluster):
     return site
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(1200)
 def test_galaxy_runs_its_jobs_through_the_sidecar(cluster, galaxy):
     state, folder = str(cluster.folder / "asyncrunner"), cluster.folder
 

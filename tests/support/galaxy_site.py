@@ -77,7 +77,8 @@ class Site:
         return json.loads(answer)
 
     def until(self, number, *states):
-        wait_for(lambda: self.ask("look", number)["state"] in (*states, "ok", "error"), pause=0.3)
+        # Galaxy imports itself anew for each job's metadata, which takes minutes on a busy machine.
+        wait_for(lambda: self.ask("look", number)["state"] in (*states, "ok", "error"), pause=0.3, patience=400)
         job = self.ask("look", number)
         assert job["state"] in states, job
         return job

@@ -78,8 +78,8 @@ async def read_log(runner, name, **which):
     return b"".join([chunk async for chunk in runner.logs(name, **which)]).decode()
 
 
-def wait_for(condition, pause=0.02):
-    deadline = time.monotonic() + PATIENCE_S
+def wait_for(condition, pause=0.02, patience=PATIENCE_S):
+    deadline = time.monotonic() + patience
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(pause)
