@@ -12,6 +12,7 @@ import time
 COMMANDS = ("sbatch", "squeue", "sacct", "scontrol", "scancel")
 ENDS = {"COMPLETED": (0, "0:0"), "OUT_OF_MEMORY": (253, "0:125"), "FAILED": (256, "1:0"), "CANCELLED": (15, "0:15")}
 NEWER_FIELDS = "N/A|lab|normal|"  # PreemptTime, Account and QOS, for which release 3797b6c does not ask
+CPU_FIELD = "01:23.456|"  # nor for this
 
 
 def install(folder, mode):
@@ -46,8 +47,9 @@ def show(folder, batch, state_of):
             f"{NEWER_FIELDS}None|{where}\n"
         )
         accounts.append(
-            f"{label}|{state}|{code}|{times}|60|{tres}||node{index % 500}|{where}\n"
-            f"{label}.batch|{state}|{code}|{times}||{tres}|{(700 + index % 300) << 20}|node{index % 500}||batch\n"
+            f"{label}|{state}|{code}|{times}|60|{tres}||{CPU_FIELD}node{index % 500}|{where}\n"
+            f"{label}.batch|{state}|{code}|{times}||{tres}|{(700 + index % 300) << 20}|"
+            f"{CPU_FIELD}node{index % 500}||batch\n"
         )
     for name, lines in (("accounts", accounts), ("queue", queue)):
         with open(draft := f"{folder}/{name}/{job_id}.new", "w") as file:
@@ -111,6 +113,7 @@ def main(folder, mode, command, *words):
         wanted = set(words[-1].removeprefix("--jobs=").encode().split(b","))
         released = set(os.listdir(f"{folder}/accounts"))
         lines = _print(folder, "accounts", {each.partition(b"_")[0].decode() for each in wanted} & released)
+        lines = lines if "TotalCPU" in " ".join(words) else (line.replace(CPU_FIELD.encode(), b"") for line in lines)
         labels = ((line.partition(b"|")[0].removesuffix(b".batch"), line) for line in lines)
         sys.stdout.buffer.writelines(
             line for label, line in labels if label in wanted or label.partition(b"_")[0] in wanted

@@ -81,7 +81,19 @@ def test_usage_and_the_slot_s_size(version):
     outcome = after(version / "memory.log").seen.outcome
     expected = {"23.9.6": (308, 2), "25.14.1": (250, 1024)}[version.name]
     assert (outcome.peak_memory_mb, outcome.granted.disk_mb) == expected
-    assert (outcome.granted.memory_mb, outcome.node) == (128, "localhost")
+    assert (outcome.granted.cores, outcome.granted.memory_mb, outcome.node) == (1, 128, "localhost")
+
+
+def test_cpu_time_is_that_of_the_last_start_and_0_is_unknown(version):
+    log = (version / "vacate.log").read_text()
+    unmeasured = "Usr 0 00:00:00, Sys 0 00:00:00  -  Run Remote"
+    evicted = log.replace(unmeasured, "Usr 0 00:00:09, Sys 0 00:00:00  -  Run Remote", 1)
+    assert after(evicted).seen.outcome.cpu_s is None
+    both = evicted.replace(unmeasured, "Usr 1 02:03:04, Sys 0 00:01:00  -  Run Remote")
+    assert after(both).seen.outcome.cpu_s == 93844
+    ad = ads.Ad({"JobStatus": 4, "ExitCode": 0, "RemoteUserCpu": 7.0, "RemoteSysCpu": 2.0, "CpusProvisioned": 4})
+    outcome = verdict.of_ad(verdict.Run(), ad, REQUEST).outcome
+    assert (outcome.cpu_s, outcome.granted.cores) == (9, 4)
 
 
 def test_a_missing_output_does_not_hide_the_exit_code(version):

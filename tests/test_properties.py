@@ -95,11 +95,11 @@ def test_slurm_s_queue_and_accounting_agree_whatever_the_folder_and_name(state, 
     row = output.parse_queue_row(
         f"5|7|{state}|{code << 8}|0|0|0|10|20|{minutes}:00|{tres}|2|main|n1|N/A|a|q|None|{rest}"
     )
-    lines = f"5_7|{state}|{code}:0|10|20|{minutes}|{tres}||n1|{rest}\n5_7.0|{state}|0:0|10|20|||{mib}M|n1||{text}\n"
+    lines = f"5_7|{state}|{code}:0|10|20|{minutes}|{tres}|||n1|{rest}\n5_7.0|{state}|0:0|10|20|||{mib}M||n1||{text}\n"
     account = output.parse_accounts(lines, {"5": "key"})["5", 7]
     for each in (row, account):
         assert (each.state, each.start, each.end, each.node) == (state, 10, 20, "n1")
-        assert each.granted == Resources(memory_mb=mib, walltime_s=minutes * 60)
+        assert each.granted == Resources(cores=2, memory_mb=mib, walltime_s=minutes * 60)
     assert (output.exit_code_of(row.wait_status), account.peak_mb) == (code, mib)
 
 

@@ -27,6 +27,7 @@ class Fate:
     codes: str = ""
     by: str = ""
     peak_mb: int = 50
+    cpu: str = "00:00:00"
 
 
 SUCCESS = Fate()
@@ -53,6 +54,7 @@ class Task:
     name = property(lambda self: self.env["ASYNCRUNNER_JOB"])
     attempt = property(lambda self: int(self.env["ASYNCRUNNER_ATTEMPT"]))
     memory_mb = property(lambda self: int(self.options.get("mem", "100M").rstrip("M")))
+    cores = property(lambda self: self.options.get("cpus-per-task", 1))
     label = property(lambda self: str(self.job_id) if self.index is None else f"{self.job_id}_{self.index}")
     files = property(lambda self: f"{self.options['chdir']}/{self.index or 0}")
 
@@ -202,7 +204,7 @@ class SimulatedSlurm:
                 rows.append(
                     f"{task.job_id}|{'N/A' if task.index is None else task.index}|{task.state}|{status}|{derived}|"
                     f"{task.restarts}|0|{_time(task.start)}|{_time(task.end)}|{task.options.get('time', 60)}:00|"
-                    f"cpu=1,mem={task.memory_mb}M,node=1|{task.options.get('nodes', 1)}|"
+                    f"cpu={task.cores},mem={task.memory_mb}M,node=1|{task.options.get('nodes', 1)}|"
                     f"{task.options.get('partition', 'main')}|{'node1' if task.start else ''}|N/A|lab|normal|"
                     f"{task.reason}|"
                     f"{task.options['chdir']}|{task.options['job-name']}\n"
@@ -222,14 +224,14 @@ class SimulatedSlurm:
                 times, node = f"{_time(task.start)}|{_time(task.end)}", "node1" if task.start else "None assigned"
                 rows.append(
                     f"{task.label}|{task.state}{ended.by}|{code}|{times}|{task.options.get('time', 60)}|"
-                    f"cpu=1,mem={task.memory_mb}M,node=1||{node}|{task.options['chdir']}|{task.options['job-name']}\n"
+                    f"cpu={task.cores},mem={task.memory_mb}M,node=1||{ended.cpu}|{node}|"
+                    f"{task.options['chdir']}|{task.options['job-name']}\n"
                 )
                 if task.start:
-                    rows.append(
-                        f"{task.label}.batch|{task.state}|{code}|{times}|||{ended.peak_mb * 2**20}|node1||batch\n"
-                    )
+                    usage = f"{ended.peak_mb * 2**20}|{ended.cpu}"
+                    rows.append(f"{task.label}.batch|{task.state}|{code}|{times}|||{usage}|node1||batch\n")
                 if ended.step_state:
-                    rows.append(f"{task.label}.0|{ended.step_state}|0:125|{times}|||0|node1||tool\n")
+                    rows.append(f"{task.label}.0|{ended.step_state}|0:125|{times}|||0|00:00:00|node1||tool\n")
         return "".join(rows)
 
     def _read_each(self, script, read):

@@ -12,6 +12,7 @@ ATTRIBUTES = (
     *("GlobalJobId", "ExitCode", "ExitBySignal", "ExitSignal", "RemoveReason", "LastRejMatchReason"),
     *(f"{last}HoldReason{part}" for last in ("", "Last") for part in ("", "Code", "SubCode")),
     *("JobCurrentStartDate", "RemoteHost", "LastRemoteHost", "ResidentSetSize", "MemoryProvisioned", "DiskProvisioned"),
+    *("CpusProvisioned", "RemoteUserCpu", "RemoteSysCpu"),
 )
 
 
@@ -95,8 +96,17 @@ class Ad:
         return _mebibytes(self.number("ResidentSetSize")) or 0
 
     @property
+    def cpu_s(self) -> int:
+        """Of its latest start, or 0."""
+        return (self.number("RemoteUserCpu") or 0) + (self.number("RemoteSysCpu") or 0)
+
+    @property
     def granted(self) -> Resources:
-        return Resources(memory_mb=self.number("MemoryProvisioned"), disk_mb=_mebibytes(self.number("DiskProvisioned")))
+        return Resources(
+            cores=self.number("CpusProvisioned"),
+            memory_mb=self.number("MemoryProvisioned"),
+            disk_mb=_mebibytes(self.number("DiskProvisioned")),
+        )
 
     @property
     def request(self) -> Resources:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from enum import IntEnum
+from operator import mul
 
 from msgspec import Struct
 
@@ -13,6 +14,7 @@ from asyncrunner.model.resources import Resources
 _END = b"\n...\n"
 _HEADER = re.compile(rb"^(\d{3}) \((\d+)\.(\d+)\.\d+\) (\S+[ T]\d\d:\S+) ", re.M)
 _DATE = re.compile(r"(?:(\d{4})-)?(\d\d)[-/](\d\d)[ T](\d\d):(\d\d):(\d\d(?:\.\d+)?)(Z?)")
+_CPU_TIME = r"(\d{1,9}) (\d\d):(\d\d):(\d\d)"  # days first
 LAST_KNOWN_EVENT = 46
 
 
@@ -85,12 +87,21 @@ class Event(Struct, frozen=True, gc=False):
         return int(match[1] or match[2]) if match else 0
 
     @property
+    def cpu_s(self) -> int:
+        """Of the run that it ends, or 0."""
+        match = re.search(rf"Usr {_CPU_TIME}, Sys {_CPU_TIME} +- +Run Remote Usage", self.body)
+        return sum(map(mul, map(int, match.groups()), (86400, 3600, 60, 1) * 2)) if match else 0
+
+    @property
     def granted(self) -> Resources | None:
         """The slot's size, which is the real limit."""
-        memory, disk = (
-            re.search(rf"^\s*{name}(?: = | \(.B\) +:.* )(\d+) *$", self.body, re.M) for name in ("Memory", "Disk")
+        cores, memory, disk = (
+            re.search(rf"^\s*{name}(?: = |(?: \(.B\))? +:.* )(\d+) *$", self.body, re.M)
+            for name in ("Cpus", "Memory", "Disk")
         )
-        return memory and Resources(memory_mb=int(memory[1]), disk_mb=disk and -(-int(disk[1]) // 1024))
+        return memory and Resources(
+            cores=cores and int(cores[1]), memory_mb=int(memory[1]), disk_mb=disk and -(-int(disk[1]) // 1024)
+        )
 
 
 def whole_part(data: bytes) -> int:

@@ -28,6 +28,7 @@ class Task:
         run, kind = self.run, event.kind
         if kind in (Kind.EXECUTING, Kind.EVICTED, Kind.TERMINATED, Kind.SIZE):
             run.peak_mb, run.granted = max(run.peak_mb, event.memory_used), event.granted or run.granted
+            run.cpu_s = 0 if kind == Kind.EXECUTING else event.cpu_s or run.cpu_s
         match kind:
             case Kind.EXECUTING:
                 # The ad may have told of this start already.

@@ -41,13 +41,14 @@ class Run(Struct):
     started_at: float | None = None
     node: str | None = None
     peak_mb: int = 0
+    cpu_s: int = 0  # since `started_at`
     granted: Resources = NOTHING
     is_foreign: bool = False  # it was submitted by other means
 
     def absorb(self, ad: Ad) -> None:
         self.starts, self.peak_mb = max(self.starts, ad.starts), max(self.peak_mb, ad.peak_mb)
         self.started_at = self.started_at or ad.number("JobCurrentStartDate")
-        self.node = self.node or ad.node
+        self.node, self.cpu_s = self.node or ad.node, max(self.cpu_s, ad.cpu_s)
         self.granted = ad.granted if self.granted == NOTHING else self.granted
 
     @property
@@ -73,6 +74,7 @@ class Run(Struct):
             ended_at=when,
             node=self.node if started else None,
             peak_memory_mb=self.peak_mb or None,
+            cpu_s=self.cpu_s or None,  # 0 is also what it shows before it has measured
             granted=self.granted,
         )
 

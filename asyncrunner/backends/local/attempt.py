@@ -36,6 +36,7 @@ class _Result(msgspec.Struct):
     cause: Literal["memory", "walltime", "cancelled"] | None = None
     status: int | None = None
     peak_mb: int | None = None
+    cpu_s: float | None = None
     started_at: float | None = None
     ended_at: float | None = None
 
@@ -165,6 +166,7 @@ class LocalAttempt:
             ended_at=result.ended_at,
             node=socket.gethostname() if result.started_at else None,
             peak_memory_mb=result.peak_mb,
+            cpu_s=result.cpu_s,
         )
         # Only the record tells of a SIGTERM too.
         is_proved = record.is_whole if self._batch.has_pipelines else record.status is not None

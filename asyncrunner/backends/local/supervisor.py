@@ -87,6 +87,7 @@ class Supervisor:
         self.walltime_s = walltime_s
         self.cause: str | None = None
         self.peak = 0
+        self.cpu_s = 0.0
         self.status: int | None = None
         self.kill_at = float("inf")
         self.signalled = False
@@ -104,6 +105,7 @@ class Supervisor:
             "cause": self.cause,
             "status": self.status,
             "peak_mb": -(-self.peak // MIB) or None,
+            "cpu_s": round(self.cpu_s, 3) or None,
             "started_at": started_at,
             "ended_at": time.time(),
         }
@@ -160,6 +162,7 @@ class Supervisor:
                 return False
             if pid == 0:
                 return True
+            self.cpu_s += usage.ru_utime + usage.ru_stime  # with that of all that it has waited for
             if pid == child:
                 code = os.waitstatus_to_exitcode(status)
                 self.status = code if code >= 0 else 128 - code

@@ -45,7 +45,7 @@ class ExitRecord(Struct, gc=False):
         if not self.repeated or outcome.cause not in (None, "error"):
             return outcome
         told = Evidence("exit record", "the scheduler lost track of it and started it again, which ran nothing")
-        lost = replace(outcome, cause="node_failure", evidence=(told,), exit_code=None, peak_memory_mb=None)
+        lost = replace(outcome, cause="node_failure", evidence=(told,), exit_code=None, peak_memory_mb=None, cpu_s=None)
         return self.despite(replace(lost, started_at=self.started_at, node=self.node or outcome.node))
 
     def despite(self, loss: Outcome) -> Outcome:
@@ -59,6 +59,7 @@ class ExitRecord(Struct, gc=False):
             evidence=(told, *self.evidence),
             exit_code=self.status,
             ended_at=self.ended_at,
+            cpu_s=None,  # the scheduler's count ends where it lost touch
             witnessed=False,
         )
         return end if self.is_whole else unproved(end)

@@ -271,7 +271,7 @@ def _foreign_job(key: Key, row: QueueRow | None, account: Account | None, detail
         name=details.name,
         command=details.command,
         folder=details.folder or None,
-        request=witness.granted,
+        request=replace(witness.granted, cores=None),  # a rerun would ask for all tasks' cores for each task
         submitted_at=int(details.submitted) if details.submitted.isdecimal() else None,
         stdout=path(stdout),
         stderr=path(stdout if is_default else details.stderr),

@@ -26,7 +26,7 @@ QUEUE_FORMAT = ":|,".join(
         *("Reason", "WorkDir", "Name:"),
     )
 )
-ACCOUNT_FORMAT = "JobID,State,ExitCode,Start,End,TimelimitRaw,AllocTRES,MaxRSS,NodeList,WorkDir,JobName"
+ACCOUNT_FORMAT = "JobID,State,ExitCode,Start,End,TimelimitRaw,AllocTRES,MaxRSS,TotalCPU,NodeList,WorkDir,JobName"
 
 
 class QueueRow(Struct, frozen=True, gc=False):
@@ -122,6 +122,13 @@ class Account(Struct, gc=False):
     steps_out_of_memory: tuple[str, ...] = ()
     batch_exit_code: str | None = None  # the script's. Empty if it was never launched, None if steps go unrecorded
     last_step_end: float = 0  # of those that srun started
+    steps_cpu_s: float = 0
+    has_open_step: bool = False  # a step's usage is recorded only with its end, which may come after the job's
+
+    @property
+    def cpu_s(self) -> float | None:
+        """Slurm shows 0 for what it has not measured."""
+        return None if self.has_open_step else round(self.steps_cpu_s, 3) or None
 
     @property
     def is_final(self) -> bool:
@@ -148,13 +155,15 @@ def parse_accounts(text: str, keys: dict[str, str], arrays: Collection[str] = ()
     if not set(arrays).issuperset(keys):
         arrays = {*arrays, *_OF_AN_ARRAY.findall(text)}
     for line in text.split("\n"):
-        if len(fields := line.split("|", 9)) < 10:
+        if len(fields := line.split("|", 10)) < 11:
             continue
-        label, state, exit_code, start, end, minutes, tres, rss, node, rest = fields
+        label, state, exit_code, start, end, minutes, tres, rss, cpu, node, rest = fields
         owner_label, _, step = label.partition(".")
         if step:
             if owner := by_label.get(owner_label):
                 owner.peak_mb = max(owner.peak_mb or 0, mebibytes(rss)) or None  # 0 means never sampled
+                owner.steps_cpu_s += _cpu_seconds(cpu)
+                owner.has_open_step |= step != "extern" and _number(end) is None
                 if step != "extern" and _state(state) == "OUT_OF_MEMORY":
                     owner.steps_out_of_memory += (label,)
                 if step == "batch":
@@ -223,6 +232,12 @@ def clock_seconds(text: str) -> int:
     return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
 
 
+def _cpu_seconds(text: str) -> float:
+    """Below an hour it has milliseconds, as in `01:02.345`."""
+    match = re.fullmatch(r"([0-9:-]{1,20})(\.[0-9]+)?", text)
+    return clock_seconds(match[1]) + float(match[2] or 0) if match else 0
+
+
 def tres_amounts(tres: str) -> dict[str, int]:
     """From `cpu=2,mem=4G,gres/gpu=1`, with memory in MiB."""
     texts = dict(part.split("=", 1) for part in tres.split(",") if "=" in part)
@@ -232,5 +247,7 @@ def tres_amounts(tres: str) -> dict[str, int]:
 
 @lru_cache(maxsize=256)
 def _granted(tres: str, seconds: int) -> Resources:
+    """Memory is for each node, as `--mem` is. Cores are those of all nodes, as CPU time is."""
     amounts = tres_amounts(tres)
-    return Resources(memory_mb=amounts.get("mem", 0) // (amounts.get("node") or 1) or None, walltime_s=seconds or None)
+    memory = amounts.get("mem", 0) // (amounts.get("node") or 1)
+    return Resources(cores=amounts.get("cpu") or None, memory_mb=memory or None, walltime_s=seconds or None)

@@ -82,6 +82,7 @@ def from_scheduler(
             ended_at=witness.end,
             node=witness.node,
             peak_memory_mb=account.peak_mb if account else None,
+            cpu_s=account.cpu_s if account else None,
             granted=witness.granted,
         )
     state = account.state_in_full if account else witness.state
@@ -116,6 +117,7 @@ def from_scheduler(
         ended_at=witness.end,
         node=witness.node,
         peak_memory_mb=account.peak_mb if account else None,
+        cpu_s=account.cpu_s if account else None,
         granted=witness.granted,
     )
     return record.correct(record.add_codes_to(outcome))
