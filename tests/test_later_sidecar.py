@@ -42,7 +42,11 @@ ANSWERS = {
     "/v1/cancel": {"jobs": [JOB]},
     "/v1/status": {"counts": dict.fromkeys(STATES, 0) | {STATE: 1}, "backends": [{"name": "b"} | NEW]}
     | {"last_event_id": 0},
-    "/v1/report": {"tools": [dict.fromkeys(ToolReport.__struct_fields__, 1) | {"tool": "t", "failures": {CAUSE: 7}}]},
+    "/v1/report": {
+        "tools": [
+            dict.fromkeys(ToolReport.__struct_fields__, 1) | {"tool": "t", "failures": {CAUSE: 7}, "filled_in": [CAUSE]}
+        ]
+    },
     "/v1/failures": {"failures": [{"start": 0, "cause": CAUSE, "count": 7} | NEW]},
 }
 

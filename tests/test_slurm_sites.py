@@ -221,7 +221,7 @@ async def test_peaks_at_the_limit_raise_nothing(slurm, start):
     config = slurm.config({"max_active": 1}, d={"memory": "auto", "auto": {"start": f"{start}M"}})
     records = await run_all(config, [job(f"j{n}", tool="t") for n in range(6)])
     assert [record.attempts[0].memory_mb for record in records] == [start] * 6
-    assert "t: 6 jobs peaked at the memory limit" in cli("report").stdout
+    assert "# 6 jobs peaked at the memory limit" in cli("report").stdout
     async with Runner(config) as runner:
         [report] = await runner.report()
     assert (report.recommended_memory_mb, report.peaks_at_limit) == (start, 6)

@@ -1,19 +1,27 @@
 """`asyncrunner report`."""
 
 import csv
+import math
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import click
+from msgspec.structs import asdict
 
 from asyncrunner import ToolReport
 from asyncrunner.cli.common import asynchronous
 from asyncrunner.cli.remote import Place, place_options
 from asyncrunner.cli.text import plural, print_json, printable, table
 from asyncrunner.model.outcome import CAUSES
-from asyncrunner.model.units import format_size
+from asyncrunner.model.units import format_duration, format_size
 
-_TITLES = ("TOOL", "JOBS", "FAILED", "REQUESTED", "PEAK", "MAX PEAK", "WASTED GB-H", "RECOMMENDED", "FAILED ATTEMPTS")
+_TITLES = (
+    *("TOOL", "JOBS", "FAILED"),
+    *("MEMORY", "PEAK", "MAX"),
+    *("WALLTIME", "TOOK", "MAX"),
+    *("CORES", "USED", "WASTED GB-H"),
+)
 
 
 @click.command()
@@ -22,7 +30,7 @@ _TITLES = ("TOOL", "JOBS", "FAILED", "REQUESTED", "PEAK", "MAX PEAK", "WASTED GB
 @place_options
 @asynchronous
 async def report(tool: str | None, as_csv: bool, place: Place, as_json: bool) -> int:
-    """Sum up each tool's jobs. It shows why they failed, the memory they asked for and used, and what to ask for."""
+    """Sum up each tool's jobs. It shows the memory, time and cores that they had and used, and what to ask for."""
     if as_csv and as_json:
         raise click.UsageError("give --csv or --json, not both")
     async with place.view() as folder:
@@ -32,28 +40,81 @@ async def report(tool: str | None, as_csv: bool, place: Place, as_json: bool) ->
     elif as_csv:
         _print_csv(tools)
     else:
-        click.echo(_table(tools) if tools else "There are no such jobs.")
+        click.echo("\n".join(_lines(tools)) if tools else "There are no such jobs.")
     return 0
 
 
-def _table(tools: list[ToolReport]) -> str:
-    rows = [[click.style(title, bold=True) for title in _TITLES], *map(_row, tools)]
-    notes = [
-        f"{printable(each.tool or '(none)')}: {plural(each.peaks_at_limit, 'job')} peaked at the memory limit. "
-        "That may be page cache, so it shows only that the limit sufficed."
-        for each in tools
-        if each.peaks_at_limit
-    ]
-    return "\n".join([*table(rows), *([""] if notes else []), *notes])
+def _lines(tools: list[ToolReport]) -> Iterator[str]:
+    yield from table([[click.style(title, bold=True) for title in _TITLES], *map(_row, tools)])
+    if any(each.filled_in for each in tools):
+        yield "* filled in by the scheduler"
+    for each in tools:
+        if advice := list(_advice(each)):
+            yield from ("", *advice)
+
+
+def _name(each: ToolReport) -> str:
+    return printable(each.tool or "(none)")
 
 
 def _row(each: ToolReport) -> list[str]:
-    name = printable(each.tool or "(none)")
-    sizes = (each.requested_memory_mb, each.peak_memory_mb, each.max_peak_memory_mb, each.recommended_memory_mb)
-    *measured, recommended = (format_size(size) if size else "-" for size in sizes)
-    waste = f"{_hours(each.wasted_gb_hours)} of {_hours(each.reserved_gb_hours)}"
+    memory, *peaks = map(_size, (each.requested_memory_mb, each.peak_memory_mb, each.max_peak_memory_mb))
+    walltime, *times = map(_time, (each.requested_walltime_s, each.elapsed_s, each.max_elapsed_s))
+    mark = dict.fromkeys(each.filled_in, "*")
+    used = "-" if each.used_cores is None else f"{each.used_cores:.1f}"
+    return [
+        *(_name(each), f"{each.jobs:,}", f"{each.failed:,}"),
+        *(memory + mark.get("memory", ""), *peaks),
+        *(walltime + mark.get("walltime", ""), *times),
+        f"{each.cores or '-'}{mark.get('cores', '')}",
+        used if each.cpu_efficiency is None else f"{used} ({each.cpu_efficiency:.0%})",
+        f"{_hours(each.wasted_gb_hours)} of {_hours(each.reserved_gb_hours)}",
+    ]
+
+
+def _advice(each: ToolReport) -> Iterator[str]:
+    """All of it can be pasted into a script."""
     failures = ", ".join(f"{count:,} {printable(cause)}" for cause, count in each.failures.items())
-    return [name, f"{each.jobs:,}", f"{each.failed:,}", *measured, waste, recommended, failures or "-"]
+    if not (failures or each.succeeded):
+        return
+    yield f"# {_name(each)}" + (
+        f": {plural(sum(each.failures.values()), 'failed attempt')} ({failures})" * bool(failures)
+    )
+    more = _need_more(each.jobs_needing_more_memory, _size(each.max_needed_memory_mb))
+    if size := each.recommended_memory_mb:
+        yield f"#SBATCH --mem={f'{size}M' if size % 1024 else f'{size // 1024}G'}{more and f'  # {more}'}"
+    elif more or each.succeeded:
+        yield f"# No --mem, since no peak of a successful job was measured{more and f'. {more}'}"
+    more = _need_more(each.jobs_needing_more_time, _time(each.max_needed_walltime_s))
+    if seconds := each.recommended_walltime_s:
+        yield f"#SBATCH --time={_as_slurm_time(seconds)}{more and f'  # {more}'}"
+    elif more:
+        yield f"# No --time, since no job has succeeded. {more}"
+    if each.peaks_at_limit:
+        yield f"# {plural(each.peaks_at_limit, 'job')} peaked at the memory limit, perhaps with page cache: less may do"
+
+
+def _need_more(count: int, most: str) -> str:
+    if count == 1:
+        return f"1 job needs more: at least {most}"
+    return f"{count:,} jobs need more, the largest at least {most}" if count else ""
+
+
+def _as_slurm_time(seconds: int) -> str:
+    days, minutes = divmod(math.ceil(seconds / 60), 24 * 60)
+    return f"{f'{days}-' if days else ''}{minutes // 60:02}:{minutes % 60:02}:00"
+
+
+def _size(mib: int | None) -> str:
+    return format_size(mib) if mib else "-"
+
+
+def _time(seconds: float | None) -> str:
+    """Its two largest units are enough."""
+    if seconds is None:
+        return "-"
+    step = 3600 if seconds >= 86400 else 60 if seconds >= 3600 else 0
+    return format_duration(seconds // step * step if step else seconds)
 
 
 def _hours(amount: float) -> str:
@@ -61,13 +122,16 @@ def _hours(amount: float) -> str:
 
 
 def _print_csv(tools: list[ToolReport]) -> None:
-    fields = [field for field in ToolReport.__struct_fields__ if field not in ("failures", "peaks_at_limit")]
+    fields = [field for field in ToolReport.__struct_fields__ if field != "failures"]
+    at = fields.index("peaks_at_limit")  # the failures keep their place as fields are added
     causes = dict.fromkeys([*CAUSES, *(cause for each in tools for cause in each.failures)])  # a later sidecar's too
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow([*fields, *(f"failures_{printable(cause)}" for cause in causes), "peaks_at_limit"])
+    writer.writerow([*fields[:at], *(f"failures_{printable(cause)}" for cause in causes), *fields[at:]])
     for each in tools:
         failures = (each.failures.get(cause, 0) for cause in causes)
-        writer.writerow([*(_inert(getattr(each, field)) for field in fields), *failures, each.peaks_at_limit])
+        values = asdict(each) | {"filled_in": " ".join(each.filled_in) or None}
+        cells = [_inert(values[field]) for field in fields]
+        writer.writerow([*cells[:at], *failures, *cells[at:]])
 
 
 def _inert(value: Any) -> Any:

@@ -178,6 +178,18 @@ class ToolReport(Struct, frozen=True, kw_only=True):
     wasted_gb_hours: float
     recommended_memory_mb: int | None
     peaks_at_limit: int = 0  # successes whose peak, which may be page cache, shows only that their limit sufficed
+    jobs_needing_more_memory: int = 0  # than is recommended
+    max_needed_memory_mb: int | None = None  # a peak, or a size at which a job ran out
+    requested_walltime_s: int | None = None
+    elapsed_s: float | None = None
+    max_elapsed_s: float | None = None
+    recommended_walltime_s: int | None = None
+    jobs_needing_more_time: int = 0
+    max_needed_walltime_s: int | None = None
+    cores: int | None = None  # as allocated, or else as requested
+    used_cores: float | None = None  # CPU time over running time
+    cpu_efficiency: float | None = None  # as seff's, but 1 is all
+    filled_in: list[str] = []  # which of memory, walltime and cores above the scheduler chose
 
 
 class Problem(Struct, frozen=True, kw_only=True):

@@ -100,7 +100,7 @@ def _capped(amount: int | None, limit: int | None) -> int | None:
     return amount if amount is None or limit is None else min(amount, limit)
 
 
-def _had(attempt: AttemptState, field: str) -> int | None:
+def amount_had(attempt: AttemptState, field: str) -> int | None:
     requested: int | None = getattr(attempt.request, field)
     granted: int | None = getattr(attempt.outcome.granted, field) if attempt.outcome else None
     if field == "walltime_s" and requested and granted:
@@ -113,7 +113,7 @@ def grow(attempt: AttemptState, rule: ResubmitRule) -> Resources:
     limits = NOTHING if rule.target else attempt.placement.destination.limits
     grown = {}
     for field, growth in rule.growth.items():
-        if (had := _had(attempt, field)) is not None:
+        if (had := amount_had(attempt, field)) is not None:
             cores = (attempt.request.cores or 1) if growth.per_core else 1
             wanted = math.ceil(round(min(had * growth.multiply + growth.add * cores, _LARGEST), 6))
             allowed = _capped(_capped(wanted, growth.max and growth.max * cores), getattr(limits, field))
@@ -124,9 +124,9 @@ def grow(attempt: AttemptState, rule: ResubmitRule) -> Resources:
 def why_no_growth(attempt: AttemptState, cause: Cause, fields: Collection[str], new: Resources) -> str | None:
     """None if `new` has more of what ran out, or, if that is not among `fields`, of any of them."""
     needed = [FIELD_OF[cause]] if FIELD_OF.get(cause) in fields else list(fields)
-    if not needed or any((getattr(new, field) or 0) > (_had(attempt, field) or 0) for field in needed):
+    if not needed or any((getattr(new, field) or 0) > (amount_had(attempt, field) or 0) for field in needed):
         return None
     field = needed[0]
-    if (had := _had(attempt, field)) is None:
+    if (had := amount_had(attempt, field)) is None:
         return f"no {KEY_OF[field]} was requested, so there is nothing to grow"
     return f"{KEY_OF[field]} cannot grow beyond {format_amount(field, had)}"

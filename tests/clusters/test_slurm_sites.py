@@ -89,7 +89,7 @@ async def test_page_cache_does_not_raise_auto(slurm_site):
     assert {record.state for record in records} == {"succeeded"}
     assert max(record.attempts[0].memory_mb for record in records) == 200
     if records[0].attempts[0].peak_memory_mb > 100:  # 22.05 leaves the cache out
-        assert "writer: 3 jobs peaked at the memory limit" in cli("report").stdout
+        assert "# 3 jobs peaked at the memory limit" in cli("report").stdout
 
 
 async def test_a_prolog_that_fails_on_one_node(slurm_site):
