@@ -21,6 +21,12 @@ from asyncrunner.model.settings import BackendSettings, HostPath, LocalPath, Tim
 _TYPE = fields.one_of(*TYPES)
 
 
+def read_backends(value: Any, base: Path) -> dict[str, BackendSettings]:
+    if isinstance(value, Mapping) and isinstance(value.get("type"), str):
+        raise InputError("each backend needs a name above its keys, as in `backends: {hpc: {type: slurm}}`")
+    return fields.map_of(partial(read_backend, base=base), example="{hpc: {type: slurm}}")(value)
+
+
 def read_backend(value: Any, base: Path) -> BackendSettings:
     """Paths on this machine are relative to `base`."""
 
@@ -53,7 +59,7 @@ def read_backend(value: Any, base: Path) -> BackendSettings:
         HostPath: fields.filled if value.get("ssh") else path_here,
         SshSettings: ssh,
     }
-    given = fields.read_fields(value, readers_of(settings) | {"type": _TYPE}, "{type: slurm}")
+    given = fields.read_fields(value, readers_of(settings) | {"type": _TYPE}, "{type: slurm}", "backend")
     del given["type"]
     return settings(**given)
 

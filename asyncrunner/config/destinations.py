@@ -18,7 +18,7 @@ from asyncrunner.config.galaxy.arguments import is_galaxys
 from asyncrunner.config.galaxy.params import TYPE_OF_RUNNER, translate
 from asyncrunner.config.galaxy.translation import Translation
 from asyncrunner.config.resolvers import ARGUMENTS, ResolverLoader, arguments_of
-from asyncrunner.config.rules import compile_rules, read_rule
+from asyncrunner.config.rules import compile_rules, read_rules
 from asyncrunner.model.errors import InputError, suggest, under
 from asyncrunner.model.placement import Hints, Placement, ResolvedDestination
 from asyncrunner.model.resources import KEY_OF, Resources, excess, parse_resources
@@ -33,7 +33,8 @@ _STATIC = fields.readers_of(
     **learning.READERS,
     auto=learning.read_auto,
     limits=lambda value: fields.read_fields(value, fields.RESOURCES, "{memory: 256G}"),
-    resubmit=fields.list_of(read_rule),
+    resubmit=read_rules,
+    params=fields.params,
     env=fields.environment,
     tags=fields.list_of(fields.name),
 )
@@ -134,11 +135,19 @@ class Static:
             raise InputError(f"its own {too_much}; lower the one or raise the other", "limits")
 
 
+def by_name(value: Any) -> dict[str, Any]:
+    """The `destinations` section, whose entries are read once the backends are known."""
+    declared = fields.map_of(fields.anything, example="{standard: {memory: 4G}}")(value)
+    if any(key in _STATIC and isinstance(each, str) and not fields.is_absent(each) for key, each in declared.items()):
+        raise InputError("each destination needs a name above its keys, as in `destinations: {standard: {memory: 4G}}`")
+    return declared
+
+
 def read_static(value: Any) -> Destination:
     if isinstance(value, Mapping) and "resolver" in value:
         raise InputError("a dynamic destination belongs in the config; give its name here", "resolver")
     fields.refuse_bare(value, **_IF_BARE)
-    return Destination(**fields.read_fields(value, _STATIC, "{backend: hpc, memory: 4G}"))
+    return Destination(**fields.read_fields(value, _STATIC, "{backend: hpc, memory: 4G}", "destination"))
 
 
 def read_dynamic(value: Mapping[str, Any], name: str, loader: ResolverLoader) -> Dynamic:
@@ -146,7 +155,7 @@ def read_dynamic(value: Mapping[str, Any], name: str, loader: ResolverLoader) ->
         raise InputError("it has no effect beside `resolver`; set it in the Destination that the resolver returns", key)
     fields.refuse_bare(value, **_IF_BARE)
     readers = _OF_DYNAMIC | _TIMING | {"resolver": loader.load}
-    given = fields.read_fields(value, readers, "{resolver: site_rules.py:route}")
+    given = fields.read_fields(value, readers, "{resolver: site_rules.py:route}", "dynamic")
     fields.require(given, "resolver", "site_rules.py:route")
     function, timing = given.pop("resolver"), {key: given.pop(key) for key in _TIMING if key in given}
     spec = Destination(**given)
@@ -162,7 +171,7 @@ def read_tool(value: Any) -> Tool:
     """A name alone is its destination."""
     if not isinstance(value, Mapping):
         return Tool(destination=fields.name(value))
-    given = fields.read_fields(value, _OF_TOOL | {"destination": fields.name}, "{destination: large}")
+    given = fields.read_fields(value, _OF_TOOL | {"destination": fields.name}, "{destination: large}", "tool")
     destination, rules = given.pop("destination", None), given.pop("resubmit", [])
     return Tool(destination=destination, resubmit=rules, overrides=Destination(**given))
 

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from asyncrunner.config import unknown_keys
+from asyncrunner.config.unknown_keys import Section
 from asyncrunner.model.errors import InputError, suggest
 from asyncrunner.model.units import parse_duration, parse_size, parse_walltime
 
@@ -38,8 +40,10 @@ def is_absent(value: Any) -> bool:
     return value is None or (type(value) is Unquoted and value in _NULLS)
 
 
-def read_fields(value: Any, readers: Mapping[str, Reader[Any]], example: str) -> dict[str, Any]:
-    """The keys that are present, each through its reader."""
+def read_fields(
+    value: Any, readers: Mapping[str, Reader[Any]], example: str, section: Section | None = None
+) -> dict[str, Any]:
+    """The keys that are present, each through its reader. With `section`, a stray key is told where it belongs."""
     if isinstance(value, msgspec.Struct):
         value = set_in(value)
     elif not isinstance(value, Mapping):
@@ -47,7 +51,7 @@ def read_fields(value: Any, readers: Mapping[str, Reader[Any]], example: str) ->
     fields = {}
     for key, item in value.items():
         if key not in readers:
-            raise InputError(f"unknown key; {suggest(str(key), readers)}", str(key))
+            raise InputError(f"unknown key; {unknown_keys.cure(str(key), readers, section)}", str(key))
         if not is_absent(item):
             fields[key] = _under(key, readers[key], item)
     return fields
@@ -142,14 +146,21 @@ def share(value: Any) -> float:
     return result
 
 
+def _amount(value: Any, example: str) -> str:
+    if isinstance(value, Mapping | list | tuple):
+        growth = "; growth belongs in a rule under `resubmit`" if "multiply" in value or "add" in value else ""
+        raise InputError(f"expected one amount, as in {example}, but found {_kind(value)}{growth}")
+    return text(value)
+
+
 def size(value: Any) -> str:
-    result = text(value)
+    result = _amount(value, "4G")
     parse_size(result)
     return result
 
 
 def walltime(value: Any) -> str:
-    result = f"{math.ceil(value.total_seconds())}s" if isinstance(value, timedelta) else text(value)
+    result = f"{math.ceil(value.total_seconds())}s" if isinstance(value, timedelta) else _amount(value, "2h")
     parse_walltime(result)
     return result
 
@@ -186,10 +197,10 @@ def list_of(reader: Reader[T]) -> Reader[list[T]]:
     return read
 
 
-def map_of(reader: Reader[T], key_reader: Reader[str] = name) -> Reader[dict[str, T]]:
+def map_of(reader: Reader[T], key_reader: Reader[str] = name, example: str = "{NAME: value}") -> Reader[dict[str, T]]:
     def read(value: Any) -> dict[str, T]:
         if not isinstance(value, Mapping):
-            raise InputError(f"expected names and values, as in `{{NAME: value}}`, but found {_kind(value)}")
+            raise InputError(f"expected names and values, as in `{example}`, but found {_kind(value)}")
         return {_under(str(key), key_reader, key): _under(str(key), reader, item) for key, item in value.items()}
 
     return read
@@ -246,12 +257,20 @@ def check_room(variables: Mapping[str, str], words: Sequence[str] = ()) -> None:
         )
 
 
+def _gpus(value: Any) -> int:
+    if isinstance(value, str) and re.fullmatch(r"[\w.:-]+:[0-9]+", value):
+        option = "gres" if value.startswith("gpu:") else "gpus"
+        raise InputError(f"it takes only a number; for a type of GPU on Slurm, write `params: {{{option}: '{value}'}}`")
+    return whole(least=0)(value)
+
+
+params = map_of(typed, example="{partition: main, exclusive: true}")
 RESOURCES: dict[str, Reader[Any]] = {
     "cores": whole(),
     "memory": size,
     "walltime": walltime,
     "disk": size,
-    "gpus": whole(least=0),
+    "gpus": _gpus,
 }
 _READER_OF_TYPE: dict[object, Reader[Any]] = {
     bool: flag,

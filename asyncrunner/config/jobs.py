@@ -78,7 +78,7 @@ READERS: dict[str, fields.Reader[Any]] = {
     "script": _script,
     "backend": fields.name,
     "rescues": fields.name,
-    "params": lambda value: fields.map_of(fields.typed)(value) or None,
+    "params": lambda value: fields.params(value) or None,
     **{key: learning.READERS[key] for key in ("scouts", "brake")},
 }
 
@@ -88,7 +88,7 @@ def _read(value: Any) -> dict[str, Any]:
         value = {key: item for key, item in asdict(value).items() if item is not None and item != EMPTY.get(key)}
     elif type(value) is dict and len(value) == 1 and type(value.get("command")) is str and _is_plain(value["command"]):
         return value.copy()  # a line of a file of commands
-    given = fields.read_fields(value, READERS, "command: bwa mem ref.fa s1.fq")
+    given = fields.read_fields(value, READERS, "command: bwa mem ref.fa s1.fq", "job")
     fields.require(given, "command", "bwa mem ref.fa s1.fq")
     return given
 

@@ -77,7 +77,7 @@ class CheckedFile:
 
 
 def _jobs(file: TextFile, defaults: dict[str, Any]) -> Iterator[Job]:
-    defaults = fields.read_fields(defaults, READERS, "memory='4G'")
+    defaults = fields.read_fields(defaults, READERS, "memory='4G'", "job")
     suffix = Path(file.name).suffix.lower()
     if suffix in (".csv", ".tsv", *WORKBOOKS):
         raise InputError(detection.refusal(file.name), file=file.name)

@@ -7,9 +7,18 @@ from typing import Any
 
 from asyncrunner.backends.registry import DEFAULT, TYPES
 from asyncrunner.config import fields, learning
-from asyncrunner.config.backends import read_backend
+from asyncrunner.config.backends import read_backends
 from asyncrunner.config.database import database_url
-from asyncrunner.config.destinations import ANY_TOOL, Dynamic, Static, Tool, read_dynamic, read_static, read_tool
+from asyncrunner.config.destinations import (
+    ANY_TOOL,
+    Dynamic,
+    Static,
+    Tool,
+    by_name,
+    read_dynamic,
+    read_static,
+    read_tool,
+)
 from asyncrunner.config.overlay import overlaid_by
 from asyncrunner.config.resolvers import ResolverLoader
 from asyncrunner.config.text_file import TextFile
@@ -26,8 +35,8 @@ class Routing:
 
     def __init__(self, value: Any, base: Path) -> None:
         readers: dict[str, fields.Reader[Any]] = {
-            "backends": fields.map_of(lambda backend: read_backend(backend, base)),
-            "destinations": fields.map_of(fields.anything),
+            "backends": lambda value: read_backends(value, base),
+            "destinations": by_name,
             "default": fields.name,
             "tools": fields.map_of(read_tool),
             "max_attempts": fields.whole(),
@@ -35,7 +44,7 @@ class Routing:
             "database": database_url,
             **learning.READERS,
         }
-        given = fields.read_fields(value, readers, "backends: {hpc: {type: slurm}}")
+        given = fields.read_fields(value, readers, "backends: {hpc: {type: slurm}}", "config")
         self.backends: dict[str, BackendSettings] = given.get("backends") or {DEFAULT.type_name: DEFAULT}
         # Those that a job may ask for by type, although the config does not name them.
         self.implied = {} if given.get("backends") else {name: kind() for name, kind in TYPES.items()}

@@ -1,7 +1,7 @@
 """A destination's `resubmit` list."""
 
+import re
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, get_args
 
 from asyncrunner.config import fields
@@ -19,8 +19,24 @@ _GROWING: dict[str, tuple[fields.Reader[str], Callable[[str], int]]] = {
 }
 
 
+# What Slurm's users call a failure, and the condition that means it.
+_CONDITION_FOR = {
+    **dict.fromkeys(("out_of_memory", "oom", "memory"), "memory_limit_reached"),
+    **dict.fromkeys(("timeout", "walltime"), "walltime_reached"),
+    "node_fail": "cause == 'node_failure'",
+    "preempted": "cause == 'preempted'",
+    "failed": "cause == 'error'",
+}
+
+
+def read_rules(value: Any) -> list[Rule]:
+    if isinstance(value, str | int):
+        raise InputError("expected a list of rules, as in `[{condition: any_failure, times: 3}]`, or `[]` for none")
+    return fields.list_of(read_rule)(value)
+
+
 def read_rule(value: Any) -> Rule:
-    given = fields.read_fields(value, _READERS, "condition: memory_limit_reached")
+    given = fields.read_fields(value, _READERS, "condition: memory_limit_reached", "rule")
     action = given.get("action", "retry")
     if action != "retry":
         for key in sorted(given.keys() - {"condition", "action", "times"}):
@@ -52,14 +68,23 @@ def compile_rules(rules: list[Rule]) -> tuple[ResubmitRule, ...]:
 
 def _condition(value: Any) -> str:
     if text := fields.text(value).strip():
-        checked(text)
+        try:
+            checked(text)
+        except InputError as error:
+            unknown = re.match(r"(?:unknown variable|there is no cause) '(\w+)'", error.problem)
+            if unknown and (ours := _CONDITION_FOR.get(unknown[1].lower())):
+                raise InputError(f"{unknown[0]}; the condition for that is `{ours}`") from None
+            raise
     return text
 
 
 def _delay(value: Any) -> str:
     text = fields.filled(value).strip()
-    with suppress(InputError):
+    try:
         return str(parse_duration(text))
+    except InputError:
+        if re.fullmatch(r"[0-9.]+ *[a-df-zA-DF-Z][a-zA-Z]*|[0-9]+:[0-9:]+", text):  # a time, and no expression
+            raise
     checked(text)
     return text
 

@@ -21,5 +21,9 @@ class LocalSettings(SchedulerSettings, frozen=True, kw_only=True, tag="local"):
 
     def read_params(self, params: dict[str, Any]) -> Params:
         for key in params:
-            raise InputError("a local backend has no options; remove `params`", key)
+            raise InputError(
+                "a local backend has no options; remove `params`, or use a scheduler, "
+                "as with `backends: {hpc: {type: slurm}}`",
+                key,
+            )
         return Params()
