@@ -114,7 +114,12 @@ def test_the_command_its_exit_status_and_its_dry_run():
     write("c.yaml", "tools: {t: {resubmit: [{}]}}")
     assert "c.yaml:1: warning" in cli("check", "c.yaml", status=1).stdout
     write("c.yaml", "backends:\n  b: {type: slurm, setup: PATH=/nowhere}")
-    assert json.loads(cli("check", "c.yaml", "--json").stdout) == {"destinations": 1, "rules": 0, "problems": []}
+    assert json.loads(cli("check", "c.yaml", "--json").stdout) == {
+        "destinations": 1,
+        "rules": 0,
+        "problems": [],
+        "default_rules": 3,
+    }
     assert (
         "c.yaml:2: error: backends.b: Slurm's commands are not on PATH"
         in cli("check", "c.yaml", "--connect", status=2).stdout

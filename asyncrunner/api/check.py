@@ -13,7 +13,7 @@ from msgspec.structs import force_setattr
 
 from asyncrunner import backends
 from asyncrunner.api.dry_run import outcome_of, rehearse
-from asyncrunner.backends.base import Backend, Busy, Member, Rejected, Unreachable
+from asyncrunner.backends.base import Backend, Busy, Member, Misconfigured, Rejected, Unreachable
 from asyncrunner.backends.shell.launch import OUR_VARIABLE
 from asyncrunner.config.config import read_despite_errors
 from asyncrunner.config.destinations import Dynamic, Static
@@ -21,6 +21,7 @@ from asyncrunner.config.galaxy.detection import is_job_conf
 from asyncrunner.config.routing import Routing
 from asyncrunner.config.rules import compile_rules
 from asyncrunner.config.text_file import Keys, TextFile
+from asyncrunner.config.unknown_keys import scheduler_with_option
 from asyncrunner.engine import layout
 from asyncrunner.galaxy.job_conf.lint import examine
 from asyncrunner.model.clock import Clock
@@ -29,10 +30,11 @@ from asyncrunner.model.outcome import CAUSES
 from asyncrunner.model.placement import Placement
 from asyncrunner.model.records import ConfigReport, Problem
 from asyncrunner.model.resources import Resources
+from asyncrunner.model.settings import BackendSettings
 from asyncrunner.model.spec import Destination, Job, Rule
 from asyncrunner.model.state import JobState
 from asyncrunner.policy import learning, lifecycle, reachability
-from asyncrunner.policy.rules import DEFAULT_MAX_ATTEMPTS
+from asyncrunner.policy.rules import DEFAULT_MAX_ATTEMPTS, DEFAULT_RULES
 
 LONGEST_REHEARSAL = 200  # attempts. A job that is still going after those is taken to be in a loop
 _A_DEFAULT = Resources(memory_mb=1024, walltime_s=3600, disk_mb=1024)  # that a scheduler may grant
@@ -52,13 +54,16 @@ async def check_config(path: str | os.PathLike[str], *, connect: bool = False) -
     problems = [_problem("error", file, error) for error in errors]
     if routing is None:
         return _report(problems)
-    doubts = [*_unexpanded(routing), *_never_firing(routing), *[doubt async for doubt in _loops(routing)]]
+    doubts = [*_unexpanded(routing), *_stray_params(routing), *_never_firing(routing)]
+    doubts += [doubt async for doubt in _loops(routing)]
     # The first for each place.
     problems += [_problem("warning", file, doubt) for doubt in {doubt.keys: doubt for doubt in doubts[::-1]}.values()]
     if connect:
         for failures in await asyncio.gather(*(_try_backend(name, routing) for name in routing.backends)):
             problems += [_problem("error", file, failure) for failure in failures]
-    return _report(problems, len(routing.destinations), sum(len(rules) for _, rules, _ in _rule_lists(routing)))
+    rules = sum(len(rules) for _, rules, _ in _rule_lists(routing))
+    has_defaults = any(each.spec.resubmit is None for each in routing.destinations.values())
+    return _report(problems, len(routing.destinations), rules, len(DEFAULT_RULES) if has_defaults else 0)
 
 
 def _check_job_conf(file: TextFile) -> ConfigReport:
@@ -70,9 +75,9 @@ def _check_job_conf(file: TextFile) -> ConfigReport:
     return _report(conf.problems, len(conf.environments), sum(len(each.rules) for each in conf.environments.values()))
 
 
-def _report(problems: list[Problem], destinations: int = 0, rules: int = 0) -> ConfigReport:
+def _report(problems: list[Problem], destinations: int = 0, rules: int = 0, default_rules: int = 0) -> ConfigReport:
     in_order = sorted(problems, key=lambda problem: problem.line or 0)
-    return ConfigReport(destinations=destinations, rules=rules, problems=in_order)
+    return ConfigReport(destinations=destinations, rules=rules, problems=in_order, default_rules=default_rules)
 
 
 def _problem(severity: Literal["error", "warning"], file: TextFile, error: InputError) -> Problem:
@@ -96,6 +101,18 @@ def _unexpanded(routing: Routing) -> Iterator[InputError]:
             if match := re.search(r"\$\{?[A-Za-z_]\w*\}?", OUR_VARIABLE.sub("", value)):
                 cure = f"to expand it, use `setup: [export {variable}=...]`"
                 yield InputError(f"{match[0]} reaches the job as it is; {cure}", "destinations", name, "env", variable)
+
+
+def _stray_params(routing: Routing) -> Iterator[InputError]:
+    """No errors, since a site's plug-in or a submit file's variable may have any name."""
+    for name, destination in routing.destinations.items():
+        kind = routing.settings_of(destination).type_name if isinstance(destination, Static) else None
+        for key in destination.spec.params if kind in ("slurm", "htcondor") else ():
+            keys = ("destinations", name, "params", key)
+            if key in Destination.__struct_fields__ and (kind, key) != ("slurm", "gpus"):
+                yield InputError("this is asyncrunner's key, not the scheduler's; move it out of `params`", *keys)
+            elif kind == "htcondor" and scheduler_with_option(key) == "Slurm":
+                yield InputError("this is Slurm's option, which HTCondor would silently ignore; remove it", *keys)
 
 
 def _never_firing(routing: Routing) -> Iterator[InputError]:
@@ -161,10 +178,16 @@ async def _try_backend(name: str, routing: Routing) -> list[InputError]:
                     problem = f"{answer.source} refuses its jobs ({answer}); change its params or resources"
                     failures.append(InputError(problem, "destinations", destination))
         except Unreachable as error:
-            failures.append(InputError(str(error), "backends", name))
+            cure = "" if isinstance(error, Misconfigured) else f"; {_how_to_reach(routing.backends[name])}"
+            failures.append(InputError(f"{error}{cure}", "backends", name))
         finally:
             await backend.close()
     return failures
+
+
+def _how_to_reach(settings: BackendSettings) -> str:
+    keys = [f"`{key}`" for key in ("ssh", "setup", "kubeconfig", "context") if getattr(settings, key, None)]
+    return f"if the scheduler is up, check the backend's {' and '.join(keys)}" if keys else "is the scheduler up?"
 
 
 async def _refusal_of_a_job(backend: Backend, placement: Placement) -> Rejected | None:

@@ -59,7 +59,7 @@ async def check(
         if report.problems:
             click.echo(f"{plural(errors, 'error')}, {plural(len(report.problems) - errors, 'warning')}.")
         elif path:
-            counts = f"{plural(report.destinations, 'destination')}, {plural(report.rules, 'rule')}"
+            counts = f"{plural(report.destinations, 'destination')}, {_rules(report)}"
             click.echo(f"{printable(path)}: {counts}, no problems{'; every backend answers' if connect else ''}.")
         if job:
             click.echo(f"\n{accounts.rehearsal(job)}")
@@ -67,3 +67,9 @@ async def check(
                 cure = "--memory, --walltime, --tool and --destination describe another job"
                 click.echo(f"{plural(unused, 'more failure')} of the list would not come about; {cure}.")
     return BAD_INPUT if errors else SOME_FAILED if report.problems else 0
+
+
+def _rules(report: asyncrunner.ConfigReport) -> str:
+    own = [plural(report.rules, "rule")] if report.rules else []
+    usual = [f"the {report.default_rules} default rules"] if report.default_rules else []
+    return " and ".join(own + usual) or "no rules"

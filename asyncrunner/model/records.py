@@ -205,6 +205,7 @@ class ConfigReport(Struct, frozen=True, kw_only=True):
     destinations: int
     rules: int
     problems: list[Problem]
+    default_rules: int = 0  # not among `rules`. They apply where a destination has no `resubmit`
 
 
 def check_within_limits(request: Resources, routes: Sequence[Route]) -> None:
