@@ -45,12 +45,12 @@ def runs(bed):
     return sorted(lines_of(bed.folder / "runs"))
 
 
-TWO_CPU_SECONDS = "sh -c 'ulimit -t 2; while :; do :; done'; true"  # however busy the machine is
+THREE_CPU_SECONDS = "sh -c 'ulimit -t 3; while :; do :; done'; true"  # of CPU, however busy the machine is
 
 
 async def test_success_and_exit_codes(bed):
     commands = {
-        "fine": f"echo out; echo err >&2; {TWO_CPU_SECONDS}",
+        "fine": f"echo out; echo err >&2; {THREE_CPU_SECONDS}",
         "three": "echo last words >&2; exit 3",
         "signal": "kill -SEGV $$",
         "codes": 'echo 8022 50660 > "$ASYNCRUNNER_EXIT_CODES_FILE"; exit 228',
@@ -70,7 +70,7 @@ async def test_success_and_exit_codes(bed):
     ]
     assert "last words" in evidence(records[1].attempts[0])
     fine = records[0].attempts[0]
-    assert fine.cpu_s is None if bed.name == "kubernetes" else 1 <= fine.cpu_s < 4
+    assert fine.cpu_s is None if bed.name == "kubernetes" else 1 <= fine.cpu_s < 6
     assert bed.name not in ("slurm", "htcondor") or (fine.cores, fine.granted.cores) == (None, 1)
     assert all(a.node and a.queued_at - 5 < a.started_at <= a.ended_at for r in records for a in r.attempts)
     await until(lambda: not bed.jobs())
