@@ -14,8 +14,8 @@ _MISSING = "missing"
 
 def not_installed(scheduler: str, where: str) -> Misconfigured:
     return Misconfigured(
-        f"{scheduler}'s commands are not on PATH on {where}; run asyncrunner on a host that has them, give the "
-        f"backend `ssh`, or give it `setup` lines such as `module load {scheduler.lower()}`"
+        f"{scheduler}'s commands are not on PATH on {where}; give the backend `setup` lines such as "
+        f"`module load {scheduler.lower()}`, or set its `ssh` to a host that has them, or run asyncrunner there"
     )
 
 

@@ -183,6 +183,8 @@ def _explained(host: SshSettings) -> Iterator[None]:
             f"{error.reason}; check `user` and `key`, and give a key that has a passphrase to the agent with `ssh-add`"
         ) from None
     except (FileNotFoundError, PermissionError, IsADirectoryError, ValueError) as error:
-        raise Misconfigured(f"cannot use the SSH settings for {host.host}: {error}") from None
+        raise Misconfigured(
+            f"cannot use the SSH settings for {host.host}: {error}; check `key`, `known_hosts` and ~/.ssh/config"
+        ) from None
     except (asyncssh.Error, OSError) as error:
         raise Unreachable(f"cannot connect to {host.host}: {str(error) or type(error).__name__}") from None
