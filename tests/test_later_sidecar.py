@@ -25,7 +25,7 @@ def filled(kind, **given):
 def attempt(number, action):
     decision = {"action": action, "rule": "always", "changes": {"licences": 2, "queue": {"now": "b"}}} | NEW
     evidence = [{"source": "stderr", "text": "no licence"} | NEW]
-    place = {"destination": "d", "backend": "b", "restarts": 0, "exit_codes": []}
+    place = {"destination": "d", "backend": "b", "restarts": 0, "exit_codes": [], "granted": NEW}
     return filled(
         AttemptRecord, number=number, cause=CAUSE, certainty="guessed", evidence=evidence, decision=decision, **place
     )
