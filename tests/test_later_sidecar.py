@@ -25,16 +25,9 @@ def filled(kind, **given):
 def attempt(number, action):
     decision = {"action": action, "rule": "always", "changes": {"licences": 2, "queue": {"now": "b"}}} | NEW
     evidence = [{"source": "stderr", "text": "no licence"} | NEW]
-    place = {"destination": "d", "backend": "b", "restarts": 0, "exit_codes": []}
+    place = {"destination": "d", "backend": "b", "restarts": 0, "exit_codes": [], "granted": NEW}
     return filled(
-        AttemptRecord,
-        granted=NEW,
-        number=number,
-        cause=CAUSE,
-        certainty="guessed",
-        evidence=evidence,
-        decision=decision,
-        **place,
+        AttemptRecord, number=number, cause=CAUSE, certainty="guessed", evidence=evidence, decision=decision, **place
     )
 
 
@@ -49,7 +42,11 @@ ANSWERS = {
     "/v1/cancel": {"jobs": [JOB]},
     "/v1/status": {"counts": dict.fromkeys(STATES, 0) | {STATE: 1}, "backends": [{"name": "b"} | NEW]}
     | {"last_event_id": 0},
-    "/v1/report": {"tools": [dict.fromkeys(ToolReport.__struct_fields__, 1) | {"tool": "t", "failures": {CAUSE: 7}}]},
+    "/v1/report": {
+        "tools": [
+            dict.fromkeys(ToolReport.__struct_fields__, 1) | {"tool": "t", "failures": {CAUSE: 7}, "filled_in": [CAUSE]}
+        ]
+    },
     "/v1/failure-groups": {"groups": [{"count": 1, "cause": CAUSE, "message": CAUSE, "jobs": ["k"]} | NEW]},
     "/v1/overview": {"seconds_left": None, "tools": [], "queued_for": {}, "waiting_for": {}},
     "/v1/failures": {"failures": [{"start": 0, "cause": CAUSE, "count": 7} | NEW]},

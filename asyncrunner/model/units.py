@@ -31,7 +31,7 @@ _SECONDS = {
 def parse_size(text: str) -> int:
     """Whole MiB, rounded up. K, M, G and T are binary however they are spelt."""
     word = text.strip().lower()
-    if match := _SIZE.fullmatch(word):
+    if match := _SIZE.fullmatch("0m" if word == "0" else word):
         if mib := math.ceil(Decimal(match[1]) * _KIB[match[2]] / 1024):
             return mib
         raise InputError(f"{text!r} is no size at all; leave the key out to request nothing")
