@@ -122,7 +122,7 @@ async def test_a_crash_while_the_state_is_made_leaves_nothing_that_looks_damaged
 
 LINES = {
     **{name: [] for name in ("serve", "resume", "wait", "status", "report", "migrate")},
-    **{name: ["paused"] for name in ("explain", "logs", "cancel", "retry")},
+    **{name: ["paused"] for name in ("explain", "logs", "cancel", "retry", "forget")},
     "run": ["--", "true"],
     "sbatch": ["--config", "remote.yaml", "--wrap=true"],
     "adopt": ["local", "1"],
