@@ -58,14 +58,22 @@ def test_a_part_of_a_name_is_enough_to_look_and_not_to_act():
     cli("run", "jobs.yaml", status=1)
     assert cli_json("explain", "STEP")["name"] == "step10"
     assert "'align' fits 2 jobs (align_a, align_b)" in cli("logs", "align", status=2).stderr
-    assert "did you mean 'step10'?" in cli("wait", "step1", status=2).stderr
-    for verb in ("cancel", "retry", "forget"):
+    for verb in ("cancel", "retry", "forget", "wait"):
         assert "give its name or add --yes" in cli(verb, "step1", status=2).stderr
     assert (answering("n\n", "forget", "step1"), answering("y\n", "forget", "step1")) == (2, 0)
     cli("forget", "n_b", "--yes")
     assert [job["name"] for job in cli_json("status")["jobs"]] == ["align_a"]
     for text in ("", " ", "...", "\udcff"):
         assert "there is no job named" in cli("forget", "--yes", text, status=2).stderr
+
+
+def test_wait_takes_no_other_job_s_success_for_one_that_was_never_submitted():
+    write("jobs.yaml", "- {name: premerge, command: true step1.out}\n- {command: true S200}\n- {command: true S300}")
+    cli("run", "jobs.yaml")
+    for text in ("merge", "step1", "S20"):
+        assert f"there is no job named {text!r}" in cli("wait", text, status=2).stderr
+    assert cli_json("wait", "merge", "--yes")["jobs"][0]["name"] == "premerge"
+    cli("wait", "S200")
 
 
 def test_the_csv_keeps_text_as_text():

@@ -48,24 +48,18 @@ async def jobs_named(
             if tasks := await jobs.tasks(text):
                 found |= {task: await jobs.get(task) for task, state in tasks.items() if state in tasks_in}
                 continue
-            match = await _search(jobs, text)
-            if not (match.is_certain or is_agreed):
-                problem = f"there is no job named {text!r}, but it is a part of {_described(match.job)}"
-                confirm(problem, f"{verb} that?", f"to {verb.lower()} that, give its name or add --yes")
-            found[match.job.name] = match.job
+            job = await job_meant(jobs, text, verb, is_agreed)
+            found[job.name] = job
     return list(found.values())
 
 
-async def job_to_wait_for(jobs: JobSource, text: str) -> JobRecord:
-    """A script goes on if that has succeeded, so `step1`, which was never submitted, must not pass for `step10`."""
-    job = await one_job(jobs, text)
-    if (
-        not GENERATED_NAME.fullmatch(job.name)
-        and job.name != text
-        and re.search(rf"\d{re.escape(text)}|{re.escape(text)}\d", job.name)
-    ):
-        raise UnknownJob(text, f"there is no job named {text!r}; did you mean {job.name!r}?")
-    return job
+async def job_meant(jobs: JobSource, text: str, verb: str, is_agreed: bool) -> JobRecord:
+    """For a text that is no job's name, where taking another job would do harm."""
+    match = await _search(jobs, text)
+    if not (match.is_certain or is_agreed):
+        problem = f"there is no job named {text!r}, but it is a part of {_described(match.job)}"
+        confirm(problem, f"{verb} that?", f"to {verb.lower()} that, give its name or add --yes")
+    return match.job
 
 
 async def to_type(jobs: JobSource, name: str) -> str:

@@ -6,6 +6,7 @@ import click
 
 from asyncrunner import JobRecord, UnknownJob
 from asyncrunner.cli import accounts, naming
+from asyncrunner.cli.asking import yes_option
 from asyncrunner.cli.common import asynchronous
 from asyncrunner.cli.job_options import JobsCommand, job_options, say_what_is_skipped, states_of
 from asyncrunner.cli.remote import PAGE, RESTARTING_S, Place, each_job, place_options
@@ -56,9 +57,10 @@ async def submit(
 @click.command()
 @click.argument("names", nargs=-1)
 @click.option("--tool", metavar="TOOL", help="Every job of this tool.")
+@yes_option
 @place_options
 @asynchronous
-async def wait(names: tuple[str, ...], tool: str | None, place: Place, as_json: bool) -> int:
+async def wait(names: tuple[str, ...], tool: str | None, is_agreed: bool, place: Place, as_json: bool) -> int:
     """Wait until jobs, or the tasks of arrays, have ended or paused. Without names, that is all that there are now."""
     from asyncrunner.cli.watching import Chosen, watch
 
@@ -67,7 +69,7 @@ async def wait(names: tuple[str, ...], tool: str | None, place: Place, as_json: 
 
     async def chosen(jobs: JobSource) -> Chosen:
         if names:
-            return await _named(jobs, names)
+            return await _named(jobs, names, is_agreed)
         if sum((await jobs.counts(tool=tool)).values()) <= PAGE:
             return await jobs.jobs(tool=tool)
         return {job.name: job.state async for job in each_job(jobs, tool=tool)}
@@ -75,7 +77,8 @@ async def wait(names: tuple[str, ...], tool: str | None, place: Place, as_json: 
     return await watch(place.view(RESTARTING_S), chosen, place, as_json)
 
 
-async def _named(jobs: JobSource, names: tuple[str, ...]) -> list[JobRecord] | dict[str, State]:
+async def _named(jobs: JobSource, names: tuple[str, ...], is_agreed: bool) -> list[JobRecord] | dict[str, State]:
+    """A script goes on if these have succeeded, so `step10` must not pass for a `step1` that was never submitted."""
     records: list[JobRecord] = []
     tasks: dict[str, State] = {}
     for name in names:
@@ -85,5 +88,5 @@ async def _named(jobs: JobSource, names: tuple[str, ...]) -> list[JobRecord] | d
             if found := await jobs.tasks(name):
                 tasks |= found
             else:
-                records.append(await naming.job_to_wait_for(jobs, name))
+                records.append(await naming.job_meant(jobs, name, "Wait for", is_agreed))
     return states_of(records) | tasks if tasks else records
