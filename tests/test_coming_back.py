@@ -76,6 +76,16 @@ def test_wait_takes_no_other_job_s_success_for_one_that_was_never_submitted():
     cli("wait", "S200")
 
 
+def test_a_hash_or_a_shorter_label_does_not_win_over_the_job_that_is_meant():
+    write("a.txt", "true A1 --control A10\ntrue B1 --control A10\n")
+    first, *_ = (job["name"] for job in cli_json("run", "a.txt")["jobs"])
+    assert "'A10' fits 2 jobs" in cli("forget", "A10", status=2).stderr
+    assert "give its name or add --yes" in cli("forget", first[:4], status=2).stderr
+    cli("run", "--name", "seeded", "--", f"true --seed {first[:4]}")
+    assert cli_json("forget", first[:4], "--yes")["names"] == ["seeded"]
+    assert cli_json("forget", first[:8])["names"] == [first]
+
+
 def test_the_csv_keeps_text_as_text():
     cli("run", "--name", "@a", "--memory", "100M", "--", "printf '=1+1, \"x\"' >&2\nexit 3", status=1)
     [row] = csv.DictReader(io.StringIO(cli("status", "--csv").stdout))

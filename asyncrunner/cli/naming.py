@@ -16,7 +16,7 @@ from asyncrunner.model.state import State
 
 _MOST_MATCHES = 5000  # beyond which a text is too vague to look further
 _SHOWN = 5
-_SHORTEST_HASH = 4
+_SURE_HASH = 8  # characters. Among thousands of jobs, some hash begins with any `2024` or `a113`
 _QUICK_TO_SEARCH = 50_000  # jobs
 
 
@@ -113,23 +113,28 @@ def _fit(job: JobRecord, label: str, wanted: str) -> int | None:
     """0 is the best."""
     has_no_name, command = GENERATED_NAME.fullmatch(job.name), folded(as_line(job.job.command))
     name = "" if has_no_name else folded(job.name)
-    as_words = re.compile(rf"(?<![^\W_]){re.escape(wanted)}(?![^\W_])")
     ways = (
         has_no_name and wanted == folded(label),
         has_no_name
         and (
-            (job.name.startswith(wanted) and len(wanted) >= _SHORTEST_HASH)
-            or (folded(label) in wanted and as_words.search(command))
+            (job.name.startswith(wanted) and len(wanted) >= _SURE_HASH)
+            or (_has_words(wanted, folded(label)) and _has_words(command, wanted))
         ),
         wanted == name,
-        as_words.search(name),
+        _has_words(name, wanted),
         name.startswith(wanted),
-        as_words.search(command),
+        _has_words(command, wanted),
+        job.name.startswith(wanted) and len(wanted) >= _SURE_HASH // 2,
         wanted in name,
         wanted in command or (isinstance(job.job.command, list) and wanted in folded(" ".join(job.job.command))),
         job.name.startswith(wanted),
     )
     return next((rank for rank, fits in enumerate(ways) if fits), None)
+
+
+def _has_words(text: str, words: str) -> bool:
+    """Whole, so `S1` is not in `S10`."""
+    return words in text and bool(re.search(rf"(?<![^\W_]){re.escape(words)}(?![^\W_])", text))
 
 
 def _ambiguous(text: str, count: str, shown: list[str]) -> InputError:
