@@ -53,6 +53,16 @@ def test_from_the_groups_to_a_run_that_is_mended():
     assert len(cli_json("forget", "--all")["names"]) == 2
 
 
+def test_the_line_that_retries_a_group_takes_no_more_than_was_shown_or_says_so():
+    for tool in ("old", "qc"):
+        write(f"{tool}.txt", f"exit 1 # {tool}1\nexit 1 # {tool}2\n")
+        shown = cli("run", f"{tool}.txt", "--tool", tool, status=1).stdout
+    assert shown.endswith("asyncrunner retry --like qc1  # it also takes 2 jobs of other runs\n")
+    for words in ((), ("--failed",)):
+        assert cli("status", "--tool", "qc", *words).stdout.endswith("asyncrunner retry --like qc1 --tool qc\n")
+    assert cli("forget", "--like", "qc1", "--tool", "qc").stdout == "Forgot 2 jobs.\n"
+
+
 def test_a_part_of_a_name_is_enough_to_look_and_not_to_act():
     write("jobs.yaml", "".join(f"- {{name: {name}, command: exit 1}}\n" for name in ("step10", "align_a", "align_b")))
     cli("run", "jobs.yaml", status=1)

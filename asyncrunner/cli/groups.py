@@ -1,6 +1,6 @@
 """Failed jobs in groups, with the lines that retry one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 import click
@@ -17,7 +17,9 @@ _EXAMPLES = 3
 _WIDEST_MESSAGE = 72
 
 
-async def lines(jobs: JobSource, groups: Sequence[FailureGroup], place: Place, most: int | None) -> list[str]:
+async def lines(
+    jobs: JobSource, groups: Sequence[FailureGroup], place: Place, most: int | None, tool: str | None = None
+) -> list[str]:
     shown, others = groups[:most], groups[len(groups[:most]) :]
     labels = await jobs.labels(name for group in shown for name in group.jobs[:_EXAMPLES])
     messages = [printable(group.message) for group in shown]
@@ -32,31 +34,49 @@ async def lines(jobs: JobSource, groups: Sequence[FailureGroup], place: Place, m
         found.append(f"{count}  {message.ljust(width)}   {printable(listed)}")
     if others:
         rest = f"{plural(sum(group.count for group in others), 'job')} in {plural(len(others), 'smaller group')}"
-        found.append(f"... and {rest}: {place.command_line('status', options=['--failed', '--all'])}")
+        found.append(f"... and {rest}: {place.command_line('status', options=['--failed', '--all', *of_tool(tool)])}")
     return found
 
 
-async def hints(jobs: JobSource, groups: Sequence[FailureGroup], place: Place) -> list[tuple[str, str]]:
-    """What to type for the largest group, and for the largest that needs more of something."""
+async def hints(
+    jobs: JobSource,
+    groups: Sequence[FailureGroup],
+    place: Place,
+    tool: str | None = None,
+    wholes: Mapping[str, int] = {},
+) -> list[tuple[str, str]]:
+    """What to type for the largest group, and for the largest that needs more of something.
+
+    The groups may be of one `tool`, or be parts of larger ones, whose sizes `wholes` has by the part's first job.
+    """
+
+    async def retrying(group: FailureGroup, *more: str, note: str = "") -> str:
+        name, others = await naming.to_type(jobs, group.jobs[0]), wholes.get(group.jobs[0], group.count) - group.count
+        if group.count == 1 and (others or not more):
+            line = place.command_line("retry", name, options=more)
+        else:
+            line = place.command_line("retry", options=["--like", name, *of_tool(tool), *more])
+            note = "; ".join(
+                filter(None, (note, f"it also takes {plural(others, 'job')} of other runs" * bool(others)))
+            )
+        return f"{line}  # {note}" if note else line
+
     found = []
     short = next((group for group in groups if group.cause in ("memory", "walltime")), None)
     for group in [group for group in groups if group is not short][:1]:
-        name = await naming.to_type(jobs, group.jobs[0])
-        line = (
-            place.command_line("retry", options=["--like", name])
-            if group.count > 1
-            else place.command_line("retry", name)
-        )
-        found.append(("To retry a group" if len(groups) > 1 else "To retry", line))
+        found.append(("To retry a group" if len(groups) > 1 else "To retry", await retrying(group)))
     with suppress(UnknownJob):  # pruned meanwhile
         if short and short.cause:
             last, field = (await jobs.get(short.jobs[0])).attempts[-1], FIELD_OF[short.cause]
             had = getattr(last, field) or getattr(last.granted, field)
             more = [f"--{KEY_OF[field]}", format_amount(field, 2 * had) if had else "AMOUNT"]
-            line = place.command_line("retry", options=["--like", await naming.to_type(jobs, short.jobs[0]), *more])
-            comment = "  # once `limits` in the config allows it" * ("(your limit)" in short.message)
-            found.append((f"With more {KEY_OF[field]}", line + comment))
+            note = "once `limits` in the config allows it" * ("(your limit)" in short.message)
+            found.append((f"With more {KEY_OF[field]}", await retrying(short, *more, note=note)))
     return found
+
+
+def of_tool(tool: str | None) -> list[str]:
+    return [] if tool is None else ["--tool", tool]
 
 
 async def of_the_job_named(jobs: JobSource, text: str, verb: str, is_agreed: bool) -> set[str]:

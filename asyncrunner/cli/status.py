@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from asyncrunner import FailureGroup, JobRecord
+from asyncrunner import JobRecord
 from asyncrunner.cli import accounts, groups, naming, outlook
 from asyncrunner.cli.common import asynchronous
 from asyncrunner.cli.remote import Place, each_job, has_runner, place_options
@@ -70,7 +70,7 @@ async def status(
         if as_csv:
             await _print_csv(chosen)
         elif failed and like is None:
-            await _show_groups(source, await source.failure_groups(tool=tool), place, everything, as_json)
+            await _show_groups(source, tool, place, everything, as_json)
         elif as_json:
             await _print_json(source, chosen, tool)
         elif like is not None:
@@ -113,14 +113,14 @@ async def _show(source: JobSource, tool: str | None, only: Sequence[State], ever
     found = found if is_brief or sum(group.count for group in found) > 1 else []
     sections = [
         list(outlook.tools(overview)) if is_brief or len(overview.tools) > 1 else [],
-        await groups.lines(source, found, place, groups.IN_BRIEF),
+        await groups.lines(source, found, place, groups.IN_BRIEF, tool),
         [f"{plural(total, 'job')}: {tally(counts) or 'none'}."],
     ]
     if is_live:
         left = outlook.time_left(overview.seconds_left) if await has_runner(source) else "no runner"
         sections[-1] += [f"{outlook.bar(counts)}, {left}", *outlook.reasons(overview), *await _outages(source)]
     click.echo("\n" * bool(listing.count) + "\n\n".join("\n".join(lines) for lines in sections if lines))
-    print_hints(await groups.hints(source, found, place))
+    print_hints(await groups.hints(source, found, place, tool))
 
 
 async def _outages(source: JobSource) -> list[str]:
@@ -135,22 +135,22 @@ async def _outages(source: JobSource) -> list[str]:
     return lines
 
 
-async def _show_groups(
-    source: JobSource, found: list[FailureGroup], place: Place, everything: bool, as_json: bool
-) -> None:
+async def _show_groups(source: JobSource, tool: str | None, place: Place, everything: bool, as_json: bool) -> None:
+    found = await source.failure_groups(tool=tool)
     if as_json:
         print_json({"groups": found})
     elif not found:
         click.echo("No job has failed.")
     else:
-        print_lines(iter([*await groups.lines(source, found, place, None if everything else LISTED), ""]))
+        print_lines(iter([*await groups.lines(source, found, place, None if everything else LISTED, tool), ""]))
         name = await naming.to_type(source, found[0].jobs[0])
-        listing = [("A group's jobs", place.command_line("status", options=["--like", name]))] * (found[0].count > 1)
+        like = place.command_line("status", options=["--like", name, *groups.of_tool(tool)])
+        listing = [("A group's jobs", like)] * (found[0].count > 1)
         print_hints(
             [
                 ("What happened", place.command_line("explain", name)),
                 *listing,
-                *await groups.hints(source, found, place),
+                *await groups.hints(source, found, place, tool),
             ]
         )
 

@@ -65,6 +65,7 @@ class Summary:
         self._totals: Counter[str] = Counter()
         self._first: dict[str, list[JobRecord]] = defaultdict(list)
         self._groups: list[FailureGroup] = []
+        self._wholes: dict[str, int] = {}  # the groups' sizes with other runs' jobs, by the first of ours
         self._lines: list[str] = []
         self._hints: list[tuple[str, str]] = []
 
@@ -75,7 +76,8 @@ class Summary:
         """It empties `states`. Those, and the `first` records, stand in for jobs that are pruned, unless None."""
         summary = cls()
         if any(state != "succeeded" for state in states.values()):
-            own = ((each, [name for name in each.jobs if name in states]) for each in await jobs.failure_groups())
+            own = [(each, [name for name in each.jobs if name in states]) for each in await jobs.failure_groups()]
+            summary._wholes = {names[0]: each.count for each, names in own if names}
             kept = (replace(each, count=len(names), jobs=names) for each, names in own if names)
             summary._groups = sorted(kept, key=lambda each: -each.count)
         grouped = {name for each in summary._groups for name in each.jobs}
@@ -136,4 +138,4 @@ class Summary:
                 ("Once it is mended", place.command_line("retry", options=["--tool", tool])) for tool in tools
             ]
         else:
-            self._hints += await groups.hints(jobs, self._groups, place)
+            self._hints += await groups.hints(jobs, self._groups, place, wholes=self._wholes)
