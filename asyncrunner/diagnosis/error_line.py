@@ -52,6 +52,7 @@ _EXCEPTION = re.compile(
     |Error\ in\ .*\ :\ *$|Error\ in\ .*\)\ :\ |panic:|thread\ '.*'\ panicked|\s*what\(\):""",
     re.X,
 )
+_ANY_CLASS = re.compile(r"[\w.<>]+(:|$)")
 _COMPLAINT = re.compile(
     r"""\b(errors?|err|fatal|fail(s|ed|ure)?|can(no|')t|could\ ?n[o']t|unable|denied|refused|invalid|unexpected|missing
     |no\ such|not\ (found|a|in|exist|set)|unknown|unrecogni[sz]ed|unbound|illegal|corrupt(ed)?|truncated|malformed|bad
@@ -65,10 +66,11 @@ _SAYS_MORE_BELOW = re.compile(r":\s*$")  # as in R's "Error in f(x) :"
 
 def error_line(ending: str) -> str:
     """Of the end of a log. Empty if that is blank."""
-    lines = [line.rstrip()[: 2 * LONGEST] for line in ending.rsplit("\n", _LINES)[-_LINES:] if line.strip()]
+    written = (line.rstrip() for line in ending.rsplit("\n", _LINES)[-_LINES:])
+    lines = [line.rpartition("\r")[2][: 2 * LONGEST] for line in written if line]  # as a terminal would show them
     best, best_rank, said = len(lines) - 1, _Rank.NOISE, 0
     for place in reversed(range(len(lines))):
-        rank = _rank(lines[place])
+        rank = _rank(lines[place], _follows_a_python_frame(lines, place))
         # A complaint that much followed was survived, and an exception before the last complaint was caught.
         if said >= _NEAR or (best_rank >= _Rank.COMPLAINT and (said > 4 or best_rank is _Rank.EXCEPTION)):
             break
@@ -82,8 +84,16 @@ def error_line(ending: str) -> str:
     return text if len(text) <= LONGEST else f"{text[: LONGEST - 3]}..."
 
 
-def _rank(line: str) -> _Rank:
-    is_exception = _EXCEPTION.match(line)
+def _follows_a_python_frame(lines: list[str], place: int) -> bool:
+    """With only source code between."""
+    above = (line for line in reversed(lines[:place]) if not line.startswith("    "))
+    return next(above, "").startswith('  File "')
+
+
+def _rank(line: str, follows_a_frame: bool) -> _Rank:
+    if follows_a_frame and line[0].isspace():
+        return _Rank.NOISE
+    is_exception = _EXCEPTION.match(line) or (follows_a_frame and _ANY_CLASS.match(line))
     if not is_exception and _NOISE.match(line):
         return _Rank.NOISE
     if _CONSEQUENCE.search(line):
