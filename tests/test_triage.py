@@ -120,6 +120,15 @@ async def test_failures_are_grouped_by_cause_and_masked_line(slurm, door):
         assert first.reason == f"attempt 1 ended with exit code 3: {first.attempts[0].error_line}"
 
 
+async def test_a_silent_crash_is_named(slurm):
+    slurm.fate = lambda task: Fate("FAILED", 139)
+    async with Runner(slurm.config()) as runner:
+        record = await runner.wait((await runner.submit(job())).name)
+        [group] = await runner.failure_groups()
+    assert group.message == "exit code 139 (segmentation fault), and no message"
+    assert record.reason == f"attempt 1 ended with {group.message}"
+
+
 async def test_jobs_that_never_ran_or_that_a_rule_paused_are_grouped_too(slurm):
     def refuse(job, previous):
         raise Refused(f"no quota for {job.name}")

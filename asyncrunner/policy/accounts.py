@@ -5,6 +5,14 @@ from asyncrunner.model.resources import FIELD_OF, KEY_OF, Resources, format_amou
 from asyncrunner.model.state import AttemptState
 from asyncrunner.model.units import format_duration
 
+_CRASHES = {
+    128 + 4: "illegal instruction",
+    128 + 6: "aborted",
+    128 + 7: "bus error",
+    128 + 8: "arithmetic fault",
+    128 + 11: "segmentation fault",
+}
+
 
 def fate(attempt: AttemptState) -> str:
     """As in `ran out of memory at 160M (your limit)`."""
@@ -18,13 +26,19 @@ def fate(attempt: AttemptState) -> str:
     return words
 
 
+def silent_exit(code: int | None) -> str:
+    """A program that crashes has no time to say so."""
+    crash = f" ({_CRASHES[code]})" if code in _CRASHES else ""
+    return f"{'an error' if code is None else f'exit code {code}'}{crash}, and no message"
+
+
 def account(attempt: AttemptState, was_grown: bool = False) -> str:
     assert attempt.outcome and attempt.diagnosis
     cause, line = attempt.diagnosis.cause, attempt.diagnosis.error_line
     words = f"attempt {attempt.number} {fate(attempt)}"
     if cause == "error" and attempt.outcome.exit_code is not None:
-        words = f"attempt {attempt.number} ended with exit code {attempt.outcome.exit_code}"
-        words += "" if line else ", and no message"
+        code = attempt.outcome.exit_code
+        words = f"attempt {attempt.number} ended with {f'exit code {code}' if line else silent_exit(code)}"
     if cause == "rejected" and was_grown:
         words += f" asking for {format_resources(attempt.request)}"
     return f"{words}: {line}" if line and cause in ("error", "rejected") else words

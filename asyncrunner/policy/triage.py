@@ -79,8 +79,7 @@ def _trouble(job: JobState) -> tuple[Cause | None, str, str]:
         return None, "", job.reason or "failed"  # as when a resolver refuses it
     cause, line = attempt.diagnosis.cause, attempt.diagnosis.error_line
     if cause == "error":
-        silent = "an error" if attempt.outcome.exit_code is None else f"exit code {attempt.outcome.exit_code}"
-        return cause, "" if line else f"{silent}, and no message", line or ""
+        return cause, "" if line else accounts.silent_exit(attempt.outcome.exit_code), line or ""
     if cause == "rejected" and line:
         return cause, "rejected: ", line
     return cause, re.sub(r"\b(ran|was) ", "", accounts.fate(attempt), count=1), ""
