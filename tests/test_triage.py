@@ -70,6 +70,8 @@ def test_the_error_line(log, line):
             [f"go {a} {'--flag ' * 9}{b}" for a in ("A1", "A2") for b in ("B1", "B2")],
             ["A1...B1", "A1...B2", "A2...B1", "A2...B2"],
         ),
+        (["sim --seed '1'", "sim --seed '2'"], ["seed '1'", "seed '2'"]),
+        (["qc 'S1'", "qc 'S2'"], ["S1", "S2"]),
         (["make all", ":"], ["make all", ":"]),
     ],
 )

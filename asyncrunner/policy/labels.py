@@ -43,9 +43,11 @@ class Labels:
         starts = [
             max(0, place - (len(words[place]) == 1 or not any(map(str.isalpha, words[place])))) for place in places
         ]
-        if len(whole := command[found[starts[0]].start() : found[places[-1]].end()]) <= LONGEST:
+        if len(whole := _quoted(command, found[starts[0]].start(), found[places[-1]].end())) <= LONGEST:
             return whole
-        parts = (command[found[start].start() : found[end].end()] for start, end in zip(starts, places, strict=True))
+        parts = (
+            _quoted(command, found[start].start(), found[end].end()) for start, end in zip(starts, places, strict=True)
+        )
         return GAP.join(map(_shortened, parts))
 
     def _telling_places(self, words: list[str], others: list[int], own: set[int]) -> list[int]:
@@ -62,6 +64,12 @@ class Labels:
             rare = (place for place, count in enumerate(others) if count <= _RARE * len(self._numbers))
             places += [place for place in rare if words.index(words[place]) == place][:2]
         return sorted(set(places))
+
+
+def _quoted(command: str, start: int, end: int) -> str:
+    """That part, with the quotes beside it whose partners it has: `seed '1'`."""
+    quotes = {*"'\""}.intersection(command[start:end])
+    return command[start - (command[start - 1 : start] in quotes) : end + (command[end : end + 1] in quotes)]
 
 
 def _shortened(text: str) -> str:
