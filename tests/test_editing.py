@@ -70,6 +70,21 @@ async def test_a_job_that_takes_off_while_it_is_replaced_does_not_pass_for_the_n
     assert [task.env["A"] for task in slurm.of("j")] == ["old", "new"]
 
 
+async def test_a_script_that_is_edited_during_its_submission_runs_as_it_is_now(slurm):
+    async def too_slowly(usual):
+        await asyncio.sleep(20)
+        return usual()
+
+    slurm.once["sbatch"].append(too_slowly)
+    async with Runner(slurm.config()) as runner:
+        old, new = [await runner.add_script(f"#!/bin/sh\n{text}") for text in ("true", "false")]
+        await runner.submit(job(command=["s"], script=old, env={"SLURM_MARK": "old"}))
+        await asyncio.sleep(10)
+        assert (await runner.get("j")).state == "waiting"
+        record = await outcome(runner, job(command=["s"], script=new, env={"SLURM_MARK": "new"}), replace=True)
+    assert (record.state, [task.env["SLURM_MARK"] for task in slurm.of("j") if task.start]) == ("succeeded", ["new"])
+
+
 async def test_those_after_a_mended_job_go_on_although_they_are_not_submitted_again(slurm):
     slurm.fate = lambda task: FAILURE if (task.name, task.attempt) == ("j", 1) else SUCCESS
     async with Runner(slurm.config()) as runner:

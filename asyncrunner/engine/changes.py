@@ -21,8 +21,9 @@ class Resubmission:
 
     async def read_scripts(self, store: Store, known: Mapping[str, JobState], specs: Mapping[str, Job]) -> None:
         """A script's key also changes with its environment, which is no reason to run anything again."""
-        stopped = (job for job in known.values() if job.step is Step.REST and job.state != "succeeded")
-        for job in stopped if self.replace else ():
+        # Any that waits may be on its way by the time that it is changed.
+        concerned = (job for job in known.values() if job.state not in ("queued", "running", "succeeded"))
+        for job in concerned if self.replace else ():
             for key in {job.spec.script, specs[job.name].script} - self._texts.keys():
                 script = await store.script(key or "")
                 self._texts[key] = script.text if script else None
@@ -60,8 +61,16 @@ class Resubmission:
             return "was rejected, and its destination may have changed"
         return None
 
+    def must_be_called_back(self, job: JobState, spec: Job) -> bool:
+        """It is shown as waiting, but an earlier text of its script is already on the way to the scheduler."""
+        return job.step is Step.SUBMIT and not job.cancelling and self._has_other_text(job.spec, spec)
+
+    def _has_other_text(self, old: Job, new: Job) -> bool:
+        is_read = self._texts.keys() >= {old.script, new.script}
+        return is_read and self._texts[old.script] != self._texts[new.script]
+
     def _is_edited(self, old: Job, new: Job) -> bool:
-        if self._texts.get(old.script) != self._texts.get(new.script):
+        if self._has_other_text(old, new):
             return True
         return (own_request(old), routing_keys(old)) != (own_request(new), routing_keys(new))
 

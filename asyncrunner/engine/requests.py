@@ -161,21 +161,23 @@ class Requests(Worker):
             self._wake(job)
             self._live.news.retried.append(job)
         if why or job.spec != spec or job.origin != origin:
-            self._amend(job, spec, origin, why)
+            self._amend(job, spec, origin, why, how.must_be_called_back(job, spec))
         if job.step is Step.REST:
             if how.again:
                 self._retry(job, NOTHING)
         elif self._live.is_dormant(job.id):
             self._live.awaken(job)
 
-    def _amend(self, job: JobState, spec: Job, origin: str, why_rerun: str | None = None) -> None:
+    def _amend(
+        self, job: JobState, spec: Job, origin: str, why_rerun: str | None = None, calls_back: bool = False
+    ) -> None:
         if (spec.tool, spec.array) != (job.tool, job.array):
             self._live.news.withdrawn.append(job)
         earlier_after = job.spec.after
         if job.is_blocked:
             self._wake(job)
             self._freed += [job.name] if spec.after != earlier_after else []
-        if why_rerun or not is_same_job(job.spec, spec):
+        if why_rerun or calls_back or not is_same_job(job.spec, spec):
             if job.step is Step.REST:
                 self._wake(job)
             self._live.apply(job, lifecycle.replaced, spec, origin, why_rerun)
