@@ -53,19 +53,47 @@ def test_from_the_groups_to_a_run_that_is_mended():
     assert len(cli_json("forget", "--all")["names"]) == 2
 
 
+def test_the_line_that_retries_a_group_takes_no_more_than_was_shown_or_says_so():
+    for tool in ("old", "qc"):
+        write(f"{tool}.txt", f"exit 1 # {tool}1\nexit 1 # {tool}2\n")
+        shown = cli("run", f"{tool}.txt", "--tool", tool, status=1).stdout
+    assert shown.endswith("asyncrunner retry --like qc1  # it also takes 2 jobs of other runs\n")
+    for words in ((), ("--failed",)):
+        assert cli("status", "--tool", "qc", *words).stdout.endswith("asyncrunner retry --like qc1 --tool qc\n")
+    assert cli("forget", "--like", "qc1", "--tool", "qc").stdout == "Forgot 2 jobs.\n"
+
+
 def test_a_part_of_a_name_is_enough_to_look_and_not_to_act():
     write("jobs.yaml", "".join(f"- {{name: {name}, command: exit 1}}\n" for name in ("step10", "align_a", "align_b")))
     cli("run", "jobs.yaml", status=1)
     assert cli_json("explain", "STEP")["name"] == "step10"
     assert "'align' fits 2 jobs (align_a, align_b)" in cli("logs", "align", status=2).stderr
-    assert "did you mean 'step10'?" in cli("wait", "step1", status=2).stderr
-    for verb in ("cancel", "retry", "forget"):
+    for verb in ("cancel", "retry", "forget", "wait"):
         assert "give its name or add --yes" in cli(verb, "step1", status=2).stderr
     assert (answering("n\n", "forget", "step1"), answering("y\n", "forget", "step1")) == (2, 0)
     cli("forget", "n_b", "--yes")
     assert [job["name"] for job in cli_json("status")["jobs"]] == ["align_a"]
     for text in ("", " ", "...", "\udcff"):
         assert "there is no job named" in cli("forget", "--yes", text, status=2).stderr
+
+
+def test_wait_takes_no_other_job_s_success_for_one_that_was_never_submitted():
+    write("jobs.yaml", "- {name: premerge, command: true step1.out}\n- {command: true S200}\n- {command: true S300}")
+    cli("run", "jobs.yaml")
+    for text in ("merge", "step1", "S20"):
+        assert f"there is no job named {text!r}" in cli("wait", text, status=2).stderr
+    assert cli_json("wait", "merge", "--yes")["jobs"][0]["name"] == "premerge"
+    cli("wait", "S200")
+
+
+def test_a_hash_or_a_shorter_label_does_not_win_over_the_job_that_is_meant():
+    write("a.txt", "true A1 --control A10\ntrue B1 --control A10\n")
+    first, *_ = (job["name"] for job in cli_json("run", "a.txt")["jobs"])
+    assert "'A10' fits 2 jobs" in cli("forget", "A10", status=2).stderr
+    assert "give its name or add --yes" in cli("forget", first[:4], status=2).stderr
+    cli("run", "--name", "seeded", "--", f"true --seed {first[:4]}")
+    assert cli_json("forget", first[:4], "--yes")["names"] == ["seeded"]
+    assert cli_json("forget", first[:8])["names"] == [first]
 
 
 def test_the_csv_keeps_text_as_text():

@@ -42,6 +42,10 @@ def door(request, either_database):
         ("+ check a\na is odd\n+ exit 1\n", "a is odd"),
         ("cannot open the cache\n" + "working\n" * 20 + "no reads are left\n", "no reads are left"),
         ("/w/20260101-0123456789ab/run.sh: line 64: cd: /no: No such file\n", "cd: /no: No such file"),
+        (f"{PYTHON}    raise Empty(missing)\nqc.Empty: no reads\nDone\n", "qc.Empty: no reads"),
+        (f"cannot cache\n{PYTHON}StopIteration\nsaving what is left\n", "StopIteration"),
+        (f"{PYTHON}    run(cp, stderr=err)\nsubprocess.CalledProcessError: cp\n", "subprocess.CalledProcessError: cp"),
+        ("".join(f"\r{n:3}%|###" for n in range(100)) + "\rcurl: the peer has gone\r\n", "curl: the peer has gone"),
         ("Done\n", "Done"),
         ("x" * 5000, "x" * 297 + "..."),
         (" \n\n", ""),
@@ -66,6 +70,8 @@ def test_the_error_line(log, line):
             [f"go {a} {'--flag ' * 9}{b}" for a in ("A1", "A2") for b in ("B1", "B2")],
             ["A1...B1", "A1...B2", "A2...B1", "A2...B2"],
         ),
+        (["sim --seed '1'", "sim --seed '2'"], ["seed '1'", "seed '2'"]),
+        (["qc 'S1'", "qc 'S2'"], ["S1", "S2"]),
         (["make all", ":"], ["make all", ":"]),
     ],
 )
@@ -114,6 +120,15 @@ async def test_failures_are_grouped_by_cause_and_masked_line(slurm, door):
         first = await runner.get("S1")
         assert first.attempts[0].error_line == "qc: cannot open in/S1.fq.gz: No such file"
         assert first.reason == f"attempt 1 ended with exit code 3: {first.attempts[0].error_line}"
+
+
+async def test_a_silent_crash_is_named(slurm):
+    slurm.fate = lambda task: Fate("FAILED", 139)
+    async with Runner(slurm.config()) as runner:
+        record = await runner.wait((await runner.submit(job())).name)
+        [group] = await runner.failure_groups()
+    assert group.message == "exit code 139 (segmentation fault), and no message"
+    assert record.reason == f"attempt 1 ended with {group.message}"
 
 
 async def test_jobs_that_never_ran_or_that_a_rule_paused_are_grouped_too(slurm):
