@@ -148,6 +148,17 @@ def test_a_file_that_is_run_without_its_earlier_options_asks_first(option):
     assert cli_json("status")["counts"]["succeeded"] == 6
 
 
+def test_an_edited_line_says_how_to_drop_the_job_that_it_was():
+    cli("run", "--", "exit 5", status=1)
+    write("jobs.txt", "true S04\ntru S05\n")
+    cli("run", "jobs.txt", status=1)
+    write("jobs.txt", "true S04\ntrue S05\n")
+    said, _, line = cli("run", "jobs.txt").stderr.splitlines()[-1].partition("; to drop: asyncrunner ")
+    assert said == "warning: jobs.txt no longer has the line of 1 failed job (tru S05)"
+    cli(*line.split())
+    assert [group["message"][:11] for group in cli_json("status", "--failed")["groups"]] == ["exit code 5"]
+
+
 def test_jobs_cannot_share_an_output():
     write("jobs.txt", "true a\ntrue b\n")
     assert "out is also an output of job" in cli("run", "jobs.txt", "--outputs", "out", status=2).stderr

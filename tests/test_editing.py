@@ -58,6 +58,9 @@ async def test_a_waiting_job_starts_as_it_is_now(slurm, door):
     async with door(slurm.config()) as runner:
         await runner.submit_many([job("first"), job(after=["first"])])
         await outcome(runner, job(after=["first"], env={"A": "new"}), replace=True)
+        async for event in runner.events():
+            if event.reason == "it has changed and had not started: running it as it is now":
+                break
     assert [task.env["A"] for task in slurm.of("j")] == ["new"]
 
 

@@ -32,7 +32,7 @@ async def test_status_lists_every_page_in_one_table(slurm, capsys):
         assert await in_this_process("status", "--json") == 0
         assert names_in(capsys.readouterr().out) == names
         await in_this_process("status", "--all")
-    lines = capsys.readouterr().out.splitlines()[1:-2]
+    lines = capsys.readouterr().out.partition("\n\n")[0].splitlines()[1:]
     assert [line.split()[0] for line in lines] == names
     assert {line.index(" - ") for line in lines} == {len("a-longer-name ")}
 
@@ -53,7 +53,7 @@ async def test_retry_and_wait_reach_every_page(slurm, capsys):
     async with Runner(slurm.config()) as runner:
         await runner.submit_many(map(job, NAMES))
         assert await in_this_process("wait") == 1
-        assert "... and 10 more" in capsys.readouterr().out
+        assert "30  exit code 3, and no message on stderr   j0 j1 j2 ..." in capsys.readouterr().out
         await in_this_process("retry", "--all")
         assert capsys.readouterr().out == "Retrying 30 jobs.\n"
         assert await in_this_process("wait") == 0

@@ -5,6 +5,7 @@ import codecs
 from datetime import UTC, datetime
 
 import pytest
+from msgspec.structs import replace
 
 from asyncrunner import Config, InputError, Job, Runner
 from asyncrunner.sbatch import options, submitting, values
@@ -101,12 +102,17 @@ def test_no_option_is_dropped(option):
     value = {"array": "1", "open-mode": "append", "export": "NONE"}.get(option, "7")
     given = call(f"--{option}={value}" if options._TAKES_A_VALUE[option] else f"--{option}")
     elsewhere = "help ignore-pbs no-requeue parsable quiet requeue test-only usage verbose version wait wrap"
+
+    def stored(call):
+        """Without the label, which any change to the text changes."""
+        return [replace(job, labels={}) for job in submitting.preview(call, {})], submitting.jobs.script_settings(call)
+
     try:
-        made = submitting.preview(given, {}), submitting.jobs.script_settings(given)
+        made = stored(given)
     except InputError as error:
         assert f"--{option}" in str(error)
     else:
-        assert (made != (jobs(), submitting.jobs.script_settings(call()))) != (option in elsewhere.split())
+        assert (made != stored(call())) != (option in elsewhere.split())
 
 
 def test_the_command_line_beats_the_variables_which_beat_the_script():

@@ -31,7 +31,10 @@ def test_submit_and_wait_through_the_state_folder(monkeypatch):
         assert "Submitted 2 jobs" in cli("submit", "--state", state, "jobs.txt").stdout
         assert cli_json("wait", "--state", state, status=1)["counts"]["failed"] == 1
         assert os.path.exists("here")
-        assert "Skipped 2 jobs" in cli("submit", "--state", state, "jobs.txt").stdout
+        assert (
+            "Skipped 1 job that had succeeded.\nSkipped 1 job that had failed."
+            in cli("submit", "--state", state, "jobs.txt").stdout
+        )
         assert "`asyncrunner submit`" in cli("run", "--state", state, "--", "true", status=2).stderr
         monkeypatch.chdir("..")
 

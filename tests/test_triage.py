@@ -46,6 +46,8 @@ def door(request, either_database):
         (f"cannot cache\n{PYTHON}StopIteration\nsaving what is left\n", "StopIteration"),
         (f"{PYTHON}    run(cp, stderr=err)\nsubprocess.CalledProcessError: cp\n", "subprocess.CalledProcessError: cp"),
         ("".join(f"\r{n:3}%|###" for n in range(100)) + "\rcurl: the peer has gone\r\n", "curl: the peer has gone"),
+        ("/var/spool/job1/slurm_script: line 66: cd: /no: No such file\n", "cd: /no: No such file"),
+        ("/var/spool/job1/slurm_script: line 6: bwa: command not found\n", "line 6: bwa: command not found"),
         ("Done\n", "Done"),
         ("x" * 5000, "x" * 297 + "..."),
         (" \n\n", ""),
@@ -113,7 +115,7 @@ async def test_failures_are_grouped_by_cause_and_masked_line(slurm, door):
             (2, "error", "* Jan  * *:*:* [ *] KeyError: '*'", ["t1", "t2"]),
             (1, "error", "gzip: unexpected end of file", ["g1"]),
             (1, "error", "gzip: unexpected start of file", ["g2"]),
-            (1, "error", "exit code 3, and no message", ["mute"]),
+            (1, "error", "exit code 3, and no message on stderr", ["mute"]),
             (1, "memory", "out of memory at 160M (your limit)", ["big"]),
         ]
         assert [each.jobs for each in await runner.failure_groups(tool="g")] == [["g1"], ["g2"]]
@@ -127,7 +129,7 @@ async def test_a_silent_crash_is_named(slurm):
     async with Runner(slurm.config()) as runner:
         record = await runner.wait((await runner.submit(job())).name)
         [group] = await runner.failure_groups()
-    assert group.message == "exit code 139 (segmentation fault), and no message"
+    assert group.message == "exit code 139 (segmentation fault), and no message on stderr"
     assert record.reason == f"attempt 1 ended with {group.message}"
 
 

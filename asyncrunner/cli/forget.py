@@ -47,7 +47,7 @@ async def forget(
             }
         else:
             alike = None if like is None else await groups.of_the_job_named(folder, like, "Forget", is_agreed)
-            found = each_job(folder, state=only or ENDED_STATES, tool=tool)
+            found = each_job(folder, state=only or (ENDED_STATES if like is None else ("failed", "paused")), tool=tool)
             states = {job.name: job.state async for job in found if alike is None or job.name in alike}
         ended = [name for name, state in states.items() if state in ENDED_STATES]
         # The newest first, since a job stays while another comes after it.

@@ -16,7 +16,7 @@ _TOOLS, _REASONS = 15, 3
 
 def bar(counts: Mapping[Any, int]) -> str:
     total = sum(counts.values())
-    done = total - sum(counts[state] for state in LIVE_STATES)
+    done = total - sum(counts[state] for state in (*LIVE_STATES, "paused"))
     filled = _BAR * done // total
     drawn = click.style("#" * filled, fg="green") + click.style("-" * (_BAR - filled), dim=True)
     return f"[{drawn}] {100 * done // total}%"

@@ -10,7 +10,7 @@ from asyncrunner.cli.remote import each_job
 from asyncrunner.cli.text import printable
 from asyncrunner.model.after import keys_in, keys_of
 from asyncrunner.model.job_source import JobSource
-from asyncrunner.model.state import LIVE_STATES, RUNNING_AGAIN, State
+from asyncrunner.model.state import LIVE_STATES, RUNNING_IT, State
 
 _NAMED = 5
 
@@ -39,11 +39,7 @@ async def reruns_since(jobs: JobSource, after: int) -> list[Event]:
     reruns, last = [], await jobs.last_event_id()
     if 0 < after < last:
         async for event in jobs.events(after):
-            if (
-                event.state == "waiting"
-                and (event.attempt or RUNNING_AGAIN in (event.reason or ""))
-                and not event.cause
-            ):
+            if event.state == "waiting" and (event.attempt or RUNNING_IT in (event.reason or "")) and not event.cause:
                 reruns.append(event)
             if event.id >= last:
                 break
@@ -51,7 +47,7 @@ async def reruns_since(jobs: JobSource, after: int) -> list[Event]:
 
 
 async def say_what_has_changed(jobs: JobSource, reruns: list[Event], to_stderr: bool) -> None:
-    changed = [(each.name, each.reason or "") for each in reruns if RUNNING_AGAIN in (each.reason or "")]
+    changed = [(each.name, each.reason or "") for each in reruns if RUNNING_IT in (each.reason or "")]
     labels = await jobs.labels(name for name, _ in changed[:_NAMED])
     for name, reason in changed[:_NAMED]:
         click.echo(printable(f"{labels[name]} {reason.removeprefix('it ')}"), err=to_stderr)

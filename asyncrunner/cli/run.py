@@ -54,7 +54,7 @@ async def run(
     _begin(work, running, dry_run)
     if dry_run:
         return 0
-    await check_is_meant(work, running.place.state, is_agreed)
+    await check_is_meant(work, running.place, is_agreed)
 
     async def submit(runner: "Runner | Client") -> dict[str, State]:
         states = await work.submit_for_states(runner, again)

@@ -13,7 +13,7 @@ from asyncrunner.cli.remote import PAGE, RESTARTING_S, Place, each_job, place_op
 from asyncrunner.cli.reruns import reruns_since, say_what_has_changed
 from asyncrunner.cli.text import plural, print_json, printable
 from asyncrunner.model.job_source import JobSource
-from asyncrunner.model.state import LIVE_STATES, RUNNING_AGAIN, State
+from asyncrunner.model.state import LIVE_STATES, RUNNING_IT, State
 
 _NOT_SLURM = ("local", "htcondor", "kubernetes")
 
@@ -40,7 +40,7 @@ async def submit(
     async with place.client() as client:
         after = await client.last_event_id()
         records = await work.submit(client, again)
-        if any(RUNNING_AGAIN in (job.reason or "") for job in records):
+        if any(RUNNING_IT in (job.reason or "") for job in records):
             await say_what_has_changed(client, await reruns_since(client, after), as_json)
     say_what_is_skipped(states_of(records), place, as_json)
     if as_json:

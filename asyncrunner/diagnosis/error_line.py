@@ -60,7 +60,10 @@ _COMPLAINT = re.compile(
     re.X | re.I,
 )
 # With which the shell begins a complaint. Only a line number in the user's own script is worth keeping.
-_OUR_SCRIPT = re.compile(r"^\S*(-[0-9a-f]{12}/run\.sh: line \d+|\bbash: line 1|\.script|/slurm_script): ")
+_OUR_SCRIPT = re.compile(
+    r"^\S*(-[0-9a-f]{12}/run\.sh: line \d+|\bbash: line 1|/slurm_script: line \d+(?=: (cd|exec): )"
+    r"|\.script|/slurm_script): "
+)
 _SAYS_MORE_BELOW = re.compile(r":\s*$")  # as in R's "Error in f(x) :"
 
 

@@ -20,7 +20,7 @@ from asyncrunner.model.records import JobRecord, record_of
 from asyncrunner.model.resources import NOTHING, Resources
 from asyncrunner.model.settings import BackendSettings
 from asyncrunner.model.spec import Job, is_same_job, length_of
-from asyncrunner.model.state import IN_FLIGHT, RETRIABLE_STATES, JobState, Step
+from asyncrunner.model.state import IN_FLIGHT, RETRIABLE_STATES, WAITING, JobState, Step
 from asyncrunner.policy import lifecycle
 from asyncrunner.store import chains as queries
 from asyncrunner.store.pruning import ROWS_AT_ONCE
@@ -116,6 +116,11 @@ class Requests(Worker):
         amended = {}
         async with self._holding(_names(part)) as (known, elsewhere):
             await self._check_all(known, part, start, origin, how)
+            for position, (name, spec) in enumerate(part if elsewhere else (), start):
+                if name in elsewhere and name in known and not is_same_job(known[name].spec, spec):
+                    # The old command could run before that handler hears of the change.
+                    problem = f"the job {name!r} has changed, but another handler is about to start it as it was"
+                    raise InputError(f"{problem}; cancel it, and then repeat this", position, "name")
             async for some in self._live.pace.slices(part):
                 now = self._clock.now()
                 for name, spec in some:
@@ -180,7 +185,10 @@ class Requests(Worker):
         if why_rerun or calls_back or not is_same_job(job.spec, spec):
             if job.step is Step.REST:
                 self._wake(job)
+            was_waiting = job.step in WAITING
             self._live.apply(job, lifecycle.replaced, spec, origin, why_rerun)
+            if was_waiting:  # its state stays, but whoever submits it must hear that the earlier command is dropped
+                self._store.add_event(job, self._clock.now(), len(job.attempts), None)
         else:
             self._live.apply(job, lifecycle.amended, spec, origin)
         self._store.save_spec(job, earlier_after)
@@ -233,6 +241,11 @@ class Requests(Worker):
         while is_worth_a_round:
             forgotten: set[str] = set()
             for some in portions(reversed(names), ROWS_AT_ONCE):
+                await self._store.flush()
+                for _ in range(CONTENDED_TRIES):
+                    if not await self._store.pruning.is_any_claimed(some):
+                        break
+                    await asyncio.sleep(CONTENDED_S)
                 async with self._live.judging_chains, self._live.loading:  # so that none is just being retried
                     await self._store.flush()
                     forgotten.update(await self._store.pruning.forget_jobs(some, math.inf))

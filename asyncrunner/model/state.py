@@ -20,7 +20,7 @@ _decode_spec = json.Decoder(Job).decode
 
 STDOUT = "stdout"  # among files to scan
 # Parts of a job's reason that the command looks for.
-RUNNING_AGAIN = ": running it again"
+RUNNING_IT = ": running it "
 BRAKE_IS_ON = "the brake is on"
 
 

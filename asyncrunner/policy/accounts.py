@@ -29,7 +29,7 @@ def fate(attempt: AttemptState) -> str:
 def silent_exit(code: int | None) -> str:
     """A program that crashes has no time to say so."""
     crash = f" ({_CRASHES[code]})" if code in _CRASHES else ""
-    return f"{'an error' if code is None else f'exit code {code}'}{crash}, and no message"
+    return f"{'an error' if code is None else f'exit code {code}'}{crash}, and no message on stderr"
 
 
 def account(attempt: AttemptState, was_grown: bool = False) -> str:

@@ -20,7 +20,7 @@ from asyncrunner.model.resources import KEY_OF, NOTHING, Resources, excess, form
 from asyncrunner.model.spec import Job, own_request, routing_keys
 from asyncrunner.model.state import (
     IN_FLIGHT,
-    RUNNING_AGAIN,
+    RUNNING_IT,
     WAITING,
     AttemptState,
     Batch,
@@ -109,7 +109,9 @@ def replaced(job: JobState, now: float, spec: Job, origin: str, why: str | None)
     amended(job, now, spec, origin)
     if was_at_rest:
         _start_afresh(job)
-        job.reason = "; ".join(filter(None, (why and f"it {why}{RUNNING_AGAIN}", job.reason))) or None
+        job.reason = "; ".join(filter(None, (why and f"it {why}{RUNNING_IT}again", job.reason))) or None
+    elif job.step in WAITING:
+        job.reason = f"it has changed and had not started{RUNNING_IT}as it is now"
     elif job.step in IN_FLIGHT:  # it has taken off since the submission was checked
         cancelled(job, now)
         job.is_stale, job.pausing = True, "it has changed"

@@ -25,6 +25,7 @@ _KEY = re.compile(rb'"([0-9a-f]{24})"')
 
 jobs, statuses = schema.jobs, schema.statuses
 batches, placements = schema.batches, schema.placements
+_IS_CLAIMED = sa.exists().where(schema.claims.c.key == jobs.c.name)  # as when a handler is about to retry it
 
 
 class Pruning:
@@ -41,6 +42,12 @@ class Pruning:
             WHOLE_JOBS.with_only_columns(jobs.c.name).where(_is_due(cutoff)).order_by(statuses.c.id).limit(ROWS_AT_ONCE)
         )
         return await self._database.scan(lambda connection: list(connection.scalars(query)))
+
+    async def is_any_claimed(self, names: Sequence[str]) -> bool:
+        """Of those that have ended. A handler lets go of one a moment after its end."""
+        query = WHOLE_JOBS.with_only_columns(jobs.c.id).limit(1)
+        query = query.where(jobs.c.name.in_(names), statuses.c.state.in_(ENDED_STATES), _IS_CLAIMED)
+        return await self._database.read(lambda connection: connection.scalar(query)) is not None
 
     async def forget_jobs(self, names: Sequence[str], cutoff: float) -> list[str]:
         """Those that have not been touched meanwhile. Returns their names."""
@@ -135,5 +142,4 @@ class Pruning:
 
 
 def _is_due(cutoff: float) -> sa.ColumnElement[bool]:
-    is_being_woken = sa.exists().where(schema.claims.c.key == jobs.c.name)
-    return sa.and_(statuses.c.saved_at < cutoff, statuses.c.state.in_(ENDED_STATES), ~is_being_woken, ~HAS_DEPENDANTS)
+    return sa.and_(statuses.c.saved_at < cutoff, statuses.c.state.in_(ENDED_STATES), ~_IS_CLAIMED, ~HAS_DEPENDANTS)

@@ -394,3 +394,15 @@ async def test_an_array_that_runs_a_few_at_once_is_not_dealt_out(slurm, handler)
         for record in await a.submit_many([job(f"j{n}", array="tasks", at_once=2) for n in range(8)]):
             assert (await b.wait(record.name)).state == "succeeded"
     assert slurm.most_active == 2
+
+
+async def test_a_job_that_waits_on_another_handler_is_not_replaced_behind_its_back(slurm, handler):
+    slurm.fate = lambda task: FOREVER
+    async with handler("a") as a, handler("b") as b:
+        await met(a, b)
+        await a.submit_many([job("first"), job(after=["first"])])
+        other = b if (await a.get("j")).handler == "a" else a
+        with pytest.raises(InputError, match="another handler is about to start it as it was; cancel it"):
+            await other.submit(job(command="new", after=["first"]), replace=True)
+        await other.cancel("j")
+        assert (await other.submit(job(command="new", after=["first"]), replace=True)).state == "waiting"

@@ -123,3 +123,9 @@ def test_day_bars_begin_at_the_user_s_midnight(browser):
             ]
         )
         board.page.unroute_all(behavior="ignoreErrors")
+
+
+def test_the_report_says_how_many_jobs_need_more_than_it_recommends(board):
+    board.submit({"name": "big", "tool": "asm", "command": "echo MemoryError >&2; exit 1", "memory": "1G"})
+    board.wait_until("big", "failed")
+    expect(board.open(view="report").locator('#tools [data-title="Recommended"]')).to_contain_text("1 needs more")

@@ -57,13 +57,17 @@ function row(each) {
     count(each.jobs),
     count(each.failed),
     ...sizes.map((mib) => (mib ? size(mib) : "–")),
-    each.recommended_memory_mb ? html("strong", {}, size(each.recommended_memory_mb)) : "–",
+    [each.recommended_memory_mb ? html("strong", {}, size(each.recommended_memory_mb)) : "–", needMore(each)],
     [html("div", { class: "track" }, share), `${hours(wasted)} of ${hours(reserved)}`],
     failures.length ? html("ul", { class: "legend" }, failures) : "–",
   ];
   // On a phone there is no row of titles, and each cell shows its own.
   const cell = ([title, kind], index) => html("td", { class: kind, "data-title": title }, contents[index]);
   return html("tr", { "data-key": tool }, Object.entries(COLUMNS).map(cell));
+}
+
+function needMore({ jobs_needing_more_memory: jobs }) {
+  return jobs ? html("div", {}, `${count(jobs)} ${jobs === 1 ? "needs" : "need"} more`) : "";
 }
 
 function noteOnPeaks({ tool, peaks_at_limit: jobs }) {
