@@ -58,6 +58,8 @@ async def test_retry_and_wait_reach_every_page(slurm, capsys):
         assert capsys.readouterr().out == "Retrying 30 jobs.\n"
         assert await in_this_process("wait") == 0
         assert "30 jobs, 60 attempts: 30 succeeded." in capsys.readouterr().out
+        await in_this_process("cancel", *NAMES)
+        assert capsys.readouterr().out == "Cancelled 0 jobs.\n30 are unchanged: 30 succeeded.\n"
 
 
 async def test_a_name_or_state_that_is_given_twice_counts_once(slurm, capsys):

@@ -27,9 +27,8 @@ async def lines(
     found = []
     for group, message in zip(shown, messages, strict=True):
         examples = [labels[name] for name in group.jobs[:_EXAMPLES]]
-        listed = (", " if any(" " in each for each in examples) else " ").join(examples) + " ..." * (
-            group.count > _EXAMPLES
-        )
+        separator = ", " if any(" " in each for each in examples) else " "
+        listed = separator.join(examples) + " ..." * (group.count > _EXAMPLES)
         count = click.style(f"{group.count:,}".rjust(len(f"{groups[0].count:,}")), fg="red")
         found.append(f"{count}  {message.ljust(width)}   {printable(listed)}")
     if others:

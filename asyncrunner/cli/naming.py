@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Container, Iterable
+from contextlib import suppress
 
 import click
 from msgspec import Struct
@@ -16,6 +17,7 @@ from asyncrunner.model.state import State
 
 _MOST_MATCHES = 5000  # beyond which a text is too vague to look further
 _SHOWN = 5
+_CERTAIN_FITS = 2
 _SURE_HASH = 8  # characters. Among thousands of jobs, some hash begins with any `2024` or `a113`
 _QUICK_TO_SEARCH = 50_000  # jobs
 
@@ -67,34 +69,31 @@ async def to_type(jobs: JobSource, name: str) -> str:
     label = (await jobs.labels([name]))[name]
     if label == name or sum((await jobs.counts()).values()) > _QUICK_TO_SEARCH or not re.fullmatch(r"\w[\w./]*", label):
         return name
-    try:
-        match = await jobs.get(label) if await _is_a_name(jobs, label) else (await _search(jobs, label)).job
-    except (UnknownJob, InputError):
-        return name
-    return label if match.name == name and not await jobs.tasks(label) else name
+    with suppress(UnknownJob):
+        await jobs.get(label)
+        return name  # the label is another job's name
+    with suppress(UnknownJob, InputError):
+        if not await jobs.tasks(label) and (await _search(jobs, label)).job.name == name:
+            return label
+    return name
 
 
-async def _is_a_name(jobs: JobSource, text: str) -> bool:
-    try:
-        await jobs.get(text)
-    except UnknownJob:
-        return False
-    return True
+async def _candidates(jobs: JobSource, text: str) -> list[JobRecord]:
+    """A label may have a number and gaps, which are in no command."""
+    part = max(re.sub(r" #\d+$", "", text).split(GAP), key=len).strip()
+    if not (part and part.isprintable()):
+        return []
+    found = []
+    async for job in each_job(jobs, search=part):
+        found.append(job)
+        if len(found) > _MOST_MATCHES:
+            raise _ambiguous(text, "thousands of", [])
+    return found
 
 
 async def _search(jobs: JobSource, text: str) -> Match:
     """The one job that fits best."""
-    part = max(re.sub(r" #\d+$", "", text).split(GAP), key=len).strip()
-    found: list[JobRecord] = []
-    try:
-        async for job in each_job(jobs, search=part) if part else each_job(jobs, state=[]):
-            found.append(job)
-            if len(found) > _MOST_MATCHES:
-                raise _ambiguous(text, "thousands of", [])
-    except InputError as error:
-        if error.keys:  # no job can have such a text
-            raise UnknownJob(text) from None
-        raise
+    found = await _candidates(jobs, text)
     labels, wanted = await jobs.labels(job.name for job in found), folded(text.strip())
     fits = {job.name: fit for job in found if (fit := _fit(job, labels[job.name], wanted)) is not None}
     if not fits:
@@ -106,28 +105,27 @@ async def _search(jobs: JobSource, text: str) -> Match:
         raise _ambiguous(
             text, f"{len(equals):,}", shown if len(set(shown)) == len(shown) else [job.name for job in equals]
         )
-    return Match(equals[0], is_certain=best <= 1)
+    return Match(equals[0], is_certain=best < _CERTAIN_FITS)
 
 
 def _fit(job: JobRecord, label: str, wanted: str) -> int | None:
-    """0 is the best."""
-    has_no_name, command = GENERATED_NAME.fullmatch(job.name), folded(as_line(job.job.command))
-    name = "" if has_no_name else folded(job.name)
+    """0 is the best. The first `_CERTAIN_FITS` leave no doubt."""
+    name, hashed = ("", job.name) if GENERATED_NAME.fullmatch(job.name) else (folded(job.name), "")
+    label, command = folded(label), folded(as_line(job.job.command))
+    unquoted = command if isinstance(job.job.command, str) else folded(" ".join(job.job.command))
+    hash_length = len(wanted) if hashed.startswith(wanted) else 0
+    has_the_label = bool(hashed) and _has_words(wanted, label) and _has_words(command, wanted)
     ways = (
-        has_no_name and wanted == folded(label),
-        has_no_name
-        and (
-            (job.name.startswith(wanted) and len(wanted) >= _SURE_HASH)
-            or (_has_words(wanted, folded(label)) and _has_words(command, wanted))
-        ),
+        bool(hashed) and wanted == label,
+        hash_length >= _SURE_HASH or has_the_label,
         wanted == name,
         _has_words(name, wanted),
         name.startswith(wanted),
         _has_words(command, wanted),
-        job.name.startswith(wanted) and len(wanted) >= _SURE_HASH // 2,
+        hash_length >= _SURE_HASH // 2,
         wanted in name,
-        wanted in command or (isinstance(job.job.command, list) and wanted in folded(" ".join(job.job.command))),
-        job.name.startswith(wanted),
+        wanted in command or wanted in unquoted,
+        hash_length > 0,
     )
     return next((rank for rank, fits in enumerate(ways) if fits), None)
 

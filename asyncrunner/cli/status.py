@@ -111,10 +111,9 @@ async def _show(source: JobSource, tool: str | None, only: Sequence[State], ever
         click.echo(f"... and {unlisted:,} more; --all lists them")
     found = await source.failure_groups(tool=tool) if not only and (counts["failed"] or counts["paused"]) else []
     found = found if is_brief or sum(group.count for group in found) > 1 else []
+    shows_tools = len(overview.tools) > 1 or (is_brief and (is_live or counts["succeeded"]))
     sections = [
-        list(outlook.tools(overview))
-        if len(overview.tools) > 1 or (is_brief and (is_live or counts["succeeded"]))
-        else [],
+        list(outlook.tools(overview)) if shows_tools else [],
         await groups.lines(source, found, place, groups.IN_BRIEF, tool),
         [f"{plural(total, 'job')}: {tally(counts) or 'none'}."],
     ]
