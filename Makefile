@@ -21,7 +21,7 @@ demo: install
 	cd examples/demo && PATH="$(BIN):$$PATH" asyncrunner explain assemble
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses=2 --dist=worksteal $(ARGS)
 
 # As root, on Debian 12. The tests start the clusters and stop them. They mostly wait, so two groups run side by side.
 test-clusters: install
