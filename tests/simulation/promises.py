@@ -28,8 +28,12 @@ def no_job_is_lost(world):
     stored = {record.name: record for record in world.records}
     for job in world.jobs:
         assert stored[job.name].job == job, "it is not as it was submitted"
-        is_blocked = job.after and stored["j0"].state != "succeeded" and job.name not in world.cancelled
-        assert stored[job.name].state in (("paused",) if is_blocked else ("succeeded", "failed", "cancelled"))
+        if not job.after or stored["j0"].state == "succeeded":
+            assert stored[job.name].state in ("succeeded", "failed", "cancelled")
+        elif job.name in world.attempts_at_cancel:
+            assert stored[job.name].state == "cancelled"
+        else:  # a cancellation that a crash left unanswered may or may not have been stored
+            assert stored[job.name].state in (("paused", "cancelled") if job.name in world.cancelled else ("paused",))
 
 
 def chains_and_arrays_hold(world):
