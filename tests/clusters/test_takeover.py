@@ -36,6 +36,10 @@ async def test_no_attempt_is_lost_or_repeated_through_a_freeze_a_database_restar
             await logged("handler b takes over")
             a.send_signal(signal.SIGCONT)
             await logged("handler a is at work again")
+            for number in range(100):  # until b has noticed, and deals it jobs again
+                await client.submit(job(f"probe{number}", destination=destination))
+                if (await client.wait(f"probe{number}")).attempts[0].handler == "a":
+                    break
 
             await client.submit_many(jobs[150:])
             with postgres.outage():
