@@ -167,6 +167,11 @@ async def test_a_controller_that_is_killed_runs_no_attempt_twice(cluster):
                 slurm_daemon(cluster, "slurmctld")[0].kill()
                 with cluster.stopped("slurmd"):  # which would be drained by the job ids that are given out again
                     await asyncio.sleep(5)
+            # If it has forgotten a job's end, it shows the job as running until the node registers without it, at
+            # least BatchStartTimeout and MessageTimeout later. Left alone, a node registers every half hour or so.
+            await asyncio.sleep(30)
+            with cluster.stopped("slurmd"):
+                pass
             records = [await client.wait(name) for name in campaign.names]
     assert set(Counter(lines_of(campaign.tally)).values()) == {1}
     assert {record.state for record in records} == {"succeeded"}
