@@ -230,8 +230,8 @@ def test_verbose_shows_the_debug_log_on_stderr_and_as_text():
 
 
 def test_a_run_stops_for_a_broken_backend_only_once_its_other_jobs_have_ended():
-    write("asyncrunner.yaml", "backends: {here: {type: local}, hpc: {type: slurm, setup: export SBATCH_WAIT=1}}")
+    write("asyncrunner.yaml", "backends: {here: {type: local}, hpc: {type: slurm, setup: PATH=/nowhere}}")
     jobs = [{"command": "true", "destination": "hpc"}, {"command": "sleep 2", "destination": "here"}]
     result = cli("run", "--json", write("jobs.json", json.dumps(jobs)), status=2)
-    assert "backend hpc: the backend's `setup` exports SBATCH_WAIT" in result.stderr
+    assert "backend hpc: Slurm's commands are not on PATH" in result.stderr
     assert [job["state"] for job in json.loads(result.stdout)["jobs"]] == ["waiting", "succeeded"]
