@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from asyncrunner import InputError, Runner, StateError
-from asyncrunner.cli.background import background_client
 from asyncrunner.cli.background_runner import BackgroundRunner
-from asyncrunner.cli.state_files import StateFiles
+from asyncrunner.handover.background import background_client
+from asyncrunner.handover.state_files import StateFiles
 from tests.support.helpers import (
     COMMAND,
     PATIENCE_S,
@@ -36,7 +36,7 @@ ELSEWHERE = "backends: {other: {type: local}}"
 CALLER = """
 import asyncio
 from asyncrunner import Job
-from asyncrunner.cli.background import background_client
+from asyncrunner.handover.background import background_client
 
 async def main():
     async with background_client(None, ".asyncrunner") as client:

@@ -11,8 +11,8 @@ from msgspec.structs import astuple
 from prometheus_client.parser import text_string_to_metric_families
 
 from asyncrunner import Config, Destination, InputError, Runner, StateError, StateFolder
-from asyncrunner.cli.remote import Place
 from asyncrunner.cli.watching import watch
+from asyncrunner.handover.place import Place
 from asyncrunner.store import schema
 from asyncrunner.store.folder import Folder
 from tests.support.helpers import column, job, read_log, run_one, until, until_problem, until_state, write

@@ -7,12 +7,13 @@ from typing import Any
 import click
 
 from asyncrunner import AttemptRecord, Decision, JobRecord
-from asyncrunner.cli.remote import PAGE
-from asyncrunner.cli.text import coloured, plural, print_lines, printable, shortened, table
+from asyncrunner.cli.text import coloured, plural, print_lines, shortened, table
+from asyncrunner.handover.place import PAGE
 from asyncrunner.model.job_source import JobSource
 from asyncrunner.model.names import as_line
 from asyncrunner.model.outcome import IN_WORDS, Cause
 from asyncrunner.model.packed import PackedList
+from asyncrunner.model.printable import printable
 from asyncrunner.model.resources import KEY_OF, Resources, format_amount, format_resources
 from asyncrunner.model.state import LIVE_STATES
 from asyncrunner.model.units import format_duration, format_size

@@ -10,11 +10,13 @@ from asyncrunner import JobRecord
 from asyncrunner.cli import accounts, groups, naming
 from asyncrunner.cli.asking import yes_option
 from asyncrunner.cli.common import SOME_FAILED, asynchronous, combined, resource_options, verbose_option
-from asyncrunner.cli.remote import Place, each_job, has_runner, place_options
-from asyncrunner.cli.text import plural, print_json, printable, tally
+from asyncrunner.cli.remote import place_options
+from asyncrunner.cli.text import plural, print_json, tally
+from asyncrunner.handover.place import Place, each_job, has_runner
 from asyncrunner.model.job_source import JobSource
 from asyncrunner.model.outcome import CAUSES
 from asyncrunner.model.packed import PackedList
+from asyncrunner.model.printable import printable
 from asyncrunner.model.state import RETRIABLE_STATES, State
 
 T = TypeVar("T")
@@ -111,7 +113,7 @@ async def retry(
     If no runner is alive, one is started in the background.
     """
     from asyncrunner.cli.resuming import check_may_join, check_within_their_limits
-    from asyncrunner.cli.state_files import StateFiles
+    from asyncrunner.handover.state_files import StateFiles
 
     def is_meant(job: JobRecord) -> bool:
         last = job.attempts[-1:]
@@ -140,9 +142,9 @@ async def retry(
 
 
 async def _see_that_they_start(folder: JobSource, place: Place, as_json: bool) -> None:
-    from asyncrunner.cli.earlier_runs import NotRemembered
     from asyncrunner.cli.resuming import carry_on
-    from asyncrunner.cli.state_files import StateFiles
+    from asyncrunner.handover.earlier_runs import NotRemembered
+    from asyncrunner.handover.state_files import StateFiles
 
     had_runner = await has_runner(folder)
     try:

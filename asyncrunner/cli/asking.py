@@ -5,8 +5,8 @@ import sys
 
 import click
 
-from asyncrunner.cli.text import printable
 from asyncrunner.model.errors import InputError
+from asyncrunner.model.printable import printable
 
 yes_option = click.option("--yes", "-y", "is_agreed", is_flag=True, help="Go ahead where it would ask.")
 

@@ -13,10 +13,10 @@ import asyncrunner
 from asyncrunner import AsyncrunnerError, StateError
 from asyncrunner.cli import service_log
 from asyncrunner.cli.common import asynchronous, verbose_option
-from asyncrunner.cli.earlier_runs import EarlierRuns, in_words
 from asyncrunner.cli.notices import Notices
-from asyncrunner.cli.remaining import Remaining, count_live, needs_mending
-from asyncrunner.cli.state_files import StateFiles
+from asyncrunner.handover.earlier_runs import EarlierRuns, in_words
+from asyncrunner.handover.remaining import Remaining, count_live, needs_mending
+from asyncrunner.handover.state_files import StateFiles
 from asyncrunner.model.errors import Deposed
 from asyncrunner.model.folder_files import this_process
 from asyncrunner.model.job_source import JobSource

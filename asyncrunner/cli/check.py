@@ -12,12 +12,13 @@ from asyncrunner.cli.common import (
     PATH,
     SOME_FAILED,
     asynchronous,
-    find_config,
     resource_options,
     shared_options,
     verbose_option,
 )
-from asyncrunner.cli.text import plural, print_json, printable
+from asyncrunner.cli.text import plural, print_json
+from asyncrunner.model.folder_files import find_config
+from asyncrunner.model.printable import printable
 
 
 @click.command()

@@ -1,7 +1,6 @@
 """What all subcommands share: their options, their event loop, and how they fail."""
 
 import logging
-import os
 import signal
 import sys
 from collections.abc import Callable, Coroutine
@@ -10,11 +9,10 @@ from typing import Any
 
 import click
 
-from asyncrunner.cli.text import printable
 from asyncrunner.model.errors import AsyncrunnerError
+from asyncrunner.model.folder_files import DEFAULT_STATE
+from asyncrunner.model.printable import printable
 
-DEFAULT_STATE = ".asyncrunner"
-DEFAULT_CONFIGS = ("asyncrunner.yaml", "asyncrunner.yml")
 LISTED = 20  # jobs named in a message, at most
 PATH = click.Path(readable=False)  # for the shell to complete. Whoever opens it has the better message
 SOME_FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
@@ -101,10 +99,6 @@ def asynchronous(function: Callable[..., Coroutine[Any, Any, int]]) -> Callable[
             sys.exit(INTERRUPTED)
 
     return command
-
-
-def find_config(given: str | None) -> str | None:
-    return given or next(filter(os.path.lexists, DEFAULT_CONFIGS), None)
 
 
 def complain(problem: object) -> None:

@@ -5,8 +5,9 @@ import msgspec
 
 from asyncrunner.cli import accounts, naming
 from asyncrunner.cli.common import asynchronous
-from asyncrunner.cli.remote import Place, place_options
+from asyncrunner.cli.remote import place_options
 from asyncrunner.cli.text import print_json
+from asyncrunner.handover.place import Place
 
 
 @click.command()

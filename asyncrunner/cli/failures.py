@@ -7,8 +7,9 @@ from itertools import groupby
 import click
 
 from asyncrunner import JobRecord
-from asyncrunner.cli.text import plural, print_lines, printable, table, tally
+from asyncrunner.cli.text import plural, print_lines, table, tally
 from asyncrunner.model.outcome import IN_WORDS
+from asyncrunner.model.printable import printable
 from asyncrunner.rescue.records import Id, grouped, id_of, name_of
 
 _KINDS = 5  # of failure, in the summary and for each array

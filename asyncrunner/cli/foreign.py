@@ -10,10 +10,12 @@ from msgspec.structs import asdict
 import asyncrunner
 from asyncrunner import JobRecord
 from asyncrunner.cli import accounts, failures
-from asyncrunner.cli.common import BAD_INPUT, asynchronous, complain, find_config, shared_options, verbose_option
-from asyncrunner.cli.remote import RESTARTING_S, Place, url_options
+from asyncrunner.cli.common import BAD_INPUT, asynchronous, complain, shared_options, verbose_option
+from asyncrunner.cli.remote import url_options
 from asyncrunner.cli.since import ids_or_since
 from asyncrunner.cli.text import plural, print_json, tally
+from asyncrunner.handover.place import RESTARTING_S, Place
+from asyncrunner.model.folder_files import find_config
 
 IN_FULL = 5  # jobs; more are listed
 
@@ -66,8 +68,8 @@ async def adopt(backend: str, ids: tuple[str, ...], config: str | None, place: P
     BACKEND is a name in the config, or slurm, htcondor or kubernetes. Each job gets the name BACKEND-ID.
     A sidecar or a `run` that is alive takes them on, under its own config.
     """
-    from asyncrunner.cli.foreground import being_the_runner
     from asyncrunner.cli.watching import watch
+    from asyncrunner.handover.foreground import being_the_runner
 
     async def hand_over(_: object) -> list[JobRecord]:
         async with place.client() as client:

@@ -7,8 +7,9 @@ import click
 from asyncrunner.cli import groups, naming
 from asyncrunner.cli.asking import yes_option
 from asyncrunner.cli.common import SOME_FAILED, asynchronous
-from asyncrunner.cli.remote import Place, each_job, place_options
+from asyncrunner.cli.remote import place_options
 from asyncrunner.cli.text import plural, print_json
+from asyncrunner.handover.place import Place, each_job
 from asyncrunner.model.portions import portions
 from asyncrunner.model.state import ENDED_STATES, STATES
 

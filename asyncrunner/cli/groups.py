@@ -7,9 +7,10 @@ import click
 
 from asyncrunner import FailureGroup, InputError, UnknownJob
 from asyncrunner.cli import naming
-from asyncrunner.cli.remote import Place
-from asyncrunner.cli.text import plural, printable
+from asyncrunner.cli.text import plural
+from asyncrunner.handover.place import Place
 from asyncrunner.model.job_source import JobSource
+from asyncrunner.model.printable import printable
 from asyncrunner.model.resources import FIELD_OF, KEY_OF, format_amount
 
 IN_BRIEF = 10  # groups

@@ -12,9 +12,10 @@ import click
 
 from asyncrunner import JobRecord
 from asyncrunner.cli.common import PATH, combined, resource_options
-from asyncrunner.cli.remote import Place
-from asyncrunner.cli.text import plural, printable
+from asyncrunner.cli.text import plural
+from asyncrunner.handover.place import Place
 from asyncrunner.model.errors import under
+from asyncrunner.model.printable import printable
 from asyncrunner.model.state import State
 from asyncrunner.sbatch import values
 

@@ -8,9 +8,11 @@ import click
 
 from asyncrunner.cli import naming
 from asyncrunner.cli.common import asynchronous, verbose_option
-from asyncrunner.cli.remote import Place, has_runner, place_options
-from asyncrunner.cli.text import print_json, printable
+from asyncrunner.cli.remote import place_options
+from asyncrunner.cli.text import print_json
+from asyncrunner.handover.place import Place, has_runner
 from asyncrunner.model.job_source import JobSource
+from asyncrunner.model.printable import printable
 from asyncrunner.model.state import LIVE_STATES
 
 

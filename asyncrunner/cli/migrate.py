@@ -3,8 +3,9 @@
 import click
 
 import asyncrunner
-from asyncrunner.cli.common import asynchronous, find_config, shared_options
+from asyncrunner.cli.common import asynchronous, shared_options
 from asyncrunner.cli.text import plural, print_json
+from asyncrunner.model.folder_files import find_config
 
 
 @click.command()

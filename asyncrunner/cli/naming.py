@@ -9,10 +9,11 @@ from msgspec import Struct
 
 from asyncrunner import InputError, JobRecord, UnknownJob
 from asyncrunner.cli.asking import confirm
-from asyncrunner.cli.remote import each_job
-from asyncrunner.cli.text import printable, shortened
+from asyncrunner.cli.text import shortened
+from asyncrunner.handover.place import each_job
 from asyncrunner.model.job_source import JobSource
 from asyncrunner.model.names import GAP, GENERATED_NAME, as_line, folded
+from asyncrunner.model.printable import printable
 from asyncrunner.model.state import State
 
 _MOST_MATCHES = 5000  # beyond which a text is too vague to look further

@@ -13,14 +13,14 @@ from pathlib import Path
 from msgspec import Struct
 
 import asyncrunner
-from asyncrunner.cli import state_files
-from asyncrunner.cli.remaining import Remaining
-from asyncrunner.cli.remote import Place
-from asyncrunner.cli.shell import Shell
-from asyncrunner.cli.state_files import StateFiles
 from asyncrunner.cli.summary import Summary
-from asyncrunner.cli.text import printable
+from asyncrunner.handover import state_files
+from asyncrunner.handover.place import Place
+from asyncrunner.handover.remaining import Remaining
+from asyncrunner.handover.shell import Shell
+from asyncrunner.handover.state_files import StateFiles
 from asyncrunner.model.job_source import JobSource
+from asyncrunner.model.printable import printable
 
 log = logging.getLogger("asyncrunner")
 

@@ -10,8 +10,9 @@ import click
 import msgspec
 
 from asyncrunner import Job, Route
-from asyncrunner.cli.common import DEFAULT_CONFIGS
-from asyncrunner.cli.text import plural, print_json, print_lines, printable
+from asyncrunner.cli.text import plural, print_json, print_lines
+from asyncrunner.model.folder_files import DEFAULT_CONFIGS
+from asyncrunner.model.printable import printable
 from asyncrunner.model.resources import format_amount
 
 Planned = Sequence[tuple[Job, Sequence[Route]]]

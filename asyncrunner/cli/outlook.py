@@ -6,7 +6,8 @@ from typing import Any
 import click
 
 from asyncrunner import Overview
-from asyncrunner.cli.text import printable, shortened, table, tally
+from asyncrunner.cli.text import shortened, table, tally
+from asyncrunner.model.printable import printable
 from asyncrunner.model.state import LIVE_STATES
 from asyncrunner.model.units import format_duration
 

@@ -11,10 +11,11 @@ import click
 
 from asyncrunner import BackendHealth, Event, Unavailable
 from asyncrunner.cli import accounts, outlook
-from asyncrunner.cli.remaining import Remaining
-from asyncrunner.cli.remote import RESTARTING_S, STARTING_S, has_runner
-from asyncrunner.cli.text import coloured, printable, tally
+from asyncrunner.cli.text import coloured, tally
+from asyncrunner.handover.place import RESTARTING_S, STARTING_S, has_runner
+from asyncrunner.handover.remaining import Remaining
 from asyncrunner.model.job_source import JobSource
+from asyncrunner.model.printable import printable
 from asyncrunner.model.state import LIVE_STATES, STATES, State
 from asyncrunner.model.units import format_duration
 

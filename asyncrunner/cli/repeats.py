@@ -10,10 +10,10 @@ import asyncrunner
 from asyncrunner import Job, JobRecord, StateError, UnknownJob
 from asyncrunner.cli.asking import confirm
 from asyncrunner.cli.job_options import warn
-from asyncrunner.cli.remote import Place
-from asyncrunner.cli.state_files import StateFiles
 from asyncrunner.cli.text import plural
 from asyncrunner.cli.work import Work
+from asyncrunner.handover.place import Place
+from asyncrunner.handover.state_files import StateFiles
 from asyncrunner.model.job_source import JobSource
 from asyncrunner.model.names import GENERATED_NAME, as_line, identity
 from asyncrunner.model.records import LARGEST_PAGE

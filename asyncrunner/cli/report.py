@@ -8,9 +8,11 @@ from msgspec.structs import asdict
 
 from asyncrunner import ToolReport
 from asyncrunner.cli.common import asynchronous
-from asyncrunner.cli.remote import Place, place_options
-from asyncrunner.cli.text import CsvWriter, plural, print_json, printable, table
+from asyncrunner.cli.remote import place_options
+from asyncrunner.cli.text import CsvWriter, plural, print_json, table
+from asyncrunner.handover.place import Place
 from asyncrunner.model.outcome import CAUSES
+from asyncrunner.model.printable import printable
 from asyncrunner.model.units import format_duration, format_size
 
 _TITLES = (

@@ -6,10 +6,10 @@ from contextlib import suppress
 import click
 
 from asyncrunner import Event, JobRecord, UnknownJob
-from asyncrunner.cli.remote import each_job
-from asyncrunner.cli.text import printable
+from asyncrunner.handover.place import each_job
 from asyncrunner.model.after import keys_in, keys_of
 from asyncrunner.model.job_source import JobSource
+from asyncrunner.model.printable import printable
 from asyncrunner.model.state import LIVE_STATES, RUNNING_IT, State
 
 _NAMED = 5

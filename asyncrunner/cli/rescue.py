@@ -11,8 +11,9 @@ from asyncrunner.cli import failures
 from asyncrunner.cli.common import SOME_FAILED, asynchronous, verbose_option
 from asyncrunner.cli.running import Running, running_options
 from asyncrunner.cli.since import ids_or_since
-from asyncrunner.cli.text import plural, print_json, printable
+from asyncrunner.cli.text import plural, print_json
 from asyncrunner.model.outcome import CAUSES
+from asyncrunner.model.printable import printable
 from asyncrunner.rescue.records import grouped, id_of, name_of, tool_of
 
 if TYPE_CHECKING:

@@ -4,11 +4,12 @@ import click
 
 import asyncrunner
 from asyncrunner.cli.common import asynchronous, shared_options, verbose_option
-from asyncrunner.cli.remaining import count_live
-from asyncrunner.cli.remote import Place, each_job
 from asyncrunner.cli.running import notify_option
-from asyncrunner.cli.text import plural, print_json, printable, tally
+from asyncrunner.cli.text import plural, print_json, tally
+from asyncrunner.handover.place import Place, each_job
+from asyncrunner.handover.remaining import count_live
 from asyncrunner.model.job_source import JobSource
+from asyncrunner.model.printable import printable
 from asyncrunner.model.state import LIVE_STATES, STATES, State
 
 
@@ -27,8 +28,8 @@ async def resume(detach: bool, notify: str | None, config: str | None, state: st
     from asyncrunner.cli.notices import Notices
     from asyncrunner.cli.resuming import carry_on, move_to
     from asyncrunner.cli.seeing_through import how_to_follow
-    from asyncrunner.cli.state_files import StateFiles
     from asyncrunner.cli.watching import watch
+    from asyncrunner.handover.state_files import StateFiles
 
     files, place = StateFiles(state), Place(state)
     if not files.is_used():

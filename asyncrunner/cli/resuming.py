@@ -7,11 +7,11 @@ from typing import Any
 
 import asyncrunner
 from asyncrunner import InputError, Job, JobRecord
-from asyncrunner.cli.background import check_can_be_read_again, keep_going, needs_a_sidecar
-from asyncrunner.cli.earlier_runs import EarlierRuns, NotRemembered, in_words
-from asyncrunner.cli.remote import has_runner
-from asyncrunner.cli.shell import Shell
-from asyncrunner.cli.state_files import StateFiles
+from asyncrunner.handover.background import check_can_be_read_again, keep_going, needs_a_sidecar
+from asyncrunner.handover.earlier_runs import EarlierRuns, NotRemembered, in_words
+from asyncrunner.handover.place import has_runner
+from asyncrunner.handover.shell import Shell
+from asyncrunner.handover.state_files import StateFiles
 from asyncrunner.model.folder_files import NO_CONFIG, NO_FILE, ConfigUse
 from asyncrunner.model.job_source import JobSource
 from asyncrunner.model.records import check_within_limits

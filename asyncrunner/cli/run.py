@@ -13,7 +13,7 @@ from asyncrunner.cli.asking import yes_option
 from asyncrunner.cli.common import asynchronous, verbose_option
 from asyncrunner.cli.job_options import JobsCommand, job_options, say_what_is_skipped, warn
 from asyncrunner.cli.running import Running, running_options
-from asyncrunner.cli.text import printable
+from asyncrunner.model.printable import printable
 from asyncrunner.model.state import State
 
 if TYPE_CHECKING:

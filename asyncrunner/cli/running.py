@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 import click
 from msgspec import Struct
 
-from asyncrunner.cli.common import find_config, shared_options
-from asyncrunner.cli.remote import Place
+from asyncrunner.cli.common import shared_options
+from asyncrunner.handover.place import Place
+from asyncrunner.model.folder_files import find_config
 from asyncrunner.model.state import State
 
 if TYPE_CHECKING:

@@ -9,11 +9,13 @@ import click
 from msgspec.structs import replace
 
 import asyncrunner
-from asyncrunner.cli.common import DEFAULT_STATE, SOME_FAILED, asynchronous, complain, find_config
-from asyncrunner.cli.remote import Place
-from asyncrunner.cli.text import plural, printable
+from asyncrunner.cli.common import SOME_FAILED, asynchronous, complain
+from asyncrunner.cli.text import plural
+from asyncrunner.handover.place import Place
 from asyncrunner.model.errors import InputError
+from asyncrunner.model.folder_files import DEFAULT_STATE, find_config
 from asyncrunner.model.job_source import JobSource
+from asyncrunner.model.printable import printable
 
 if TYPE_CHECKING:
     from asyncrunner.sbatch.call import Call
@@ -44,7 +46,7 @@ async def sbatch(words: list[str]) -> int:
 
     Its own options are --config FILE, --state DIR and --destination NAME.
     """
-    from asyncrunner.cli.background import background_client
+    from asyncrunner.handover.background import background_client
     from asyncrunner.sbatch import options, submitting
 
     given, rest = options.from_words(words, OURS)

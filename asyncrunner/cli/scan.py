@@ -6,7 +6,8 @@ import click
 
 import asyncrunner
 from asyncrunner.cli.common import BAD_INPUT, PATH, complain, shared_options
-from asyncrunner.cli.text import print_json, printable
+from asyncrunner.cli.text import print_json
+from asyncrunner.model.printable import printable
 
 
 @click.command()

@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING
 import click
 
 from asyncrunner import BackendHealth
-from asyncrunner.cli.background import handing_over
 from asyncrunner.cli.common import BAD_INPUT, SOME_FAILED, complain
-from asyncrunner.cli.earlier_runs import EarlierRuns
-from asyncrunner.cli.foreground import being_the_runner
 from asyncrunner.cli.notices import Notices
-from asyncrunner.cli.remaining import Remaining, needs_mending
-from asyncrunner.cli.remote import Place
 from asyncrunner.cli.reruns import rerun_dependants, reruns_since, say_what_has_changed
 from asyncrunner.cli.running import Running, Submit
-from asyncrunner.cli.state_files import StateFiles
 from asyncrunner.cli.summary import Summary
 from asyncrunner.cli.text import plural
 from asyncrunner.cli.watching import watch
+from asyncrunner.handover.background import handing_over
+from asyncrunner.handover.earlier_runs import EarlierRuns
+from asyncrunner.handover.foreground import being_the_runner
+from asyncrunner.handover.place import Place
+from asyncrunner.handover.remaining import Remaining, needs_mending
+from asyncrunner.handover.state_files import StateFiles
 from asyncrunner.model.folder_files import ConfigUse
 from asyncrunner.model.state import LIVE_STATES, State
 

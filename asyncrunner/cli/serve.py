@@ -5,8 +5,9 @@ from typing import Any
 
 import click
 
-from asyncrunner.cli.common import asynchronous, find_config, shared_options, verbose_option
-from asyncrunner.cli.remote import TOKEN_VARIABLE, read_token
+from asyncrunner.cli.common import asynchronous, shared_options, verbose_option
+from asyncrunner.handover.place import TOKEN_VARIABLE, read_token
+from asyncrunner.model.folder_files import find_config
 
 
 @click.command()

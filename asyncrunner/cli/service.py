@@ -6,8 +6,8 @@ import os
 import signal
 
 from asyncrunner import AsyncrunnerError, Runner
-from asyncrunner.cli.common import find_config
 from asyncrunner.model.errors import Deposed
+from asyncrunner.model.folder_files import find_config
 from asyncrunner.model.handler import DATABASE_VARIABLE
 from asyncrunner.sidecar.access import Port
 from asyncrunner.sidecar.server import serving

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 
-from asyncrunner.cli.text import printable
+from asyncrunner.model.printable import printable
 
 
 class _Lines(logging.Formatter):

@@ -9,11 +9,13 @@ import click
 from asyncrunner import JobRecord
 from asyncrunner.cli import accounts, groups, naming, outlook
 from asyncrunner.cli.common import asynchronous
-from asyncrunner.cli.remote import Place, each_job, has_runner, place_options
-from asyncrunner.cli.text import CsvWriter, plural, print_hints, print_json, print_lines, printable, tally
+from asyncrunner.cli.remote import place_options
+from asyncrunner.cli.text import CsvWriter, plural, print_hints, print_json, print_lines, tally
+from asyncrunner.handover.place import Place, each_job, has_runner
 from asyncrunner.model.job_source import JobSource
 from asyncrunner.model.names import as_line
 from asyncrunner.model.packed import PackedList
+from asyncrunner.model.printable import printable
 from asyncrunner.model.state import LIVE_STATES, STATES, State
 
 LISTED = 50

@@ -9,10 +9,12 @@ from asyncrunner.cli import accounts, naming
 from asyncrunner.cli.asking import yes_option
 from asyncrunner.cli.common import asynchronous
 from asyncrunner.cli.job_options import JobsCommand, job_options, say_what_is_skipped, states_of
-from asyncrunner.cli.remote import PAGE, RESTARTING_S, Place, each_job, place_options
+from asyncrunner.cli.remote import place_options
 from asyncrunner.cli.reruns import reruns_since, say_what_has_changed
-from asyncrunner.cli.text import plural, print_json, printable
+from asyncrunner.cli.text import plural, print_json
+from asyncrunner.handover.place import PAGE, RESTARTING_S, Place, each_job
 from asyncrunner.model.job_source import JobSource
+from asyncrunner.model.printable import printable
 from asyncrunner.model.state import LIVE_STATES, RUNNING_IT, State
 
 _NOT_SLURM = ("local", "htcondor", "kubernetes")

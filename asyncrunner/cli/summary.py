@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from asyncrunner import FailureGroup, Job, JobRecord, UnknownJob
 from asyncrunner.cli import accounts, groups, naming
 from asyncrunner.cli.common import LISTED
-from asyncrunner.cli.remote import Place, each_job
 from asyncrunner.cli.text import plural, print_hints, print_json, print_lines, tally
+from asyncrunner.handover.place import Place, each_job
 from asyncrunner.model.job_source import JobSource
 from asyncrunner.model.packed import PackedList
 from asyncrunner.model.state import BRAKE_IS_ON, LIVE_STATES, STATES, State

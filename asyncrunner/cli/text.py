@@ -2,7 +2,6 @@
 
 import csv
 import json
-import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,15 +10,10 @@ import click
 import msgspec
 
 from asyncrunner.model.portions import portions
+from asyncrunner.model.printable import printable
 
-# Control characters, those that reverse the text's direction, and bytes that were not UTF-8.
-_ACTIVE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _COLOURS = {"succeeded": "green", "failed": "red", "cancelled": "yellow", "paused": "yellow", "running": "cyan"}
 _WIDEST_COLUMN = 40
-
-
-def printable(text: str, keep: str = "") -> str:
-    return _ACTIVE.sub(lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], text)
 
 
 def shortened(text: str, most: int = 60) -> str:

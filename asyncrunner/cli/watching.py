@@ -12,9 +12,9 @@ from asyncrunner import JobRecord
 from asyncrunner.cli.common import BAD_INPUT, SOME_FAILED, complain
 from asyncrunner.cli.job_options import states_of
 from asyncrunner.cli.progress import Progress
-from asyncrunner.cli.remaining import needs_mending
-from asyncrunner.cli.remote import Place
 from asyncrunner.cli.summary import Summary
+from asyncrunner.handover.place import Place
+from asyncrunner.handover.remaining import needs_mending
 from asyncrunner.model.job_source import JobSource
 from asyncrunner.model.state import State
 

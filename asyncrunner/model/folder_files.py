@@ -1,9 +1,12 @@
-"""The files in a state folder that both the store and the command know."""
+"""Where the config and the state are by default, and the files that both the store and the front ends know."""
 
 import os
 import socket
 
 from msgspec import Struct
+
+DEFAULT_STATE = ".asyncrunner"
+DEFAULT_CONFIGS = ("asyncrunner.yaml", "asyncrunner.yml")
 
 SQLITE = "state.sqlite"
 DATABASE_URL = "database"
@@ -35,6 +38,10 @@ class ConfigUse(Struct, frozen=True):
             return cls(path, os.stat(path).st_mtime_ns) if os.path.isfile(path) else cls(NO_FILE)
         except OSError:
             return cls(NO_FILE)
+
+
+def find_config(given: str | None) -> str | None:
+    return given or next(filter(os.path.lexists, DEFAULT_CONFIGS), None)
 
 
 def this_process() -> str:

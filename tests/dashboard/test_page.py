@@ -4,7 +4,7 @@ import re
 
 from playwright.sync_api import expect
 
-from asyncrunner.cli.text import printable
+from asyncrunner.model.printable import printable
 from tests.dashboard.board import TOKEN, button, names
 
 HOSTILE = "<img src=x onerror=window.ran=1><script>window.ran=1</script>\x1b[31m\x07\u202e &amp; \"'/?#%2F+"

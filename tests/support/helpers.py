@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from asyncrunner import Job, Runner
-from asyncrunner.cli.state_files import UNSIGNED, StateFiles
+from asyncrunner.handover.state_files import UNSIGNED, StateFiles
 
 COMMAND = [sys.executable, "-m", "asyncrunner"]
 PATIENCE_S = 120  # only for turning a hang into a failure

@@ -8,7 +8,7 @@ from typing import Self
 from msgspec import Struct
 from msgspec.structs import replace
 
-from asyncrunner.cli.remote import TOKEN_VARIABLE
+from asyncrunner.handover.place import TOKEN_VARIABLE
 from asyncrunner.model.handler import DATABASE_VARIABLE
 
 _OF_A_LOGIN = ("SSH_AUTH_SOCK", "KRB5CCNAME", "SLURM_JWT")  # credentials, of which the newest are the best

@@ -9,10 +9,10 @@ from collections.abc import Container, Iterable
 from msgspec import Struct
 
 from asyncrunner import JobRecord, StateError
-from asyncrunner.cli import state_files
-from asyncrunner.cli.remote import Place, each_job
-from asyncrunner.cli.shell import Shell
-from asyncrunner.cli.state_files import StateFiles
+from asyncrunner.handover import state_files
+from asyncrunner.handover.place import Place, each_job
+from asyncrunner.handover.shell import Shell
+from asyncrunner.handover.state_files import StateFiles
 from asyncrunner.model.folder_files import CONFIGS, NO_CONFIG, NO_FILE, ConfigUse
 from asyncrunner.model.job_source import JobSource
 from asyncrunner.model.state import LIVE_STATES, STATES, State

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 import asyncrunner
 from asyncrunner import StateError
-from asyncrunner.cli.earlier_runs import EarlierRuns, in_words
-from asyncrunner.cli.shell import Shell
-from asyncrunner.cli.state_files import StateFiles
+from asyncrunner.handover.earlier_runs import EarlierRuns, in_words
+from asyncrunner.handover.shell import Shell
+from asyncrunner.handover.state_files import StateFiles
 from asyncrunner.model.folder_files import ConfigUse
 from asyncrunner.model.handler import DATABASE_VARIABLE
 

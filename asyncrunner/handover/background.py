@@ -16,12 +16,12 @@ from typing import TYPE_CHECKING
 
 import asyncrunner
 from asyncrunner import InputError, StateError
-from asyncrunner.cli.earlier_runs import EarlierRuns, NotRemembered, in_words
-from asyncrunner.cli.foreground import warn_of_environment
-from asyncrunner.cli.remaining import count_live
-from asyncrunner.cli.remote import Place
-from asyncrunner.cli.shell import Shell
-from asyncrunner.cli.state_files import UNSIGNED, StateFiles, private
+from asyncrunner.handover.earlier_runs import EarlierRuns, NotRemembered, in_words
+from asyncrunner.handover.foreground import warn_of_environment
+from asyncrunner.handover.place import Place
+from asyncrunner.handover.remaining import count_live
+from asyncrunner.handover.shell import Shell
+from asyncrunner.handover.state_files import UNSIGNED, StateFiles, private
 from asyncrunner.model.folder_files import NO_FILE, ConfigUse
 from asyncrunner.model.handler import DATABASE_VARIABLE
 from asyncrunner.model.job_source import JobSource

@@ -4,7 +4,7 @@ from collections.abc import Container
 from contextlib import suppress
 
 from asyncrunner import BackendHealth, UnknownJob
-from asyncrunner.cli.remote import each_job
+from asyncrunner.handover.place import each_job
 from asyncrunner.model.job_source import JobSource
 from asyncrunner.model.state import LIVE_STATES
 
