@@ -7,9 +7,10 @@ from tests.simulation import promises
 from tests.simulation.world import World
 
 SEEDS = range(60)
+PLACE_LOST_IN_THE_STORE = 2550  # an array's places went round its waiting jobs for ever
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", [*SEEDS, PLACE_LOST_IN_THE_STORE])
 def test_the_promises_hold(seed, tmp_path):
     promises.check(World(seed, tmp_path).run())
 

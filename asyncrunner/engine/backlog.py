@@ -41,6 +41,10 @@ class Backlog:
         else:
             self._front.append(job)
 
+    def add_in_memory(self, job: JobState) -> None:
+        """So it comes before those that are left in the store."""
+        self._front.append(job)
+
     def swap_with(self, other: "Backlog") -> None:
         self._front, other._front, self._rest, other._rest = other._front, self._front, other._rest, self._rest
 

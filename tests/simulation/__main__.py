@@ -1,19 +1,31 @@
 """python -m tests.simulation FIRST_SEED COUNT"""
 
 import os
+import signal
 import sys
 import traceback
 from collections import Counter
+from functools import partial
 from tempfile import TemporaryDirectory
 
 from tests.simulation import promises
 from tests.simulation.world import World
+
+
+def give_up(seed, _signal, frame):
+    """A loop that never waits keeps the virtual clock from reaching its limit."""
+    traceback.print_stack(frame)
+    print(f"seed {seed}: it never ends", flush=True)
+    os._exit(1)
+
 
 first, count = map(int, sys.argv[1:])
 totals = Counter(seeds=count, broken=0)
 with TemporaryDirectory(dir="/dev/shm" if os.path.isdir("/dev/shm") else None) as folder:
     for seed in range(first, first + count):
         world = World(seed, folder)
+        signal.signal(signal.SIGALRM, partial(give_up, seed))
+        signal.alarm(120)
         try:
             promises.check(world.run())
         except Exception:

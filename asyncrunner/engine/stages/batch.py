@@ -65,7 +65,7 @@ class BatchStage(Worker):
                 self._lanes[placement.lane] = Lane(
                     placement.lane, placement.destination.params, self._live, self._store
                 )
-            self._lanes[placement.lane].add(job, needed_soon)
+            self._lanes[placement.lane].add(job, needed_soon, self._size.throttle.has_admitted(job))
         self.wake()
 
     @property
@@ -224,4 +224,4 @@ class BatchStage(Worker):
         if ways:
             self._live.apply(job, lifecycle.diverted, random.choice(ways))
         else:
-            lane.add(job, 0)
+            lane.add(job, 0, self._size.throttle.has_admitted(job))

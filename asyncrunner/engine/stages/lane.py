@@ -36,10 +36,14 @@ class Lane:
         usual = [self.retries, self._set_aside, self._newcomers]
         return usual[::-1] if self.is_newcomers_turn else usual
 
-    def add(self, job: JobState, needed_soon: int) -> None:
+    def add(self, job: JobState, needed_soon: int, has_place_in_array: bool) -> None:
+        """A job that left memory would lose that place, and the next to get it likewise, without end."""
         plan = job.plan
         queue = self.retries if job.attempts else self._set_aside if plan.turned_away else self._newcomers
-        queue.add(job, needed_soon)
+        if has_place_in_array:
+            queue.add_in_memory(job)
+        else:
+            queue.add(job, needed_soon)
         for placement in plan.alternatives:
             self.other_backends.add(placement.destination.backend)
 

@@ -36,6 +36,9 @@ class ThrottleStage(Worker):
         self.wake()
         return False
 
+    def has_admitted(self, job: JobState) -> bool:
+        return job.array in self._arrays and job.name in self._arrays[job.array].admitted
+
     def note_resumed(self, job: JobState) -> None:
         if job.step in IN_FLIGHT and (array := self._array_of(job)):
             array.admitted[job.name] = job
