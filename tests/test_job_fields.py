@@ -1,4 +1,4 @@
-"""A job's `outputs`, and what it puts over its destination: `backend`, `params`, `scouts` and `brake`."""
+"""A job's `outputs`, and what it puts over its destination: `backend`, `params`, `scouts`, `brake`, `resubmit`."""
 
 import asyncio
 import re
@@ -163,3 +163,10 @@ async def test_a_job_for_a_backend_goes_by_the_default_resolver_if_that_can_send
     destinations = {"r": {"resolver": lambda: Destination(backend="hpc", memory="7M")}}
     config = Config(backends={"hpc": {"type": "slurm"}} | others, destinations=destinations, default="r")
     assert column(await dry_run(job(backend="slurm"), [], config), "memory_mb") == memory
+
+
+async def test_a_job_s_own_rules_come_first_and_add_to_its_attempts():
+    own = [{"condition": "walltime_reached", "times": 3}]
+    config = Config(max_attempts=2)
+    record = await dry_run(job(walltime="1m", resubmit=own), ["walltime"] * 3, config)
+    assert (record.state, [each.walltime_s for each in record.attempts]) == ("succeeded", [60, 60, 60, 60])

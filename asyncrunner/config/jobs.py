@@ -11,6 +11,7 @@ from asyncrunner.config import fields, learning
 from asyncrunner.config.database import check_fits_an_index
 from asyncrunner.config.destinations import Static, read_static
 from asyncrunner.config.routing import Routing
+from asyncrunner.config.rules import read_rules
 from asyncrunner.model import script
 from asyncrunner.model.errors import InputError, under
 from asyncrunner.model.handler import Handler
@@ -80,6 +81,7 @@ READERS: dict[str, fields.Reader[Any]] = {
     "rescues": fields.name,
     "params": lambda value: fields.params(value) or None,
     **{key: learning.READERS[key] for key in ("scouts", "brake")},
+    "resubmit": lambda value: read_rules(value) or None,
 }
 
 
@@ -101,6 +103,7 @@ def _read_next(previous: Job, value: Any) -> Job:
         and not isinstance(value.destination, Destination)
         # True equals 1, but is no number of cores.
         and (value.at_once is previous.at_once and value.params is None and value.scouts is value.brake is None)
+        and value.resubmit is None
         and (value.cores is previous.cores and value.gpus is previous.gpus and value.pipefail is previous.pipefail)
     )
     if is_alike:
@@ -183,7 +186,7 @@ class Checker:
                 raise
             destinations = []
         for destination in destinations:
-            if job.params and isinstance(destination, Static):
+            if (job.params or job.resubmit) and isinstance(destination, Static):
                 routing.placement(destination, (), job)
             if destination.spec.env or job.env:  # its arguments alone have been found to fit
                 words = [job.command] if isinstance(job.command, str) else job.command

@@ -1,4 +1,4 @@
-"""A job's own `params`, `scouts` and `brake`, which go over those of whatever destination it gets."""
+"""A job's own `params`, `scouts`, `brake` and `resubmit`, which go over those of whatever destination it gets."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from asyncrunner import backends
 from asyncrunner.config import learning
+from asyncrunner.config.rules import compile_rules
 from asyncrunner.model.errors import InputError, under
 from asyncrunner.model.placement import ResolvedDestination
 from asyncrunner.model.resources import excess, overlaid
@@ -21,6 +22,10 @@ def overlaid_by(job: Job, destination: ResolvedDestination, backend: BackendSett
         destination = replace(
             destination, brake=learning.compile_brake(job.brake if isinstance(job.brake, dict) else None)
         )
+    if job.resubmit:
+        granted = sum(rule.times or 0 for rule in job.resubmit if rule.action == "retry")
+        rules = compile_rules(job.resubmit) + destination.rules
+        destination = replace(destination, rules=rules, max_attempts=destination.max_attempts + granted)
     if not job.params:
         return destination
     with under("params"):

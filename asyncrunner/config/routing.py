@@ -144,10 +144,11 @@ class Routing:
             name = static.placement().destination.name
             raise InputError(f"the job is confined to {job.backend}, and destination {name!r} is elsewhere", "backend")
         placement = static.placement(via, self.tool(job))
-        if job.params is None and job.scouts is None and job.brake is None:
+        if job.params is None and job.scouts is None and job.brake is None and job.resubmit is None:
             return placement
-        key = digest((placement.key, job.params, job.scouts, job.brake, job.memory is None))
+        key = digest((placement.key, job.params, job.scouts, job.brake, job.resubmit, job.memory is None))
         if key not in self._overlays:
+            self._check_targets(job.resubmit)
             if len(self._overlays) >= _INLINE_KEPT:
                 self._overlays.clear()
             self._overlays[key] = Placement(overlaid_by(job, placement.destination, self.settings_of(static)))

@@ -91,6 +91,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     params: dict[str, Any] | None = None  # these three go over its destination's
     scouts: int | dict[str, Any] | None = None
     brake: dict[str, Any] | bool | None = None
+    resubmit: list[Rule] | None = None  # tried before its tool's and its destination's
 
 
 # Shared by the engine's jobs, where they would be a tenth of the memory. So users get only copies of those jobs.
@@ -110,6 +111,7 @@ def copy_of(job: Job) -> Job:
         params=job.params and deepcopy(job.params),
         scouts=job.scouts and deepcopy(job.scouts),
         brake=job.brake and deepcopy(job.brake),
+        resubmit=job.resubmit and deepcopy(job.resubmit),
     )
 
 
@@ -136,4 +138,4 @@ def _own_env(job: Job) -> dict[str, str]:
 
 def routing_keys(job: Job) -> tuple[object, ...]:
     """All that its placement depends on, apart from the config."""
-    return job.destination, job.tool, job.backend, job.params, job.scouts, job.brake
+    return job.destination, job.tool, job.backend, job.params, job.scouts, job.brake, job.resubmit
