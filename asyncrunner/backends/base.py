@@ -7,7 +7,7 @@ A backend deals in batches and reports only changes, so that its cost need not g
 import asyncio
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Protocol, Self
@@ -195,6 +195,19 @@ class Logs(Protocol):
         """The offset of its present end. Raises FileNotFoundError."""
 
 
+class SharedFiles(Protocol):
+    """Files that both we and the jobs can reach. Paths are relative to `root`."""
+
+    async def write(self, root: str, files: Mapping[str, bytes]) -> None:
+        """They and the folders that are made for them are private. Raises OSError."""
+
+    async def read(self, root: str, paths: Sequence[str]) -> dict[str, bytes]:
+        """Those that exist."""
+
+    async def remove(self, root: str, paths: Sequence[str]) -> None:
+        """Files or folders. Those that are gone already, or that cannot be removed, are no error."""
+
+
 class ForeignJob(Struct, frozen=True, kw_only=True):
     """A job that was submitted by other means. It has ended once it will not go on unless its owner acts."""
 
@@ -244,6 +257,7 @@ class Backend(ABC):
     poll_interval: float
     logs: Logs
     foreign: Foreign | None = None
+    shared_files: SharedFiles | None = None  # if its nodes can see the workdir
     sampling_s: float = 0  # between the scheduler's looks at a job's memory, if its peak is only a sample
     batches_at_once = 3  # over SSH, leaves a channel each for polls and for logs
     gathering_s: float = 0  # between batches that are not full, so that a trickle of jobs is no flood of calls

@@ -43,7 +43,7 @@ class UnknownJob(AsyncrunnerError, LookupError):
 
 
 class Unavailable(AsyncrunnerError):
-    """The sidecar does not answer. What was asked may or may not have been done."""
+    """The sidecar, or the host of a `Workdir`, does not answer. What was asked may or may not have been done."""
 
 
 class NotReady(Exception):

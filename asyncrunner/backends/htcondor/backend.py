@@ -42,6 +42,8 @@ class HtcondorBackend(ShellBackend[Watcher]):
     def __init__(self, settings: HtcondorSettings, clock: Clock) -> None:
         super().__init__(settings, clock, FORGET_OUTER_JOB)
         self._settings = settings
+        if not settings.shared_filesystem:
+            self.shared_files = None
         self._commands = Commands(self._transport)
         self.foreign = HtcondorForeign(self._commands, 5 * settings.poll, settings.shared_filesystem)
         self._schedds = Schedds(self._commands)

@@ -28,6 +28,7 @@ from asyncrunner.backends.local.settings import LocalSettings
 from asyncrunner.backends.meter import timed_call
 from asyncrunner.backends.shell import script, sweeping
 from asyncrunner.backends.shell.logs import LocalLogs
+from asyncrunner.backends.shell.shared_files import LocalFiles
 from asyncrunner.model.clock import Clock
 from asyncrunner.model.state import Batch, Cleanup
 
@@ -45,6 +46,7 @@ class LocalBackend(Backend):
         self.poll_interval = settings.poll
         self._workdir = Path(settings.workdir) if settings.workdir else state / "jobs"
         self.logs = LocalLogs(self._workdir)
+        self.shared_files = LocalFiles()
         self._watched: dict[tuple[str, int], LocalAttempt] = {}
         self._seen: deque[tuple[tuple[str, int], Running | Ended]] = deque()  # by threads, and not yet reported
 

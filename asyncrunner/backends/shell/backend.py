@@ -10,6 +10,7 @@ from asyncrunner.backends.shell import sweeping, transport
 from asyncrunner.backends.shell.logs import LocalLogs, RemoteLogs
 from asyncrunner.backends.shell.record_reader import RecordReader
 from asyncrunner.backends.shell.settings import ShellSettings
+from asyncrunner.backends.shell.shared_files import LocalFiles, RemoteFiles
 from asyncrunner.backends.shell.transport import Transport
 from asyncrunner.backends.tracker import DUPLICATE_WATCH, Timer
 from asyncrunner.model.clock import Clock
@@ -65,6 +66,7 @@ class ShellBackend(Backend, Generic[W]):
         self._clock = clock
         self._transport = transport.connect(settings.ssh, settings.setup, settings.timeout, clock, before_setup)
         self.logs = LocalLogs() if self._transport.is_here else RemoteLogs(self._transport)
+        self.shared_files = LocalFiles() if self._transport.is_here else RemoteFiles(self._transport)
         self._news = PollResult()
         self._watchers: dict[str | None, W] = {}
         self._polls: dict[W, asyncio.Task[None]] = {}
