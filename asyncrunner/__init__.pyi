@@ -9,11 +9,14 @@ from asyncrunner.api.rescue import dry_run_rescue as dry_run_rescue
 from asyncrunner.api.rescue import submissions as submissions
 from asyncrunner.api.runner import Runner as Runner
 from asyncrunner.api.state_folder import StateFolder as StateFolder
+from asyncrunner.api.workdir import Workdir as Workdir
 from asyncrunner.config.config import Config as Config
 from asyncrunner.config.jobs_file import load_jobs as load_jobs
 from asyncrunner.config.sheets.loading import load_sheet as load_sheet
 from asyncrunner.diagnosis.scanner import Finding as Finding
 from asyncrunner.diagnosis.scanner import scan_file as scan_file
+from asyncrunner.futures.executor import Executor as Executor
+from asyncrunner.futures.future import JobFailed as JobFailed
 from asyncrunner.galaxy.job_conf.importing import import_job_conf as import_job_conf
 from asyncrunner.model.errors import AsyncrunnerError as AsyncrunnerError
 from asyncrunner.model.errors import InputError as InputError

@@ -28,8 +28,6 @@ _NAMED = 5  # variables
 @asynccontextmanager
 async def being_the_runner(config: str | None, state: str, as_json: bool) -> AsyncIterator["Runner"]:
     """It listens as a sidecar does, so that other commands can hand it jobs meanwhile."""
-    from asyncrunner.sidecar.server import serving
-
     files, path = StateFiles(state), ConfigUse.of(config).path
     async with AsyncExitStack() as stack:
         if as_json:
@@ -39,14 +37,24 @@ async def being_the_runner(config: str | None, state: str, as_json: bool) -> Asy
         runner = asyncrunner.Runner(config, state, resume=await _inherits_work(files, path))
         os.environ.pop(DATABASE_VARIABLE, None)  # jobs inherit the environment
         await stack.enter_async_context(runner)
-        EarlierRuns(files).remember(path, Shell.here())
+        await stack.enter_async_context(taking_jobs(runner, files, path))
+        yield runner
+
+
+@asynccontextmanager
+async def taking_jobs(runner: "Runner", files: StateFiles, config: str) -> AsyncIterator[None]:
+    """The caller has the turn before, and again afterwards, until its runner is gone."""
+    from asyncrunner.sidecar.server import serving
+
+    async with AsyncExitStack() as stack:
+        EarlierRuns(files).remember(config, Shell.here())
         try:
-            await stack.enter_async_context(serving(runner, state))
+            await stack.enter_async_context(serving(runner, files.state))
         except StateError as error:
             log.warning("`submit` and `adopt` will not find this run: %s", error)
         files.turn.release()
         stack.push_async_callback(_let_callers_finish, files)
-        yield runner
+        yield
 
 
 def warn_of_environment(files: StateFiles, config: str, consequence: str) -> None:

@@ -3,7 +3,8 @@
 import os
 import shlex
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
@@ -32,6 +33,13 @@ class Place(Struct, frozen=True):
     state: str
     url: str | None = None
     token_file: str | None = None
+
+    @classmethod
+    def from_here(cls, state: str | os.PathLike[str], here: str | None = None) -> "Place":
+        """Of an absolute path, so that the lines to copy are short. They are typed `here`, or in the current folder."""
+        with suppress(OSError, ValueError):
+            return cls(str(Path(state).relative_to(here or Path.cwd())))
+        return cls(os.fspath(state))
 
     def client(self, patience: float = STARTING_S) -> "Client":
         token = read_token(self.token_file) if self.url else None

@@ -63,12 +63,16 @@ def is_singleton(call: Call) -> bool:
 
 def script_settings(call: Call) -> dict[str, Any]:
     """The arguments of `add_script`, after the text."""
-    environment = {
+    return {"environment": passed_on(call.environment) if _exports_all(call) else None}
+
+
+def passed_on(environment: Mapping[str, str]) -> dict[str, str]:
+    """Without our secrets, and without what describes a job that the submitter runs in."""
+    return {
         name: value
-        for name, value in call.environment.items()
+        for name, value in environment.items()
         if name.startswith(_SLURM_S_SETTINGS) or not name.startswith(_NOT_FOR_JOBS)
     }
-    return {"environment": environment if _exports_all(call) else None}
 
 
 def version_of(call: Call) -> str:

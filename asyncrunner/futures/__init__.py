@@ -1,0 +1,1 @@
+"""Python functions as jobs: a concurrent.futures Executor."""

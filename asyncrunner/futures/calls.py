@@ -1,0 +1,248 @@
+"""An Executor's calls, from their pickles to their results. All of it runs on the shared event loop."""
+
+import asyncio
+import secrets
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from concurrent.futures import InvalidStateError
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from asyncrunner import Config, InputError, Job, JobRecord, Runner, UnknownJob, Workdir
+from asyncrunner.futures import node
+from asyncrunner.futures.future import JobFuture, settle
+from asyncrunner.futures.own_runner import own_runner
+from asyncrunner.futures.pickling import Function
+from asyncrunner.handover.place import Place
+from asyncrunner.model.portions import portions
+from asyncrunner.synchronous import loop
+from asyncrunner.synchronous.follower import Follower
+
+IDLE_S = 3  # after which the state folder is let go of
+RESULT_S = 60  # for which a network file system may hide a result
+RESULTS_AT_ONCE = 200
+_LOOK_S = 0.5
+_SCRIPT = "call.py"
+
+
+class Call:
+    def __init__(self, name: str, function: Function, arguments: bytes, origin: str, calls: "Calls") -> None:
+        self.name = name
+        self.function = function
+        self.arguments = arguments  # until they are written
+        self.origin = origin
+        self.arguments_file = ""
+        self.offset = 0
+        self.record: JobRecord | None = None  # once it has ended
+        self.ended_at = 0.0
+        self.future = JobFuture[Any](
+            name, lambda: self.record or loop.run(calls.look_up(self)), lambda: calls.is_running(name)
+        )
+
+
+class Setup(Struct, frozen=True):
+    """What all the calls of an Executor have in common."""
+
+    config: Config | str | None
+    state: str
+    job: Job  # whose command is the interpreter, and which has a backend
+
+
+class Calls:
+    """It has a runner only while there are calls, so that an idle notebook keeps nobody from the state folder."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._new: list[Call] = []
+        self._submitted: dict[str, Call] = {}
+        self._ended: list[Call] = []
+        self._to_cancel: list[str] = []
+        self._users = Counter[str]()  # of each file of functions or arguments
+        self._has_news = asyncio.Event()
+        self._is_closing = False
+        self._task: asyncio.Task[None] | None = None
+        self._runner: Runner | None = None
+        self._follower: Follower | None = None
+        self._folder = ""  # within the workdir
+
+    def add(self, calls: list[Call]) -> None:
+        self._new += calls
+        self._has_news.set()
+        self._task = self._task or asyncio.create_task(self._run())
+
+    def cancel(self, name: str) -> None:
+        self._to_cancel.append(name)
+        self._has_news.set()
+
+    def is_running(self, name: str) -> bool:
+        return self._follower is not None and self._follower.states.get(name) == "running"
+
+    async def look_up(self, call: Call) -> JobRecord:
+        while not call.record and call.name not in self._submitted and not call.future.done():
+            await asyncio.sleep(0.02)
+        if not call.record and self._runner and call.name in self._submitted:
+            return await self._runner.get(call.name)
+        if not call.record:
+            raise UnknownJob(call.name, f"the call {call.name} was never submitted, so it has no record")
+        return call.record
+
+    def close_when_idle(self) -> None:
+        self._is_closing = True
+        self._has_news.set()
+
+    async def until_closed(self) -> None:
+        """Every future is done by now."""
+        self.close_when_idle()
+        if self._task and not self._follower:  # it is still trying to reach the backend
+            self._new.clear()
+            self._task.cancel()
+        if self._task:
+            await asyncio.wait([self._task])
+
+    async def _run(self) -> None:
+        try:
+            while self._new:
+                await self._run_until_idle()
+        except Exception as error:
+            await asyncio.to_thread(_fail, self._take_all(), error)
+        finally:
+            self._task = self._runner = self._follower = None
+        if self._new:
+            self.add([])
+
+    def _take_all(self) -> list[Call]:
+        calls, self._new, self._submitted, self._ended = [*self._new, *self._submitted.values()], [], {}, []
+        return calls
+
+    async def _run_until_idle(self) -> None:
+        setup = self._setup
+        async with (
+            own_runner(setup.config, setup.state) as (runner, place),
+            Workdir(setup.config, setup.job.backend, place.state, patience=None) as workdir,
+        ):
+            self._folder, self._users = f"calls-{secrets.token_hex(6)}", Counter()
+            self._runner, self._follower = runner, (follower := Follower(runner, place, self._note_end))
+            following = asyncio.create_task(follower.run(await runner.last_event_id()))
+            try:
+                await workdir.write({self._path(_SCRIPT): Path(node.__file__).read_bytes()})
+                while await self._has_work():
+                    if following.done():
+                        following.result()
+                    await self._submit(runner, follower, workdir)
+                    await self._cancel(runner)
+                    await self._collect(workdir, place)
+            finally:
+                following.cancel()
+                await asyncio.gather(following, return_exceptions=True)
+                if not self._submitted:
+                    await workdir.remove(self._folder)
+
+    async def _has_work(self) -> bool:
+        """Waits for some."""
+        is_busy = bool(self._new or self._submitted)
+        if is_busy or not self._is_closing:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._has_news.wait(), _LOOK_S if is_busy else IDLE_S)
+        self._has_news.clear()
+        return bool(self._new or self._submitted)
+
+    async def _submit(self, runner: Runner, follower: Follower, workdir: Workdir) -> None:
+        """All that have gathered, with their arguments in one file. They stay among the new ones meanwhile."""
+        count, by_origin = len(self._new), defaultdict[str, list[Call]](list)
+        for call in self._new:
+            if not call.future.cancelled():
+                by_origin[call.origin].append(call)
+        for origin, calls in by_origin.items():
+            await workdir.write(self._files_for(calls))
+            async with follower.adding:
+                try:
+                    records = await runner.submit_many([self._job(call, workdir) for call in calls], origin=origin)
+                except InputError as error:
+                    error.keys = error.keys[1:]
+                    await workdir.remove(self._release_files(calls))
+                    await asyncio.to_thread(_fail, calls, error)
+                    continue
+                self._submitted |= {call.name: call for call in calls}
+                follower.add(records)
+        del self._new[:count]
+
+    def _files_for(self, calls: list[Call]) -> dict[str, bytes]:
+        arguments_file, offset = f"arguments-{secrets.token_hex(4)}", 0
+        files = {arguments_file: b"".join([call.arguments for call in calls])}
+        for call in calls:
+            if not self._users[call.function.file]:
+                files[call.function.file] = call.function.content
+            self._users.update((call.function.file, arguments_file))
+            call.arguments_file, call.offset, offset = arguments_file, offset, offset + len(call.arguments)
+            call.function, call.arguments = replace(call.function, content=b""), b""  # a future may be kept for long
+        return {self._path(name): content for name, content in files.items()}
+
+    def _release_files(self, calls: Iterable[Call]) -> list[str]:
+        """The paths of those that no call needs any more."""
+        used = Counter(name for call in calls for name in (call.function.file, call.arguments_file))
+        self._users -= used
+        return [self._path(name) for name in used if not self._users[name]]
+
+    def _job(self, call: Call, workdir: Workdir) -> Job:
+        job, script = self._setup.job, f"{workdir.path}/{self._path(_SCRIPT)}"
+        command = [*job.command, script, call.function.file, call.arguments_file, str(call.offset)]
+        return replace(job, name=call.name, tool=job.tool or call.function.tool, command=command)
+
+    async def _cancel(self, runner: Runner) -> None:
+        unsent = {call.name for call in self._new}
+        names = [name for name in self._to_cancel if name in self._submitted]
+        self._to_cancel = [name for name in self._to_cancel if name in unsent]
+        if names:
+            await runner.cancel(names, timeout=0)
+
+    def _note_end(self, record: JobRecord) -> None:
+        call = self._submitted[record.name]
+        call.record, call.ended_at = record, asyncio.get_running_loop().time()
+        self._ended.append(call)
+        self._has_news.set()
+
+    async def _collect(self, workdir: Workdir, place: Place) -> None:
+        ended, self._ended = self._ended, []
+        for some in portions(ended, RESULTS_AT_ONCE):
+            paths = {call: self._results_of(call) for call in some}
+            found = await workdir.read([paths[call][-1] for call in some if not call.future.cancelled()])
+            results = {call: found.get(paths[call][-1]) for call in some}
+            awaited = [call for call in some if results[call] is None and _may_yet_show_result(call)]
+            self._ended += awaited
+            if over := [call for call in some if call not in awaited]:
+                await asyncio.to_thread(_settle, over, results, place)
+                for call in over:
+                    del self._submitted[call.name]
+                await workdir.remove([path for call in over for path in paths[call]] + self._release_files(over))
+
+    def _results_of(self, call: Call) -> list[str]:
+        assert call.record
+        numbers = [attempt.number for attempt in call.record.attempts] or [1]
+        return [self._path(node.result_file(call.arguments_file, call.offset, number)) for number in numbers]
+
+    def _path(self, name: str) -> str:
+        return f"{self._folder}/{name}"
+
+
+def _may_yet_show_result(call: Call) -> bool:
+    assert call.record
+    is_due = call.record.state == "succeeded" and not call.future.cancelled()
+    return is_due and asyncio.get_running_loop().time() < call.ended_at + RESULT_S
+
+
+def _settle(calls: list[Call], results: dict[Call, bytes | None], place: Place) -> None:
+    """Not on the event loop, since unpickling and a future's callbacks run the user's code."""
+    for call in calls:
+        assert call.record
+        if not call.future.cancelled():
+            settle(call.future, call.record, results[call], place)
+
+
+def _fail(calls: Iterable[Call], error: Exception) -> None:
+    for call in calls:
+        with suppress(InvalidStateError):
+            call.future.set_exception(error)

@@ -1,0 +1,87 @@
+"""The future of one call, and how its job's end becomes a result or an exception."""
+
+import json
+import pickle
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from asyncrunner import AsyncrunnerError, JobRecord
+from asyncrunner.futures import node
+from asyncrunner.handover.place import Place
+from asyncrunner.synchronous.follower import failure_in_words, has_own_error
+
+T = TypeVar("T")
+
+_NOT_FOUND = 127  # the shell's exit code
+
+
+class JobFailed(AsyncrunnerError):
+    """A call's job ended without a result or an exception of the function's. The message is the diagnosis."""
+
+    def __init__(self, message: str, record: JobRecord) -> None:
+        super().__init__(message, record)
+        self.record = record
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class RemoteTraceback(Exception):
+    """As the `__cause__` of a function's exception, it shows where that was raised."""
+
+
+class JobFuture(Future[T]):
+    """Unlike other futures, it can be cancelled while it runs, which ends its job."""
+
+    def __init__(self, name: str, look_up: Callable[[], JobRecord], is_running: Callable[[], bool]) -> None:
+        super().__init__()
+        self._name = name
+        self._look_up = look_up
+        self._is_running = is_running
+
+    @property
+    def name(self) -> str:
+        """Its job's."""
+        return self._name
+
+    def record(self) -> JobRecord:
+        """Its job as it is now. It waits until the job is submitted, and raises UnknownJob if it never was."""
+        return self._look_up()
+
+    def running(self) -> bool:
+        return not self.done() and self._is_running()
+
+
+def settle(future: JobFuture[Any], record: JobRecord, result: bytes | None, place: Place) -> None:
+    """`result` is the file that the last attempt left."""
+    with suppress(InvalidStateError):  # it has just been cancelled
+        if record.state == "succeeded" and result and result.startswith(node.RETURNED):
+            try:
+                value = pickle.loads(memoryview(result)[len(node.RETURNED) :])
+            except Exception as error:
+                error.add_note(f"The job {record.name} succeeded, but its result could not be unpickled.")
+                future.set_exception(error)
+            else:
+                future.set_result(value)
+        else:
+            future.set_exception(_failure(record, result, place))
+
+
+def _failure(record: JobRecord, result: bytes | None, place: Place) -> BaseException:
+    if record.state == "succeeded":
+        why = "did the function call os._exit, or does the node see another folder as the workdir?"
+        return JobFailed(f"job {record.name} exited with 0, but left no result; {why}", record)
+    diagnosis, last = failure_in_words(record, place), record.attempts[-1] if record.attempts else None
+    if last and last.exit_code == _NOT_FOUND and not result:
+        diagnosis += f"\nIf the node has no {record.job.command[0]}, give Executor the `python` that it has."
+    if not (has_own_error(record) and result and result.startswith(node.RAISED)):
+        return JobFailed(diagnosis, record)
+    _, trace, pickled = result.split(b"\n", 2)
+    try:
+        error: BaseException = pickle.loads(pickled)
+    except Exception:  # as when its class takes other arguments than it keeps
+        error = JobFailed(diagnosis, record)
+    error.__cause__ = RemoteTraceback(f"\n{json.loads(trace)}\n{diagnosis}")
+    return error

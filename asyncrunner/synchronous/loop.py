@@ -1,0 +1,34 @@
+"""One event loop for the process, on a thread of its own."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_loops: dict[int, asyncio.AbstractEventLoop] = {}  # by process, since a fork takes no thread along
+_starting = threading.Lock()
+
+
+def shared_loop() -> asyncio.AbstractEventLoop:
+    with _starting:
+        if os.getpid() not in _loops:
+            _loops[os.getpid()] = loop = asyncio.new_event_loop()
+            threading.Thread(target=loop.run_forever, name="asyncrunner", daemon=True).start()
+        return _loops[os.getpid()]
+
+
+def start(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+    return asyncio.run_coroutine_threadsafe(coroutine, shared_loop())
+
+
+def run(coroutine: Coroutine[Any, Any, T], timeout: float | None = None) -> T:
+    """Ctrl-C cancels it, and so does the timeout."""
+    future = start(coroutine)
+    try:
+        return future.result(timeout)
+    finally:
+        future.cancel()
