@@ -81,6 +81,7 @@ gpu_memory?:
 XlaRuntimeError: RESOURCE_EXHAUSTED: Out of memory while trying to allocate 8 bytes.
 
 walltime:
+asyncrunner: checkpointed before the time limit
 [2025-11-02T19:04:29.985] error: {CANCELLED} DUE TO TIME LIMIT ***
 {CANCELLED} DUE TO TIME LIMIT *** // MemoryError
 JobState=TIMEOUT Reason=None

@@ -61,6 +61,10 @@ async def test_programs_run(text, monkeypatch):
     if "asyncio.run" in text:
         assert subprocess.check_output([COMMAND[0], "-c", text], text=True) == "succeeded 0\n"
         return
+    if "async" not in text.replace("asyncrunner", ""):
+        printed = subprocess.check_output([COMMAND[0], "-c", text], text=True)
+        assert printed == ("[1024, 9]\n" if "submitit" in text else f"{[0.0, 0.25, 1.0]}\n")
+        return
     async with served(None, "sidecar", open_port("127.0.0.1:0", TOKEN, None, None, False)) as sidecar:
         text = re.sub(r"https://[\w.:]+", sidecar.url, text).replace('"/data"', '"."')
         code = compile(text, "example", "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)

@@ -13,7 +13,10 @@ from asyncrunner import InputError
 from asyncrunner.backends.registry import TYPES
 from asyncrunner.cli import commands
 from asyncrunner.config.routing import Routing
+from asyncrunner.futures.future import JobFuture
 from asyncrunner.sidecar.app import ENDPOINTS
+from asyncrunner.submitit.executor import AsyncrunnerExecutor
+from asyncrunner.submitit.job import AsyncrunnerJob
 
 PINNED = set(Path(__file__).with_name("surface.txt").read_text().splitlines())
 
@@ -51,6 +54,16 @@ def python_names():
         for key in module.__all__:
             name, value = f"{module.__name__}.{key}", getattr(module, key)
             yield from members(name, value) if inspect.isclass(value) else call(name, value)
+
+
+def front_ends():
+    """What users meet without importing it. Snakemake is not installed here, so its settings are read as text."""
+    yield from (f"future.{key}" for key in vars(JobFuture) if not key.startswith("_"))
+    yield from call("submitit asyncrunner_", AsyncrunnerExecutor.__init__)
+    yield from (f"submitit parameter asyncrunner_{key}" for key in AsyncrunnerExecutor._valid_parameters())
+    yield from call("submitit job.record", AsyncrunnerJob.record)
+    plugin = Path(asyncrunner.__file__).with_name("snakemake") / "plugin.py"
+    yield from (f"snakemake --asyncrunner-{key}" for key in re.findall(r"(\w+): .* = _setting", plugin.read_text()))
 
 
 def flags():
@@ -94,6 +107,7 @@ def config_keys():
 
 def surface():
     parts = {"python": python_names(), "command": flags(), "config": config_keys(), "http": routes()}
+    parts["front-end"] = front_ends()
     return {f"{part} {line}" for part, lines in parts.items() for line in lines}
 
 

@@ -1,0 +1,1 @@
+"""The plug-in behind `submitit.AutoExecutor(folder, cluster="asyncrunner")`."""
