@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 SOURCES := pyproject.toml setup.py _scan/_scan.pyx _scan/kernel.c $(wildcard _scan/*.h)
 
-.PHONY: install demo test test-release test-clusters test-slurm test-galaxy soak bench fuzz fuzz-scanner lint format clean
+.PHONY: install demo test test-release test-clusters test-slurm test-galaxy test-front-ends soak bench fuzz fuzz-scanner lint format clean
 
 install: .venv/installed
 
@@ -38,6 +38,9 @@ test-slurm: install
 
 # Likewise. Galaxy gets an environment of its own, about 1 GB, which is kept for the next run.
 test-galaxy: install cluster-group-galaxy
+
+# Likewise. Snakemake, submitit and our wheel get an environment of their own, which is kept too.
+test-front-ends: install cluster-group-front-ends
 
 test-release: install
 	$(BIN)/pytest -m release $(ARGS)

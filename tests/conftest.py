@@ -5,7 +5,7 @@ import logging
 import pytest
 from hypothesis import settings
 
-from tests.support import beds, virtual_time
+from tests.support import beds, front_ends, virtual_time
 from tests.support.helpers import background_runner, stop
 from tests.support.simulated_slurm import SimulatedSlurm
 
@@ -49,7 +49,7 @@ def slurm(monkeypatch):
 def pytest_addoption(parser):
     parser.addoption(
         "--group",
-        choices=("slurm", "others", "postgres", "together", "galaxy", "site"),
+        choices=("slurm", "others", "postgres", "together", "galaxy", "site", "front-ends"),
         help="the cluster tests that need just these",
     )
 
@@ -65,6 +65,8 @@ def pytest_collection_modifyitems(config, items):
 def _group_of(item):
     if "galaxy" in item.fixturenames:
         return "galaxy"
+    if "installed" in item.fixturenames:
+        return "front-ends"
     if "site_bed" in item.fixturenames:
         return "site"
     parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
@@ -141,6 +143,12 @@ def pool(htcondor_bed):
 @pytest.fixture
 def kube(kubernetes_bed):
     yield from _used(kubernetes_bed)
+
+
+@pytest.fixture(scope="session")
+def installed():
+    """The `bin` of an environment with our wheel, Snakemake and submitit."""
+    return front_ends.install()
 
 
 @pytest.fixture(scope="session")
