@@ -9,11 +9,12 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from benchmarks import diagnosis, htcondor, kubernetes, scale, scan, sidecar, sizing, slurm
+from benchmarks import diagnosis, front_ends, htcondor, kubernetes, scale, scan, sidecar, sizing, slurm
 
 BENCHMARKS = {
     "scan": scan,
     "slurm": slurm,
+    "front-ends": front_ends,
     "htcondor": htcondor,
     "kubernetes": kubernetes,
     "scale": scale,
