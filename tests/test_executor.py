@@ -1,4 +1,4 @@
-"""Python functions as jobs, on this machine. tests/clusters/test_front_ends.py has the real schedulers."""
+"""Python functions as jobs, on this machine. tests/clusters/test_functions.py has the real schedulers."""
 
 import ast
 import asyncio
@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from concurrent.futures import FIRST_COMPLETED, CancelledError, as_completed, wait
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +19,7 @@ import pytest
 
 from asyncrunner import AsyncrunnerError, Config, Executor, InputError, JobFailed, StateFolder, UnknownJob
 from asyncrunner.futures import calls, node
+from asyncrunner.handover.state_files import StateFiles
 from tests.support.helpers import AWKWARD_TEXT, PATIENCE_S, cli, cli_json, column, sidecar, wait_for, write
 
 CONFIG = Config(backends={"here": {"type": "local", "max_active": 4}})
@@ -318,7 +320,7 @@ def test_another_python_on_the_nodes_gets_a_clear_error():
     with Executor(python=[sys.executable, "-S"]) as pool:
         assert "cannot import cloudpickle; give Executor a `python`" in str(pool.submit(square, 2).exception())
     with Executor(python="/no/python") as pool:
-        assert "If the node has no /no/python, give Executor" in str(pool.submit(square, 2).exception())
+        assert "If the node has no '/no/python', give Executor" in str(pool.submit(square, 2).exception())
     assert ast.parse(Path(node.__file__).read_text(), feature_version=(3, 6))
 
 
@@ -329,6 +331,8 @@ def test_another_python_on_the_nodes_gets_a_clear_error():
         ({"memory": "lots"}, "memory: "),
         ({"on": "slrum"}, "did you mean 'slurm'?"),
         ({"on": "kubernetes"}, "share no folder with us"),
+        ({"config": 4}, "`at_once`"),
+        ({"python": 5}, "python: give the interpreter's path"),
         ({"max_workers": 4}, "at_once"),
         ({"stdout": "out"}, "all the calls would share that file"),
         ({"config": "nowhere.yaml"}, "nowhere.yaml"),
@@ -345,3 +349,74 @@ def test_a_backend_that_needs_mending_fails_the_futures(monkeypatch):
     config = Config(backends={"hpc": {"type": "slurm", "setup": ["PATH=/nowhere"]}})
     with Executor(config) as pool, pytest.raises(AsyncrunnerError, match="Slurm's commands are not on PATH"):
         pool.submit(partial(square, 2)).result()
+
+
+def test_a_call_gets_the_environment_of_its_moment(monkeypatch):
+    futures = []
+    with Executor(CONFIG) as pool:
+        for seed in "123":
+            monkeypatch.setenv("SEED", seed)
+            futures.append(pool.submit(os.getenv, "SEED"))
+    assert [future.result() for future in futures] == ["1", "2", "3"]
+
+
+class NoErrors(Exception):
+    def __len__(self):
+        return 0
+
+
+@dataclass(frozen=True)
+class Frozen(Exception):
+    def __reduce__(self):
+        return Frozen, ()
+
+
+def test_an_odd_exception_or_callback_is_no_success_and_harms_no_other_call():
+    with Executor(CONFIG) as pool:
+        other = pool.submit(until_exists, "go")
+        false, frozen = pool.submit(lambda: throw(NoErrors())), pool.submit(lambda: throw(Frozen()))
+        false.add_done_callback(lambda _: sys.exit(1))
+        frozen.add_done_callback(lambda _: pool.shutdown())
+        wait([false, frozen], PATIENCE_S)
+        write("go", "")
+    assert (type(false.exception()), type(frozen.exception()), other.result()) == (JobFailed, Frozen, "go")
+
+
+def test_a_child_that_the_function_forks_gives_no_result():
+    def fork():
+        if not (child := os.fork()):
+            return "child"
+        os.waitpid(child, 0)
+        return list(Path().glob(".asyncrunner/jobs/calls-*/*result*"))
+
+    with Executor() as pool:
+        assert pool.submit(fork).result() == []
+
+
+def test_where_a_call_could_never_end_it_is_refused():
+    result = program("""
+import os, threading, asyncrunner
+
+def attempt(make):
+    try:
+        make().submit(abs, -1)
+    except RuntimeError as error:
+        print(error, flush=True)
+
+pool = asyncrunner.Executor()
+if not os.fork():
+    attempt(lambda: pool)
+    os._exit(0)
+os.wait()
+threading.Thread(target=lambda: threading.main_thread().join() or attempt(asyncrunner.Executor)).start()
+""")
+    assert "from before a fork" in result.stdout and "after shutdown" in result.stdout
+
+
+def test_a_forked_child_does_not_keep_the_turn():
+    (files := StateFiles("state")).make()
+    assert files.turn.try_to_take()
+    inherited = os.dup(files.turn.fd)
+    files.turn.release()
+    assert files.turn.holder() is None
+    os.close(inherited)

@@ -1,7 +1,8 @@
-"""The plug-in for submitit, on this machine. tests/clusters/test_front_ends.py has the real schedulers."""
+"""The plug-in for submitit, on this machine. tests/clusters/test_functions.py has the real schedulers."""
 
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import pytest
 import submitit
 from submitit.core.utils import FailedJobError, FailedSubmissionError, UncompletedJobError
 
+from asyncrunner import InputError
 from asyncrunner.submitit.parameters import Parameters
 from tests.support.helpers import background_runner, cli_json, column, stop, wait_for, write
 
@@ -126,7 +128,7 @@ def test_a_checkpoint_that_returns_none_ends_the_job():
     job = executor(timeout_min=5).submit(Last(), 2)
     wait_for(lambda: "start 1" in (job.stdout() or ""))
     os.kill(node_process(job), signal.SIGUSR2)
-    assert isinstance(job.exception(), UncompletedJobError)
+    assert "checkpoint function returned None" in str(job.exception())
     assert len(job.record().attempts) == 1
 
 
@@ -178,13 +180,16 @@ def test_slurm_s_parameters_count_on_slurm_alone():
     made.update_parameters(slurm_additional_parameters={"mail-type": "END"}, slurm_dependency="afterok:s01:77")
     made.update_parameters(slurm_setup=["module load x"], slurm_array_parallelism=4)
     given = made._executor.parameters, made._executor._for_slurm
-    on_slurm, elsewhere = Parameters(*given, is_slurm=True), Parameters(*given, is_slurm=False)
+    on_slurm = Parameters(*given, is_slurm=True)
     params = {"partition": "gpu", "mail_type": "END", "gpus_per_node": 2, "dependency": "afterok:77"}
     assert on_slurm.fields == {"memory": "1GB", "walltime": "2m", "after": ["s01"], "params": params}
     assert (on_slurm.at_once, "module load x" in on_slurm.script("python")) == (4, True)
-    assert elsewhere.fields == {"walltime": "5m", "gpus": 2}
-    made.update_parameters(timeout_min=7)
-    assert Parameters(*given, is_slurm=True).fields["walltime"] == "7m"
+    with pytest.raises(InputError, match="'afterok:77' needs Slurm"):
+        Parameters(*given, is_slurm=False)
+    made.update_parameters(slurm_dependency="afterok:s01")
+    assert Parameters(*given, is_slurm=False).fields == {"walltime": "5m", "gpus": 2, "after": ["s01"]}
+    made.update_parameters(timeout_min=7, mem_gb=2)
+    assert Parameters(*given, is_slurm=True).fields.items() >= {"walltime": "7m", "memory": "2048M"}.items()
 
 
 def test_what_cannot_run_is_refused_at_submission():
@@ -192,3 +197,32 @@ def test_what_cannot_run_is_refused_at_submission():
         executor(tasks_per_node=2).submit(abs, 1)
     with pytest.raises(FailedSubmissionError, match="no destination or tag 'big'"):
         executor(asyncrunner_destination="big").submit(abs, 1)
+
+
+def test_a_job_gets_the_environment_of_its_submission(monkeypatch):
+    made, jobs = executor(), []
+    for seed in "123":
+        monkeypatch.setenv("SEED", seed)
+        jobs.append(made.submit(os.getenv, "SEED"))
+    assert [job.result() for job in jobs] == ["1", "2", "3"]
+
+
+def test_a_retry_by_the_command_and_a_new_state_folder_are_noticed():
+    job = executor().submit(lambda: 1 / (attempt() - 1))
+    assert "ZeroDivisionError" in str(job.exception())
+    cli_json("retry", job.job_id)
+    assert job.result() == 1
+    wait_for(lambda: not background_runner())
+    shutil.rmtree(".asyncrunner")
+    assert executor().submit(abs, -2).result() == 2
+
+
+def test_cancel_at_deletion_holds_at_the_program_s_end():
+    code = """
+import submitit, time
+executor = submitit.AutoExecutor("logs", cluster="asyncrunner", asyncrunner_on="local")
+kept = executor.submit(time.sleep, 600).cancel_at_deletion()
+executor.submit(time.sleep, 600).cancel_at_deletion()
+"""
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stderr == b""
+    wait_for(lambda: cli_json("status")["counts"]["cancelled"] == 2)

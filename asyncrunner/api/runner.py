@@ -140,7 +140,7 @@ class Runner(Queries):
     async def add_script(self, text: str | bytes, *, environment: Mapping[str, str] | None = None) -> str:
         """Store a script, and return the key that jobs give as their `script`.
 
-        On Slurm without `ssh`, they get `environment` in place of the runner's.
+        On this machine, and on Slurm without `ssh`, they get `environment` in place of the runner's.
         """
         (script := Script.of(text, environment)).check()
         self._store.save_script(script)

@@ -1,24 +1,28 @@
 """An Executor's calls, from their pickles to their results. All of it runs on the shared event loop."""
 
 import asyncio
+import logging
 import secrets
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import InvalidStateError
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from asyncrunner import Config, InputError, Job, JobRecord, Runner, UnknownJob, Workdir
+from asyncrunner import AsyncrunnerError, Config, Job, JobRecord, Runner, UnknownJob, Workdir
 from asyncrunner.futures import node
 from asyncrunner.futures.future import JobFuture, settle
 from asyncrunner.futures.own_runner import own_runner
 from asyncrunner.futures.pickling import Function
 from asyncrunner.handover.place import Place
+from asyncrunner.model.errors import of_one_job
 from asyncrunner.model.portions import portions
+from asyncrunner.sbatch.jobs import passed_on
 from asyncrunner.synchronous import loop
 from asyncrunner.synchronous.follower import Follower
 
@@ -28,9 +32,18 @@ RESULTS_AT_ONCE = 200
 _LOOK_S = 0.5
 _SCRIPT = "call.py"
 
+is_in_callback = ContextVar("is_in_callback", default=False)
+
+
+class Origin(Struct, frozen=True):
+    """The program's folder and environment at the time of a call."""
+
+    folder: str
+    environment: tuple[tuple[str, str], ...]
+
 
 class Call:
-    def __init__(self, name: str, function: Function, arguments: bytes, origin: str, calls: "Calls") -> None:
+    def __init__(self, name: str, function: Function, arguments: bytes, origin: Origin, calls: "Calls") -> None:
         self.name = name
         self.function = function
         self.arguments = arguments  # until they are written
@@ -152,22 +165,20 @@ class Calls:
 
     async def _submit(self, runner: Runner, follower: Follower, workdir: Workdir) -> None:
         """All that have gathered, with their arguments in one file. They stay among the new ones meanwhile."""
-        count, by_origin = len(self._new), defaultdict[str, list[Call]](list)
+        count, by_origin = len(self._new), defaultdict[Origin, list[Call]](list)
         for call in self._new:
             if not call.future.cancelled():
                 by_origin[call.origin].append(call)
         for origin, calls in by_origin.items():
-            await workdir.write(self._files_for(calls))
-            async with follower.adding:
-                try:
-                    records = await runner.submit_many([self._job(call, workdir) for call in calls], origin=origin)
-                except InputError as error:
-                    error.keys = error.keys[1:]
-                    await workdir.remove(self._release_files(calls))
-                    await asyncio.to_thread(_fail, calls, error)
-                    continue
-                self._submitted |= {call.name: call for call in calls}
-                follower.add(records)
+            try:
+                await workdir.write(self._files_for(calls))
+                async with follower.adding:
+                    records = await self._submit_jobs(runner, workdir, calls, origin)
+                    self._submitted |= {call.name: call for call in calls}
+                    follower.add(records)
+            except AsyncrunnerError as error:  # the calls that are in flight go on
+                await workdir.remove(self._release_files(calls))
+                await asyncio.to_thread(_fail, calls, error)
         del self._new[:count]
 
     def _files_for(self, calls: list[Call]) -> dict[str, bytes]:
@@ -187,10 +198,24 @@ class Calls:
         self._users -= used
         return [self._path(name) for name in used if not self._users[name]]
 
-    def _job(self, call: Call, workdir: Workdir) -> Job:
-        job, script = self._setup.job, f"{workdir.path}/{self._path(_SCRIPT)}"
-        command = [*job.command, script, call.function.file, call.arguments_file, str(call.offset)]
-        return replace(job, name=call.name, tool=job.tool or call.function.tool, command=command)
+    async def _submit_jobs(
+        self, runner: Runner, workdir: Workdir, calls: list[Call], origin: Origin
+    ) -> list[JobRecord]:
+        job, start = self._setup.job, [*self._setup.job.command, f"{workdir.path}/{self._path(_SCRIPT)}"]
+        if workdir.is_here:  # only a stored script has an environment of its own
+            key = await runner.add_script('#!/bin/bash\nexec "$@"\n', environment=passed_on(dict(origin.environment)))
+            job, start = replace(job, script=key), ["call", *start]
+        jobs = [
+            replace(
+                job,
+                name=call.name,
+                tool=job.tool or call.function.tool,
+                command=[*start, call.function.file, call.arguments_file, str(call.offset)],
+            )
+            for call in calls
+        ]
+        with of_one_job():
+            return await runner.submit_many(jobs, origin=origin.folder)
 
     async def _cancel(self, runner: Runner) -> None:
         unsent = {call.name for call in self._new}
@@ -235,14 +260,29 @@ def _may_yet_show_result(call: Call) -> bool:
 
 
 def _settle(calls: list[Call], results: dict[Call, bytes | None], place: Place) -> None:
-    """Not on the event loop, since unpickling and a future's callbacks run the user's code."""
     for call in calls:
         assert call.record
-        if not call.future.cancelled():
-            settle(call.future, call.record, results[call], place)
+        with _running_users_code(call):
+            if not call.future.cancelled():
+                settle(call.future, call.record, results[call], place)
 
 
 def _fail(calls: Iterable[Call], error: Exception) -> None:
     for call in calls:
-        with suppress(InvalidStateError):
+        with _running_users_code(call), suppress(InvalidStateError):
             call.future.set_exception(error)
+
+
+@contextmanager
+def _running_users_code(call: Call) -> Iterator[None]:
+    """Unpickling and a future's callbacks do, so not on the event loop. What they raise concerns that call alone."""
+    token = is_in_callback.set(True)
+    try:
+        yield
+    except BaseException as error:
+        if call.future.done():
+            logging.getLogger("asyncrunner").warning("a callback of %s raised %r", call.name, error)
+        else:
+            _fail([call], RuntimeError(f"unpickling the result of {call.name} raised {error!r}"))
+    finally:
+        is_in_callback.reset(token)

@@ -1,7 +1,6 @@
 """The Executor that users call: it checks its settings, pickles calls, and hands them to the event loop."""
 
 import concurrent.futures
-import concurrent.futures.thread  # whose exit handler must be older than ours
 import itertools
 import logging
 import os
@@ -17,7 +16,7 @@ from msgspec.structs import replace
 
 from asyncrunner import Config, InputError, Job
 from asyncrunner.futures import pickling
-from asyncrunner.futures.calls import Call, Calls, Setup
+from asyncrunner.futures.calls import Call, Calls, Origin, Setup, is_in_callback
 from asyncrunner.futures.future import JobFuture
 from asyncrunner.model.errors import of_one_job
 from asyncrunner.model.folder_files import DEFAULT_STATE
@@ -54,6 +53,10 @@ class Executor(concurrent.futures.Executor):
         **fields: Any,
     ) -> None:
         pickling.check_installed()
+        if not isinstance(config, Config | str | os.PathLike | None):
+            raise InputError("give a path or a Config; the number of calls at a time is `at_once`", "config")
+        if not isinstance(python, str | os.PathLike | list | tuple | None) or python in ("", [], ()):
+            raise InputError("give the interpreter's path, or a list of the words that start it", "python")
         if not isinstance(config, Config):
             config = absolute_config(config)
         words = [os.fspath(python)] if isinstance(python, str | os.PathLike) else list(python or [sys.executable])
@@ -63,7 +66,7 @@ class Executor(concurrent.futures.Executor):
         self._calls = Calls(Setup(config, absolute(state), job))
         self._numbers = itertools.count()
         self._unfinished: set[JobFuture[Any]] = set()
-        self._is_shut_down = False
+        self._is_shut_down = _is_exiting.is_set()
         _executors.add(self)
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> JobFuture[T]:
@@ -84,7 +87,7 @@ class Executor(concurrent.futures.Executor):
         for future in list(self._unfinished) if cancel_futures else ():
             if not future.running():
                 future.cancel()
-        if wait:
+        if wait and not is_in_callback.get():  # where it would wait for itself
             try:
                 concurrent.futures.wait(list(self._unfinished))
             finally:
@@ -109,7 +112,10 @@ class Executor(concurrent.futures.Executor):
     def _submit(self, fn: Callable[..., T], arguments: list[tuple[Any, dict[str, Any]]]) -> list[JobFuture[T]]:
         if self._is_shut_down:
             raise RuntimeError("cannot schedule new futures after shutdown")
-        function, pickles, origin = pickling.function_of(fn), list(map(pickling.dumps, arguments)), os.getcwd()
+        if self not in _executors:
+            raise RuntimeError("this Executor is a copy from before a fork; make another in this process")
+        function, pickles = pickling.function_of(fn), list(map(pickling.dumps, arguments))
+        origin = Origin(os.getcwd(), tuple(os.environ.items()))
         stem = f"{self._prefix or function.tool}-{self._token}"
         calls = [Call(f"{stem}-{next(self._numbers)}", function, each, origin, self._calls) for each in pickles]
         for call in calls:
@@ -155,11 +161,12 @@ def _results(futures: list[JobFuture[T]], deadline: float | None) -> Iterator[T]
 
 def _at_exit() -> None:
     """A program waits for its calls, as with other executors, unless Ctrl-C has ended it."""
+    _is_exiting.set()
     for executor in list(_executors):
         executor.__exit__(getattr(sys, "last_type", None) if not hasattr(sys, "ps1") else None)
 
 
 _executors: set[Executor] = set()
+_is_exiting = threading.Event()
 os.register_at_fork(after_in_child=_executors.clear)
-# Not atexit, by which time the threads that the runner needs take no more work.
-threading._register_atexit(_at_exit)  # type: ignore[attr-defined]
+loop.at_exit(_at_exit)

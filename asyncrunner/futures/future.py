@@ -75,13 +75,17 @@ def _failure(record: JobRecord, result: bytes | None, place: Place) -> BaseExcep
         return JobFailed(f"job {record.name} exited with 0, but left no result; {why}", record)
     diagnosis, last = failure_in_words(record, place), record.attempts[-1] if record.attempts else None
     if last and last.exit_code == _NOT_FOUND and not result:
-        diagnosis += f"\nIf the node has no {record.job.command[0]}, give Executor the `python` that it has."
+        python = record.job.command[bool(record.job.script)]
+        diagnosis += f"\nIf the node has no {python!r}, give Executor the `python` that it has, or a list of words."
     if not (has_own_error(record) and result and result.startswith(node.RAISED)):
         return JobFailed(diagnosis, record)
     _, trace, pickled = result.split(b"\n", 2)
     try:
-        error: BaseException = pickle.loads(pickled)
+        error: object = pickle.loads(pickled)
     except Exception:  # as when its class takes other arguments than it keeps
+        error = None
+    if not (isinstance(error, BaseException) and error):  # a future takes a false exception for none
         error = JobFailed(diagnosis, record)
-    error.__cause__ = RemoteTraceback(f"\n{json.loads(trace)}\n{diagnosis}")
+    # Not by assignment, which a frozen dataclass refuses.
+    BaseException.__setattr__(error, "__cause__", RemoteTraceback(f"\n{json.loads(trace)}\n{diagnosis}"))
     return error

@@ -33,14 +33,19 @@ def main(function_file: str, arguments_file: str, offset: int) -> int:
     except ImportError:
         refuse("cannot import cloudpickle")
 
+    process = os.getpid()
     try:
         function = pickle.loads(pickled_function)
         del pickled_function
         with open(os.path.join(folder, arguments_file), "rb") as file:
             file.seek(offset)
             args, kwargs = pickle.load(file)
-        save(path, RETURNED, cloudpickle.dumps(function(*args, **kwargs)))
+        value = function(*args, **kwargs)
+        if os.getpid() == process:  # and not a child that the function has forked
+            save(path, RETURNED, cloudpickle.dumps(value))
     except BaseException as error:
+        if os.getpid() != process:
+            raise
         trace = traceback.format_exc()
         if isinstance(error, MemoryError) and type(error) is not MemoryError:
             sys.stderr.write(trace + "MemoryError\n")  # by which the attempt is diagnosed

@@ -28,9 +28,11 @@ _SILENT_WAIT_S = 10
 
 
 class Lock:
-    def __init__(self, path: Path, fd: int | None = None) -> None:
+    def __init__(self, path: Path, *, is_handed_down: bool = False) -> None:
+        """If it `is_handed_down`, a child that has inherited it keeps it."""
         self.path = path
-        self.fd = fd  # while it is ours
+        self.fd: int | None = None  # while it is ours
+        self._is_handed_down = is_handed_down
 
     def holder(self) -> str | None:
         """In words."""
@@ -61,8 +63,9 @@ class Lock:
             os.pwrite(self.fd, text.encode(), 0)
 
     def release(self) -> None:
-        """A child that has inherited it keeps it."""
         if self.fd is not None:
+            if not self._is_handed_down:  # closing would not do, if the program has forked since
+                fcntl.flock(self.fd, fcntl.LOCK_UN)
             os.close(self.fd)
             self.fd = None
 
@@ -94,7 +97,7 @@ class StateFiles:
         self.path = Path(os.path.abspath(os.path.expanduser(state)))
         self.log = self.path / "background.log"
         self.runner = Lock(self.path / folder_files.RUNNER_LOCK)
-        self.background = Lock(self.path / folder_files.BACKGROUND_LOCK)
+        self.background = Lock(self.path / folder_files.BACKGROUND_LOCK, is_handed_down=True)
         self.takeover = Lock(self.path / folder_files.TAKEOVER_LOCK)
         # Held to hand jobs over, to start a runner and to end one, so that no job arrives as its runner leaves.
         self.turn = Lock(self.path / "turn.lock")

@@ -31,7 +31,7 @@ class FirstError(logging.Filter):
     def tell(self) -> int:
         """Returns the code to exit with."""
         error = self._error
-        if type(error) is RuleException and error.__context__:  # around whatever the rule has raised
+        if error and type(error) is RuleException and error.__context__:  # around whatever the rule has raised
             error = error.__context__
         if isinstance(error, subprocess.CalledProcessError):  # the command has spoken for itself
             return (error.returncode if error.returncode > 0 else 128 - error.returncode) % 256 or 1

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from types import FrameType
 
 from submitit.core.job_environment import SignalHandler
@@ -37,7 +38,15 @@ class AsyncrunnerJobEnvironment(SlurmJobEnvironment):
         if not is_checkpointable(submission):
             return
         handler = SignalHandler(self, paths, submission)
-        signal.signal(signal.SIGTERM, self._only_once(handler.checkpoint_and_exit))
+
+        def checkpoint_and_end(number: int) -> None:
+            """Whether it goes on depends on why the scheduler has sent that."""
+            with suppress(SystemExit):
+                handler.checkpoint_and_exit(number)
+            print("It has checkpointed and stopped, since it got SIGTERM.", file=sys.stderr)
+            sys.exit(128 + number)
+
+        signal.signal(signal.SIGTERM, self._only_once(checkpoint_and_end))
         signal.signal(self._usr_sig(), self._only_once(handler.checkpoint_and_try_requeue))
         if walltime := int(os.environ["ASYNCRUNNER_WALLTIME_S"] or 0):
             due = int(os.environ[STARTED_AT]) + walltime - min(int(os.environ[SIGNAL_DELAY]), walltime / 2)

@@ -49,7 +49,8 @@ class AsyncrunnerExecutor(core.Executor):
         from asyncrunner.submitit.parameters import AS_FOR_SLURM
 
         for_slurm = _slurm_keywords()
-        for shared, own in AS_FOR_SLURM.items():  # as with submitit, the later call wins, whichever name it uses
+        # As with submitit, the later call wins, whichever name it uses.
+        for shared, own in (*AS_FOR_SLURM.items(), ("mem_gb", "mem")):
             if shared in kwargs:
                 self._for_slurm.pop(own, None)
         self._for_slurm |= {AS_FOR_SLURM.get(key, key): value for key, value in for_slurm.items()}

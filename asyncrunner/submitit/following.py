@@ -1,6 +1,7 @@
 """What this process knows of the jobs in one state folder, and its way to their files."""
 
 import asyncio
+import secrets
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
@@ -48,18 +49,18 @@ class Following:
         self._opening = asyncio.Lock()
         self._error: Exception | None = None
         self._workdirs: dict[str, Workdir] = {}
-        self.ended: dict[str, JobRecord] = {}
+        self._succeeded: dict[str, JobRecord] = {}
 
     async def submit(self, script: str, jobs: Sequence[Job]) -> None:
         await (await self._opened(to_submit=True)).submit(script, jobs)
 
     def state_of(self, name: str) -> State:
-        """From any thread. It asks the loop only of a job that it has not heard of."""
+        """From any thread. A job that has failed is looked up each time, since someone may have retried it."""
         known = self._jobs and not self._error and self._jobs.follower.states.get(name)
-        return self.ended[name].state if name in self.ended else known or loop.run(self._follow(name))
+        return "succeeded" if name in self._succeeded else known or loop.run(self._follow(name))
 
     async def record_of(self, name: str) -> JobRecord | None:
-        return self.ended.get(name) or await (await self._opened()).find(name)
+        return self._succeeded.get(name) or await (await self._opened()).find(name)
 
     async def cancel(self, name: str, timeout: float) -> None:
         await (await self._opened()).cancel([name], timeout)
@@ -74,21 +75,21 @@ class Following:
         """Those of their remote namesakes that exist."""
         remote = {f"{where.remote_folder}/{path.name}": path for path in paths}
         for name, content in (await (await self._workdir(where)).read(remote)).items():
-            await asyncio.to_thread(remote[name].write_bytes, content)
+            draft = remote[name].with_suffix(f".{secrets.token_hex(4)}.new")
+            await asyncio.to_thread(draft.write_bytes, content)
+            draft.replace(remote[name])
 
     async def remove(self, where: Whereabouts, paths: Sequence[Path]) -> None:
         await (await self._workdir(where)).remove([f"{where.remote_folder}/{path.name}" for path in paths])
 
     async def _follow(self, name: str) -> State:
-        jobs = await self._opened()
-        await jobs.follow(name)
-        return jobs.follower.states.get(name) or self.ended[name].state
+        return (await (await self._opened()).follow(name)).state
 
     async def _opened(self, to_submit: bool = False) -> DetachedJobs:
         """An error is raised once. The next call starts afresh, since the user may have mended its cause."""
         async with self._opening:
             error, self._error = self._error, None
-            if self._jobs and (error or (to_submit and not self._has_submitted)):
+            if self._jobs and (error or (to_submit and (self._jobs.has_lost_its_state() or not self._has_submitted))):
                 earlier, self._jobs = self._jobs, None
                 await earlier.close()
             if error and not to_submit:
@@ -107,7 +108,8 @@ class Following:
             return self._workdirs[where.backend]
 
     def _note_end(self, record: JobRecord) -> None:
-        self.ended[record.name] = record
+        if record.state == "succeeded":
+            self._succeeded[record.name] = record
 
     def _note_error(self, error: Exception) -> None:
         self._error = error

@@ -1,9 +1,10 @@
 """A submitit Job whose state is that of ours, over all its attempts."""
 
+import os
 import time
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from submitit.core import core, utils
 
@@ -43,25 +44,35 @@ class AsyncrunnerJob(core.Job[core.R]):
     def cancel(self, check: bool = True) -> None:
         loop.run(self._following.cancel(self.job_id, timeout=60 if check else 1))
 
+    def cancel_at_deletion(self, value: bool = True) -> Self:
+        if value:
+            _to_cancel_at_exit[self.job_id] = self._following
+        else:
+            _to_cancel_at_exit.pop(self.job_id, None)
+        self._cancel_at_deletion = value
+        return self
+
     def __del__(self) -> None:
         """It does not wait, since the garbage collector may run on the event loop's thread."""
-        if self._cancel_at_deletion and self.job_id not in self._following.ended:
-            loop.start(self._following.cancel(self.job_id, timeout=1))
+        if self._cancel_at_deletion and self.job_id in _to_cancel_at_exit:
+            cancelling = loop.start(self._following.cancel(job_id := self.job_id, timeout=1))
+            cancelling.add_done_callback(lambda done: done.exception() or _to_cancel_at_exit.pop(job_id, None))
 
     def _register_in_watcher(self) -> None:
         pass
 
     def _get_outcome_and_result(self) -> tuple[str, Any]:
         record, result = self.record(), self.paths.result_pickle
-        if not result.exists():
-            self._fetch_result(is_due=record.state == "succeeded")
+        self._fetch_result(is_due=record.state == "succeeded")
         if record.state == "succeeded":
             return super()._get_outcome_and_result()
         diagnosis = failure_in_words(record, Place.from_here(self._whereabouts.state))
-        if has_own_error(record) and result.exists():
+        if record.attempts and record.attempts[-1].started_at and result.exists():  # else it is an earlier attempt's
             outcome, trace = utils.pickle_load(result)
-            if outcome == "error":
+            if outcome == "error" and has_own_error(record):
                 return outcome, f"{trace}\n{diagnosis}"
+            if outcome == "error":  # as when `checkpoint` has raised
+                diagnosis += f"\nAs it was being stopped, it raised this:\n{trace}"
         raise utils.UncompletedJobError(diagnosis)
 
     def _get_logs_string(self, name: str) -> str | None:
@@ -94,3 +105,15 @@ class AsyncrunnerJob(core.Job[core.R]):
     @property
     def _following(self) -> Following:
         return following(self._whereabouts)
+
+
+def _cancel_at_exit() -> None:
+    """By the time that the last jobs are deleted, the event loop's thread has stopped."""
+    while _to_cancel_at_exit:
+        job_id, jobs = _to_cancel_at_exit.popitem()
+        loop.run(jobs.cancel(job_id, timeout=1))
+
+
+_to_cancel_at_exit: dict[str, Following] = {}
+loop.at_exit(_cancel_at_exit)
+os.register_at_fork(after_in_child=_to_cancel_at_exit.clear)

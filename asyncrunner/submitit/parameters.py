@@ -4,14 +4,14 @@ import math
 import shlex
 from typing import Any
 
-from asyncrunner.model.errors import under
+from asyncrunner.model.errors import InputError, under
 from asyncrunner.sbatch import values
 from asyncrunner.submitit.environment import SIGNAL_DELAY, STARTED_AT
 from asyncrunner.submitit.executor import JOB_FIELDS
 
 # AutoExecutor's own names, and those of submitit's Slurm executor.
-AS_FOR_SLURM = {"name": "job_name", "timeout_min": "time", "mem_gb": "mem_gb", "tasks_per_node": "ntasks_per_node"}
-AS_FOR_SLURM |= {key: key for key in ("nodes", "cpus_per_task", "gpus_per_node", "stderr_to_stdout")}
+AS_FOR_SLURM = {"name": "job_name", "timeout_min": "time", "tasks_per_node": "ntasks_per_node"}
+AS_FOR_SLURM |= {key: key for key in ("mem_gb", "nodes", "cpus_per_task", "gpus_per_node", "stderr_to_stdout")}
 _SIGNAL_DELAY_S = 90  # submitit's default
 
 
@@ -23,6 +23,8 @@ class Parameters:
         if is_slurm:
             left |= for_slurm
             left |= {key.replace("-", "_"): value for key, value in left.pop("additional_parameters", {}).items()}
+        elif dependency := for_slurm.get("dependency") or for_slurm.get("additional_parameters", {}).get("dependency"):
+            left["dependency"] = dependency  # or the job would read what its predecessor has yet to write
         self._is_slurm = is_slurm
         self._setup, self._teardown = left.pop("setup", []), left.pop("teardown", [])
         self._srun_args = list(left.pop("srun_args", []))
@@ -32,6 +34,8 @@ class Parameters:
         self.tasks = int(left.get("nodes", 1)) * max(1, int(left.get("ntasks_per_node", 1)))
         self._uses_srun = left.pop("use_srun", True) and (self.tasks > 1 or bool(self._srun_args))
         own = {key: value for key, value in given.items() if key in JOB_FIELDS}
+        if not isinstance(own.get("params", {}), dict):
+            raise InputError('give a dict, as in {"partition": "main"}', "asyncrunner_params")
         fields = self._take_fields(left)
         params = {key: value for key, value in left.items() if is_slurm} | own.pop("params", {})
         self.fields = {key: value for key, value in (fields | own | {"params": params}).items() if value}
@@ -55,6 +59,8 @@ class Parameters:
             dependency = values.Dependency.read(left.pop("dependency"))
             fields["after"] = dependency.after + dependency.corresponding
             if theirs := dependency.for_slurm + ["singleton"] * dependency.is_singleton:
+                if not self._is_slurm:
+                    raise InputError(f"{theirs[0]!r} needs Slurm; give the ids of asyncrunner's jobs", "dependency")
                 left["dependency"] = ",".join(theirs)
         return fields
 

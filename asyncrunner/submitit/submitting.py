@@ -42,7 +42,7 @@ class Submitter:
         usual = "slurm" if shutil.which("sbatch") else "local"  # as AutoExecutor would choose
         self._on = on or (None if self._config else usual)
         self._python = python or shlex.quote(sys.executable)
-        self._max_num_timeout = max_num_timeout
+        self._max_num_timeout = max(0, max_num_timeout)
 
     def submit(
         self, submissions: Sequence[DelayedSubmission], given: dict[str, Any], for_slurm: dict[str, Any]

@@ -7,13 +7,13 @@ from contextlib import AsyncExitStack, suppress
 
 from msgspec.structs import replace
 
-from asyncrunner import AsyncrunnerError, Job, JobRecord, StateFolder, UnknownJob
+from asyncrunner import AsyncrunnerError, Job, JobRecord, StateError, StateFolder, UnknownJob
 from asyncrunner.handover.background import handing_over, keep_going
 from asyncrunner.handover.earlier_runs import EarlierRuns
 from asyncrunner.handover.place import Place
 from asyncrunner.handover.remaining import Remaining, needs_mending
 from asyncrunner.handover.state_files import StateFiles
-from asyncrunner.model.folder_files import ConfigUse
+from asyncrunner.model.folder_files import SQLITE, ConfigUse
 from asyncrunner.sbatch.jobs import passed_on
 from asyncrunner.synchronous.follower import Follower
 
@@ -38,6 +38,7 @@ class DetachedJobs:
         self.follower = Follower(self._folder, self.place, on_end)
         self._on_error = on_error
         self._stack = AsyncExitStack()
+        self._database: int | None = None  # its inode
         self._tasks: list[asyncio.Task[None]] = []
         self._has_had_runner = False  # so a backend's problem is not one from before the user mended it
 
@@ -47,6 +48,7 @@ class DetachedJobs:
             async with handing_over(self._config, str(self._files.path), as_run=True):
                 self._has_had_runner = True
         await self._stack.enter_async_context(self._folder)
+        self._database = self._database_now()
         work = self.follower.run(await self._folder.last_event_id()), self._keep_a_runner()
         self._tasks = [asyncio.create_task(each) for each in work]
         for task in self._tasks:
@@ -68,10 +70,20 @@ class DetachedJobs:
                 await EarlierRuns(self._files).move(runner, config, {record.name for record in records})
             self.follower.add(records)
 
-    async def follow(self, name: str) -> None:
+    async def follow(self, name: str) -> JobRecord:
         """A job from earlier. Raises UnknownJob."""
         async with self.follower.adding:
-            self.follower.add([await self._folder.get(name)])
+            self.follower.add([record := await self._folder.get(name)])
+        return record
+
+    def has_lost_its_state(self) -> bool:
+        """A database that was deleted can still be read, but nothing changes in it."""
+        return self._database != self._database_now()
+
+    def _database_now(self) -> int | None:
+        with suppress(OSError):
+            return (self._files.path / SQLITE).stat().st_ino
+        return None
 
     async def find(self, name: str) -> JobRecord | None:
         with suppress(UnknownJob):
@@ -91,6 +103,10 @@ class DetachedJobs:
             await asyncio.sleep(_RUNNER_S)
             if not self.follower.states:
                 continue
+            if self.has_lost_its_state():
+                raise StateError(
+                    f"the state in {self._files.path} was deleted or moved, so its jobs cannot be followed"
+                )
             if self._has_had_runner and (broken := await remaining.blocking_backends(self._folder)):
                 raise AsyncrunnerError(f"{needs_mending(broken[0])}. The jobs are kept")
             if not await self._folder.has_runner():

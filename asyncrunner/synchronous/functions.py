@@ -32,8 +32,9 @@ def tool_of(function: Any) -> str:
     """Lambdas are told apart by where they are written, since each may need its own amount of memory."""
     while isinstance(function, functools.partial):
         function = function.func
-    name: str = getattr(function, "__qualname__", type(function).__qualname__).rpartition("<locals>.")[2]
-    if name.endswith("<lambda>"):
+    own = getattr(function, "__qualname__", None)
+    name = (own if isinstance(own, str) else type(function).__qualname__).rpartition("<locals>.")[2]
+    if name.endswith("<lambda>") and hasattr(function, "__code__"):
         file = os.path.splitext(os.path.basename(function.__code__.co_filename))[0].strip("<>")
         return f"lambda.{file}.{function.__code__.co_firstlineno}"
     return name

@@ -1,9 +1,10 @@
 """One event loop for the process, on a thread of its own."""
 
 import asyncio
+import concurrent.futures.thread  # noqa: F401 (its exit handler must be older than ours)
 import os
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -32,3 +33,8 @@ def run(coroutine: Coroutine[Any, Any, T], timeout: float | None = None) -> T:
         return future.result(timeout)
     finally:
         future.cancel()
+
+
+def at_exit(handler: Callable[[], None]) -> None:
+    """Not by atexit, by which time the threads that the loop's work needs take no more."""
+    threading._register_atexit(handler)  # type: ignore[attr-defined]

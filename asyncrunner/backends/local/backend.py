@@ -68,6 +68,8 @@ class LocalBackend(Backend):
 
     async def submit(self, batch: Batch, members: Sequence[Member]) -> Receipt:
         files = script.batch_files(batch.folder, members, _BEFORE)
+        if (stored := members[0].script) and stored.environment:
+            files["environment"] = os.fsdecode(b"\0".join(stored.environment))  # for the supervisor
 
         def write() -> None:
             Path(batch.folder).mkdir(mode=0o700, parents=True, exist_ok=True)

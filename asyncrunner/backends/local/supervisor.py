@@ -110,6 +110,14 @@ class Supervisor:
             "ended_at": time.time(),
         }
 
+    def _environment(self) -> dict[bytes, bytes]:
+        """A script's own, if its batch has one."""
+        try:
+            with open(os.path.join(os.path.dirname(self.files), "environment"), "rb") as file:
+                return dict(each.partition(b"=")[::2] for each in file.read().split(b"\0"))
+        except FileNotFoundError:
+            return dict(os.environb)
+
     def _spawn(self, command: list[str]) -> int:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda *_: setattr(self, "signalled", True))
@@ -121,7 +129,7 @@ class Supervisor:
         return os.posix_spawn(
             command[0],
             command,
-            os.environ,
+            self._environment(),
             file_actions=[
                 (os.POSIX_SPAWN_OPEN, 1, f"{self.files}.out", append, 0o666),
                 (os.POSIX_SPAWN_OPEN, 2, f"{self.files}.err", append, 0o666),
