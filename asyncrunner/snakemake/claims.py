@@ -1,27 +1,31 @@
-"""Which of our jobs is making a Snakemake job's outputs. It is how a run takes up the jobs of one that was killed.
+"""Which of our jobs is making each output. It is how a run takes up the jobs of one that was killed.
 
-A claim is written before the submission, and removed once Snakemake has dealt with the result. Each member of a group
-has its own, since the next run may group them otherwise.
+A claim is written before the submission, and removed once Snakemake has dealt with the result. It belongs to an output
+and not to a job, since the next run may have other rules or groups for the same file.
 """
 
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import msgspec
 
 from asyncrunner.model.placement import digest
-from asyncrunner.snakemake.resources import members
+from asyncrunner.snakemake.groups import members
+from asyncrunner.snakemake.updates import absent_updates
 
 FOLDER = Path(".snakemake/asyncrunner")
 
 
 class Claim(msgspec.Struct, frozen=True):
     name: str
-    token: str  # among the job's labels, so that an earlier run of it is not taken for this one
+    token: str  # of one submission. It is among the job's labels, and in Snakemake's mark on each incomplete output
     recipe: str
-    inputs: dict[str, int | None]  # when each was last changed
+    sources: dict[str, int | None]  # when each input or script was last changed
+    absent: list[str]  # the update() outputs that did not exist before
 
 
 class Claims:
@@ -33,45 +37,48 @@ class Claims:
     def make(self, job: Any, name: str, token: str) -> None:
         outside = set(job.input)  # of a group, what it does not make itself
         for member in members(job):
-            inputs = {str(path): _changed_at(path) for path in member.input if path in outside}
-            self._file(member).write_bytes(msgspec.json.encode(Claim(name, token, self._recipe(member), inputs)))
+            paths = [*(str(path) for path in member.input if path in outside), *_script_of(member)]
+            sources = {path: _changed_at(path) for path in paths}
+            claim = Claim(name, token, self._recipe(member), sources, absent_updates(member))
+            for file in self._files(member):
+                file.write_bytes(msgspec.json.encode(claim))
 
     def release(self, job: Any) -> None:
         for member in members(job):
-            self._file(member).unlink(missing_ok=True)
+            for file in self._files(member):
+                file.unlink(missing_ok=True)
 
-    def names(self, job: Any) -> set[str]:
-        """Of the jobs that may still be writing its outputs."""
-        return {claim.name for member in members(job) if (claim := self._read(member))}
+    def on(self, job: Any) -> list[Claim]:
+        """Their jobs may still be writing its outputs."""
+        return [claim for member in members(job) for claim in map(_read, self._files(member)) if claim]
 
     def standing(self, job: Any) -> Claim | None:
-        """If one job has claimed all its members, and they would be made now as they were then."""
-        claims = [self._read(member) for member in members(job)]
-        for member, claim in zip(members(job), claims, strict=True):
-            if not (claim and claims[0] and claim.token == claims[0].token and claim.recipe == self._recipe(member)):
+        """If one job has claimed all its outputs, nothing else has made any since, and it would be run the same now."""
+        first = next(iter(self.on(job)), None)
+        for member in members(job) if first else ():
+            for claim in map(_read, self._files(member)):
+                if not (claim and first and claim.token == first.token and claim.recipe == self._recipe(member)):
+                    return None
+            if not claim or any(_changed_at(path) != then for path, then in claim.sources.items()):
                 return None
-            if any(_changed_at(path) != then for path, then in claim.inputs.items()):
+            if not all(self.is_marked(path, claim) for path in member.output):
                 return None
-        return claims[0]
+        return first
 
-    def _read(self, member: Any) -> Claim | None:
-        with suppress(FileNotFoundError, msgspec.DecodeError):  # cut short by a kill, so before its submission
-            return msgspec.json.decode(self._file(member).read_bytes(), type=Claim)
-        return None
+    def is_marked(self, output: Any, claim: Claim) -> bool:
+        """As incomplete, for that submission. Any other run of the rule changes or removes the mark."""
+        return bool(self._persistence.external_jobids(SimpleNamespace(output=[output])) == [claim.token])
 
-    def _file(self, member: Any) -> Path:
-        return self._folder / f"{identity(member)}.json"
+    def _files(self, member: Any) -> list[Path]:
+        keys = [digest(ascii(os.path.normpath(path))) for path in member.output] or [identity(member)]
+        return [self._folder / f"{key}.json" for key in keys]
 
     def _recipe(self, member: Any) -> str:
-        """What Snakemake itself compares, to tell whether a finished job must run again."""
-        known = self._persistence
-        parts = (
-            known._code(member.rule),
-            known._params(member),
-            known._input(member),
-            known._software_stack_hash(member),
-        )
-        return digest(ascii(parts))
+        """With all that Snakemake itself compares, to tell whether a finished job must run again."""
+        known, rule = self._persistence, member.rule
+        code = known._code(rule), str(rule.script), str(rule.notebook), str(rule.wrapper)
+        compared = known._params(member), known._input(member), known._software_stack_hash(member)
+        return digest(ascii((identity(member), code, compared)))
 
 
 def identity(job: Any) -> str:
@@ -80,6 +87,17 @@ def identity(job: Any) -> str:
         (each.rule.name, sorted(each.wildcards_dict.items()), list(map(str, each.output))) for each in members(job)
     )
     return digest(ascii(sorted(described)))
+
+
+def _read(file: Path) -> Claim | None:
+    with suppress(FileNotFoundError, msgspec.DecodeError):  # cut short by a kill, so before its submission
+        return msgspec.json.decode(file.read_bytes(), type=Claim)
+    return None
+
+
+def _script_of(member: Any) -> Iterator[str]:
+    if script := member.rule.script or member.rule.notebook:
+        yield str(member._path_to_source_file(script).get_path_or_uri(secret_free=True))
 
 
 def _changed_at(path: str) -> int | None:

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import traceback
 
-from snakemake.exceptions import RuleException
+from snakemake.exceptions import RuleException, SpawnedJobError
 
 
 class FirstError(logging.Filter):
@@ -31,7 +31,7 @@ class FirstError(logging.Filter):
     def tell(self) -> int:
         """Returns the code to exit with."""
         error = self._error
-        if error and type(error) is RuleException and error.__context__:  # around whatever the rule has raised
+        if error and type(error) in (RuleException, SpawnedJobError) and error.__context__:  # around the rule's own
             error = error.__context__
         if isinstance(error, subprocess.CalledProcessError):  # the command has spoken for itself
             return (error.returncode if error.returncode > 0 else 128 - error.returncode) % 256 or 1

@@ -1,19 +1,19 @@
 """From a Snakemake job to one of ours: its name, its tool, and what the node runs."""
 
 import json
+import os
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from snakemake.io import is_flagged
 from snakemake_interface_executor_plugins.settings import SharedFSUsage
 from snakemake_interface_executor_plugins.utils import encode_target_jobs_cli_args, format_cli_arg, maybe_base64
 
 from asyncrunner import Config, Job
 from asyncrunner.model.errors import of_one_job
-from asyncrunner.snakemake import node, resources
+from asyncrunner.snakemake import node, resources, updates
 from asyncrunner.snakemake.claims import FOLDER, identity
-from asyncrunner.snakemake.resources import members
+from asyncrunner.snakemake.groups import members
 
 if TYPE_CHECKING:
     from asyncrunner.snakemake.plugin import Executor
@@ -24,7 +24,9 @@ _LISTED_FILES = 20  # more go in a file
 
 
 def tool_of(job: Any) -> str:
-    return str(job.groupid if job.is_group() else job.rule.name)
+    """Rules that only a pipe joins have a group with a random name."""
+    is_named = job.is_group() and any(member.rule.group for member in job)
+    return str(job.groupid) if is_named else "+".join(sorted({member.rule.name for member in members(job)}))
 
 
 def names_for(job: Any) -> tuple[str, str]:
@@ -36,22 +38,26 @@ def names_for(job: Any) -> tuple[str, str]:
     return name, f"{name}.{identity(job)[:8]}"
 
 
-def job_for(job: Any, executor: "Executor", config: Config, backend: str | None) -> Job:
+def job_for(job: Any, executor: "Executor", config: Config, backend: str | None, token: str) -> Job:
     """Without a name. Raises InputError."""
     fields: dict[str, Any] = {"command": ["snakemake"], "tool": tool_of(job), "backend": backend}
     with of_one_job():
         [(_, routes)] = config.preview([Job(**fields)])
         fields |= resources.fields_of(job, routes[0])
         fields["command"] += _arguments(job, executor)
-        env = executor.envvars() | {node.PLAN: _plan(job, executor.workflow, fields)}
-        logs = [str(path) for path in job.log if not path.is_storage]
-        [(checked, _)] = config.preview([Job(**fields, cwd=str(Path.cwd()), env=env, scan=logs)])
+        env = executor.envvars() | {node.PLAN: _plan(job, executor.workflow, fields, token)}
+        logs = [os.path.abspath(path) for path in job.log if not path.is_storage]
+        labels = {IDENTITY: identity(job), TOKEN: token}
+        start = executor.workflow.workdir_init  # from where the node follows a `workdir:` again
+        [(checked, _)] = config.preview([Job(**fields, cwd=start, env=env, scan=logs, labels=labels)])
     return checked
 
 
 def script_for(job: Any, executor: "Executor") -> str:
     """It is the same for every job of a run."""
-    return f"#!/bin/bash\n{executor.format_job_exec(job)}\n"
+    workflow = executor.workflow
+    folder = f" --directory {shlex.quote(workflow.workdir_init)}" if workflow.overwrite_workdir else ""
+    return f"#!/bin/bash\n{executor.format_job_exec(job)}{folder}\n"
 
 
 def _arguments(job: Any, executor: "Executor") -> list[str]:
@@ -77,16 +83,16 @@ def _waiting_for(job: Any) -> list[str]:
 
 
 def inputs_file(job: Any) -> Path:
-    return FOLDER / f"{identity(job)}.inputs"
+    return FOLDER.absolute() / f"{identity(job)}.inputs"
 
 
-def _plan(job: Any, workflow: Any, fields: dict[str, Any]) -> str:
+def _plan(job: Any, workflow: Any, fields: dict[str, Any], token: str) -> str:
     theirs = workflow.spawned_job_args_factory.get_set_resources_args()[0].split()[1:]
-    updated = (path for member in members(job) for path in member.output if is_flagged(path, "update"))
     return json.dumps(
         {
+            "token": token,
             "resources": resources.growing(job, fields),
             "set_resources": maybe_base64(None)(theirs),
-            "backups": {str(path): str(workflow.persistence._get_backup_path(Path(path))) for path in updated},
+            "backups": updates.backups(job, workflow.persistence),
         }
     )

@@ -2,29 +2,30 @@
 
 import json
 import os
-import shutil
+import shlex
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from snakemake import cli, persistence
+from snakemake import cli, dag, jobs, persistence
+from snakemake.executors import local
 from snakemake.logging import logger
 
+from asyncrunner.snakemake import updates
 from asyncrunner.snakemake.errors import FirstError
 
 PLAN = "ASYNCRUNNER_SNAKEMAKE"  # in JSON: what `main` takes from it
+MODULE = "asyncrunner.snakemake.node"
 
 
 def main() -> None:
-    plan = json.loads(os.environ.pop(PLAN))
-    for output, backup in plan["backups"].items():
-        _restore(output, backup)
-    persistence.PersistenceBase.finished = _leave_marked_incomplete
-    grown = dict(_grown(plan["resources"], os.environ))
-    # A second --set-resources takes the place of the first, so the user's own are repeated.
-    theirs = [each for each in plan["set_resources"] if _normalised(each.partition("=")[0]) not in grown]
-    settings = ["--set-resources", *theirs, *(f"{key}={value}" for key, value in grown.items())] if grown else []
-    sys.argv = ["snakemake", *sys.argv[3:], *settings]
+    plan, arguments = json.loads(os.environ[PLAN]), sys.argv[3:]
+    _leave_the_verdict_to_us(plan["token"])
+    if arguments[arguments.index("--mode") + 1] == "remote":  # and not a Snakemake that this one has started
+        for output, backup in plan["backups"].items():
+            updates.begin_attempt(output, backup)
+        arguments += _set_resources(plan)
+    sys.argv = ["snakemake", *arguments]
     first_error = FirstError(logger)
     try:
         cli.main()
@@ -32,29 +33,44 @@ def main() -> None:
         sys.exit(exit.code and first_error.tell())
 
 
-async def _leave_marked_incomplete(_persistence: object, _job: object) -> None:
-    """Outputs count only once the main Snakemake has heard our verdict, which may be that a step ran out of memory."""
+def _leave_the_verdict_to_us(token: str) -> None:
+    """An attempt with which this Snakemake is content may yet be retried, as when a step of it ran out of memory.
+
+    So what cannot be undone is left to the main Snakemake: unmarking outputs, protecting them, and dropping backups.
+    """
+
+    async def nothing(*_: object) -> None:
+        pass
+
+    records, mark = persistence.PersistenceBase, persistence.PersistenceBase.started
+    records.started = lambda self, job, external_jobid=None: mark(self, job, token)
+    records.finished = nothing
+    records.cleanup = records.backup_output = records.cleanup_backup = dag.DAG.handle_protected = lambda *_: None
+    records.restore_output = lambda *_: True
+    jobs.Job.restart_times = 0  # a rule's `retries` would run here too, with no more memory
+    local.Executor.get_python_executable = lambda _: f"{shlex.quote(sys.executable)} -m {MODULE}"
 
 
-def _grown(resources: list[dict[str, Any]], environment: Mapping[str, str]) -> Iterator[tuple[str, int | str]]:
-    """Each rule's amount changes as the whole job's has."""
+def _set_resources(plan: dict[str, Any]) -> list[str]:
+    ours = dict(_amounts(plan["resources"], os.environ))
+    # A second --set-resources takes the place of the first, so the user's own are repeated.
+    theirs = [each for each in plan["set_resources"] if _normalised(each.partition("=")[0]) not in ours]
+    return ["--set-resources", *theirs, *(f"{key}={value}" for key, value in ours.items())] if ours else []
+
+
+def _amounts(resources: list[dict[str, Any]], environment: Mapping[str, str]) -> Iterator[tuple[str, int]]:
+    """Each rule's changes as the whole job's has."""
     for each in resources:
         given = int(environment[each["variable"]] or each["asked"])
-        for rule, amount in each["rules"].items() if given != each["asked"] else ():
-            yield f"{rule}:{each['name']}", max(1, amount * given // each["asked"])
+        for rule, amounts in each["rules"].items():
+            # A group's members may have different ones, and only one can be set for their rule.
+            if given != each["asked"] or len(set(amounts)) == 1:
+                yield f"{rule}:{each['name']}", max(1, max(amounts) * given // each["asked"])
 
 
 def _normalised(key: str) -> str:
     rule, _, name = key.partition(":")
     return f"{rule}:mem_mb" if name in ("mem", "mem_mib") else key
-
-
-def _restore(output: str, backup: str) -> None:
-    """An attempt that was killed has left an update() output half changed. Snakemake would go on from that."""
-    if os.path.isdir(backup):
-        shutil.rmtree(output, ignore_errors=True)
-    if os.path.lexists(backup):
-        shutil.move(backup, output)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from typing import Any
 from asyncrunner import InputError, Route
 from asyncrunner.model.errors import under
 from asyncrunner.sbatch import options
+from asyncrunner.snakemake.groups import members
 
 LEAST_MEMORY_MB = 200  # for the node's own Snakemake, which a rule's `mem_mb` does not allow for
 
@@ -31,10 +32,6 @@ _REPLACED_BY = {
     "gpus": ("gpus",),
     "disk": ("tmp",),
 }
-
-
-def members(job: Any) -> list[Any]:
-    return list(job) if job.is_group() else [job]
 
 
 def fields_of(job: Any, route: Route) -> dict[str, Any]:
@@ -65,10 +62,10 @@ def growing(job: Any, fields: dict[str, Any]) -> list[dict[str, Any]]:
         ("mem_mb", "ASYNCRUNNER_MEMORY_MB", not is_per_core and asked),
         ("runtime", "ASYNCRUNNER_WALLTIME_S", runtime and runtime * 60),
     ):
-        rules: dict[str, int] = {}
+        rules: dict[str, list[int]] = {}
         for member in members(job) if request else ():
             if amount := _amount(member, name):
-                rules[member.rule.name] = max(amount, rules.get(member.rule.name, 0))
+                rules.setdefault(member.rule.name, []).append(amount)
         found += [{"name": name, "variable": variable, "asked": request, "rules": rules}] if rules else []
     return found
 

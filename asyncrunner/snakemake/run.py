@@ -4,9 +4,8 @@ import os
 import re
 import secrets
 from collections import defaultdict
-from collections.abc import Coroutine, Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 from snakemake.io import is_flagged
@@ -18,9 +17,9 @@ from asyncrunner.handover.place import Place
 from asyncrunner.model.folder_files import DEFAULT_CONFIGS, DEFAULT_STATE
 from asyncrunner.model.printable import printable
 from asyncrunner.model.state import ENDED_STATES, LIVE_STATES
-from asyncrunner.snakemake import jobs
+from asyncrunner.snakemake import jobs, updates
 from asyncrunner.snakemake.claims import Claims, identity
-from asyncrunner.snakemake.resources import members
+from asyncrunner.snakemake.groups import members
 from asyncrunner.synchronous import loop
 from asyncrunner.synchronous.detached import DetachedJobs
 from asyncrunner.synchronous.follower import failure_in_words
@@ -28,7 +27,6 @@ from asyncrunner.synchronous.follower import failure_in_words
 if TYPE_CHECKING:
     from asyncrunner.snakemake.plugin import Executor
 
-T = TypeVar("T")
 
 _INDENT = "\n      "  # under the `message:` of Snakemake's report
 _NO_SUCH_NODE = re.compile("Temporary disk specification|Requested node configuration|BadConstraints")  # Slurm's words
@@ -41,7 +39,7 @@ class Run:
         self._executor = executor
         self._workflow: Any = executor.workflow
         self._logger: Any = executor.logger
-        settings, started_in = self._workflow.executor_settings, self._workflow.workdir_init
+        settings, started_in = self._workflow.executor_settings, self._workflow.rundir
         self._backend: str | None = settings.on
         config = _find_config(settings.config, started_in)
         self._check_can_run(config)
@@ -50,10 +48,12 @@ class Run:
         self._waiting: dict[str, list[Any]] = defaultdict(list)  # Snakemake's jobs, by the name of ours
         self._has_tmp_disk = True
         self._script = ""
-        with _as_workflow_error():
+        try:
             self._config = Config.load(config) if config else Config()
             self._jobs = DetachedJobs(config, Place.from_here(state, started_in), state, self._end, self._give_up)
             loop.run(self._jobs.open(to_submit=True))
+        except AsyncrunnerError as error:
+            raise _for_snakemake(error) from None
 
     def _check_can_run(self, config: str | None) -> None:
         if not (config or self._backend):
@@ -69,22 +69,32 @@ class Run:
             raise WorkflowError("with asyncrunner, the nodes must see the working folder; leave out --shared-fs-usage")
 
     def start(self, ready: list[Any]) -> None:
-        new: dict[str, tuple[Any, Job]] = {}
         self._script = self._script or jobs.script_for(ready[0], self._executor)
         for job in ready:
             self._executor.run_job_pre(job)
+        try:
+            self._submit([job for job in ready if not self._take_up(job)])
+        except AsyncrunnerError as error:
+            self._give_up(error)
+
+    def _submit(self, ready: list[Any]) -> None:
+        named: dict[str, Any] = {}
+        for job in ready:
+            named[self._free_name(job, named)] = job
+        self._stop_earlier({claim.name for job in ready for claim in self._claims.on(job)} | named.keys())
+        new = []
+        for name, job in named.items():
+            self._undo_earlier_updates(job)
             try:
-                if not self._take_up(job):
-                    name = self._free_name(job, new)
-                    new[name] = job, self._job_for(job, name)
+                ours = jobs.job_for(job, self._executor, self._config, self._backend, token := secrets.token_hex(6))
             except InputError as error:
                 self._fail(job, None, f"asyncrunner cannot submit it: {printable(str(error))}")
-        self._stop_earlier({name for job, _ in new.values() for name in self._claims.names(job)} | new.keys())
-        for name, (job, ours) in new.items():
-            self._claims.make(job, name, ours.labels[jobs.TOKEN])
-            self._await(job, name)
+                continue
+            self._claims.make(job, name, token)
+            self._await(job, name, token)
+            new.append(replace(ours, name=name, disk=ours.disk if self._has_tmp_disk else None))
         if new:
-            _run(self._jobs.submit(self._script, [ours for _, ours in new.values()]))
+            loop.run(self._jobs.submit(self._script, new))
 
     def release(self, job: Any) -> None:
         self._claims.release(job)
@@ -92,7 +102,8 @@ class Run:
 
     def cancel(self) -> None:
         waiting, self._waiting = self._waiting, defaultdict(list)
-        records = _run(self._jobs.cancel(list(waiting)))
+        not_taken_up = {claim.name for job in self._workflow.dag.needrun_jobs() for claim in self._claims.on(job)}
+        records = loop.run(self._jobs.cancel(waiting.keys() | not_taken_up))
         if left := sum(record.state not in ENDED_STATES for record in records):
             self._logger.warning(f"The scheduler has not yet ended {left} of the jobs. Their cancellation stands.")
 
@@ -102,14 +113,14 @@ class Run:
     def _take_up(self, job: Any) -> bool:
         """A job of a run that was killed. It may have succeeded since."""
         claim = self._claims.standing(job)
-        record = claim and _run(self._jobs.find(claim.name))
+        record = claim and loop.run(self._jobs.find(claim.name))
         if not (claim and record and record.job.labels.get(jobs.TOKEN) == claim.token):
             return False
         if record.state not in LIVE_STATES and not (record.state == "succeeded" and self._may_keep_outputs(job)):
             return False
         self._logger.info(f"Taking up asyncrunner job {printable(record.name)}, which an earlier run submitted.")
-        self._await(job, record.name)
-        _run(self._jobs.follow(record.name))
+        self._await(job, record.name, claim.token)
+        loop.run(self._jobs.follow(record.name))
         return True
 
     def _may_keep_outputs(self, job: Any) -> bool:
@@ -121,25 +132,31 @@ class Run:
 
     def _free_name(self, job: Any, taken: dict[str, Any]) -> str:
         plain, longer = jobs.names_for(job)
-        record = _run(self._jobs.find(plain))
+        record = loop.run(self._jobs.find(plain))
         is_anothers = plain in taken or (record and record.job.labels.get(jobs.IDENTITY) != identity(job))
         return longer if is_anothers else plain
 
-    def _job_for(self, job: Any, name: str) -> Job:
-        ours = jobs.job_for(job, self._executor, self._config, self._backend)
-        labels = {jobs.IDENTITY: identity(job), jobs.TOKEN: secrets.token_hex(6)}
-        return replace(ours, name=name, labels=labels, disk=ours.disk if self._has_tmp_disk else None)
+    def _undo_earlier_updates(self, job: Any) -> None:
+        """Those of a job of which Snakemake never heard the end. Any other backup is out of date."""
+        persistence, claims = self._workflow.persistence, self._claims.on(job)
+        for path in updates.updates(job):
+            claim = next((each for each in claims if self._claims.is_marked(path, each)), None)
+            if claim and path in claim.absent:
+                updates.remove(path)
+            elif claim and persistence._get_backup_path(Path(path)).exists():
+                persistence.restore_output(Path(path))
+            persistence.cleanup_backup(Path(path))
 
     def _stop_earlier(self, names: set[str]) -> None:
         """They would write the same outputs, from what has changed since."""
-        records = [_run(self._jobs.find(name)) for name in names]
+        records = [loop.run(self._jobs.find(name)) for name in names]
         while live := [record.name for record in records if record and record.state not in ENDED_STATES]:
             self._logger.info(f"Cancelling jobs of an earlier run that are out of date: {printable(', '.join(live))}")
-            records = list(_run(self._jobs.cancel(live)))
+            records = list(loop.run(self._jobs.cancel(live)))
 
-    def _await(self, job: Any, name: str) -> None:
+    def _await(self, job: Any, name: str, token: str) -> None:
         """Its outputs are marked as incomplete before it can write any."""
-        self._executor.report_job_submission(SubmittedJobInfo(job, name))
+        self._executor.report_job_submission(SubmittedJobInfo(job, token))
         self._waiting[name].append(job)
 
     def _end(self, record: JobRecord) -> None:
@@ -163,13 +180,31 @@ class Run:
             self._give_up(error)
 
     def _fail(self, job: Any, name: str | None, why: str) -> None:
+        persistence, absent = (
+            self._workflow.persistence,
+            [path for each in self._claims.on(job) for path in each.absent],
+        )
+        for path in map(Path, set(updates.updates(job)) - set(absent)):
+            # No attempt has touched it, and Snakemake would delete it for want of a backup.
+            if path.exists() and not persistence._get_backup_path(path).exists():
+                persistence.backup_output(path)
         if job.is_group():  # for which Snakemake shows no message
             self._logger.error(why)
         self._executor.report_job_error(SubmittedJobInfo(job, name), why)
 
     def _give_up(self, error: Exception) -> None:
-        is_ours = isinstance(error, AsyncrunnerError)
-        self._workflow.scheduler.executor_error_callback(WorkflowError(f"asyncrunner: {error}") if is_ours else error)
+        """Snakemake ends, and leaves the jobs to its next run."""
+        self._workflow.scheduler.executor_error_callback(_for_snakemake(error))
+
+
+def _for_snakemake(error: Exception) -> Exception:
+    """It shows a WorkflowError without a traceback."""
+    if not isinstance(error, AsyncrunnerError):
+        return error
+    shown: Exception = WorkflowError(
+        f"asyncrunner: {printable(str(error))}".replace("`--state", "`--asyncrunner-state")
+    )
+    return shown
 
 
 def _passes(path: Any) -> bool:
@@ -187,17 +222,3 @@ def _find_config(given: str | None, started_in: str) -> str | None:
 
 def _absolute(path: str, folder: str) -> str:
     return os.path.abspath(os.path.join(folder, os.path.expanduser(path)))
-
-
-def _run(coroutine: Coroutine[Any, Any, T]) -> T:
-    with _as_workflow_error():
-        return loop.run(coroutine)
-
-
-@contextmanager
-def _as_workflow_error() -> Iterator[None]:
-    """Which Snakemake shows without a traceback."""
-    try:
-        yield
-    except AsyncrunnerError as error:
-        raise WorkflowError(f"asyncrunner: {printable(str(error))}") from None

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 from collections import Counter
@@ -329,28 +330,123 @@ rule careless:
     assert not os.path.exists("out.txt")
 
 
-def test_an_update_is_undone_before_the_next_attempt(here):
-    write("log.txt", "before\n")
+def test_an_update_is_undone_before_the_next_attempt_and_after_a_failure(here):
+    for name in ("killed", "failed", "grouped", "refused"):
+        write(f"{name}.db", "before\n")
     write(
         "Snakefile",
         """
+rule all:
+    input: "killed.db", "new.db", "failed.db", "refused.db", "after"
+
 rule add:
-    output: update("log.txt")
-    resources: mem_mb=300
-    shell: "echo $ASYNCRUNNER_ATTEMPT >> {output}; [ $ASYNCRUNNER_ATTEMPT = 2 ] || kill -9 $PPID"
+    output: update("{name,killed|new|failed|refused}.db")
+    resources: mem_mb=300, gpu=lambda wildcards: "x" if wildcards.name == "refused" else 0
+    shell: "echo row >> {output}; [ {wildcards.name} != failed ]; [ $ASYNCRUNNER_ATTEMPT = 2 ] || kill -9 $PPID"
+
+rule first:
+    output: update("grouped.db"), protected("protected")
+    group: "g"
+    shell: "echo row >> grouped.db; touch protected"
+
+rule second:
+    input: "grouped.db"
+    output: "after"
+    group: "g"
+    resources: mem_mb=400
+    run:
+        assert os.stat("protected").st_mode & 0o200, "a retry could not replace it"
+        if resources.mem_mb == 400:
+            raise MemoryError
+        shell("touch after")
 """,
     )
-    here.run("--force")
-    assert lines_of("log.txt") == ["before", "2"]
+    here.run("--forceall", "--keep-going", status=1)
+    found = [lines_of(f"{name}.db") for name in ("killed", "new", "grouped", "failed", "refused")]
+    assert found == [["before", "row"], ["row"], ["before", "row"], ["before"], ["before"]]
+    assert attempts("g", "cause") == [("memory",), (None,)]
+    assert not os.stat("protected").st_mode & 0o200
 
 
-def test_ctrl_c_cancels(on_slurm, cluster):
-    write("Snakefile", 'rule wait:\n    output: "out"\n    shell: "touch started; sleep 600"')
-    with on_slurm.running() as process:
-        wait_for(lambda: os.path.exists("started"))
+def test_workdir_pipes_retries_and_a_cap_on_resources(here):
+    write(
+        "Snakefile",
+        """
+workdir: "sub"
+
+rule all:
+    input: "piped", "stubborn"
+
+rule give:
+    output: pipe("pipe")
+    shell: "echo through > {output}"
+
+rule take:
+    input: "pipe"
+    output: "piped"
+    shell: "cat {input} > {output}"
+
+rule stubborn:
+    output: "stubborn"
+    retries: 1
+    resources: mem_mb=lambda wildcards, attempt: 300 * attempt
+    shell: "echo {resources.mem_mb} >> tries; [ {resources.mem_mb} != 300 ]; touch {output}"
+""",
+    )
+    here.run("--resources", "mem_mb=500")
+    assert (lines_of("sub/piped"), lines_of("sub/tries")) == (["through"], ["300", "500"])
+    assert cli_json("explain", "--state", "sub/.asyncrunner", "give+take")["state"] == "succeeded"
+    here.run("piped", "--directory", "other")
+    assert lines_of("other/piped") == ["through"]
+
+
+def test_a_killed_run_s_job_is_not_taken_up_once_anything_has_changed(here):
+    text = """
+rule all:
+    input: "scripted", "renamed", "remade", "grouped"
+
+rule scripted:
+    output: "scripted"
+    script: "script.py"
+
+rule OLD:
+    output: "renamed"
+    shell: "echo renamed >> starts; [ {rule} = NEW ] || sleep 600; echo {rule} > {output}"
+
+rule remade:
+    output: "remade"
+    params: config["value"]
+    shell: "echo remade >> starts; until [ -e go ]; do sleep 0.2; done; echo {params} > {output}"
+
+rule grouped:
+    output: "grouped"
+    group: "g"
+    run:
+        shell("echo grouped >> starts; until [ -e go ]; do sleep 0.2; done; touch {output}")
+"""
+    script = 'import os; os.system("echo scripted >> starts; {}; echo {} > scripted")'
+    write("Snakefile", text), write("script.py", script.format("sleep 600", "OLD"))
+    with here.running("--config", "value=1"):
+        wait_for(lambda: len(lines_of("starts")) == 4)
+    write("Snakefile", text.replace("rule OLD", "rule NEW")), write("script.py", script.format("true", "NEW"))
+    write("go", "")
+    wait_for(lambda: cli_json("status")["counts"]["succeeded"] == 2, pause=1)
+    here.run("remade", *RESTART, "--executor", "local", "--config", "value=2")
+    log = here.run(*RESTART, "--config", "value=1")
+    assert [lines_of(name) for name in ("scripted", "renamed", "remade")] == [["NEW"], ["NEW"], ["1"]]
+    assert cli_json("explain", "OLD")["state"] == "cancelled"
+    assert re.findall(r"Taking up asyncrunner job (\w+)", log) == ["g"]
+
+
+def test_ctrl_c_cancels_also_what_a_killed_run_has_left(on_slurm, cluster):
+    write("Snakefile", 'rule wait:\n    output: "{name}.out"\n    shell: "echo >> starts; sleep 600"')
+    with on_slurm.running("a.out", "b.out"):
+        wait_for(lambda: len(lines_of("starts")) == 2)
+    with on_slurm.running("a.out", "b.out", *RESTART, "--jobs", "1") as process:
+        wait_for(lambda: "Taking up" in Path("snakemake.log").read_text())
         process.send_signal(signal.SIGINT)
         on_slurm.finish(process, status=1)
-    assert cli_json("explain", "wait")["state"] == "cancelled"
+    assert cli_json("status")["counts"]["cancelled"] == 2
     assert not cluster.jobs()
 
 
