@@ -102,7 +102,8 @@ def _read_next(previous: Job, value: Any) -> Job:
         and value == replace(previous, command=value.command, name=value.name)
         and not isinstance(value.destination, Destination)
         # True equals 1, but is no number of cores.
-        and (value.at_once is previous.at_once and value.params is None and value.scouts is value.brake is None)
+        and (value.at_once is previous.at_once and value.scouts is value.brake is None)
+        and (value.params is None or repr(value.params) == repr(previous.params))
         and value.resubmit is None
         and (value.cores is previous.cores and value.gpus is previous.gpus and value.pipefail is previous.pipefail)
     )

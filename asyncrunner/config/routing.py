@@ -57,6 +57,7 @@ class Routing:
         self.tools: dict[str, Tool] = given.get("tools", {})
         self._inline: dict[str, Static] = {}
         self._overlays: dict[str, Placement] = {}
+        self._routes: dict[object, list[Static | Dynamic]] = {}  # of jobs that name their backend
 
         # With no destinations, each backend is one.
         declared = given.get("destinations") or {name: {"backend": name} for name in self.backends}
@@ -94,11 +95,12 @@ class Routing:
     def route(self, job: Job) -> list[Static | Dynamic]:
         """Where a job's first attempt may go."""
         target = job.destination or self.tool(job).destination or self._default
+        if job.backend and isinstance(target, Destination):
+            return self._confined(job.backend, job.destination, target)
         if job.backend:
-            with under("destination"):
-                usual = self._at(target) if target else []
-            with under("backend"):
-                return self._route_to(job.backend, job.destination, usual)
+            if (key := (job.backend, job.destination, target)) not in self._routes:
+                self._routes[key] = self._confined(job.backend, job.destination, target)
+            return self._routes[key]
         if isinstance(target, str) and target in self._members:
             return self._members[target]
         with under("destination"):
@@ -107,6 +109,12 @@ class Routing:
         raise InputError(
             f"the job has no destination, and the config no `default`; set either to one of: {', '.join(self._members)}"
         )
+
+    def _confined(self, backend: str, own: object, target: str | Destination | None) -> list[Static | Dynamic]:
+        with under("destination"):
+            usual = self._at(target) if target else []
+        with under("backend"):
+            return self._route_to(backend, own, usual)
 
     def _at(self, target: str | Destination) -> list[Static | Dynamic]:
         return self.members(target) if isinstance(target, str) else [self.inline(target, "inline")]

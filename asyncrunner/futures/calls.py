@@ -3,11 +3,13 @@
 import asyncio
 import logging
 import secrets
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from concurrent.futures import InvalidStateError
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -52,9 +54,14 @@ class Call:
         self.offset = 0
         self.record: JobRecord | None = None  # once it has ended
         self.ended_at = 0.0
-        self.future = JobFuture[Any](
-            name, lambda: self.record or loop.run(calls.look_up(self)), lambda: calls.is_running(name)
-        )
+        self._calls = calls
+        self.future: JobFuture[Any] = JobFuture(self)
+
+    def look_up(self) -> JobRecord:
+        return self.record or loop.run(self._calls.look_up(self))
+
+    def is_running(self) -> bool:
+        return self._calls.is_running(self.name)
 
 
 class Setup(Struct, frozen=True):
@@ -165,11 +172,9 @@ class Calls:
 
     async def _submit(self, runner: Runner, follower: Follower, workdir: Workdir) -> None:
         """All that have gathered, with their arguments in one file. They stay among the new ones meanwhile."""
-        count, by_origin = len(self._new), defaultdict[Origin, list[Call]](list)
-        for call in self._new:
-            if not call.future.cancelled():
-                by_origin[call.origin].append(call)
-        for origin, calls in by_origin.items():
+        count, wanted = len(self._new), [call for call in self._new if not call.future.cancelled()]
+        for origin, alike in groupby(wanted, key=attrgetter("origin")):
+            calls = list(alike)
             try:
                 await workdir.write(self._files_for(calls))
                 async with follower.adding:
@@ -183,13 +188,12 @@ class Calls:
 
     def _files_for(self, calls: list[Call]) -> dict[str, bytes]:
         arguments_file, offset = f"arguments-{secrets.token_hex(4)}", 0
-        files = {arguments_file: b"".join([call.arguments for call in calls])}
+        files = {call.function.file: call.function.content for call in calls if not self._users[call.function.file]}
+        files[arguments_file] = b"".join([call.arguments for call in calls])
+        self._users.update([call.function.file for call in calls] + [arguments_file] * len(calls))
         for call in calls:
-            if not self._users[call.function.file]:
-                files[call.function.file] = call.function.content
-            self._users.update((call.function.file, arguments_file))
             call.arguments_file, call.offset, offset = arguments_file, offset, offset + len(call.arguments)
-            call.function, call.arguments = replace(call.function, content=b""), b""  # a future may be kept for long
+            call.function.content = call.arguments = b""  # a future may be kept for long
         return {self._path(name): content for name, content in files.items()}
 
     def _release_files(self, calls: Iterable[Call]) -> list[str]:

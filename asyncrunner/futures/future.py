@@ -2,10 +2,9 @@
 
 import json
 import pickle
-from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from asyncrunner import AsyncrunnerError, JobRecord
 from asyncrunner.futures import node
@@ -32,26 +31,32 @@ class RemoteTraceback(Exception):
     """As the `__cause__` of a function's exception, it shows where that was raised."""
 
 
+class _Call(Protocol):
+    name: str
+
+    def look_up(self) -> JobRecord: ...
+
+    def is_running(self) -> bool: ...
+
+
 class JobFuture(Future[T]):
     """Unlike other futures, it can be cancelled while it runs, which ends its job."""
 
-    def __init__(self, name: str, look_up: Callable[[], JobRecord], is_running: Callable[[], bool]) -> None:
+    def __init__(self, call: _Call) -> None:
         super().__init__()
-        self._name = name
-        self._look_up = look_up
-        self._is_running = is_running
+        self._call = call
 
     @property
     def name(self) -> str:
         """Its job's."""
-        return self._name
+        return self._call.name
 
     def record(self) -> JobRecord:
         """Its job as it is now. It waits until the job is submitted, and raises UnknownJob if it never was."""
-        return self._look_up()
+        return self._call.look_up()
 
     def running(self) -> bool:
-        return not self.done() and self._is_running()
+        return not self.done() and self._call.is_running()
 
 
 def settle(future: JobFuture[Any], record: JobRecord, result: bytes | None, place: Place) -> None:

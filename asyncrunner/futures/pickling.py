@@ -17,9 +17,9 @@ from asyncrunner.futures import node
 from asyncrunner.synchronous.functions import tool_of
 
 
-class Function(Struct, frozen=True):
+class Function(Struct):
     file: str  # named for its content, so that calls can share it
-    content: bytes
+    content: bytes  # until it is written
     tool: str
 
 
