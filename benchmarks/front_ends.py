@@ -86,28 +86,31 @@ def add_arguments(parser):
     parser.add_argument("--calls", type=count, default=5000)
     parser.add_argument("--rounds", type=count, default=3)
     parser.add_argument("--part", action="append", choices=PARTS, help="default: all")
-    parser.add_argument("--poll", default="2s", help="ours, for the Snakefile")
+    parser.add_argument("--poll", default="10s", help="ours, for the Snakefile")
+    parser.add_argument("--without-arrays", action="store_true", help="leave out the Slurm plug-in's turn with arrays")
 
 
 def measure(arguments):
     from tests.support import front_ends
 
-    programs, tables = front_ends.install(PEER), {}
+    # Apart, since wherever the peer is installed it runs scontrol at each start of Snakemake.
+    ours, theirs, tables = front_ends.install(), front_ends.install(PEER), {}
     names = ("asyncrunner", "snakemake", PEER, "submitit")
     ask = f"import importlib.metadata as m; print(*map(m.version, {names}))"
     versions = dict(
-        zip(names, subprocess.check_output([programs / "python", "-I", "-c", ask], text=True).split(), strict=True)
+        zip(names, subprocess.check_output([theirs / "python", "-I", "-c", ask], text=True).split(), strict=True)
     )
     with clusters.started("Slurm") as bed:
         os.environ.pop("PYTHONPATH", None)
         versions["Slurm"] = bed.admin("sbatch", "--version").split()[-1]
         for part in arguments.part or PARTS:
-            tables |= PARTS[part](bed, programs, arguments)
+            tables |= PARTS[part](bed, ours, theirs, arguments)
     return {"versions": versions, "tables": tables}
 
 
-def _workflow(bed, programs, arguments):
-    turns = {name: partial(_run_snakemake, bed, programs, arguments, name) for name in _SNAKEMAKES}
+def _workflow(bed, ours, theirs, arguments):
+    names = list(_SNAKEMAKES)[: 2 if arguments.without_arrays else None]
+    turns = {name: partial(_run_snakemake, bed, ours if name == US else theirs, arguments, name) for name in names}
     samples, title = take_turns(turns, arguments.rounds), f"A Snakefile of {len(STAGES) * arguments.samples} jobs"
     return {
         "workflow": {"title": title, **compare(column(samples, "seconds"), "s")},
@@ -135,7 +138,7 @@ def _run_snakemake(bed, programs, arguments, name):
     return {"seconds": took, "calls": counts.total(), "not_srun": counts.total() - counts["srun"]}
 
 
-def _maps(bed, programs, arguments):
+def _maps(bed, programs, _theirs, arguments):
     turns = {name: partial(_run_map, bed, programs, arguments.calls, text) for name, text in _MAPS.items()}
     return {
         "map": {"title": f"Queueing {arguments.calls:,} calls", **compare(take_turns(turns, arguments.rounds), "s")}

@@ -16,22 +16,23 @@ _SOURCES = ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE",
 _SOURCES += ("snakemake_executor_plugin_asyncrunner",)
 
 
-def install(*more):
-    """The environment is kept between runs, and the wheel is built anew."""
+def install(peer=None):
+    """The environment is kept between runs, and the wheel is built anew. With a `peer` package, it is another."""
+    home, more = (HOME.with_name(f"{HOME.name}-{peer}"), [peer]) if peer else (HOME, [])
     uv = [HOME.with_name(f"{HOME.name}-uv") / "bin/uv", "--quiet"]
     if not uv[0].exists():  # pip would take minutes
         subprocess.run(
             [sys.executable, "-m", "pip", "install", "--quiet", "--target", uv[0].parents[1], "uv"], check=True
         )
-    subprocess.run([*uv, "venv", "--allow-existing", "--python", PYTHON, HOME], check=True, umask=0o022)
-    pip = [*uv, "pip", "install", "--python", HOME / "bin/python", "--compile-bytecode", "--link-mode=copy"]
+    subprocess.run([*uv, "venv", "--allow-existing", "--python", PYTHON, home], check=True, umask=0o022)
+    pip = [*uv, "pip", "install", "--python", home / "bin/python", "--compile-bytecode", "--link-mode=copy"]
     ours = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     subprocess.run([*pip, *PACKAGES, *ours, *more], check=True, umask=0o022)
     with TemporaryDirectory() as copy:
         for name in _SOURCES:
             subprocess.run(["cp", "-r", ROOT / name, copy], check=True)
         subprocess.run([*pip, "--reinstall", "--no-deps", copy], check=True, umask=0o022, cwd="/")
-    return HOME / "bin"
+    return home / "bin"
 
 
 def environment(**more):
