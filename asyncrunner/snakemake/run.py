@@ -141,10 +141,8 @@ class Run:
         persistence, claims = self._workflow.persistence, self._claims.on(job)
         for path in updates.updates(job):
             claim = next((each for each in claims if self._claims.is_marked(path, each)), None)
-            if claim and path in claim.absent:
-                updates.remove(path)
-            elif claim and persistence._get_backup_path(Path(path)).exists():
-                persistence.restore_output(Path(path))
+            if claim:
+                updates.undo(path, persistence, was_absent=path in claim.absent)
             persistence.cleanup_backup(Path(path))
 
     def _stop_earlier(self, names: set[str]) -> None:
@@ -180,14 +178,9 @@ class Run:
             self._give_up(error)
 
     def _fail(self, job: Any, name: str | None, why: str) -> None:
-        persistence, absent = (
-            self._workflow.persistence,
-            [path for each in self._claims.on(job) for path in each.absent],
-        )
-        for path in map(Path, set(updates.updates(job)) - set(absent)):
-            # No attempt has touched it, and Snakemake would delete it for want of a backup.
-            if path.exists() and not persistence._get_backup_path(path).exists():
-                persistence.backup_output(path)
+        absent = {path for claim in self._claims.on(job) for path in claim.absent}
+        for path in set(updates.updates(job)) - absent:
+            updates.keep_if_untouched(path, self._workflow.persistence)
         if job.is_group():  # for which Snakemake shows no message
             self._logger.error(why)
         self._executor.report_job_error(SubmittedJobInfo(job, name), why)

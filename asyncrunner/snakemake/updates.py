@@ -38,10 +38,23 @@ def begin_attempt(output: str, backup: str | None) -> None:
     elif backup:
         _copy(backup, output)
     else:
-        remove(output)
+        _remove(output)
 
 
-def remove(path: str) -> None:
+def undo(output: str, persistence: Any, was_absent: bool) -> None:
+    if was_absent:
+        _remove(output)
+    elif persistence._get_backup_path(Path(output)).exists():
+        persistence.restore_output(Path(output))
+
+
+def keep_if_untouched(output: str, persistence: Any) -> None:
+    """If its job fails before any attempt has made a backup, Snakemake would delete it for want of one."""
+    if os.path.exists(output) and not persistence._get_backup_path(Path(output)).exists():
+        persistence.backup_output(Path(output))
+
+
+def _remove(path: str) -> None:
     shutil.rmtree(path, ignore_errors=True)
     Path(path).unlink(missing_ok=True)
 
@@ -49,7 +62,7 @@ def remove(path: str) -> None:
 def _copy(source: str, target: str) -> None:
     os.makedirs(os.path.dirname(target), exist_ok=True)
     if os.path.isdir(source):
-        remove(target)
+        _remove(target)
         shutil.copytree(source, target)
     else:
         shutil.copy(source, target)
