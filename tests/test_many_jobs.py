@@ -5,7 +5,8 @@ import json
 import pytest
 
 from asyncrunner import Runner
-from asyncrunner.cli import act, remote, submit, summary
+from asyncrunner.cli import act, submit, summary
+from asyncrunner.handover import place
 from tests.support.doors import in_this_process
 from tests.support.helpers import job, until_state, write
 from tests.support.simulated_slurm import FOREVER, SUCCESS, Fate
@@ -16,7 +17,7 @@ FAILURE = Fate("FAILED", 3)
 
 @pytest.fixture(autouse=True)
 def small_pages(monkeypatch):
-    for module, name in ((remote, "PAGE"), (submit, "PAGE"), (act, "AT_ONCE"), (summary, "_READ_AHEAD")):
+    for module, name in ((place, "PAGE"), (submit, "PAGE"), (act, "AT_ONCE"), (summary, "_READ_AHEAD")):
         monkeypatch.setattr(module, name, 4)
 
 
