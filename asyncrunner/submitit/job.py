@@ -10,6 +10,7 @@ from submitit.core import core, utils
 
 from asyncrunner import JobRecord, UnknownJob
 from asyncrunner.handover.place import Place
+from asyncrunner.model.records import kept_log
 from asyncrunner.model.state import ENDED_STATES
 from asyncrunner.submitit.following import Following, Whereabouts, following
 from asyncrunner.synchronous import loop
@@ -34,8 +35,9 @@ class AsyncrunnerJob(core.Job[core.R]):
     @property
     def state(self) -> str:
         state = self._following.state_of(self.job_id)
-        causes = [attempt.cause for attempt in self.record().attempts[-1:]] if state == "failed" else []
-        return next(filter(None, (_FAILURES.get(cause or "") for cause in causes)), _STATES.get(state, "PENDING"))
+        if state == "failed" and (attempts := self.record().attempts):
+            return _FAILURES.get(attempts[-1].cause or "", "FAILED")
+        return _STATES.get(state, "PENDING")
 
     def get_info(self, mode: str = "force") -> dict[str, str]:
         nodes = [attempt.node or "" for attempt in self.record().attempts[-1:]]
@@ -78,7 +80,7 @@ class AsyncrunnerJob(core.Job[core.R]):
     def _get_logs_string(self, name: str) -> str | None:
         """Of all its attempts, as submitit appends those of a job that is requeued."""
         last: Path = getattr(self.paths, name)
-        paths = [*(Path(f"{last}.attempt{attempt.number}") for attempt in self.record().attempts), last]
+        paths = [*(Path(kept_log(str(last), attempt.number)) for attempt in self.record().attempts), last]
         self._fetch(paths)
         texts = [path.read_text(errors="replace") for path in paths if path.exists()]
         return "".join(texts) if texts else None
