@@ -70,6 +70,7 @@ def _group_of(item):
     if "site_bed" in item.fixturenames:
         return "site"
     parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    parameters = [each.removeprefix("bundles_on_") for each in parameters if isinstance(each, str)]
     needs = {
         name for name in ("cluster", "pool", "kube", "postgres") if name in item.fixturenames or name in parameters
     }
@@ -138,6 +139,16 @@ def cluster(slurm_bed):
 def pool(htcondor_bed):
     """The real HTCondor."""
     yield from _used(htcondor_bed)
+
+
+@pytest.fixture
+def bundles_on_cluster(cluster):
+    return beds.Bundled(cluster)
+
+
+@pytest.fixture
+def bundles_on_pool(pool):
+    return beds.Bundled(pool)
 
 
 @pytest.fixture

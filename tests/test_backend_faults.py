@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -13,9 +14,9 @@ import pytest
 
 from asyncrunner import Config, Runner
 from asyncrunner.backends.base import LogFile
-from asyncrunner.backends.local.attempt import LocalAttempt
 from asyncrunner.backends.shell import logs
 from asyncrunner.backends.shell.transport.direct import DirectTransport
+from asyncrunner.backends.supervised import queue_files
 from asyncrunner.diagnosis import scanner
 from asyncrunner.diagnosis.catalogue import Authority
 from asyncrunner.model.clock import Clock
@@ -167,54 +168,46 @@ async def test_a_local_job_that_harms_its_files_ends_and_hides_no_failure(harm):
     assert (bad.state, other.state) == ("failed", "succeeded")
 
 
-@pytest.mark.parametrize("replacement", ["mkfifo $lock", "ln -s $lock $lock"])
-async def test_a_local_job_that_replaces_its_lock_ends_as_it_did(replacement):
-    command = f"lock=${{ASYNCRUNNER_EXIT_CODES_FILE%.codes}}.lock; rm $lock; {replacement}; exit 3"
-    record = await asyncio.wait_for(run_one(Config(destinations={"d": NO_RULES}), command=command), PATIENCE_S)
-    assert column(record, "exit_code") == [3]
-
-
 @pytest.mark.parametrize("number", [errno.EACCES, errno.ENOSPC], ids=["read-only", "full"])
 async def test_a_local_job_is_cancelled_though_its_folder_takes_no_new_file(number, machine, monkeypatch):
-    def refuse(path):
-        raise OSError(number, os.strerror(number))
+    def refuse_orders(path, mode):
+        if mode == "ab":
+            raise OSError(number, os.strerror(number))
+        return open(path, mode)
 
     async with Runner() as runner:
         await runner.submit(job(command="touch ready; sleep 600"))
         await until(Path("ready").exists)
-        monkeypatch.setattr(Path, "touch", refuse)
+        monkeypatch.setattr(queue_files, "open", refuse_orders, raising=False)
         await runner.cancel("j")
         await until_state(runner, "j", "cancelled")
-    assert not machine.jobs()
+    await until(lambda: not machine.jobs())
 
 
-async def test_a_local_job_is_not_taken_for_gone_while_it_runs_in_a_deleted_folder():
+@pytest.mark.parametrize(("levels", "cause"), [(0, None), (1, "lost")], ids=["its own", "workdir"])
+async def test_a_local_job_is_not_taken_for_gone_while_it_runs_in_a_deleted_folder(levels, cause):
+    """Its supervisor sees its exit, and tells of that in the workdir."""
     config = Config(backends={"here": {"type": "local", "max_active": 2}}, destinations={"d": NO_RULES})
     async with Runner(config) as runner:
-        await runner.submit(job(command=f"rm -rf {FOLDER}; touch deleted; until [ -e go ]; do sleep 0.05; done"))
+        await runner.submit(job(command="until [ -e go ]; do sleep 0.05; done"))
         try:
-            await until(Path("deleted").exists)
+            await until_state(runner, "j", "running")
+            shutil.rmtree(Path((await runner.get("j")).attempts[0].stderr).parents[levels])
             await runner.submit(job("other"))
             await runner.wait("other")
             assert (await runner.get("j")).state == "running"
         finally:
             write("go", "")
-        assert column(await runner.wait("j"), "cause") == ["lost"]
+        assert column(await runner.wait("j"), "cause") == [cause]
 
 
-async def test_a_local_folder_that_is_closed_to_us_holds_up_no_other_job(monkeypatch):
-    """Tests may run as root, whom no mode keeps out."""
-    usual = open
-
-    def refusing(path, *arguments, **options):
-        if os.path.exists(f"{os.path.dirname(path)}/closed"):
-            raise PermissionError(13, "Permission denied", path)
-        return usual(path, *arguments, **options)
-
-    monkeypatch.setattr("asyncrunner.backends.local.attempt.open", refusing, raising=False)
-    jobs = [job("bad", command=f"touch {FOLDER}/closed; exit 3"), job("other", memory="1G", command="sleep 1")]
+async def test_a_local_job_whose_folder_another_has_deleted_spends_no_attempt(monkeypatch):
+    monkeypatch.setattr("asyncrunner.policy.lifecycle.AFTER_FALSE_STARTS", (0.1,))
+    monkeypatch.setattr("asyncrunner.engine.stages.diagnose.LOOKS_AGAIN", ())
+    jobs = [job("bad", command=f"rm -rf {FOLDER}; exit 3", cores=1000), job("other", cores=1000)]
+    monkeypatch.setattr("asyncrunner.backends.local.processes.usable_cores", lambda: 2)
     bad, other = await asyncio.wait_for(run_all(Config(destinations={"d": NO_RULES}), jobs), PATIENCE_S)
-    assert (bad.state, other.state) == ("failed", "succeeded")
+    assert (column(bad, "exit_code"), column(other, "exit_code")) == ([3], [0])
 
 
 @pytest.fixture
@@ -224,21 +217,22 @@ def mount():
     is_back.set()
 
 
-async def test_a_local_folder_that_hangs_holds_up_no_other_job_and_is_no_verdict(mount, monkeypatch):
-    usual, hung = LocalAttempt.observe, []
+async def test_a_local_workdir_that_hangs_is_shown_and_is_no_verdict(mount, monkeypatch):
+    hung = []
 
-    def observe(attempt):
-        if attempt._batch.request.memory_mb:
-            hung.append(attempt)
+    def hanging(path, mode):
+        if mode == "rb":
+            hung.append(path)
             mount.wait(PATIENCE_S)
-        return usual(attempt)
+        return open(path, mode)
 
-    monkeypatch.setattr(LocalAttempt, "observe", observe)
-    async with Runner(Config(backends={"here": {"type": "local", "max_active": 2}})) as runner:
-        await runner.submit(job(memory="1G"))
+    monkeypatch.setattr(queue_files, "open", hanging, raising=False)
+    monkeypatch.setattr("asyncrunner.backends.local.backend.LocalBackend.patience_s", 0.1)
+    async with Runner() as runner:
+        await runner.submit(job())
         await until(lambda: hung)
-        await runner.submit(job("other"))
-        await until_state(runner, "other", "succeeded")
+        await until_problem(runner, "do not answer")
+        await asyncio.sleep(0.5)
         assert (len(hung), (await runner.get("j")).state) == (1, "queued")
         mount.set()
         assert (await runner.wait("j")).state == "succeeded"

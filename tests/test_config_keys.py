@@ -45,6 +45,7 @@ DESTINATION = {
     "learn": False,
     "scouts": 2,
     "brake": {"share": "50%"},
+    "bundle": {"cores": 4},
 }
 
 
@@ -54,7 +55,7 @@ def stored_key(**changes):
 
 
 def test_a_destination_is_stored_under_the_key_that_the_first_release_gave_it():
-    assert stored_key(pipefail=None) == "ef118d413a4eeea1642b777c"  # which had no `pipefail`
+    assert stored_key(pipefail=None, bundle=None) == "ef118d413a4eeea1642b777c"  # which had neither
 
 
 @pytest.mark.parametrize("key", [key for key in Destination.__struct_fields__ if key not in ("name", "tags")])

@@ -23,12 +23,14 @@ from tests.support.helpers import (
 )
 
 REAL = {"slurm": "cluster", "htcondor": "pool", "kubernetes": "kube"}
+BUNDLED = {"slurm bundles": "bundles_on_cluster", "htcondor bundles": "bundles_on_pool"}
 
 
 @pytest.fixture(
     params=[
         pytest.param("machine", id="local"),
         *(pytest.param(fixture, id=name, marks=pytest.mark.cluster) for name, fixture in REAL.items()),
+        *(pytest.param(fixture, id=name, marks=pytest.mark.cluster) for name, fixture in BUNDLED.items()),
     ]
 )
 def bed(request):
@@ -55,6 +57,7 @@ async def test_success_and_exit_codes(bed):
         "signal": "kill -SEGV $$",
         "codes": 'echo 8022 50660 > "$ASYNCRUNNER_EXIT_CODES_FILE"; exit 228',
         "says memory": "echo MemoryError >&2; exit 1",
+        **({} if bed.name == "kubernetes" else {"in a session of its own": "setsid sh -c 'sleep 1; exit 4'"}),
     }
     async with Runner(bed.config(resubmit=[])) as runner:
         await runner.submit_many(job(name, command=command) for name, command in commands.items())
@@ -67,7 +70,8 @@ async def test_success_and_exit_codes(bed):
         ("failed", "error", [139]),
         ("failed", "error", [8022, 50660, 228]),
         ("failed", "memory", [1]),
-    ]
+        ("failed", "error", [4]),
+    ][: len(commands)]
     assert "last words" in evidence(records[1].attempts[0])
     fine = records[0].attempts[0]
     assert fine.cpu_s is None if bed.name == "kubernetes" else 1 <= fine.cpu_s < 6

@@ -1,6 +1,7 @@
 """The local backend, with real processes."""
 
-import glob
+import asyncio
+import fcntl
 import json
 import os
 import signal
@@ -12,7 +13,13 @@ import psutil
 import pytest
 
 from asyncrunner import Config, Destination, InputError, Job, Runner, StateFolder
-from asyncrunner.backends.local import supervisor
+from asyncrunner.backends.base import Running
+from asyncrunner.backends.local.settings import LocalSettings
+from asyncrunner.backends.supervised import supervisor
+from asyncrunner.model.clock import Clock
+from asyncrunner.model.placement import Placement, ResolvedDestination
+from asyncrunner.model.resources import Resources
+from asyncrunner.model.state import Batch
 from tests.support.helpers import (
     AWKWARD_TEXT,
     column,
@@ -23,6 +30,7 @@ from tests.support.helpers import (
     run_all,
     run_one,
     until,
+    until_reason,
     until_state,
     write,
 )
@@ -40,6 +48,10 @@ def is_alive(pid):
         return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def has_an_end_been_noted():
+    return any('"ended"' in path.read_text() for path in Path(".asyncrunner/jobs").glob("queues/*/*.journal"))
 
 
 async def start_and_leave(command, **fields):
@@ -69,14 +81,15 @@ async def test_pages_that_forked_workers_share_count_once():
     assert column(await run_one(None, command=python(program), memory="150M"), "cause") == [None]
 
 
-@pytest.mark.parametrize("has_proc", [True, False], ids=["from /proc", "from psutil"])
+@pytest.mark.parametrize("has_proc", [True, False], ids=["from /proc", "from ps"])
 async def test_both_ways_to_measure_find_a_child(monkeypatch, has_proc):
     monkeypatch.setattr(supervisor, "_HAS_PROC", has_proc)
+    monkeypatch.setattr(supervisor, "_LISTS_CHILDREN", has_proc)
     program = "x = b'x' * 50 * 2**20; print(flush=True); input()"
     with subprocess.Popen(python(program), stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         child.stdout.readline()
-        assert child.pid in supervisor.descendants()
-        assert 50 <= supervisor.memory_of([child.pid], 0) / 2**20 < 70
+        assert child.pid in supervisor.Processes().children(os.getpid())
+        assert 50 <= supervisor.Processes().memory([child.pid], 0) / 2**20 < 70
         child.communicate(b"\n")
 
 
@@ -243,7 +256,7 @@ async def test_a_renamed_folder_keeps_its_results_and_logs(monkeypatch):
         await runner.submit(job(command=command, memory="100M"))
         await until_state(runner, "j", "running")
     write(f"{top}/go", "")
-    await until(lambda: glob.glob(".asyncrunner/jobs/*/0.result"))
+    await until(has_an_end_been_noted)
     os.rename(f"{top}/old", f"{top}/new")
     write("again", "")
     async with Runner(resume=False) as runner:
@@ -259,7 +272,106 @@ async def test_cancel_keeps_the_cause_of_an_attempt_that_had_ended():
         )
         await until_state(runner, "j", "running")
     write("go", "")
-    await until(lambda: glob.glob(".asyncrunner/jobs/*/0.result"))
+    await until(has_an_end_been_noted)
     async with StateFolder() as folder:
         [record] = await folder.cancel("j")
     assert (record.state, column(record, "cause")) == ("cancelled", ["memory"])
+
+
+@pytest.fixture
+def small_machine(monkeypatch):
+    monkeypatch.setattr("asyncrunner.backends.local.processes.usable_cores", lambda: 4)
+    monkeypatch.setattr("asyncrunner.backends.local.processes.usable_memory_mb", lambda: 1000)
+
+
+@pytest.mark.parametrize(
+    ("size", "backend", "at_once"),
+    [
+        ({}, {}, 4),
+        ({"cores": 2}, {}, 2),
+        ({"memory": "300M"}, {}, 3),
+        ({"cores": 9}, {}, 1),
+        ({"memory": "2G"}, {}, 1),
+        ({"cores": 9, "memory": "2G"}, {"max_active": 5}, 5),
+    ],
+)
+async def test_cores_and_memory_count_against_the_machine(small_machine, size, backend, at_once):
+    async with Runner(Config(backends={"here": {"type": "local"} | backend})) as runner:
+        await runner.submit_many(job(f"j{n}", command=WAIT_FOR_GO, **size) for n in range(6))
+        await until(lambda: len(lines_of("pids")) == at_once)
+        await asyncio.sleep(0.3)
+        assert len(lines_of("pids")) == at_once
+        write("go", "")
+        assert {(await runner.wait(f"j{n}")).state for n in range(6)} == {"succeeded"}
+
+
+async def test_a_job_that_waits_for_room_says_so_and_can_be_cancelled(small_machine, monkeypatch):
+    monkeypatch.setattr("asyncrunner.backends.supervised.backend.FIRST_REASON", 0)
+    async with Runner() as runner:
+        await runner.submit_many([job("first", command=WAIT_FOR_GO, cores=4), job(command="touch ran", cores=4)])
+        await until_reason(runner, "j", "free cores or memory")
+        [record] = await runner.cancel("j")
+        write("go", "")
+        await runner.wait("first")
+    assert (record.state, column(record, "started_at"), os.path.exists("ran")) == ("cancelled", [None], False)
+
+
+async def test_short_jobs_run_once_each_through_kills_of_their_supervisor(machine):
+    jobs = [job(f"j{n}", command=f"echo {n} $ASYNCRUNNER_ATTEMPT >> tally") for n in range(600)]
+    async with Runner(Config(destinations={"d": {"resubmit": [{"condition": "cause == 'lost'"}]}})) as runner:
+        await runner.submit_many(jobs)
+        for done in (100, 300):
+            await until(lambda: len(lines_of("tally")) >= done)  # noqa: B023
+            machine.end_test()
+        assert {(await runner.wait(each.name)).state for each in jobs} == {"succeeded"}
+    assert sorted(int(line.split()[0]) for line in lines_of("tally")) == list(range(600))
+
+
+async def test_a_job_gets_the_environment_of_its_own_runner(small_machine, monkeypatch):
+    await start_and_leave(WAIT_FOR_GO)
+    monkeypatch.setenv("LATER", "yes")
+    async with Runner() as runner:
+        await runner.submit(job("later", command="echo $LATER > seen; touch go"))
+        await runner.wait("later")
+    assert (lines_of("seen"), len(list(Path(".asyncrunner/jobs").glob("queues/*/*.journal")))) == (["yes"], 1)
+
+
+async def test_a_mapped_file_is_no_part_of_a_peak():
+    write("large", bytes(100 * 2**20))
+    program = "import mmap, os, time; m = mmap.mmap(os.open('large', os.O_RDWR), 0); m.find(b'x'); time.sleep(1)"
+    record = await run_one(None, command=python(program), memory="50M")
+    assert (column(record, "cause"), record.attempts[0].peak_memory_mb < 20) == ([None], True)
+
+
+async def test_a_command_s_kill_0_is_its_own_affair():
+    assert column(await run_one(None, command="trap '' TERM; sleep 0.1 & kill 0; exit 0"), "cause") == [None]
+
+
+async def test_after_a_crash_of_the_machine_nothing_that_may_have_started_is_started_again(small_machine, monkeypatch):
+    async with Runner() as runner:
+        await runner.submit_many([job(command=WAIT_FOR_GO, cores=4), job("next", command="touch ran", cores=4)])
+        await until(lambda: lines_of("pids"))
+    command = psutil.Process(int(lines_of("pids")[0]))
+    for process in (command.parent().parent(), command.parent(), command):
+        process.kill()
+    monkeypatch.setattr(psutil, "boot_time", lambda: 1)
+    async with Runner() as runner:
+        assert [column(await runner.wait(name), "cause") for name in ("j", "next")] == [["lost"], ["lost"]]
+    assert not os.path.exists("ran")
+
+
+async def test_attempts_in_flight_from_an_earlier_format_are_followed_to_their_ends():
+    backend = LocalSettings().create(Path("state").absolute(), Clock())
+    placement = Placement(ResolvedDestination(name="d", backend="b", rules=(), max_attempts=1))
+    request = Resources(memory_mb=100)
+    batch = Batch(key="k", backend="b", size=4, folder=os.path.abspath("k"), placement=placement, request=request)
+    write("k/0.result", '{"cause": "memory", "status": 137, "peak_mb": 105, "started_at": 1, "ended_at": 2}')
+    write("k/1.exit", "started 1 here\nexited 2 0\n")
+    with open(write("k/2.lock", "started\n")) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        await backend.release(batch)
+        await backend.remove(batch, [2])
+        memory, success, running, unstarted = (seen for _, _, seen in (await backend.poll()).changes)
+    assert (memory.outcome.cause, success.outcome.cause, success.outcome.exit_code) == ("memory", None, 0)
+    assert (type(running), os.path.exists("k/2.cancel"), unstarted.is_false_start) == (Running, True, True)
+    assert ([seen.outcome.cause for _, _, seen in (await backend.poll()).changes], backend.is_idle) == (["lost"], True)

@@ -92,7 +92,9 @@ async def test_a_reload_in_mid_submission_starts_nothing_twice(slurm):
         assert ((await runner.wait("j")).state, len(slurm.tasks)) == ("succeeded", 1)
 
 
-async def test_ended_jobs_go_with_their_files_and_the_rest_stays():
+async def test_ended_jobs_go_with_their_files_and_the_rest_stays(monkeypatch):
+    monkeypatch.setattr("asyncrunner.engine.stages.prune.SHARED_FOR", 0)
+
     async def only(*names):
         return [record.name for record in await runner.jobs()] == list(names) and not sizes()["cleanups"]
 
@@ -102,7 +104,7 @@ async def test_ended_jobs_go_with_their_files_and_the_rest_stays():
         quick = job("quick", command="echo result >result; echo own", stdout="own.log")
         await runner.submit_many([quick, slow, job("paused", command="echo why >&2; false", destination=pause)])
         await until(lambda: only("slow", "paused"))
-        [folder] = Path(".asyncrunner/jobs").iterdir()
+        [folder] = Path(".asyncrunner/jobs").glob("2*")
         assert {path.name.partition(".")[0] for path in folder.iterdir()} == {"1", "2", "run", "tasks"}
         write("go", "")
         assert (await runner.wait("slow")).state == "succeeded"
@@ -111,7 +113,7 @@ async def test_ended_jobs_go_with_their_files_and_the_rest_stays():
         await runner.cancel("paused")
         await until(only)
         await until(lambda: not any(sizes().values()))
-    assert not folder.exists()
+    assert [path.name for path in folder.parent.rglob("*")] == ["queues"]
     assert (Path("result").read_text(), Path("own.log").read_text()) == ("result\n", "own\n")
 
 

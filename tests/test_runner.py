@@ -74,7 +74,12 @@ async def test_a_second_runner_is_refused():
 async def test_the_state_is_private():
     await run_one(None)
     paths = [DATABASE.parent, DATABASE, *DATABASE.parent.glob("jobs/*")]
-    assert [stat.S_IMODE(path.stat().st_mode) for path in paths] == [0o700, 0o600, 0o700]
+    assert [stat.S_IMODE(path.stat().st_mode) for path in paths] == [
+        0o700,
+        0o600,
+        0o700,
+        0o700,
+    ]  # a batch, and the queues
 
 
 @pytest.mark.parametrize("front_door", [Runner, StateFolder])

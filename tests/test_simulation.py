@@ -3,7 +3,7 @@
 import pytest
 
 from asyncrunner.backends.slurm.backend import SlurmBackend
-from tests.simulation import promises
+from tests.simulation import bundles, promises
 from tests.simulation.world import World
 
 SEEDS = range(60)
@@ -13,6 +13,21 @@ PLACE_LOST_IN_THE_STORE = 2550  # an array's places went round its waiting jobs 
 @pytest.mark.parametrize("seed", [*SEEDS, PLACE_LOST_IN_THE_STORE])
 def test_the_promises_hold(seed, tmp_path):
     promises.check(World(seed, tmp_path).run())
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_they_hold_in_bundles(seed, tmp_path):
+    bundles.check(bundles.BundleWorld(seed, tmp_path).run())
+
+
+def test_trusting_only_the_journal_of_a_lost_bundle_is_caught(tmp_path, monkeypatch):
+    async def nobody(self, folder, wanted):
+        return {key: [] for key in wanted}
+
+    monkeypatch.setattr(bundles.BundlingSlurm, "owners", nobody)
+    with pytest.raises(AssertionError):
+        for seed in range(30):
+            bundles.check(bundles.BundleWorld(seed, tmp_path).run())
 
 
 def test_they_hold_with_a_crash_before_and_after_each_commit_and_call(tmp_path):

@@ -33,6 +33,8 @@ class LogReader(Struct, frozen=True):
                     async for chunk in chunks:
                         yield chunk
             except OSError as error:
+                if isinstance(error, FileNotFoundError) and attempt.bundle:  # in which an empty log leaves no file
+                    return
                 why = error.strerror or (
                     "there is no such regular file" if attempt.started_at else "the attempt has not started"
                 )

@@ -54,6 +54,10 @@ class Rejected(Exception):
         self.site_limits = site_limits
 
 
+class NeedsOwnJob(Exception):
+    """The batch cannot go in bundles."""
+
+
 @lru_cache(maxsize=100)
 def note_unknown(what: str) -> None:
     """Logs each thing once. A newer scheduler's new word is no verdict."""
@@ -132,6 +136,7 @@ class Running(Struct, frozen=True, gc=False):
     since: float | None = None
     node: str | None = None
     restarts: int = 0
+    bundle: str | None = None  # the scheduler's id for it
 
 
 class Over(Struct, frozen=True, gc=False):
@@ -260,8 +265,17 @@ class Backend(ABC):
     shared_files: SharedFiles | None = None  # if its nodes can see the workdir
     sampling_s: float = 0  # between the scheduler's looks at a job's memory, if its peak is only a sample
     batches_at_once = 3  # over SSH, leaves a channel each for polls and for logs
-    gathering_s: float = 0  # between batches that are not full, so that a trickle of jobs is no flood of calls
     holds = True  # nothing starts before `release`, so a submission that got no answer can be given up
+
+    @property
+    def gathering_s(self) -> float:
+        """Between batches that are not full, so that a trickle of jobs is no flood of calls."""
+        return 0
+
+    @property
+    def look_ahead(self) -> int:
+        """Attempts that it takes beyond `max_active` just now, and holds back by itself."""
+        return 0
 
     @abstractmethod
     async def check(self) -> None:
@@ -314,10 +328,6 @@ class Backend(ABC):
     @abstractmethod
     async def sweep(self, cleanups: Sequence[Cleanup]) -> None:
         """Remove the files. Those that are gone already, or that cannot be removed, are no error."""
-
-    def shared_file(self, cursor: str) -> str | None:
-        """What a batch with this cursor shares with others. No batch joins it after its first day."""
-        return None
 
     @abstractmethod
     async def close(self) -> None:

@@ -130,6 +130,8 @@ def _details(attempt: AttemptRecord, adopted: bool) -> Iterator[tuple[str, str]]
         yield "size from", attempt.sized_by
     if attempt.external_id:
         place = [f"as {attempt.backend} job {attempt.external_id}"]
+        if attempt.bundle:
+            place = [f"in a bundle, {attempt.backend} job {attempt.bundle},"]
         place += [f"of handler {attempt.handler}"] if attempt.handler else []
         place += [f"on cluster {attempt.cluster}"] if attempt.cluster else []
         place += [f"on {attempt.node}"] if attempt.node else []

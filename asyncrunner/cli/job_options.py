@@ -59,6 +59,7 @@ job_options = combined(
     click.option(
         "--brake", metavar="SHARE[/N]", help="As in 50%/20: pause the rest once half of the last 20 have failed."
     ),
+    click.option("--bundle", is_flag=True, default=None, help="Run many short jobs in each scheduler job."),
     click.option("--pipefail", is_flag=True, default=None, help="Fail if any member of a pipeline fails."),
     click.option("--again", is_flag=True, help="Also rerun the jobs that have ended or paused."),
 )

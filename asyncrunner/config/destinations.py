@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from asyncrunner import backends
 from asyncrunner.backends.base import Params
 from asyncrunner.config import fields, hints, learning
+from asyncrunner.config.bundles import compile_bundle, read_bundle
 from asyncrunner.config.galaxy.arguments import is_galaxys
 from asyncrunner.config.galaxy.params import TYPE_OF_RUNNER, translate
 from asyncrunner.config.galaxy.translation import Translation
@@ -32,6 +33,7 @@ _STATIC = fields.readers_of(
     **hints.READERS,
     **learning.READERS,
     auto=learning.read_auto,
+    bundle=read_bundle,
     limits=lambda value: fields.read_fields(value, fields.RESOURCES, "{memory: 256G}"),
     resubmit=read_rules,
     params=fields.params,
@@ -105,6 +107,7 @@ class Static:
             params=galaxy.expressions | params.options,
             setup=tuple(spec.setup),
             auto=auto,
+            bundle=compile_bundle(spec.bundle, known[backend]),
             rules=(),
         )
         self._placements: dict[tuple[tuple[Dynamic, ...], Tool], Placement] = {}

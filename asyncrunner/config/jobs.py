@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from asyncrunner.config import fields, learning
+from asyncrunner.config.bundles import read_bundle
 from asyncrunner.config.database import check_fits_an_index
 from asyncrunner.config.destinations import Static, read_static
 from asyncrunner.config.routing import Routing
@@ -81,6 +82,7 @@ READERS: dict[str, fields.Reader[Any]] = {
     "rescues": fields.name,
     "params": lambda value: fields.params(value) or None,
     **{key: learning.READERS[key] for key in ("scouts", "brake")},
+    "bundle": read_bundle,
     "resubmit": lambda value: read_rules(value) or None,
 }
 
@@ -104,7 +106,7 @@ def _read_next(previous: Job, value: Any) -> Job:
         # True equals 1, but is no number of cores.
         and (value.at_once is previous.at_once and value.scouts is value.brake is None)
         and (value.params is None or repr(value.params) == repr(previous.params))
-        and value.resubmit is None
+        and (value.bundle is previous.bundle and value.resubmit is None)
         and (value.cores is previous.cores and value.gpus is previous.gpus and value.pipefail is previous.pipefail)
     )
     if is_alike:
@@ -187,7 +189,7 @@ class Checker:
                 raise
             destinations = []
         for destination in destinations:
-            if (job.params or job.resubmit) and isinstance(destination, Static):
+            if (job.params or job.resubmit or job.bundle not in (None, False)) and isinstance(destination, Static):
                 routing.placement(destination, (), job)
             if destination.spec.env or job.env:  # its arguments alone have been found to fit
                 words = [job.command] if isinstance(job.command, str) else job.command

@@ -1,4 +1,4 @@
-"""A job's own `params`, `scouts`, `brake` and `resubmit`, which go over those of whatever destination it gets."""
+"""A job's own `params`, `scouts`, `brake`, `bundle` and `resubmit`, which go over those of its destination."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from asyncrunner import backends
 from asyncrunner.config import learning
+from asyncrunner.config.bundles import compile_bundle
 from asyncrunner.config.rules import compile_rules
 from asyncrunner.model.errors import InputError, under
 from asyncrunner.model.placement import ResolvedDestination
@@ -22,6 +23,8 @@ def overlaid_by(job: Job, destination: ResolvedDestination, backend: BackendSett
         destination = replace(
             destination, brake=learning.compile_brake(job.brake if isinstance(job.brake, dict) else None)
         )
+    if job.bundle is not None and not (job.bundle is True and destination.bundle is not None):
+        destination = replace(destination, bundle=compile_bundle(job.bundle, backend))
     if job.resubmit:
         granted = sum(rule.times or 0 for rule in job.resubmit if rule.action == "retry")
         rules = compile_rules(job.resubmit) + destination.rules

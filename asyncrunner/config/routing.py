@@ -152,9 +152,9 @@ class Routing:
             name = static.placement().destination.name
             raise InputError(f"the job is confined to {job.backend}, and destination {name!r} is elsewhere", "backend")
         placement = static.placement(via, self.tool(job))
-        if job.params is None and job.scouts is None and job.brake is None and job.resubmit is None:
+        if (job.params, job.scouts, job.brake, job.bundle, job.resubmit) == (None,) * 5:
             return placement
-        key = digest((placement.key, job.params, job.scouts, job.brake, job.resubmit, job.memory is None))
+        key = digest((placement.key, job.params, job.scouts, job.brake, job.bundle, job.resubmit, job.memory is None))
         if key not in self._overlays:
             self._check_targets(job.resubmit)
             if len(self._overlays) >= _INLINE_KEPT:

@@ -70,7 +70,7 @@ class News(Struct):
     retried: list[JobState] = []
     withdrawn: list[JobState] = []  # no longer at work here for the tool or array that they had
     histories: dict[str, History] = {}  # that other handlers have changed
-    with_free_slots: set[str] = set()  # backends
+    with_free_slots: set[str] = set()  # pools
 
 
 class LiveJobs:
@@ -85,7 +85,7 @@ class LiveJobs:
         self.clock = clock
         self.pace = Pace()
         self.jobs: dict[str, JobState] = {}  # those in flight, and the waiting ones that are not left in the store
-        self.in_flight: Counter[str] = Counter()  # by backend
+        self.in_flight: Counter[str] = Counter()  # by pool
         self.has_news = asyncio.Event()
         self.has_fault = asyncio.Event()
         self.is_deposed = asyncio.Event()
@@ -118,8 +118,8 @@ class LiveJobs:
         if job.name in self.jobs:
             return False
         self.jobs[job.name] = job
-        if backend := job.flying_on:
-            self.in_flight[backend] += 1
+        if job.flying_on:
+            self.in_flight[job.plan.pool] += 1
         return True
 
     def awaken(self, job: JobState) -> None:
@@ -211,11 +211,9 @@ class LiveJobs:
         self.has_fault.set()
 
     def _count_slot(self, plan: Plan, change: int) -> None:
-        assert plan.placement
-        backend = plan.placement.destination.backend
-        self.in_flight[backend] += change
+        self.in_flight[pool := plan.pool] += change
         if change < 0:
-            self.news.with_free_slots.add(backend)
+            self.news.with_free_slots.add(pool)
 
     # Waiting
 

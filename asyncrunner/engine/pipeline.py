@@ -8,22 +8,20 @@ from contextlib import suppress
 
 from asyncrunner import backends
 from asyncrunner.backends import meter
-from asyncrunner.backends.base import Backend
 from asyncrunner.config.routing import Routing
 from asyncrunner.engine import backlog
+from asyncrunner.engine.backend_stages import BackendStages
 from asyncrunner.engine.live_jobs import LiveJobs, News
 from asyncrunner.engine.metrics import Metrics
 from asyncrunner.engine.outages import Outages
 from asyncrunner.engine.ownership import Ownership
 from asyncrunner.engine.stages.after import AfterStage
-from asyncrunner.engine.stages.batch import BatchStage
-from asyncrunner.engine.stages.diagnose import DiagnoseStage
-from asyncrunner.engine.stages.poll import PollStage
 from asyncrunner.engine.stages.resolve import ResubmitCoordinator
 from asyncrunner.engine.stages.resume import ResumeStage
 from asyncrunner.engine.stages.size import SizeStage
-from asyncrunner.engine.stages.submit import OpenBatch, SubmitStage
+from asyncrunner.engine.stages.submit import OpenBatch
 from asyncrunner.engine.worker import Worker, stop_all
+from asyncrunner.model.errors import StateError
 from asyncrunner.model.portions import portions
 from asyncrunner.model.settings import BackendSettings
 from asyncrunner.model.state import WAITING, Batch, JobState, Step
@@ -32,37 +30,6 @@ from asyncrunner.store.store import Store
 
 DRAIN_S = 3  # before a stop, for jobs that were just submitted to reach their scheduler
 ROUNDS_PER_TURN = 3  # enough to take a failed job from its end to its next queue, so that it is stored once
-
-
-class BackendStages:
-    """Each backend has stages of its own, so that a dead one holds up no other."""
-
-    def __init__(
-        self,
-        name: str,
-        backend: Backend,
-        live: LiveJobs,
-        store: Store,
-        size: SizeStage,
-        outages: Outages,
-        is_answering: Callable[[str], bool],
-    ) -> None:
-        self.backend = backend
-        self.outages = outages
-        self.poll = PollStage(backend, live, store, outages)
-        self.submit = SubmitStage(backend, live, store, self.poll, outages, is_answering)
-        self.batch = BatchStage(name, backend, live, store, size, self.submit, outages, is_answering)
-        self.diagnose = DiagnoseStage(backend, live, outages)
-
-    def take(self, step: Step, jobs: list[JobState]) -> None:
-        match step:
-            case Step.DISPATCH:
-                self.batch.take(jobs)
-            case Step.DIAGNOSE:
-                self.diagnose.take(jobs)
-            case _:  # they are being cancelled, wherever their batch is by now. Or they have just been adopted
-                self.submit.take(jobs)
-                self.poll.take(jobs)
 
 
 class Pipeline(Worker):
@@ -100,7 +67,7 @@ class Pipeline(Worker):
         await stop_all(self._workers)
         self._learn(self._live.take_news())
         while self.by_backend:
-            await self.by_backend.popitem()[1].backend.close()
+            await self.by_backend.popitem()[1].close()
 
     def stages_of(self, name: str) -> BackendStages:
         if name not in self.by_backend:
@@ -108,11 +75,13 @@ class Pipeline(Worker):
             store.save_backend(name, settings)
             backend = backends.create(settings, store.folder.path, self._clock)
             outages = Outages(name, store, self._clock, self._metrics.add_backend(name))
-            stages = BackendStages(name, backend, self._live, store, self.size, outages, self.is_answering)
-            self.by_backend[name] = stages
-            purposes = {stages.batch: "submit", stages.submit: "submit", stages.poll: "watch"}
-            for worker, purpose in (purposes | {stages.diagnose: "diagnose"}).items():
+
+            def start(worker: Worker, purpose: str) -> None:
                 self._start(worker, self._metrics.call_listener(name, purpose))
+
+            self.by_backend[name] = BackendStages(
+                name, backend, self._live, store, self.size, outages, self.is_answering, start, bool(self._resolve)
+            )
         return self.by_backend[name]
 
     def is_answering(self, backend: str) -> bool:
@@ -128,7 +97,9 @@ class Pipeline(Worker):
         def before_the_scheduler() -> Iterable[Worker | None]:
             yield from (self, self.resuming, self._after, self._resolve)
             for stages in self.by_backend.values():
-                yield from (stages.batch, stages.submit)
+                yield stages.bundle
+                for pool in stages.pools.values():
+                    yield from (pool.batch, pool.submit)
 
         with suppress(TimeoutError):
             async with asyncio.timeout(DRAIN_S):
@@ -168,13 +139,17 @@ class Pipeline(Worker):
         await live.in_slices(jobs, restore)
         for batch, members in batches.values():
             await live.pace.take(len(members))
-            stages = self.stages_of(batch.backend)
+            stages = self.stages_of(batch.backend).bundled if batch.bundle else self.stages_of(batch.backend).plain
             if batch.released:
                 stages.poll.watch(batch, members)
             elif self._resolve or any(job.cancelling for job in members):
                 stages.submit.offer(OpenBatch(batch, members, None))
         for name in {batch.backend for batch, _ in batches.values()}:
-            self.by_backend[name].poll.poll_now()
+            if bundle := self.by_backend[name].bundle:
+                with suppress(StateError):  # it tries again by itself. But its slots should be counted at once
+                    await bundle.take_up()
+            for pool in self.by_backend[name].pools.values():
+                pool.poll.poll_now()
 
     # The loop
 
@@ -211,10 +186,14 @@ class Pipeline(Worker):
             placement = job.plan.placement if job.step is Step.DISPATCH else None
             groups[placement.destination.backend if placement else None, job.step].append(job)
         live.for_each(groups, lambda group: self._give(*group, groups[group]))
-        for backend in news.with_free_slots & self.by_backend.keys():
-            self.by_backend[backend].batch.wake()
+        for stages in self.by_backend.values():
+            stages.note_free_slots(news.with_free_slots)
 
     def _give(self, backend: str | None, step: Step, jobs: list[JobState]) -> None:
+        if backend and step is Step.DISPATCH and self._settings[backend].why_no_bundles:
+            for job in jobs:
+                if job.plan.is_bundled:  # by a destination that was stored when the backend was another
+                    self._live.apply(job, lifecycle.set_apart)
         if backend:
             self.stages_of(backend).take(step, jobs)
         elif step is Step.AFTER:

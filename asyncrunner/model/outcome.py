@@ -14,7 +14,7 @@ Cause = Literal[
 Certainty = Literal["certain", "probable"]
 CAUSES: tuple[Cause, ...] = get_args(Cause)
 _BY_SIGPIPE = 128 + 13
-_SCHEDULERS = ("sacct", "squeue", "job")  # as sources of evidence
+_SCHEDULERS = ("sacct", "squeue", "job", "bundle")  # as sources of evidence
 
 IN_WORDS: dict[Cause, str] = {
     "memory": "ran out of memory",
@@ -50,11 +50,14 @@ class Outcome(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     started_at: float | None = None
     ended_at: float | None = None
     node: str | None = None
+    bundle: str | None = None
     peak_memory_mb: int | None = None
     cpu_s: float | None = None  # on all its cores together
     unsampled_share: float = 0  # of its running time, the most that can have followed the last sample of its memory
     granted: Resources = NOTHING
     site_limits: Resources = NOTHING  # with a refusal: the most that the site takes of what was too much
+    has_no_stderr: bool = False  # it was empty, and has been removed
+    rerun: Literal["bundled", "apart"] | None = None  # how, after a failure that came of sharing a bundle
 
     @property
     def measured_peak_mb(self) -> int | None:

@@ -91,6 +91,7 @@ class ResolvedDestination(Struct, frozen=True, kw_only=True, omit_defaults=True)
     auto: Auto | None = None
     scouts: Scouts | None = None
     brake: Brake | None = None
+    bundle: Resources | None = None  # as far as it is given
 
 
 def digest(value: object) -> str:

@@ -50,6 +50,7 @@ class AttemptRecord(Struct, frozen=True, kw_only=True, gc=False):
     cpu_s: float | None = None
     granted: Resources = NOTHING  # what the scheduler says that it gave, which includes its own defaults
     command: str | list[str] | None = None  # only if the job has since been given another
+    bundle: str | None = None  # the id of the scheduler job in which it ran, if it shared one
 
 
 class JobRecord(Struct, frozen=True, kw_only=True, gc=False):
@@ -297,4 +298,5 @@ def _attempt_record(job: JobState, attempt: AttemptState) -> AttemptRecord:
         cpu_s=outcome.cpu_s,
         granted=outcome.granted,
         command=attempt.command and attempt.command[:],
+        bundle=attempt.bundle,
     )

@@ -27,6 +27,10 @@ class BackendSettings(Struct, frozen=True, kw_only=True):
         return not self.in_containers
 
     @property
+    def why_no_bundles(self) -> str | None:
+        return None
+
+    @property
     def address(self) -> str:
         """In words, where its jobs are to be found."""
         return "on this machine"

@@ -59,6 +59,7 @@ class Destination(Struct, frozen=True, kw_only=True, omit_defaults=True):
     learn: bool | None = None
     scouts: int | dict[str, Any] | None = None
     brake: dict[str, Any] | bool | None = None
+    bundle: dict[str, Any] | bool | None = None
 
 
 class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
@@ -88,9 +89,10 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     script: str | None = None  # a key from `add_script`. It runs in place of the command's first word
     backend: str | None = None  # a name or a type, to which it is confined
     rescues: str | None = None  # the id, on its `backend`, of a job from elsewhere that counts as its first attempt
-    params: dict[str, Any] | None = None  # these three go over its destination's
+    params: dict[str, Any] | None = None  # these four go over its destination's
     scouts: int | dict[str, Any] | None = None
     brake: dict[str, Any] | bool | None = None
+    bundle: dict[str, Any] | bool | None = None
     resubmit: list[Rule] | None = None  # tried before its tool's and its destination's
 
 
@@ -111,6 +113,7 @@ def copy_of(job: Job) -> Job:
         params=job.params and deepcopy(job.params),
         scouts=job.scouts and deepcopy(job.scouts),
         brake=job.brake and deepcopy(job.brake),
+        bundle=job.bundle and deepcopy(job.bundle),
         resubmit=job.resubmit and deepcopy(job.resubmit),
     )
 
@@ -138,4 +141,4 @@ def _own_env(job: Job) -> dict[str, str]:
 
 def routing_keys(job: Job) -> tuple[object, ...]:
     """All that its placement depends on, apart from the config."""
-    return job.destination, job.tool, job.backend, job.params, job.scouts, job.brake, job.resubmit
+    return job.destination, job.tool, job.backend, job.params, job.scouts, job.brake, job.bundle, job.resubmit

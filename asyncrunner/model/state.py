@@ -24,6 +24,18 @@ RUNNING_IT = ": running it "
 BRAKE_IS_ON = "the brake is on"
 
 
+QUEUE_CURSOR = "queue:"
+
+
+def in_bundles(backend: str) -> str:
+    return f"{backend} in bundles"
+
+
+def shared_path(cursor: str | None) -> str | None:
+    """The event log or the queue that a batch with this cursor shares with others. None joins it once it is idle."""
+    return (cursor or "").partition(":")[2] or None
+
+
 class Step(StrEnum):
     """What the engine must do next for a job. It is stored, so a restart carries on like any other moment."""
 
@@ -57,6 +69,18 @@ class Plan(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     turned_away: int = 0  # 1 once the scheduler has not taken its batch, and 1 more for each time that it was alone
     choices: int = 1  # the destinations among which its placement was chosen
     alternatives: tuple[Placement, ...] = ()  # its tag's members on other backends, in case of an outage
+    is_apart: bool = False  # it goes as a plain job, although its destination has bundles
+
+    @property
+    def is_bundled(self) -> bool:
+        return self.placement is not None and self.placement.destination.bundle is not None and not self.is_apart
+
+    @property
+    def pool(self) -> str:
+        """In which its attempt takes a slot. A scheduler's own slots count bundles, and not what is in them."""
+        assert self.placement
+        backend = self.placement.destination.backend
+        return in_bundles(backend) if self.is_bundled else backend
 
 
 class Files(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
@@ -93,9 +117,16 @@ class Batch(Struct, kw_only=True, omit_defaults=True):
     script: str | None = None  # of all its members
     has_pipelines: bool = False  # so an exit 0 is no success until the exit record has been read
     put_back: int = 0  # members that had a false start, and have gone to other batches
+    bundle: Resources | None = None  # the size of the bundles that its members go in
+    serves: str | None = None  # a queue's folder, if its members are bundles and not attempts
     released: bool = False
     abandoned: bool = False  # refused, or given up in an outage; its members have gone their ways
     ended: bool = False  # every member has
+
+    @property
+    def queue(self) -> str | None:
+        """The folder from which supervisors take its members."""
+        return shared_path(self.cursor) if self.cursor and self.cursor.startswith(QUEUE_CURSOR) else None
 
 
 class AttemptState(Struct, kw_only=True, omit_defaults=True, gc=False):
@@ -117,6 +148,7 @@ class AttemptState(Struct, kw_only=True, omit_defaults=True, gc=False):
     started_at: float | None = None
     ended_at: float | None = None
     node: str | None = None
+    bundle: str | None = None  # the scheduler's id for the one in which it ran
     restarts: int = 0
     outcome: Outcome | None = None
     diagnosis: Diagnosis | None = None
@@ -127,6 +159,11 @@ class AttemptState(Struct, kw_only=True, omit_defaults=True, gc=False):
     @property
     def files(self) -> Files | None:
         return self.own_files or (self.batch.files if self.batch else None)
+
+    @property
+    def was_interrupted(self) -> bool:
+        """By what befell its bundle."""
+        return self.outcome is not None and self.outcome.rerun is not None
 
     @property
     def is_foreign(self) -> bool:
@@ -219,7 +256,7 @@ class JobState(Progress, kw_only=True, gc=False):
 
     @property
     def flying_on(self) -> str | None:
-        """The backend on which the job holds a slot."""
+        """The backend on which the job holds a slot, in the pool of its plan."""
         has_slot = self.step in IN_FLIGHT and not self.attempt.is_foreign
         return self.attempt.placement.destination.backend if has_slot else None
 

@@ -18,6 +18,8 @@ def fate(attempt: AttemptState) -> str:
     """As in `ran out of memory at 160M (your limit)`."""
     diagnosis = attempt.diagnosis
     assert diagnosis and diagnosis.cause
+    if attempt.was_interrupted:
+        return "was interrupted in its bundle"
     words = f"{'probably ' if diagnosis.certainty == 'probable' else ''}{IN_WORDS[diagnosis.cause]}"
     field = FIELD_OF.get(diagnosis.cause) if diagnosis.cause in ("memory", "walltime") else None
     if field and (amount := getattr(attempt.request, field)):

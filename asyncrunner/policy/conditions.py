@@ -40,9 +40,15 @@ class Failure:
             raise EvaluationError(f"{value!r} is not a number of seconds")
         return max(0, value)
 
+    @property
+    def counted(self) -> list[AttemptState]:
+        """The attempts so far that count against the job's budgets."""
+        return [
+            each for each in self.job.attempts[self.job.budget_from : self.attempt.number] if not each.was_interrupted
+        ]
+
     def count_alike(self) -> int:
-        counted = self.job.attempts[self.job.budget_from : self.attempt.number]
-        return sum(1 for attempt in counted if attempt.diagnosis and attempt.diagnosis.cause == self.cause)
+        return sum(1 for attempt in self.counted if attempt.diagnosis and attempt.diagnosis.cause == self.cause)
 
     def count_charged_to(self, rule: ResubmitRule) -> int:
         earlier = self.job.attempts[self.job.budget_from : self.attempt.number - 1]
@@ -68,7 +74,7 @@ def of_cause(cause: Cause) -> dict[str, Any]:
 
 _OF_ATTEMPT: dict[str, Callable[[Failure], Any]] = {
     # Galaxy's
-    "attempt": lambda f: f.attempt.number - f.job.budget_from,
+    "attempt": lambda f: len(f.counted),
     "seconds_running": lambda f: f.seconds_since(f.attempt.started_at),
     "seconds_since_queued": lambda f: f.seconds_since(f.attempt.queued_at),
     # Ours

@@ -39,6 +39,7 @@ Transition = Callable[Concatenate[JobState, float, P], None]
 
 MAX_DEFERRAL = 60  # seconds between tries, while a resolver says NotReady or a scheduler turns the job away
 AFTER_FALSE_STARTS = (5, 20, 50)  # seconds to each further try
+MOST_INTERRUPTIONS = 3  # in a row, in bundles, before a job goes as a plain one
 
 
 def _during(*steps: Step) -> Callable[[Transition[P]], Transition[P]]:
@@ -305,6 +306,14 @@ def unbatched(job: JobState, now: float) -> None:
         job.step = Step.DISPATCH
 
 
+@_during(Step.DISPATCH, Step.SUBMIT)
+def set_apart(job: JobState, now: float) -> None:
+    """It cannot go in a bundle."""
+    unbatched(job, now)
+    if job.step is Step.DISPATCH:
+        job.plan = replace(job.plan, is_apart=True)
+
+
 @_during(Step.SUBMIT)
 def turned_away(job: JobState, now: float, why: str, is_alone: bool) -> None:
     """The scheduler may take it later. If that keeps happening to it alone, it stays out of the others' way."""
@@ -341,9 +350,11 @@ def queued(job: JobState, now: float, reason: str | None, restarts: int) -> None
 
 
 @_during(Step.WATCH, Step.REMOVE)
-def running(job: JobState, now: float, since: float | None, node: str | None, restarts: int) -> None:
+def running(
+    job: JobState, now: float, since: float | None, node: str | None, restarts: int, bundle: str | None
+) -> None:
     attempt = job.attempt
-    attempt.started_at, attempt.node, attempt.restarts = since or now, node, restarts
+    attempt.started_at, attempt.node, attempt.restarts, attempt.bundle = since or now, node, restarts, bundle
     _show(job, "running", None)
 
 
@@ -364,9 +375,12 @@ def may_be_put_back(job: JobState) -> bool:
 
 
 @_during(Step.WATCH)
-def put_back(job: JobState, now: float, why: str) -> None:
+def put_back(job: JobState, now: float, outcome: Outcome) -> None:
     """After a false start. No command has run, so no attempt is spent."""
-    delay, job.attempts = AFTER_FALSE_STARTS[job.plan.false_starts], job.attempts[:-1]
+    why, delay, job.attempts = outcome.evidence[0].text, AFTER_FALSE_STARTS[job.plan.false_starts], job.attempts[:-1]
+    if outcome.rerun == "apart":
+        _wait(job, replace(job.plan, is_apart=True), None)
+        return
     plan = replace(job.plan, not_before=now + delay, delay=delay, false_starts=job.plan.false_starts + 1)
     _wait(job, plan, f"{why} Trying again after {format_duration(delay)}")
 
@@ -379,10 +393,12 @@ def ended(job: JobState, now: float, outcome: Outcome, sampling_s: float = 0) ->
         outcome = attempt.outcome  # our own removal is not the cause
     attempt.started_at = outcome.started_at or attempt.started_at
     attempt.ended_at = outcome.ended_at or now
-    attempt.node = outcome.node or attempt.node
+    attempt.node, attempt.bundle = outcome.node or attempt.node, outcome.bundle
     seconds = attempt.ended_at - (attempt.started_at or attempt.ended_at)
     unsampled = sampling_s and sampling_s / max(seconds, sampling_s)
-    attempt.outcome = replace(outcome, started_at=None, ended_at=None, node=None, unsampled_share=unsampled)
+    attempt.outcome = replace(
+        outcome, started_at=None, ended_at=None, node=None, bundle=None, unsampled_share=unsampled
+    )
     job.step = Step.DIAGNOSE
 
 
@@ -402,6 +418,8 @@ def diagnosed(job: JobState, now: float, diagnosis: Diagnosis) -> None:
         _rest(job, "paused" if job.pausing else "cancelled", job.pausing)
     elif job.adopted:
         _follow(job, Decision(action="fail"), None)
+    elif attempt.was_interrupted:
+        _rerun(job)
     elif diagnosis.cause == "rejected" and (plan := _within_site_limits(job)):
         job.is_unlearned = True
         request = sizing.request_for(replace(job, plan=plan), attempt.placement.destination)
@@ -430,6 +448,20 @@ def diagnosed(job: JobState, now: float, diagnosis: Diagnosis) -> None:
 def _rejected(job: JobState, now: float, outcome: Outcome) -> None:
     job.attempt.outcome, job.attempt.ended_at, job.step = outcome, now, Step.DIAGNOSE
     diagnosed(job, now, Diagnosis("rejected", "certain", outcome.evidence))
+
+
+def _rerun(job: JobState) -> None:
+    """Sharing a bundle was our idea, so no rule is asked or used up, and the size stays."""
+    attempt, most = job.attempt, job.attempt.placement.destination.max_attempts
+    assert attempt.outcome
+    if len(job.attempts) - job.budget_from >= most:
+        _follow(job, Decision(action="fail", notes=(f"max_attempts ({most}) is reached",)), None)
+        return
+    in_a_row = sum(each.was_interrupted for each in job.attempts[-MOST_INTERRUPTIONS:])
+    is_apart = attempt.outcome.rerun == "apart" or in_a_row == MOST_INTERRUPTIONS
+    how = "as a scheduler job of its own" if is_apart else "in another bundle"
+    attempt.decision = Decision(action="retry", notes=(f"it is run again {how}, whatever the rules say",))
+    _wait(job, replace(job.plan, not_before=0, is_apart=is_apart), f"{_account(job)}; trying again {how}")
 
 
 def _warning(outcome: Outcome) -> str | None:

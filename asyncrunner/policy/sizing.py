@@ -36,6 +36,12 @@ def request_for(job: JobState, destination: ResolvedDestination) -> Resources:
     )
 
 
+def first_request(job: JobState, destination: ResolvedDestination) -> Resources:
+    """Before anything has been grown or learned."""
+    per_core = destination.memory_per_core_mb
+    return _request(job.asked, NOTHING, NOTHING, NOTHING, destination.request, per_core, destination.limits, False)
+
+
 def previous_request(job: JobState, destination: ResolvedDestination) -> Resources:
     """As far as it binds the next attempt."""
     if (basis := job.basis) is None:

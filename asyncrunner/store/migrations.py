@@ -110,6 +110,10 @@ def _to_format_4(connection: sa.Connection) -> None:
         connection.exec_driver_sql(statement)
 
 
+def _to_format_5(connection: sa.Connection) -> None:
+    """Nothing changes. But earlier code would take a batch in a queue for one at the scheduler."""
+
+
 def _emptying(connection: sa.Connection, table: str, columns: str) -> Iterator[Sequence[Any]]:
     """A table's rows, a page at a time. It is then dropped."""
     page = sa.text(f"SELECT id, {columns} FROM {table} WHERE id > :last ORDER BY id LIMIT 500")
@@ -120,4 +124,4 @@ def _emptying(connection: sa.Connection, table: str, columns: str) -> Iterator[S
     connection.exec_driver_sql(f"DROP TABLE {table}")
 
 
-_STEPS = (_to_format_2, _to_format_3, _to_format_4)
+_STEPS = (_to_format_2, _to_format_3, _to_format_4, _to_format_5)

@@ -125,8 +125,13 @@ class Pruning:
 
     def _forget_abandoned(self, connection: sa.Connection, cutoff: float) -> None:
         bodies = connection.scalars(sa.select(batches.c.body).where(batches.c.saved_at < cutoff)).all()
-        for batch in map(self._codec.decoder(Batch, connection), bodies):
-            if batch.abandoned or batch.put_back == batch.size:
+        decode = self._codec.decoder(Batch, connection)
+        old = list(map(decode, bodies))
+        # Bundles are kept for as long as their queue has a batch, whose results may be in their journals.
+        others = connection.scalars(sa.select(batches.c.body)).all() if any(batch.serves for batch in old) else ()
+        queues = {decode(body).queue for body in others}
+        for batch in old:
+            if batch.abandoned or batch.put_back == batch.size or (batch.serves and batch.serves not in queues):
                 self._forget_batch(connection, batch)
 
     def _forget_batch(self, connection: sa.Connection, batch: Batch) -> None:

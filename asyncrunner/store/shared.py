@@ -160,11 +160,11 @@ class SharedStore(Store):
 
     # Slots
 
-    async def reserve(self, pool: str, most: int, wanted: int) -> int:
-        row = {"key": f"{self.handler}/{pool}", "handler": self.handler, "pool": pool}
+    async def reserve(self, pool: str, most: int, wanted: int, purpose: str = "") -> int:
+        row = {"key": f"{self.handler}/{pool}/{purpose}", "handler": self.handler, "pool": pool}
 
         def take(connection: sa.Connection) -> int:
-            others = sa.and_(reservations.c.pool == pool, reservations.c.handler != self.handler)
+            others = sa.and_(reservations.c.pool == pool, reservations.c.key != row["key"])
             used = connection.scalar(sa.select(sa.func.count()).where(claims.c.pool == pool)) or 0
             used += connection.scalar(sa.select(sa.func.sum(reservations.c.slots)).where(others)) or 0
             slots = max(0, min(wanted, most - used))
@@ -174,8 +174,8 @@ class SharedStore(Store):
         await self.flush()
         return await self._database.write(take)
 
-    def end_reservation(self, pool: str) -> None:
-        self._writer.changes.rows[reservations][f"{self.handler}/{pool}"] = None
+    def end_reservation(self, pool: str, purpose: str = "") -> None:
+        self._writer.changes.rows[reservations][f"{self.handler}/{pool}/{purpose}"] = None
 
     # Tools
 
@@ -213,5 +213,4 @@ def _reserve_ids(connection: sa.Connection, count: int) -> range:
 
 
 def slot_of(job: JobState) -> str | None:
-    backend = job.flying_on
-    return backend and pool_of(backend, job.attempt.files.host if job.attempt.files else None)
+    return job.flying_on and pool_of(job.plan.pool, job.attempt.files.host if job.attempt.files else None)

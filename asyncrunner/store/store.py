@@ -287,6 +287,13 @@ class Store:
     async def batches(self, keys: Iterable[str]) -> dict[str, Batch]:
         return await self._database.read(lambda connection: self._codec.batches(connection, keys))
 
+    async def batches_beginning(self, start: str) -> list[Batch]:
+        """By their keys."""
+        await self.flush()
+        key = schema.batches.c.key
+        rows = await self._rows(sa.select(key).where(key.startswith(start, autoescape=True)))
+        return list((await self.batches([each for (each,) in rows])).values())
+
     def save_backend(self, name: str, settings: BackendSettings) -> None:
         self._put_if_changed(schema.backends, name, settings)
 
@@ -310,11 +317,11 @@ class Store:
 
     # Slots
 
-    async def reserve(self, pool: str, most: int, wanted: int) -> int:
+    async def reserve(self, pool: str, most: int, wanted: int, purpose: str = "") -> int:
         """Returns the slots that are ours to fill, until `end_reservation`. With one runner, that is all it wants."""
         return wanted
 
-    def end_reservation(self, pool: str) -> None:
+    def end_reservation(self, pool: str, purpose: str = "") -> None:
         pass
 
     # Tools

@@ -1,4 +1,7 @@
-"""python -m tests.simulation FIRST_SEED COUNT"""
+"""python -m tests.simulation FIRST_SEED COUNT
+
+Every fourth seed has bundles.
+"""
 
 import os
 import signal
@@ -8,7 +11,7 @@ from collections import Counter
 from functools import partial
 from tempfile import TemporaryDirectory
 
-from tests.simulation import promises
+from tests.simulation import bundles, promises
 from tests.simulation.world import World
 
 
@@ -23,11 +26,12 @@ first, count = map(int, sys.argv[1:])
 totals = Counter(seeds=count, broken=0)
 with TemporaryDirectory(dir="/dev/shm" if os.path.isdir("/dev/shm") else None) as folder:
     for seed in range(first, first + count):
-        world = World(seed, folder)
+        world, check = (bundles.BundleWorld, bundles.check) if seed % 4 == 1 else (World, promises.check)
+        world = world(seed, folder)
         signal.signal(signal.SIGALRM, partial(give_up, seed))
         signal.alarm(120)
         try:
-            promises.check(world.run())
+            check(world.run())
         except Exception:
             totals["broken"] += 1
             print(f"seed {seed}: {traceback.format_exc(-2)}", flush=True)

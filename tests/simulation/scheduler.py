@@ -21,6 +21,8 @@ _BUSY = "sbatch: error: Batch job submission failed: Rate limit exceeded, please
 class UnreliableSlurm(SimulatedSlurm):
     """It loses replies, acts late, repeats and reorders reports, forgets jobs and goes away, until it is `calm`."""
 
+    stand_ins = {}  # further names to patch
+
     def __init__(self, random, crash_point):
         super().__init__(min_job_age=random.choice([2, 30, 300]), max_array_size=random.choice([1, 3, 100]))
         self.random, self.crash_point = random, crash_point

@@ -56,10 +56,12 @@ def route(previous, tool):
 
 
 class World:
+    scheduler = UnreliableSlurm
+
     def __init__(self, seed, folder, crash_at=None):
         """Without `crash_at`, the number of a point at which to crash, the seed chooses any number of them."""
         self.random = random.Random(seed)
-        self.slurm = UnreliableSlurm(random.Random(seed + 0.5), self.crash_point)
+        self.slurm = self.scheduler(random.Random(seed + 0.5), self.crash_point)
         self.state = Path(folder, "state")
         self.max_active = self.random.choice([2, 4, 50])
         self.jobs = [
@@ -102,6 +104,7 @@ class World:
                 # These only save time: SQL is compiled once, and a crash here loses nothing that the kernel has.
                 "asyncrunner.store.sqlite.engine_for": _engine_for,
                 "asyncrunner.store.folder.Folder.is_on_network": lambda _: False,
+                **self.slurm.stand_ins,
             }.items():
                 stack.enter_context(mock.patch(name, value))
             virtual_time.run(self._live(), OneThreadLoop)

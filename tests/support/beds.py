@@ -1,5 +1,6 @@
 """The real schedulers of tests/testbed, and this machine, as their administrators see them."""
 
+import errno
 import fcntl
 import json
 import os
@@ -14,6 +15,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from textwrap import dedent
+from unittest import mock
 from uuid import uuid4
 
 import psutil
@@ -121,23 +123,49 @@ class Local(Bed):
         return {"type": "local", "max_active": 20} | changes
 
     def jobs(self):
-        ours = [p for p in psutil.process_iter(["cmdline"]) if str(self.folder) in " ".join(p.info["cmdline"] or ())]
-        return [process for process in ours if any("supervisor.py" in word for word in process.info["cmdline"])]
+        """Supervisors."""
+        lines = ((p, " ".join(p.info["cmdline"] or ())) for p in psutil.process_iter(["cmdline"]))
+        return [process for process, line in lines if str(self.folder) in line and "supervisor.py" in line]
 
     def cancel(self, external_id):
-        [supervisor] = [p for p in self.jobs() if external_id.replace(".", "/") in " ".join(p.info["cmdline"])]
-        supervisor.send_signal(signal.SIGTERM)
+        terminate_shell_of(external_id)
 
     @contextmanager
     def outage(self):
-        """No process can be started."""
-        from asyncrunner.backends.local import attempt
+        """The workdir gives errors, as when its file server is down."""
 
-        usual, attempt._DETACHED = attempt._DETACHED, ("/bin/false",)
-        try:
+        def fail(*arguments):
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+        with mock.patch("asyncrunner.backends.supervised.queue_files.in_a_thread", fail):
             yield
-        finally:
-            attempt._DETACHED = usual
+
+
+def terminate_shell_of(external_id):
+    """The one that stays above a supervised attempt."""
+    for process in psutil.process_iter(["environ"]):
+        if (process.info["environ"] or {}).get("ASYNCRUNNER_SCHEDULER_ID") == external_id:
+            return os.kill(os.getsid(process.pid), signal.SIGTERM)
+    raise AssertionError(f"{external_id} does not run")
+
+
+class Bundled:
+    """Another bed, whose jobs go in bundles."""
+
+    short_walltime = "2s"
+    cancel = staticmethod(terminate_shell_of)
+    hog = staticmethod(hold_memory)
+    config = Bed.config
+
+    def __init__(self, bed):
+        self._bed, self.name = bed, f"bundles on {bed.name}"
+        self.refused = bed.refused | {"bundle": True}
+
+    def __getattr__(self, name):
+        return getattr(self._bed, name)
+
+    def destination(self, **given):
+        return {"bundle": {"cores": 8, "memory": "2G", "walltime": "10m"}} | given
 
 
 class Slurm(Bed):

@@ -44,7 +44,7 @@ class HtcondorBackend(ShellBackend[Watcher]):
         self._settings = settings
         if not settings.shared_filesystem:
             self.shared_files = None
-        self._commands = Commands(self._transport)
+        self._commands = Commands(self.transport)
         self.foreign = HtcondorForeign(self._commands, 5 * settings.poll, settings.shared_filesystem)
         self._schedds = Schedds(self._commands)
         self._taken: dict[str, Timer] = {}  # by key: batches that got an id, from a schedd that is not yet known
@@ -58,12 +58,12 @@ class HtcondorBackend(ShellBackend[Watcher]):
         if self._site is None:
             tools = "condor_submit condor_q condor_release condor_rm condor_history"
             folders = await workdir.make(
-                self._transport, self._settings.workdir, "HTCondor", tools, submission.UNFIT_IN_PATHS
+                self.transport, self._settings.workdir, "HTCondor", tools, submission.UNFIT_IN_PATHS
             )
             self.sampling_s = await self._commands.setting("PID_SNAPSHOT_INTERVAL", DEFAULT_SAMPLING_S)
             theirs = await self._commands.setting("MAX_JOBS_PER_SUBMISSION", LARGEST_BATCH)
             ours = LARGEST_BATCH if self._settings.shared_filesystem else LARGEST_BATCH_SENT
-            self._site = Site(*folders, self._transport.is_here, min(ours, theirs))
+            self._site = Site(*folders, self.transport.is_here, min(ours, theirs))
         return self._site
 
     async def submit(self, batch: Batch, members: Sequence[Member]) -> Receipt:
@@ -156,9 +156,6 @@ class HtcondorBackend(ShellBackend[Watcher]):
 
     def id_prefix(self, batch: Batch) -> str | None:
         return f"{batch.external_id}."
-
-    def shared_file(self, cursor: str) -> str | None:
-        return cursor.partition(":")[2]
 
     def _new_watcher(self, cluster: str | None) -> Watcher:
         return Watcher(self._commands, self._settings, cluster, self._clock, self._news)

@@ -12,6 +12,11 @@ class HtcondorSettings(ShellSettings, frozen=True, kw_only=True, tag="htcondor")
     poll: float = 2  # of a file, which costs the schedd nothing
     shared_filesystem: bool = True
 
+    @property
+    def why_no_bundles(self) -> str | None:
+        why = "a bundle gets its work and leaves its results on a shared disk, and this pool has no `shared_filesystem`"
+        return None if self.shared_filesystem else why
+
     def create(self, state: Path, clock: Clock) -> Backend:
         from asyncrunner.backends.htcondor.backend import HtcondorBackend
 

@@ -32,6 +32,10 @@ class KubernetesSettings(SchedulerSettings, frozen=True, kw_only=True, tag="kube
     def address(self) -> str:
         return f"in namespace {self.namespace or '(the default)'} of context {self.context or '(the default)'}"
 
+    @property
+    def why_no_bundles(self) -> str:
+        return "a bundle gets its work and leaves its results on a shared disk, which Kubernetes does not give us"
+
     def create(self, state: Path, clock: Clock) -> Backend:
         from asyncrunner.backends.kubernetes.backend import KubernetesBackend
 

@@ -1,54 +1,74 @@
-"""The backend contract, for this machine. A batch is held by simply not starting it."""
+"""The backend contract, for this machine: a queue, and one supervisor for as long as that has work."""
 
+import asyncio
 import os
+import secrets
 import socket
-import subprocess
-from collections import deque
-from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import psutil
 from msgspec.structs import replace
 
-from asyncrunner.backends.base import (
-    Backend,
-    Ended,
-    Member,
-    Misconfigured,
-    PollResult,
-    Receipt,
-    Running,
-    Site,
-    Unreachable,
-)
+from asyncrunner.backends.base import Ended, Member, Misconfigured, PollResult, Site, Unreachable
 from asyncrunner.backends.hanging import in_a_thread
-from asyncrunner.backends.local.attempt import LocalAttempt
+from asyncrunner.backends.local import processes
+from asyncrunner.backends.local.earlier_format import EarlierAttempt
 from asyncrunner.backends.local.settings import LocalSettings
-from asyncrunner.backends.meter import timed_call
-from asyncrunner.backends.shell import script, sweeping
+from asyncrunner.backends.local.unsupervised import UnsupervisedAttempt, runs_script_of
+from asyncrunner.backends.shell import sweeping
 from asyncrunner.backends.shell.logs import LocalLogs
 from asyncrunner.backends.shell.shared_files import LocalFiles
+from asyncrunner.backends.supervised import messages, script, verdict
+from asyncrunner.backends.supervised.backend import LARGEST_BATCH, QUEUES, QueueBackend
+from asyncrunner.backends.supervised.queue import TAKEN_BACK, Claim, Queue, Supervisor
+from asyncrunner.backends.supervised.queue_files import CannotWrite, LocalQueueFiles
+from asyncrunner.backends.tracker import Timer
 from asyncrunner.model.clock import Clock
+from asyncrunner.model.outcome import Outcome
 from asyncrunner.model.state import Batch, Cleanup
 
-TIME_LIMIT = 1  # seconds for which a poll waits for an attempt's files
+LOOK_AHEAD_S = 1  # of work, at the pace of the last second, that the supervisor is given before there is room for it
+GATHERING_S = 0.25  # between batches, while it has plenty
+_AFTER_A_FAILED_START = 2  # seconds
+_AFTER_A_CRASH = Ended(verdict.lost("the machine has restarted, and may have lost the record of its start", False))
 
-_BEFORE = f"{script.ONLY_ONCE}\nASYNCRUNNER_SCHEDULER_ID=${{_ar_folder##*/}}.$_ar_index"
 
-
-class LocalBackend(Backend):
-    """Starts a supervisor for each attempt, and reads what that leaves in the batch's folder."""
+class LocalBackend(QueueBackend):
+    patience_s = 10
 
     def __init__(self, settings: LocalSettings, state: Path, clock: Clock) -> None:
-        self._clock = clock
-        self.max_active = settings.max_active or _usable_cores()
+        self._disk = LocalQueueFiles(clock, locks=True)
+        self.shared_files = files = LocalFiles()
+        # A power cut loses the last claims. So a queue is never served after the boot in which it was made.
+        super().__init__(files, self._disk, clock, queue_suffix=f"-{psutil.boot_time():.0f}")
+        self.max_active = settings.max_active or processes.usable_cores()
         self.poll_interval = settings.poll
+        self._counts_slots = settings.max_active is not None
+        self._room = (self.max_active, 0 if self._counts_slots else processes.usable_memory_mb())
         self._workdir = Path(settings.workdir) if settings.workdir else state / "jobs"
         self.logs = LocalLogs(self._workdir)
-        self.shared_files = LocalFiles()
-        self._watched: dict[tuple[str, int], LocalAttempt] = {}
-        self._seen: deque[tuple[tuple[str, int], Running | Ended]] = deque()  # by threads, and not yet reported
+        self._environment_at_start = dict(os.environb)  # which our supervisors get
+        self._starting = asyncio.Lock()
+        self._after_a_start = Timer(clock, _AFTER_A_FAILED_START)
+        self._unsupervised: dict[tuple[str, int], UnsupervisedAttempt] = {}
+        self._earlier: dict[tuple[str, int], EarlierAttempt] = {}
+
+    @property
+    def look_ahead(self) -> int:
+        """Jobs that take a good part of a second get none: they are sized as late as can be."""
+        since = self._clock.monotonic() - LOOK_AHEAD_S
+        for queue in self.queues.values():
+            while queue.ends and queue.ends[0] < since:
+                queue.ends.popleft()
+        return max(0, sum(len(queue.ends) for queue in self.queues.values()) - 2 * self.max_active)
+
+    @property
+    def gathering_s(self) -> float:
+        waiting = sum(count for queue in self.queues.values() for _, count in queue.waiting)
+        return GATHERING_S if 0 < self.look_ahead < 2 * waiting else 0
 
     async def check(self) -> None:
         await self.prepare({})
@@ -58,106 +78,162 @@ class LocalBackend(Backend):
             await in_a_thread(lambda: self._workdir.mkdir(parents=True, exist_ok=True), None)
         except OSError as error:
             raise Misconfigured(f"cannot make {self._workdir} ({error.strerror}); set another `workdir`") from None
-        return Site(
-            str(self._workdir),
-            os.path.expanduser("~"),
-            is_here=True,
-            batch_limit=self.max_active,
-            host=socket.gethostname(),
-        )
-
-    async def submit(self, batch: Batch, members: Sequence[Member]) -> Receipt:
-        files = script.batch_files(batch.folder, members, _BEFORE)
-        if (stored := members[0].script) and stored.environment:
-            files["environment"] = os.fsdecode(b"\0".join(stored.environment))  # for the supervisor
-
-        def write() -> None:
-            Path(batch.folder).mkdir(mode=0o700, parents=True, exist_ok=True)
-            for name, text in files.items():
-                Path(batch.folder, name).write_bytes(text.encode(errors="surrogateescape"))
-
-        await self._blocking(write)
-        return Receipt(batch.key)
-
-    async def find(self, batch: Batch) -> Receipt | None:
-        return None  # writing the files again does no harm
+        home = os.path.expanduser("~")
+        return Site(str(self._workdir), home, is_here=True, batch_limit=LARGEST_BATCH, host=socket.gethostname())
 
     async def release(self, batch: Batch) -> None:
-        def start() -> None:
-            for index in range(batch.size):
-                LocalAttempt(batch, index).start()
-
-        await self._blocking(start)
+        if not batch.queue:  # what its runner had not started is about to be put back
+            self.watch(batch, range(batch.size))
+            return
+        await super().release(batch)
+        if (queue := self._queue_of(batch)).is_current:
+            await self._start_supervisor(queue)
 
     async def remove(self, batch: Batch, indices: Collection[int]) -> None:
-        for index in indices:
-            if attempt := self._watched.get((batch.key, index)):
-                attempt.is_to_be_cancelled = True  # by the next poll, which is safe from a folder that hangs
-            else:
-                await self._blocking(LocalAttempt(batch, index).cancel)
-
-    async def discard(self, key: str, duplicate: Receipt) -> None:
-        raise AssertionError("a local batch has no duplicates")
-
-    def id_prefix(self, batch: Batch) -> str | None:
-        return f"{batch.key}."
+        if not batch.queue:
+            self.watch(batch, indices)
+            for index in indices:
+                self._earlier[batch.key, index].is_to_be_cancelled = True
+            return
+        try:
+            await super().remove(batch, indices)
+        except CannotWrite:  # so its supervisor cannot be told
+            followed = self._queue_of(batch).batches.get(batch.key)
+            claims = {index: followed.claims[index] for index in followed.claims.keys() & indices} if followed else {}
+            for index, claim in claims.items():
+                await self._disk.in_a_thread(self._without_supervisor(batch, index, claim).kill)
+            if len(claims) < len(indices):
+                raise
 
     def watch(self, batch: Batch, indices: Collection[int]) -> None:
-        self._watched |= {(batch.key, index): LocalAttempt(self._found(batch), index) for index in indices}
+        if batch.queue:
+            super().watch(batch, indices)
+        for index in () if batch.queue else indices:
+            self._earlier.setdefault((batch.key, index), EarlierAttempt(self._as_found(batch), index))
 
     @property
     def is_idle(self) -> bool:
-        return not self._watched
+        return super().is_idle and not self._earlier
 
     async def poll(self) -> PollResult:
-        """An attempt whose files hang is passed over by later polls, until they answer."""
-        report, watched = PollResult(), list(self._watched.items())
-        troubles: list[OSError] = []
-
-        def look() -> int:
-            free = 0
-            for task, attempt in watched:
-                if attempt.in_use.acquire(blocking=False):
-                    free += 1
-                    try:
-                        self._seen.append((task, attempt.observe()))
-                    except OSError as error:
-                        troubles.append(error)
-                    finally:
-                        attempt.in_use.release()
-            return free
-
-        with suppress(TimeoutError), timed_call(self._clock):
-            if await in_a_thread(look, TIME_LIMIT) == len(troubles) and watched:  # none could be looked at
-                why = troubles[0] if troubles else f"their folders in {self._workdir} do not answer"
-                report.problem = Unreachable(f"cannot manage local jobs: {why}")
-        while self._seen:
-            task, seen = self._seen.popleft()
-            if task in self._watched and (isinstance(seen, Ended) or not self._watched[task].is_shown):
-                report.changes.append((*task, seen))
-                self._watched[task].is_shown = True
-                if isinstance(seen, Ended):
-                    del self._watched[task]
-        return report
+        earlier = self._earlier.copy()
+        seen = await self._disk.in_a_thread(lambda: [each.observe() for each in earlier.values()]) if earlier else []
+        result = await super().poll()
+        for (task, attempt), observation in zip(earlier.items(), seen, strict=True):
+            if isinstance(observation, Ended):
+                del self._earlier[task]
+            if isinstance(observation, Ended) or not attempt.is_shown:
+                result.changes.append((*task, observation))
+                attempt.is_shown = True
+        return result
 
     async def sweep(self, cleanups: Sequence[Cleanup]) -> None:
         await sweeping.sweep_here(self._workdir, cleanups, self._clock)
 
-    async def close(self) -> None:
-        pass
+    # What the queue is given
 
-    def _found(self, batch: Batch) -> Batch:
-        """The state folder may have been renamed since."""
+    def _files(self, batch: Batch, members: Sequence[Member]) -> dict[str, str]:
+        return script.files(batch, members)
+
+    def _environment(self, batch: Batch, members: Sequence[Member], queue: Queue) -> Sequence[bytes] | None:
+        if (stored := members[0].script) and stored.environment:
+            return stored.environment
+        # It may hold secrets, so it goes to the disk only if it must.
+        if queue.is_ours and os.environb == self._environment_at_start:
+            return None
+        return [b"%s=%s" % each for each in os.environb.items()]
+
+    def _order_to_run(self, batch: Batch) -> messages.Run:
+        request = batch.request
+        needs = (1, 0) if self._counts_slots else (request.cores or 1, request.memory_mb or 0)
+        return messages.Run(batch.key, batch.size, needs, request.memory_mb or 0, request.walltime_s or 0, self._room)
+
+    def _why_waiting(self, queue: Queue) -> str:
+        return "waiting for a slot under `max_active`" if self._counts_slots else "waiting for free cores or memory"
+
+    # Supervisors
+
+    async def _look_at(self, queue: Queue) -> bool:
+        await self._note_who_is_gone(queue)
+        is_unsettled = await queue.look()
+        await self._follow_unsupervised(queue)
+        if not (queue.is_current and any(queue.waiting)) or any(each.is_open for each in queue.supervisors.values()):
+            return is_unsettled
+        if not queue.key.endswith(self._queue_suffix):
+            ended = TAKEN_BACK if all(each.is_closed for each in queue.supervisors.values()) else _AFTER_A_CRASH
+            for followed, _ in list(queue.waiting):
+                await queue.withdraw(followed.batch.key, followed.unclaimed, ended)
+            return True
+        has_failed = any(not each.has_taken_any for each in list(queue.supervisors.values())[-1:])
+        complaint = await self._disk.in_a_thread(lambda: processes.last_complaint(queue.folder)) if has_failed else ""
+        if not (has_failed and self._after_a_start.is_running):
+            await self._start_supervisor(queue)
+        if complaint:
+            raise Unreachable(f"the supervisor starts no job: {complaint.removeprefix('asyncrunner: ')}")
+        return is_unsettled
+
+    async def _note_who_is_gone(self, queue: Queue) -> None:
+        if not queue.knows_supervisors:
+            names = await self._disk.in_a_thread(lambda: processes.names_in(queue.folder))
+            queue.supervisors, queue.knows_supervisors = {name: Supervisor(name) for name in names}, True
+        alive = [each for each in queue.supervisors.values() if not each.end]
+        if alive:
+            paths = [f"{queue.folder}/{each.journal}" for each in alive]
+            locks = await self._disk.in_a_thread(lambda: list(map(processes.is_locked, paths)))
+            for each, is_locked in zip(alive, locks, strict=True):
+                each.end = None if is_locked else Outcome()
+
+    async def _start_supervisor(self, queue: Queue) -> None:
+        """Unless it has one."""
+        async with self._starting:
+            name = secrets.token_hex(4)
+            journals = [f"{queue.folder}/{each.journal}" for each in queue.supervisors.values() if each.is_open]
+
+            def start() -> bool:
+                if is_needed := not any(map(processes.takes_orders, journals)):
+                    processes.start(queue.folder, name, self._environment_at_start)
+                return is_needed
+
+            if not queue.is_gone and await self._disk.in_a_thread(start):
+                queue.add(Supervisor(name))
+                self._after_a_start.start()
+
+    async def _follow_unsupervised(self, queue: Queue) -> None:
+        is_of_this_boot = queue.key.endswith(self._queue_suffix)
+        for followed, index, claim in queue.left_behind:
+            task = followed.batch.key, index
+            if claim.since is None and is_of_this_boot and not queue.is_gone:  # a start is noted before it is made
+                followed.end(index, followed.withdrawn.get(index, TAKEN_BACK))
+                continue
+            if task not in self._unsupervised:
+                known = claim if is_of_this_boot else replace(claim, shell=None)
+                self._unsupervised[task] = self._without_supervisor(followed.batch, index, known)
+            attempt = self._unsupervised[task]
+            if index in followed.withdrawn:
+                await self._disk.in_a_thread(attempt.kill)
+            if outcome := await self._disk.in_a_thread(partial(attempt.outcome, started=True)):
+                followed.end(index, Ended(outcome))
+                del self._unsupervised[task]
+
+    def _without_supervisor(self, batch: Batch, index: int, claim: Claim) -> UnsupervisedAttempt:
+        def is_in_its_session(process: psutil.Process) -> bool:
+            if os.getsid(process.pid) != claim.shell:
+                return False
+            try:
+                leader = psutil.Process(claim.shell)
+                return leader.status() == psutil.STATUS_ZOMBIE or runs_script_of(batch, leader)  # else the id is reused
+            except psutil.NoSuchProcess:
+                return True
+
+        return UnsupervisedAttempt(self._as_found(batch), index, is_in_its_session)
+
+    # The state folder may have been renamed since a batch was submitted.
+
+    def _found(self, folder: str) -> str:
+        here = self._workdir / QUEUES / Path(folder).name
+        return str(here) if str(here) != folder and here.is_dir() else folder
+
+    def _as_found(self, batch: Batch) -> Batch:
+        """A copy, which stays as it is now."""
         here = self._workdir / batch.key
-        return replace(batch, folder=str(here)) if str(here) != batch.folder and here.is_dir() else batch
-
-    async def _blocking(self, work: Callable[[], None]) -> None:
-        try:
-            with timed_call(self._clock):
-                await in_a_thread(work, None)
-        except (OSError, subprocess.CalledProcessError) as error:
-            raise Unreachable(f"cannot manage local jobs: {error}") from None
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return replace(batch, folder=str(here) if str(here) != batch.folder and here.is_dir() else batch.folder)

@@ -12,7 +12,11 @@ class LocalSettings(SchedulerSettings, frozen=True, kw_only=True, tag="local"):
 
     workdir: LocalPath | None = None  # default: inside the state folder
     poll: float = 0.05
-    max_active: int | None = None  # default: the number of cores
+    max_active: int | None = None  # by default, jobs are counted by their cores and memory
+
+    @property
+    def why_no_bundles(self) -> str:
+        return "jobs on this machine need no bundles, since one supervisor runs them all"
 
     def create(self, state: Path, clock: Clock) -> Backend:
         from asyncrunner.backends.local.backend import LocalBackend

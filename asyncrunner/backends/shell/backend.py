@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from typing import Any, Generic, TypeVar
 
-from asyncrunner.backends.base import Backend, PollResult, Unreachable, cancel_all
+from asyncrunner.backends.base import Backend, PollResult, SharedFiles, Unreachable, cancel_all
 from asyncrunner.backends.shell import sweeping, transport
 from asyncrunner.backends.shell.logs import LocalLogs, RemoteLogs
 from asyncrunner.backends.shell.record_reader import RecordReader
@@ -58,18 +58,21 @@ W = TypeVar("W", bound=ClusterWatcher[Any])
 class ShellBackend(Backend, Generic[W]):
     """A transport, the logs behind it, and a watcher for each cluster or schedd. None is the default one."""
 
-    gathering_s = 0.25
-
     def __init__(self, settings: ShellSettings, clock: Clock, before_setup: str) -> None:
         self.max_active = settings.max_active
         self.poll_interval = settings.poll
         self._clock = clock
-        self._transport = transport.connect(settings.ssh, settings.setup, settings.timeout, clock, before_setup)
-        self.logs = LocalLogs() if self._transport.is_here else RemoteLogs(self._transport)
-        self.shared_files = LocalFiles() if self._transport.is_here else RemoteFiles(self._transport)
+        self.transport = transport.connect(settings.ssh, settings.setup, settings.timeout, clock, before_setup)
+        self.logs = LocalLogs() if self.transport.is_here else RemoteLogs(self.transport)
+        self.workdir_files: SharedFiles = LocalFiles() if self.transport.is_here else RemoteFiles(self.transport)
+        self.shared_files = self.workdir_files
         self._news = PollResult()
         self._watchers: dict[str | None, W] = {}
         self._polls: dict[W, asyncio.Task[None]] = {}
+
+    @property
+    def gathering_s(self) -> float:
+        return 0.25
 
     def watch(self, batch: Batch, indices: Collection[int]) -> None:
         self._watcher(batch.cluster).watch(batch, indices)
@@ -91,11 +94,11 @@ class ShellBackend(Backend, Generic[W]):
         return self._news.take()
 
     async def sweep(self, cleanups: Sequence[Cleanup]) -> None:
-        await sweeping.sweep(self._transport, cleanups)
+        await sweeping.sweep(self.transport, cleanups)
 
     async def close(self) -> None:
         await cancel_all(self._polls.values())
-        await self._transport.close()
+        await self.transport.close()
 
     def _watcher(self, cluster: str | None) -> W:
         if cluster not in self._watchers:

@@ -27,12 +27,24 @@ OWN_PROCESS_GROUP = "set -m"
 # The exit record has the command's own status. The scheduler must not show a success, or that record would not be read.
 FAIL_IF_SIGNALLED = '[ "$_ar_status$_ar_signalled" != 01 ] || _ar_exit=143'
 
+_NOTE = """_ar_note() { [ -p "$_ar_files.exit" ] || echo "$@" >>"$_ar_files.exit"; }  # a FIFO would block for ever"""
+
+# In the subshell that is to become the command.
+PREPARE = """\
+    trap - INT QUIT
+    trap '_ar_note unprepared' EXIT
+    set -e
+    # A script that looks for these would take its place in our array for its own sample.
+    unset SLURM_ARRAY_JOB_ID SLURM_ARRAY_TASK_ID SLURM_ARRAY_TASK_COUNT
+    unset SLURM_ARRAY_TASK_MIN SLURM_ARRAY_TASK_MAX SLURM_ARRAY_TASK_STEP
+    unset SLURM_OPEN_MODE  # it is meant for our logs, and srun would apply it to its own
+    export ASYNCRUNNER_SCHEDULER_ID ASYNCRUNNER_EXIT_CODES_FILE="$_ar_files.codes\""""
+
 # POSIX shell, but bash is preferred: `module` and `conda` are bash functions.
 _SCRIPT = r"""#!/bin/bash
 _ar_index=${{1:-${{SLURM_ARRAY_TASK_ID:-0}}}}
 _ar_folder={folder}
 _ar_files=$_ar_folder/$_ar_index
-_ar_note() {{ [ -p "$_ar_files.exit" ] || echo "$@" >>"$_ar_files.exit"; }}  # a FIFO would block for ever
 {helpers}
 
 {before}
@@ -43,17 +55,10 @@ trap '_ar_woken=1 _ar_signalled=1; _ar_note signalled' TERM
 for _ar_signal in {pass_on}; do
     trap '_ar_woken=1 _ar_signalled=1; _ar_note signalled; kill '"-$_ar_signal"' $!' $_ar_signal
 done
-exec 3>&2 2>/dev/null  # keeps this shell's own "Killed" out of the job's log
-(
-    exec 2>&3 3>&-
-    trap - INT QUIT
-    trap '_ar_note unprepared' EXIT
-    set -e
-    # A script that looks for these would take its place in our array for its own sample.
-    unset SLURM_ARRAY_JOB_ID SLURM_ARRAY_TASK_ID SLURM_ARRAY_TASK_COUNT
-    unset SLURM_ARRAY_TASK_MIN SLURM_ARRAY_TASK_MAX SLURM_ARRAY_TASK_STEP
-    unset SLURM_OPEN_MODE  # it is meant for our logs, and srun would apply it to its own
-    export ASYNCRUNNER_SCHEDULER_ID ASYNCRUNNER_EXIT_CODES_FILE="$_ar_files.codes"
+exec 3>&2 2>/dev/null 4<&0  # keeps this shell's own "Killed" out of the job's log
+: | (  # so that it does not lead a process group, in which setsid would fork and report a success at once
+    exec 2>&3 3>&- <&4 4<&-
+{prepare}
     _ar_task=$(sed -n "$((_ar_index + 1)){{p;q;}}" "$_ar_folder/tasks")
     eval "$_ar_task"
     exit 126
@@ -73,14 +78,18 @@ def batch_files(
 
     `pass_on` names the signals that the scheduler sends to the script alone, and that are meant for the command.
     """
-    helpers = HELPERS + "".join(map(launch.script_text, members[:1]))
-    script = _SCRIPT.format(folder=shlex.quote(folder), helpers=helpers, before=before, pass_on=pass_on, after=after)
-    return {TASKS_FILE: "".join(map(_task, members)), SCRIPT_FILE: script}
+    parts = {"helpers": helpers(members), "before": before, "prepare": PREPARE, "pass_on": pass_on, "after": after}
+    return {TASKS_FILE: "".join(map(task, members)), SCRIPT_FILE: _SCRIPT.format(folder=shlex.quote(folder), **parts)}
 
 
-def _task(job: Member) -> str:
+def helpers(members: Sequence[Member]) -> str:
+    """Shell that their tasks need."""
+    return f"{_NOTE}\n{HELPERS}{''.join(map(launch.script_text, members[:1]))}"
+
+
+def task(job: Member) -> str:
     files = job.files
-    steps = [f"mkdir -p {word(files.cwd)}"] if files.make_cwd else []
+    steps = [f"[ -d {word(files.cwd)} ] || mkdir -p {word(files.cwd)}"] if files.make_cwd else []
     steps.append(f"cd {word(files.cwd)}")
     if files.submitted_from:
         steps.append(f"export SLURM_SUBMIT_DIR={word(files.submitted_from)}")

@@ -28,6 +28,8 @@ async def sweep_here(workdir: Path, cleanups: Sequence[Cleanup], clock: Clock) -
     """The workdir may be in a state folder that was renamed or copied since."""
 
     def found(each: Cleanup) -> Cleanup:
+        if each.shared_file and (queue := workdir.joinpath(*Path(each.shared_file).parts[-2:])).is_dir():
+            return replace(each, shared_file=str(queue))
         here = each.folder and workdir / Path(each.folder).name
         return replace(each, folder=str(here)) if here and here.is_dir() else each
 
@@ -37,7 +39,7 @@ async def sweep_here(workdir: Path, cleanups: Sequence[Cleanup], clock: Clock) -
 def _commands(cleanups: Sequence[Cleanup]) -> Iterator[str]:
     for each in cleanups:
         if each.shared_file:
-            yield f"rm -f -- {quote(each.shared_file)}"
+            yield f"rm -rf -- {quote(each.shared_file)}"
         elif each.folder and each.members is None:
             yield f"rm -rf -- {quote(each.folder)}"
         elif each.folder and each.members:

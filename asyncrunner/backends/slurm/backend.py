@@ -29,7 +29,7 @@ class SlurmBackend(ShellBackend[Watcher]):
     def __init__(self, settings: SlurmSettings, clock: Clock) -> None:
         super().__init__(settings, clock, BEFORE_SETUP)
         self._settings = settings
-        self._commands = Commands(self._transport, clock, has_setup=bool(settings.setup))
+        self._commands = Commands(self.transport, clock, has_setup=bool(settings.setup))
         self._submitter = Submitter(self._commands, clock, settings.reject_after, self._has_jobs_like)
         self.foreign = SlurmForeign(self._commands, settings.poll)
         self._folders: tuple[str, str] | None = None
@@ -40,10 +40,10 @@ class SlurmBackend(ShellBackend[Watcher]):
 
     async def prepare(self, params: dict[str, Any]) -> Site:
         self._folders = self._folders or await workdir.make(
-            self._transport, self._settings.workdir, "Slurm", "sbatch squeue scancel scontrol", unfit="\\\n"
+            self.transport, self._settings.workdir, "Slurm", "sbatch squeue scancel scontrol", unfit="\\\n"
         )
         limit = min(each.batch_limit for each in (await self._configured(params)).values())
-        return Site(*self._folders, self._transport.is_here, limit)
+        return Site(*self._folders, self.transport.is_here, limit)
 
     async def submit(self, batch: Batch, members: Sequence[Member]) -> Receipt:
         params = batch.placement.destination.params

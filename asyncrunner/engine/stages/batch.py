@@ -11,13 +11,13 @@ from asyncrunner.engine.live_jobs import LiveJobs
 from asyncrunner.engine.outages import Outages
 from asyncrunner.engine.stages.lane import Lane
 from asyncrunner.engine.stages.size import SizeStage
-from asyncrunner.engine.stages.submit import OUTAGE_LOOK, OpenBatch, SubmitStage
+from asyncrunner.engine.stages.submit import OUTAGE_LOOK, OpenBatch, SubmitStage, note_set_apart
 from asyncrunner.engine.worker import INSTANT, Worker, backoff
 from asyncrunner.model.handler import pool_of
 from asyncrunner.model.resources import Resources
-from asyncrunner.model.spec import length_of
+from asyncrunner.model.spec import Job, length_of
 from asyncrunner.model.state import Batch, JobState, Step
-from asyncrunner.policy import lifecycle
+from asyncrunner.policy import bundling, lifecycle, sizing
 from asyncrunner.store.store import Store
 
 # A batch's script is written in one piece, and its tasks are read so, which blocks the event loop.
@@ -26,7 +26,7 @@ LARGEST_SCRIPT = 4_000_000  # characters of commands
 BURST_LOOK, LONGEST_BURST = 0.002, 1  # seconds, while more jobs are about to be ready
 SLOT_LOOK = 0.5  # seconds between looks for a slot that another handler has freed
 
-_Kind = tuple[Resources, bool, str | None, str | None]
+_Kind = tuple[Resources, bool, str | None, str | None, Resources | None]
 
 
 class BatchStage(Worker):
@@ -91,7 +91,9 @@ class BatchStage(Worker):
 
     @property
     def _free_slots(self) -> int:
-        return self._backend.max_active - self._live.in_flight[self._name]
+        # Handlers on one machine each have a supervisor, and those know nothing of one another.
+        look_ahead = 0 if self._store.handler else self._backend.look_ahead
+        return self._backend.max_active + look_ahead - self._live.in_flight[self._name]
 
     def _is_ready(self, lane: Lane) -> bool:
         """After a limit has been met, each answer is waited for."""
@@ -174,11 +176,16 @@ class BatchStage(Worker):
             size = self._size.admit(job) if self._belongs(job, lane) else None
             if size is None:
                 return
-            spec = job.spec
+            spec, bundle = job.spec, _bundle_for(job) if job.plan.is_bundled else None
+            if bundle and (why := _why_apart(spec, size.request, bundle, lane)):
+                note_set_apart(why)
+                self._live.apply(job, lifecycle.set_apart)
+                return
             is_piped = has_pipeline(spec.command)  # so its success needs more proof than the others'
-            kind = size.request, is_piped, layout.title_of(spec), spec.script
+            kind = size.request, is_piped, layout.title_of(spec), spec.script, bundle
             if kind not in growing:
                 growing[kind] = self._open(job, size.request, is_piped, lane, site)
+                growing[kind].batch.bundle = bundle
             opened = growing[kind]
             batch = opened.batch
             self._live.apply(job, lifecycle.batched, size, batch, layout.files_for(job, site, batch))
@@ -191,7 +198,11 @@ class BatchStage(Worker):
         left_at_least = len(lane) - room - LARGEST_BATCH  # if nearly all are held back, the few go without waiting
         for queue in queues:
             while queue and room and not lane.paused_until and len(lane) > left_at_least:
-                self._live.for_each(await queue.take(room), add)
+                jobs = await queue.take(room)
+                room = min(room, max(0, self._free_slots))
+                for job in jobs[room:]:  # their slots have gone meanwhile, as to bundles
+                    queue.add_in_memory(job)
+                self._live.for_each(jobs[:room], add)
                 while grown:
                     self._store.save_batch(grown.popitem()[1])
 
@@ -199,7 +210,7 @@ class BatchStage(Worker):
         placement = job.plan.placement
         if job.step is not Step.DISPATCH or placement is None:
             return False
-        return placement.lane == lane.key and placement.destination.backend == self._name
+        return placement.lane == lane.key and job.plan.pool == self._name
 
     def _open(self, first: JobState, request: Resources, has_pipelines: bool, lane: Lane, site: Site) -> OpenBatch:
         batch = layout.new_batch(first, request, site.workdir, self._clock.now())
@@ -225,3 +236,17 @@ class BatchStage(Worker):
             self._live.apply(job, lifecycle.diverted, random.choice(ways))
         else:
             lane.add(job, 0, self._size.throttle.has_admitted(job))
+
+
+def _bundle_for(job: JobState) -> Resources:
+    assert job.plan.placement
+    destination = job.plan.placement.destination
+    assert destination.bundle is not None
+    return bundling.size_for(destination.bundle, sizing.first_request(job, destination), destination.limits)
+
+
+def _why_apart(spec: Job, request: Resources, bundle: Resources, lane: Lane) -> str | None:
+    text = spec.command if isinstance(spec.command, str) else spec.command[0]
+    return (
+        bundling.why_too_large(request, bundle) or bundling.why_not_params(lane.params) or bundling.why_not_text(text)
+    )

@@ -114,7 +114,7 @@ def _may_be_late(job: JobState, clues: dict[str, Clues]) -> bool:
     """A command that ran to its own end has a standard error, unless that is a Pod's."""
     outcome, files = job.attempt.outcome, job.attempt.files
     assert outcome and files
-    if outcome.cause or job.attempt.is_foreign or job.cancelling or files.merged:
+    if outcome.cause or job.attempt.is_foreign or job.cancelling or files.merged or "stderr" not in clues:
         return False
     if any(each.finding for each in clues.values()):
         return False
@@ -128,7 +128,7 @@ def _logs_to_read(job: JobState) -> dict[str, LogFile]:
     if authority is None or (job.cancelling and attempt.outcome.cause in ("cancelled", "lost")):
         return {}
     paths = {"stderr": files.stderr} if files.stderr else {}
-    if not attempt.is_foreign:
+    if not (attempt.is_foreign or attempt.outcome.has_no_stderr):
         # The scheduler writes here even if the command's own stream goes elsewhere.
         paths["job log" if paths or files.merged else "stderr"] = batch_file(files.folder, attempt.index, "err")
     if files.scans_stdout:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable
+from typing import Protocol
 
 from asyncrunner.backends.base import (
     Backend,
@@ -26,6 +27,16 @@ FIRST_POLL = 1  # seconds after a batch is released to an idle backend
 SOON = 0.25  # seconds to the poll that should confirm a removal or settle an end; doubled until it does
 
 
+class BundleWatcher(Protocol):
+    """Takes what is seen of the batches whose members are bundles."""
+
+    def has(self, key: str) -> bool: ...
+
+    def watch(self, batch: Batch) -> None: ...
+
+    def see(self, key: str, index: int, seen: Observation) -> None: ...
+
+
 class _Watched:
     """A released batch, and those of its members that have not ended."""
 
@@ -48,14 +59,19 @@ class PollStage(Worker):
         self._watched: dict[str, _Watched] = {}
         self._removing: dict[str, set[int]] = {}  # by batch
         self._adopted = AdoptedAttempts(backend.foreign, live) if backend.foreign else None
+        self.bundles: BundleWatcher | None = None
         self._next_poll = 0.0
         self._soon = SOON
 
     def watch(self, batch: Batch, members: list[JobState]) -> None:
         if not self._watched:
             self._next_poll = self._clock.monotonic() + min(FIRST_POLL, self._backend.poll_interval)
-        self._watched[batch.key] = _Watched(batch, members)
-        self._backend.watch(batch, [job.attempt.index for job in members])
+        if batch.serves:
+            assert self.bundles
+            self.bundles.watch(batch)
+        else:
+            self._watched[batch.key] = _Watched(batch, members)
+            self._backend.watch(batch, [job.attempt.index for job in members])
         self.take(members)
         self.wake()
 
@@ -141,6 +157,9 @@ class PollStage(Worker):
 
     def _apply_to_member(self, change: tuple[str, int, Observation]) -> None:
         key, index, observation = change
+        if self.bundles and self.bundles.has(key):
+            self.bundles.see(key, index, observation)
+            return
         watched = self._watched[key]
         job = watched.jobs[index]
         assert job
@@ -149,7 +168,7 @@ class PollStage(Worker):
             if observation.is_false_start and lifecycle.may_be_put_back(job):
                 watched.batch.put_back += 1
                 self._store.save_batch(watched.batch)
-                self._live.apply(job, lifecycle.put_back, observation.outcome.evidence[0].text)
+                self._live.apply(job, lifecycle.put_back, observation.outcome)
                 return
         self._apply(job, observation)
 
@@ -177,7 +196,8 @@ class PollStage(Worker):
                 original = Receipt(batch.external_id or "", batch.cluster or stray.cluster)
                 has_other_id = batch.external_id is not None and stray != original
                 # A Kubernetes duplicate has the name of the original, and can arrive only once that is gone.
-                if batch.abandoned or has_other_id or batch.ended:
+                is_forsaken = batch.serves and not (self.bundles and self.bundles.has(key))
+                if batch.abandoned or has_other_id or batch.ended or is_forsaken:
                     await self._backend.discard(key, stray)
 
 
@@ -189,7 +209,7 @@ def apply_observation(live: LiveJobs, job: JobState, seen: Observation, sampling
     elif isinstance(seen, Running):
         is_known = job.state == "running" and seen.since in (None, attempt.started_at) and seen.node == attempt.node
         if not is_known or seen.restarts != attempt.restarts:
-            live.apply(job, lifecycle.running, seen.since, seen.node, seen.restarts)
+            live.apply(job, lifecycle.running, seen.since, seen.node, seen.restarts, seen.bundle)
     elif isinstance(seen, Queued):
         if job.state != "queued" or seen != Queued(job.reason, attempt.restarts):
             live.apply(job, lifecycle.queued, seen.reason, seen.restarts)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from asyncrunner.backends.base import Backend, Unreachable
 from asyncrunner.engine.live_jobs import LiveJobs
 from asyncrunner.engine.worker import Worker
-from asyncrunner.model.state import Cleanup
+from asyncrunner.model.state import Cleanup, shared_path
 from asyncrunner.store.store import Store
 
 SHARED_FOR = 2 * 86400  # seconds after which no new batch can be using a shared file
@@ -44,18 +44,18 @@ class PruneStage(Worker):
         return min(max(self._retention / 10, 1), 3600)
 
     async def _sweep(self, backend: Backend, cleanups: dict[str, Cleanup]) -> None:
-        await backend.sweep([cleanup for cleanup in cleanups.values() if not await self._is_in_use(backend, cleanup)])
+        await backend.sweep([cleanup for cleanup in cleanups.values() if not await self._is_in_use(cleanup)])
         left = {
             f"{cleanup.backend} {path}": Cleanup(
                 backend=cleanup.backend, shared_file=path, not_before=self._clock.now() + SHARED_FOR
             )
             for cleanup in cleanups.values()
-            if cleanup.cursor and (path := backend.shared_file(cleanup.cursor))
+            if (path := shared_path(cleanup.cursor))
         }
         await self._store.pruning.note_swept(list(cleanups), left)
 
-    async def _is_in_use(self, backend: Backend, cleanup: Cleanup) -> bool:
+    async def _is_in_use(self, cleanup: Cleanup) -> bool:
         """If so, the last batch to use it will have it cleaned up."""
         return bool(cleanup.shared_file) and await self._store.pruning.has_batch(
-            lambda batch: backend.shared_file(batch.cursor or "") == cleanup.shared_file
+            lambda batch: shared_path(batch.cursor) == cleanup.shared_file
         )

@@ -9,15 +9,17 @@ worst a held duplicate is left, which never runs and which the poll stage remove
 import asyncio
 import logging
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 
-from asyncrunner.backends.base import Backend, Busy, Member, Receipt, Rejected, Unreachable
+from asyncrunner.backends.base import Backend, Busy, Member, NeedsOwnJob, Receipt, Rejected, Unreachable
 from asyncrunner.engine.live_jobs import LiveJobs
 from asyncrunner.engine.outages import Outages
 from asyncrunner.engine.stages.lane import LONGEST_PAUSE, Lane
 from asyncrunner.engine.stages.poll import PollStage
 from asyncrunner.engine.worker import INSTANT, Worker, backoff
 from asyncrunner.model.errors import StateError
-from asyncrunner.model.outcome import refusal
+from asyncrunner.model.outcome import Outcome, refusal
+from asyncrunner.model.script import Script
 from asyncrunner.model.state import Batch, JobState, Step
 from asyncrunner.policy import lifecycle
 from asyncrunner.store.store import Store
@@ -25,7 +27,12 @@ from asyncrunner.store.store import Store
 log = logging.getLogger("asyncrunner")
 
 OUTAGE_LOOK = 5  # seconds between looks at the other backends, for jobs that could go there
-_SUBMITTING = "submitting"  # as the reporter of an outage
+
+
+@lru_cache(maxsize=100)
+def note_set_apart(why: str) -> None:
+    """Logs each reason once."""
+    log.warning("some jobs go as scheduler jobs of their own, and not in bundles: %s", why)
 
 
 class OpenBatch:
@@ -46,6 +53,12 @@ class OpenBatch:
     def has_cancelled_member(self) -> bool:
         return any(job.cancelling for job in self.members)
 
+    def to_submit(self, script: Script | None) -> list[Member]:
+        return [Member.of(job, script) for job in self.members]
+
+    def note_given_up(self, why: Outcome | str | None) -> None:
+        """With the scheduler's refusal, or with its words if it may take the batch later."""
+
 
 class SubmitStage(Worker):
     """Each batch has its own task and its own back-off, so that one that keeps failing holds up no other."""
@@ -65,6 +78,7 @@ class SubmitStage(Worker):
         self._poll = poll
         self._outages = outages
         self._is_answering = is_answering
+        self._reporter = object()  # of outages. The stage itself reports how its turns go
         self._waiting: dict[str, OpenBatch] = {}
         self._cancelled: set[str] = set()  # keys of the batches that have a cancelled member
         self._failures = 0  # in a row, of any batches
@@ -78,6 +92,10 @@ class SubmitStage(Worker):
         self._waiting[opened.batch.key] = opened
         self.wake()
 
+    def watch(self, batch: Batch, members: list[JobState]) -> None:
+        """A batch that is released."""
+        self._poll.watch(batch, members)
+
     def take(self, cancelled: Iterable[JobState]) -> None:
         batches = (job.attempt.batch for job in cancelled)
         if keys := {batch.key for batch in batches if batch and not batch.released}:
@@ -85,7 +103,7 @@ class SubmitStage(Worker):
             self.wake()
 
     def note_outage(self, error: Unreachable, next_try_s: float) -> None:
-        self._outages.report(_SUBMITTING, error)
+        self._outages.report(self._reporter, error)
         self._check_at = self._clock.monotonic() + next_try_s + 1
         self.wake()
 
@@ -161,7 +179,7 @@ class SubmitStage(Worker):
             self._stop_awaiting(opened)
         script = await self._store.script(batch.script) if batch.script else None
         await live.pace.take(batch.size)
-        members = [Member.of(job, script) for job in opened.members]
+        members = opened.to_submit(script)
         opened.may_be_there = True
         try:
             if batch.script and not script:
@@ -169,7 +187,10 @@ class SubmitStage(Worker):
             receipt = await self._backend.submit(batch, members)
         except Rejected as answer:
             outcome = refusal(answer.source, str(answer), answer.site_limits)
-            await self._give_up(opened, lambda job: live.apply(job, lifecycle.refused, outcome))
+            await self._give_up(opened, lambda job: live.apply(job, lifecycle.refused, outcome), outcome)
+        except NeedsOwnJob as why:
+            note_set_apart(str(why))
+            await self._give_up(opened, lambda job: live.apply(job, lifecycle.set_apart))
         except Busy as busy:
             if lane is not None:
                 if not lane.pause:
@@ -193,34 +214,37 @@ class SubmitStage(Worker):
         if any(job.step is Step.SUBMIT for job in unaccepted):
             raise StateError("its batch is not released, because of an internal error with one member; see the log")
         cancelled = [job.attempt.index for job in members if job.step is Step.REMOVE]
-        if len(cancelled) < len(members):  # else it stays held, and the poll stage removes it
+        if len(cancelled) < len(members) or batch.serves:  # else it stays held, and the poll stage removes it
             if cancelled:
                 await self._backend.remove(batch, cancelled)
             await self._backend.release(batch)
             self._note_it_answers()
         batch.released = True
         self._store.save_batch(batch)
-        self._poll.watch(batch, members)
+        self.watch(batch, members)
         if opened.lane is not None:
             opened.lane.speed_up(batch.size)
         self._stop_awaiting(opened)
 
     # Giving a batch up
 
-    async def _give_up(self, opened: OpenBatch, send_on: Callable[[JobState], None]) -> None:
+    async def _give_up(
+        self, opened: OpenBatch, send_on: Callable[[JobState], None], why: Outcome | str | None = None
+    ) -> None:
         opened.batch.abandoned = True
         self._store.save_batch(opened.batch)
         await self._live.in_slices(opened.members, send_on)
         if opened.lane is None:  # the config may have been mended since
             self._live.news.awakened += opened.members
         self._stop_awaiting(opened)
+        opened.note_given_up(why)
 
     def _send_back(self, job: JobState) -> None:
         self._live.apply(job, lifecycle.unbatched)
 
     async def _turn_away(self, opened: OpenBatch, why: str) -> None:
         is_alone = opened.batch.size == 1
-        await self._give_up(opened, lambda job: self._live.apply(job, lifecycle.turned_away, why, is_alone))
+        await self._give_up(opened, lambda job: self._live.apply(job, lifecycle.turned_away, why, is_alone), why)
         if self._check_at is not None:  # they will be back, and tell
             self._check_at = self._clock.monotonic() + LONGEST_PAUSE + 1
 
@@ -234,12 +258,14 @@ class SubmitStage(Worker):
 
     def _note_it_answers(self) -> None:
         self._failures, self._not_before, self._check_at, self._outages.has_answered = 0, 0, None, True
-        self._outages.report(_SUBMITTING, None)
+        self._outages.report(self._reporter, None)
 
     async def _note_failure(self, opened: OpenBatch, error: Exception) -> None:
         now, why = self._clock.monotonic(), str(error)
         # If it has failed before, and others have got through since, it is no sign of an outage.
-        is_its_own = self._check_at is None and bool(opened.failures or opened.members[0].plan.turned_away)
+        is_its_own = self._check_at is None and bool(
+            opened.failures or any(job.plan.turned_away for job in opened.members[:1])
+        )
         opened.failures, opened.problem = opened.failures + 1, why
         opened.not_before = now + backoff(opened.failures, error)
         if not isinstance(error, Unreachable):

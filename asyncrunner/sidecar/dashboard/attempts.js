@@ -110,9 +110,9 @@ function request(attempt) {
   return given.map(([field, [key, format]]) => `${key} ${format(attempt[field])}`).join(", ");
 }
 
-function place({ backend, external_id, cluster, node, started_at, queued_at, restarts }) {
+function place({ backend, external_id, bundle, cluster, node, started_at, queued_at, restarts }) {
   const parts = [
-    `as ${backend} job ${external_id}`,
+    bundle ? `in a bundle, ${backend} job ${bundle},` : `as ${backend} job ${external_id}`,
     cluster && `on cluster ${cluster}`,
     node && `on ${node}`,
     (started_at || queued_at) && `at ${moment(started_at || queued_at)}`,

@@ -1,0 +1,1 @@
+"""Many attempts in one scheduler job."""

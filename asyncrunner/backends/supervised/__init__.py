@@ -1,0 +1,1 @@
+"""Attempts that supervisors take from a queue folder: what the local backend and bundles share."""

@@ -1,0 +1,122 @@
+"""The stages that each backend has for itself, so that a dead one holds up no other."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from asyncrunner.backends.base import Backend
+from asyncrunner.engine.live_jobs import LiveJobs
+from asyncrunner.engine.outages import Outages
+from asyncrunner.engine.stages.batch import BatchStage
+from asyncrunner.engine.stages.diagnose import DiagnoseStage
+from asyncrunner.engine.stages.poll import PollStage
+from asyncrunner.engine.stages.size import SizeStage
+from asyncrunner.engine.stages.submit import SubmitStage
+from asyncrunner.engine.worker import Worker
+from asyncrunner.model.state import JobState, Step, in_bundles
+from asyncrunner.store.store import Store
+
+if TYPE_CHECKING:
+    from asyncrunner.engine.stages.bundle import BundleStage
+
+
+class PoolStages:
+    """Those that take attempts from the forming of a batch to their end."""
+
+    def __init__(self, backend: Backend, poll: PollStage, submit: SubmitStage, batch: BatchStage) -> None:
+        self.backend = backend
+        self.poll = poll
+        self.submit = submit
+        self.batch = batch
+
+    def take(self, step: Step, jobs: list[JobState]) -> None:
+        if step is Step.DISPATCH:
+            self.batch.take(jobs)
+        else:  # they are being cancelled, wherever their batch is by now. Or they have just been adopted
+            self.submit.take(jobs)
+            self.poll.take(jobs)
+
+
+class BackendStages:
+    """Attempts that go in bundles pass through a second set of the same stages, in front of a queue."""
+
+    def __init__(
+        self,
+        name: str,
+        backend: Backend,
+        live: LiveJobs,
+        store: Store,
+        size: SizeStage,
+        outages: Outages,
+        is_answering: Callable[[str], bool],
+        start: Callable[[Worker, str], None],
+        may_submit: bool,
+    ) -> None:
+        """`start` takes a stage, and the purpose under which its calls are counted."""
+        self.backend = backend
+        self.outages = outages
+        self._name = name
+        self._live = live
+        self._store = store
+        self._size = size
+        self._is_answering = is_answering
+        self._start = start
+        self._may_submit = may_submit
+        self.pools: dict[str, PoolStages] = {}
+        self.plain = self._add_pool(name, backend)
+        self.bundle: BundleStage | None = None
+        self.diagnose = DiagnoseStage(backend, live, outages)
+        start(self.diagnose, "diagnose")
+
+    @property
+    def bundled(self) -> PoolStages:
+        if self.bundle is None:
+            from asyncrunner.backends.bundles.backend import BundleBackend
+            from asyncrunner.engine.stages.bundle import BundleStage
+
+            backend = BundleBackend(self.backend, self._live.clock)
+            stages = self._add_pool(in_bundles(self._name), backend)
+            self.bundle = self.plain.poll.bundles = BundleStage(
+                self._name,
+                self.backend,
+                backend,
+                self._live,
+                self._store,
+                self.plain.submit,
+                self.outages,
+                stages.poll.poll_now,
+                self._may_submit,
+            )
+            self._start(self.bundle, "submit")
+        return self.pools[in_bundles(self._name)]
+
+    def take(self, step: Step, jobs: list[JobState]) -> None:
+        if step is Step.DIAGNOSE:
+            self.diagnose.take(jobs)
+            return
+        by_way: dict[bool, list[JobState]] = {False: [], True: []}
+        for job in jobs:
+            by_way[job.plan.is_bundled and (step is Step.DISPATCH or not job.attempt.is_foreign)].append(job)
+        if by_way[False]:
+            self.plain.take(step, by_way[False])
+        if by_way[True]:
+            self.bundled.take(step, by_way[True])
+
+    def note_free_slots(self, pools: set[str]) -> None:
+        for pool in pools & self.pools.keys():
+            self.pools[pool].batch.wake()
+        if self.bundle and self._name in pools:
+            self.bundle.wake()
+
+    async def close(self) -> None:
+        for stages in reversed(self.pools.values()):
+            await stages.backend.close()
+
+    def _add_pool(self, pool: str, backend: Backend) -> PoolStages:
+        live, store, outages = self._live, self._store, self.outages
+        poll = PollStage(backend, live, store, outages)
+        submit = SubmitStage(backend, live, store, poll, outages, self._is_answering)
+        batch = BatchStage(pool, backend, live, store, self._size, submit, outages, self._is_answering)
+        for worker, purpose in ((batch, "submit"), (submit, "submit"), (poll, "watch")):
+            self._start(worker, purpose)
+        self.pools[pool] = PoolStages(backend, poll, submit, batch)
+        return self.pools[pool]
