@@ -9,12 +9,13 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from benchmarks import diagnosis, front_ends, htcondor, kubernetes, scale, scan, sidecar, sizing, slurm
+from benchmarks import diagnosis, front_ends, htcondor, kubernetes, scale, scan, short_jobs, sidecar, sizing, slurm
 
 BENCHMARKS = {
     "scan": scan,
     "slurm": slurm,
     "front-ends": front_ends,
+    "short-jobs": short_jobs,
     "htcondor": htcondor,
     "kubernetes": kubernetes,
     "scale": scale,

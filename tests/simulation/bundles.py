@@ -180,7 +180,7 @@ def check(world):
     promises.every_decision_is_explained(world)
     assert not world.errors
     assert world.waited_s < IN_TIME_S, "the jobs were held up"
-    assert max(slurm.runs.values()) == 1, "an attempt was started twice"
+    assert max(slurm.runs.values(), default=0) <= 1, "an attempt was started twice"
     plain = [task for task in slurm.tasks if task.start and is_plain(task)]
     for name, record in records.items():
         runs = sorted((run for run in (*slurm.bundled, *plain) if run.name == name), key=lambda run: run.attempt)

@@ -14,6 +14,7 @@ import pytest
 from asyncrunner import Client, Runner, StateError
 from asyncrunner.backends.slurm.commands import Commands
 from asyncrunner.backends.slurm.watcher import STALE_ACCOUNT
+from tests.support.beds import Local
 from tests.support.helpers import (
     FIRST_ATTEMPT_SLEEPS,
     PATIENCE_S,
@@ -197,3 +198,41 @@ async def test_a_controller_that_has_forgotten_a_release_loses_no_job(cluster, m
             cluster.saved_jobs.write_bytes(while_held[0])
         assert [column(await runner.wait(name), "cause") for name in "ab"] == [["node_failure", None]] * 2
     assert sorted(lines_of(log)) == ["a 1", "a 2", "b 1", "b 2"]
+
+
+@pytest.mark.parametrize("scheduler", ["cluster", "pool"])
+async def test_bundles_through_kills_and_cancellations(request, scheduler):
+    """The runner and supervisors get kill -9, and bundles are cancelled, all at random moments."""
+    bed, chance = request.getfixturevalue(scheduler), random.Random()
+    destination = {"memory": "64M", "bundle": {"cores": 4, "memory": "1G"}, "resubmit": []}
+    write(
+        "asyncrunner.yaml",
+        json.dumps({"backends": {"hpc": bed.backend(max_active=3)}, "destinations": {"d": destination}}),
+    )
+    # A job's lock is held by all its processes, so a second attempt that overlaps with the first fails.
+    line = f"exec 9>{bed.folder}/$ASYNCRUNNER_JOB; flock -n 9 || exit 9; "
+    line += f"echo $ASYNCRUNNER_JOB $ASYNCRUNNER_ATTEMPT >> {bed.folder}/tally; sleep 0.$((RANDOM % 4))"
+    jobs, submissions = [job(f"j{n}", command=line) for n in range(3000)], []
+    async with Client(patience=None) as client:
+        for start in range(0, len(jobs), 100):
+            submissions.append(asyncio.create_task(client.submit_many(jobs[start : start + 100])))
+            with background("serve"):
+                await asyncio.sleep(chance.uniform(0.5, 4))
+                if (harm := chance.random()) < 0.4 and (bundles := bed.jobs()):
+                    with suppress(AssertionError):  # it may have ended
+                        bed.cancel(chance.choice(bundles).split()[0])
+                elif harm < 0.7 and (supervisors := Local.jobs(bed)):
+                    with suppress(psutil.NoSuchProcess):
+                        chance.choice(supervisors).kill()
+                await asyncio.sleep(chance.uniform(0, 2))
+        with sidecar():
+            await asyncio.gather(*submissions)
+            records = [await client.wait(each.name) for each in jobs]
+            await until(lambda: not bed.jobs())
+    runs = Counter(lines_of(bed.folder / "tally"))
+    assert set(runs.values()) == {1}
+    assert [record for record in records if record.state != "succeeded"] == []
+    assert all(f"{record.name} {len(record.attempts)}" in runs for record in records)
+    interrupted = [attempt for record in records for attempt in record.attempts[:-1]]
+    assert {(attempt.cause, attempt.memory_mb) for attempt in interrupted} == {("preempted", 64)}
+    assert max(Counter(attempt.bundle for attempt in interrupted).values()) <= 4  # all that one runs at once
