@@ -24,7 +24,10 @@ trap '_ar_woken=1 _ar_signalled=signalled; [ -n "$_ar_status" ] || kill -TERM $!
 trap '_ar_woken=1 _ar_signalled=signalled' USR1
 trap '[ -n "$_ar_status" ] || kill -KILL %% $!; exit' USR2
 trap : PIPE
-while read -r _ar_index _ar_serial <&3 && IFS= read -r _ar_task <&3; do
+_ar_read_task() {{  # without a length, `read` takes a byte at a time
+    if [ "$1" != 0 ] && [ "${{BASH_VERSINFO:-0}}" -ge 4 ]; then read -r -N "$1" _ar_task; else IFS= read -r _ar_task; fi
+}}
+while read -r _ar_index _ar_serial _ar_length <&3 && _ar_read_task "$_ar_length" <&3; do
     _ar_files=$_ar_folder/$_ar_index _ar_signalled= _ar_status=
     set -m  # in a process group of its own, a command's `kill 0` does not look like a signal from outside
     : | (  # but not as its leader, in which setsid would fork and report a success at once

@@ -517,7 +517,8 @@ class Supervisor:
         self.started += 1
         self.attempts.append(attempt)
         attempt.shell.attempt = attempt
-        quietly(attempt.shell.line.sendall, b"%d %010d\n%s\n" % (attempt.index, self.started, task))
+        length = 0 if re.search(rb"[^ -~]", task) else len(task) + 1  # bash counts characters, as its locale has them
+        quietly(attempt.shell.line.sendall, b"%d %010d %d\n%s\n" % (attempt.index, self.started, length, task))
 
     def _open_shell(self, batch: Batch, folder: str) -> Shell:
         environment = parse_environment(read(f"{batch.key}/environment")) or self.environment

@@ -104,10 +104,11 @@ class BatchStage(Worker):
         """So that a trickle of jobs is no flood of calls, and a burst goes in full batches."""
         now = self._clock.monotonic()
         since, self._gathering_since = self._gathering_since or now, None
-        if not ready or any(len(lane) >= LARGEST_BATCH for lane in ready):
+        has_plenty = any(len(lane) >= LARGEST_BATCH for lane in ready)
+        if not ready or (has_plenty and not self._backend.look_ahead):
             return None
         wait = self._formed_at + self._backend.gathering_s - now
-        if wait < INSTANT and self._live.pace.bursts and now - since < LONGEST_BURST:
+        if wait < INSTANT and self._live.pace.bursts and not has_plenty and now - since < LONGEST_BURST:
             wait = BURST_LOOK
         if wait < INSTANT:
             return None
