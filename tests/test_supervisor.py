@@ -2,9 +2,11 @@
 
 import ast
 import os
+import resource
 import signal
 import subprocess
 import sys
+import time
 from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
@@ -112,6 +114,64 @@ def test_it_starts_only_what_it_has_room_and_time_for(bundle):
     add_batch("short", ["true"], walltime_s=300)
     bundle(memory_mb=100, walltime_s=600).wait(PATIENCE_S)
     assert set(endings()) == {("first", 0), ("short", 0)}
+
+
+def test_a_bundle_that_is_short_of_time_says_so(bundle):
+    add_batch("k", ["true", "touch ran"], walltime_s=600)
+    bundle(walltime_s=600).wait(PATIENCE_S)
+    assert (len(entries(messages.Late)), os.path.exists("ran")) == (1, False)
+
+
+def test_an_attempt_that_is_only_taken_back_is_left_to_finish(bundle):
+    add_batch("k", [UNTIL_GO, UNTIL_GO, "touch ran"])
+    process = bundle()
+    wait_for(lambda: len(lines_of("pids")) == 2)
+    order(messages.Withdraw("k", [0, 1, 2], stops=False), messages.Withdraw("k", [1], stops=True))
+    wait_for(endings)
+    write("go", "")
+    process.wait(PATIENCE_S)
+    assert (endings(), os.path.exists("ran")) == ({("k", 0): (0, None), ("k", 1): (143, "cancelled")}, False)
+
+
+def test_time_for_which_it_is_suspended_does_not_count(bundle):
+    add_batch("k", [UNTIL_GO], walltime_s=6)
+    process = bundle()
+    wait_for(lambda: lines_of("pids"))
+    process.send_signal(signal.SIGSTOP)
+    time.sleep(6.5)
+    process.send_signal(signal.SIGCONT)
+    time.sleep(0.1)
+    write("go", "")
+    process.wait(PATIENCE_S)
+    assert endings() == {("k", 0): (0, None)}
+
+
+def test_nothing_starts_whose_start_cannot_be_noted(bundle):
+    add_batch("first", [UNTIL_GO])
+    process = bundle()
+    wait_for(lambda: lines_of("pids"))
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (os.path.getsize("queue/a.journal"), resource.RLIM_INFINITY))
+    add_batch("k", ["touch ran"])
+    wait_for(lambda: os.path.exists("queue/k/0"))
+    time.sleep(0.2)
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+    write("go", "")
+    process.wait(PATIENCE_S)
+    assert (len(entries(messages.Unstarted)), os.path.exists("ran")) == (1, False)
+
+
+@pytest.mark.parametrize(("kills", "verdict"), [(1, None), (2, "suspect")])
+def test_one_death_explains_one_kill_by_the_kernel(kills, verdict):
+    """The jobs count the kills here. The second is hidden by a job that exits 0."""
+    count = "printf '\\noom_kill %s\\n' {} > draft; mv draft counter".format
+    write("counter", "\noom_kill 0\n")
+    later = f"until grep -q 1 counter; do sleep 0.05; done; sleep 0.3; {count(kills)}"
+    add_batch("k", [f"sleep 0.3; {count(1)}; kill -9 $$", later])
+    program = "import runpy, sys; names = runpy.run_path(sys.argv[1]); main = names['main']; "
+    program += f"main.__globals__['find_kill_counter'] = lambda: {os.path.abspath('counter')!r}; main(*sys.argv[2:])"
+    words = [supervisor.__file__, os.getcwd(), "queue", "a", "bundle", "2", "0", "3600"]
+    subprocess.run([sys.executable, "-c", program, *words], check=True, timeout=PATIENCE_S)
+    assert endings() == {("k", 0): (137, "suspect"), ("k", 1): (0, verdict)}
 
 
 def test_sigterm_makes_no_success_of_an_exit_0_and_starts_no_more(bundle):

@@ -304,6 +304,10 @@ class Backend(ABC):
     async def remove(self, batch: Batch, indices: Collection[int]) -> None:
         """Ask for these attempts to be ended. Only a poll confirms it."""
 
+    async def take_back(self, batch: Batch, indices: Collection[int]) -> None:
+        """Likewise for attempts that were last seen queued. If it can, it lets those finish that have started since."""
+        await self.remove(batch, indices)
+
     @abstractmethod
     async def discard(self, key: str, duplicate: Receipt) -> None:
         """Remove a held batch that a poll gave as a stray, and that is known to be a duplicate."""

@@ -93,7 +93,9 @@ def story(job: JobRecord, label: str | None = None) -> str:
 
 
 def _headline(attempt: AttemptRecord, state: str) -> str:
-    if attempt.cause:
+    if attempt.bundle and attempt.cause == "preempted":
+        fate = "was interrupted"
+    elif attempt.cause:
         fate = f"{'probably ' if attempt.certainty == 'probable' else ''}{_in_words(attempt.cause)}"
     elif attempt.ended_at:
         fate = "succeeded" if attempt.exit_code == 0 else "has ended"

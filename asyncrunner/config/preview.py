@@ -48,4 +48,5 @@ def _route(job: Job, destination: Static | Dynamic, routing: Routing) -> Route:
         request=sizing.request_for(lifecycle.admitted(job.name or "", job, "", 0), placed),
         limits=placed.limits,
         params=deepcopy(placed.params),
+        has_bundles=placed.bundle is not None,
     )

@@ -99,6 +99,7 @@ class Route(Struct, frozen=True, kw_only=True):
     request: Resources  # before anything is learned of the job's tool
     limits: Resources = NOTHING
     params: dict[str, Any] = {}
+    has_bundles: bool = False
 
 
 class JobPage(Struct, frozen=True, kw_only=True):

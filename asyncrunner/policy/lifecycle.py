@@ -216,7 +216,7 @@ def placed(
         growth = basis.placement.destination.rules[plan.rule].growth
         if obstacle := sizing.why_no_growth(basis, basis.diagnosis.cause, growth, request):
             _follow(job, *_next_rule(job, now, f"on {destination.name!r}, {obstacle}", decision.notes))
-        else:
+        elif not job.attempt.was_interrupted:
             changes = rules.changes_between(basis, destination.name, request, decision.changes.get("delay_s", 0))
             if job.wanted_handler == job.handler != basis.handler:
                 changes["handler"] = {"from": basis.handler, "to": job.handler}
@@ -524,6 +524,8 @@ def _follow(job: JobState, decision: Decision, plan: Plan | None) -> None:
         assert plan.rule is not None
         rule = job.attempts[plan.after - 1].placement.destination.rules[plan.rule]
         attempt.charged_to = rule if rule.times else None
+        if job.plan.is_apart and any(each.was_interrupted for each in job.attempts):  # it would be so again
+            plan = replace(plan, is_apart=True)
         _wait(job, plan, f"{account}; {accounts.what_follows(decision)}")
     elif decision.action == "pause":
         _rest(job, "paused", account)

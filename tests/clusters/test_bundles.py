@@ -76,7 +76,13 @@ async def test_a_cancelled_bundle_costs_only_the_attempts_that_it_interrupts(bed
 
 async def test_the_bundle_that_starts_does_all_and_those_in_the_queue_are_removed(cluster):
     config = cluster.config(bundle=SIZE | {"cores": 20})  # of which the node takes one
-    records = await run_all(config, [job(f"j{n}", command="sleep 0.2") for n in range(200)])
+    jobs = [job(f"j{n}", command="sleep 0.2" if n else until_go(cluster)) for n in range(200)]
+    async with Runner(config) as runner:
+        await runner.submit_many(jobs)
+        records = [await runner.wait(each.name) for each in jobs[1:]]
+        await until(lambda: len(cluster.jobs()) == 1)
+        (cluster.folder / "go").touch()
+        await runner.wait("j0")
     assert len({record.attempts[0].bundle for record in records}) == 1
     await until(lambda: not cluster.jobs())
     assert len(list((cluster.folder / "jobs/queues").glob("*/*.journal"))) == 1
@@ -106,6 +112,29 @@ async def test_when_the_kernel_s_victim_cannot_be_told_the_suspects_are_rerun_ap
     for record in records:
         assert (record.attempts[0].cause, record.attempts[1].bundle, record.state) == ("preempted", None, "succeeded")
         assert "the kernel killed a process in its bundle" in evidence(record.attempts[0])
+
+
+async def test_a_bundle_that_is_short_of_time_strands_no_job(cluster):
+    """The first has time for another job only in its first three seconds."""
+    jobs = [job("long", command=until_go(cluster)), job("a", command="sleep 4"), job("b", after=["a"])]
+    async with Runner(cluster.config(bundle=SIZE | {"walltime": "1m"}, walltime="54s")) as runner:
+        await runner.submit_many(jobs)
+        await runner.wait("b")
+        (cluster.folder / "go").touch()
+        assert column(await runner.wait("long"), "cause") == [None]
+
+
+async def test_the_brake_lets_jobs_finish_that_have_started(cluster):
+    config = cluster.config({"max_active": 1}, bundle=SIZE, brake={"share": "50%", "of": 4})
+    records = await run_all(config, [job(f"j{n}", command="sleep 0.2; exit 1", tool="t") for n in range(1000)])
+    assert {attempt.exit_code for record in records for attempt in record.attempts} == {1, None}
+
+
+async def test_srun_from_another_file_fails(cluster):
+    path = write(cluster.folder / "inner.sh", f"srun touch {cluster.folder}/ran")
+    [record] = await run_all(cluster.config(bundle=SIZE), [job(command=["bash", path])])
+    assert (record.state, (cluster.folder / "ran").exists()) == ("failed", False), record.reason
+    assert "srun" in record.reason
 
 
 async def test_a_node_without_python_is_named(cluster):

@@ -1,5 +1,6 @@
 """Two real sidecars on real PostgreSQL and real Slurm, with jobs that count their own runs."""
 
+import asyncio
 import json
 import signal
 from collections import Counter
@@ -55,3 +56,23 @@ async def test_no_attempt_is_lost_or_repeated_through_a_freeze_a_database_restar
     attempts = [f"j{n} {attempt}" for n in range(JOBS) for attempt in ((1,) if n % 10 else (1, 2))]
     assert Counter(lines_of(tally)) == Counter(attempts)
     assert not cluster.jobs()
+
+
+async def test_handlers_share_max_active_among_their_bundles_and_take_those_over(cluster, postgres):
+    config = {"database": postgres.url, "backends": {"hpc": cluster.backend(max_active=3)}}
+    write("asyncrunner.yaml", json.dumps(config))
+    tally = cluster.folder / "tally"
+    line = f"echo $ASYNCRUNNER_JOB >> {tally}; until [ -e {cluster.folder}/go ]; do sleep 0.2; done"
+    jobs = [job(f"j{n}", command=line, bundle={"cores": 2}) for n in range(40)]
+    with sidecar("--handler", "a", state="a") as a, sidecar("--handler", "b", state="b"):
+        async with Client(state="a") as first, Client(state="b") as client:
+            await first.submit_many(jobs[:20])
+            await client.submit_many(jobs[20:])
+            await until(lambda: len(lines_of(tally)) == 6)
+            await asyncio.sleep(2)
+            assert len(cluster.jobs()) == 3
+            a.kill()
+            (cluster.folder / "go").touch()
+            records = [await client.wait(each.name) for each in jobs]
+    assert {(each.state, len(each.attempts)) for each in records} == {("succeeded", 1)}
+    assert sorted(lines_of(tally)) == sorted(each.name for each in jobs)

@@ -212,7 +212,7 @@ async def test_bundles_through_kills_and_cancellations(request, scheduler):
     # A job's lock is held by all its processes, so a second attempt that overlaps with the first fails.
     line = f"exec 9>{bed.folder}/$ASYNCRUNNER_JOB; flock -n 9 || exit 9; "
     line += f"echo $ASYNCRUNNER_JOB $ASYNCRUNNER_ATTEMPT >> {bed.folder}/tally; sleep 0.$((RANDOM % 4))"
-    jobs, submissions = [job(f"j{n}", command=line) for n in range(3000)], []
+    jobs, submissions, cancelled = [job(f"j{n}", command=line) for n in range(3000)], [], []
     async with Client(patience=None) as client:
         for start in range(0, len(jobs), 100):
             submissions.append(asyncio.create_task(client.submit_many(jobs[start : start + 100])))
@@ -220,7 +220,8 @@ async def test_bundles_through_kills_and_cancellations(request, scheduler):
                 await asyncio.sleep(chance.uniform(0.5, 4))
                 if (harm := chance.random()) < 0.4 and (bundles := bed.jobs()):
                     with suppress(AssertionError):  # it may have ended
-                        bed.cancel(chance.choice(bundles).split()[0])
+                        cancelled.append(chance.choice(bundles).split()[0])
+                        bed.cancel(cancelled[-1])
                 elif harm < 0.7 and (supervisors := Local.jobs(bed)):
                     with suppress(psutil.NoSuchProcess):
                         chance.choice(supervisors).kill()
@@ -231,8 +232,15 @@ async def test_bundles_through_kills_and_cancellations(request, scheduler):
             await until(lambda: not bed.jobs())
     runs = Counter(lines_of(bed.folder / "tally"))
     assert set(runs.values()) == {1}
-    assert [record for record in records if record.state != "succeeded"] == []
-    assert all(f"{record.name} {len(record.attempts)}" in runs for record in records)
+    for record in records:
+        last = record.attempts[-1]
+        if record.state == "cancelled":  # it had gone as a plain job, and was taken for a bundle
+            assert (last.bundle, any(last.external_id.startswith(each.partition("[")[0]) for each in cancelled)) == (
+                None,
+                True,
+            )
+        else:
+            assert (record.state, f"{record.name} {last.number}" in runs) == ("succeeded", True)
     interrupted = [attempt for record in records for attempt in record.attempts[:-1]]
     assert {(attempt.cause, attempt.memory_mb) for attempt in interrupted} == {("preempted", 64)}
     assert max(Counter(attempt.bundle for attempt in interrupted).values()) <= 4  # all that one runs at once

@@ -29,7 +29,9 @@ _OWN_SIZE = """_ar_resize() {{
     for _ar_name; do [ -z "${{!_ar_name}}" ] || export "$_ar_name=$_ar_amount"; done
 }}
 _ar_resize {cores} SLURM_CPUS_PER_TASK SLURM_CPUS_ON_NODE SLURM_JOB_CPUS_PER_NODE
-_ar_resize {memory_mb} SLURM_MEM_PER_NODE
+_ar_resize cpu={cores} SLURM_TRES_PER_TASK
+[ {memory_mb} = 0 ] || _ar_resize {memory_mb} SLURM_MEM_PER_NODE
+[ {memory_mb} = 0 ] || _ar_resize $(({memory_mb} / {cores})) SLURM_MEM_PER_CPU
 [ -z "$_CONDOR_SCRATCH_DIR" ] || _ar_resize {cores} $(compgen -e | grep '_THREADS$') GOMAXPROCS PYTHON_CPU_COUNT
 _ar_job_id=$SLURM_JOB_ID"""
 # Scripts name their logs and scratch folders by it, so each attempt needs its own. It is too long to be a real job's.

@@ -105,6 +105,9 @@ class LocalBackend(QueueBackend):
             if len(claims) < len(indices):
                 raise
 
+    async def take_back(self, batch: Batch, indices: Collection[int]) -> None:
+        await (super().take_back if batch.queue else self.remove)(batch, indices)
+
     def watch(self, batch: Batch, indices: Collection[int]) -> None:
         if batch.queue:
             super().watch(batch, indices)
@@ -209,7 +212,7 @@ class LocalBackend(QueueBackend):
                 known = claim if is_of_this_boot else replace(claim, shell=None)
                 self._unsupervised[task] = self._without_supervisor(followed.batch, index, known)
             attempt = self._unsupervised[task]
-            if index in followed.withdrawn:
+            if index in followed.stopped:
                 await self._disk.in_a_thread(attempt.kill)
             if outcome := await self._disk.in_a_thread(partial(attempt.outcome, started=True)):
                 followed.end(index, Ended(outcome))

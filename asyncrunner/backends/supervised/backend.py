@@ -99,6 +99,9 @@ class QueueBackend(Backend):
         followed.is_released = True
 
     async def remove(self, batch: Batch, indices: Collection[int]) -> None:
+        await self._queue_of(batch).withdraw(batch.key, indices, CANCELLED, stops=True)
+
+    async def take_back(self, batch: Batch, indices: Collection[int]) -> None:
         await self._queue_of(batch).withdraw(batch.key, indices, CANCELLED)
 
     async def discard(self, key: str, duplicate: Receipt) -> None:

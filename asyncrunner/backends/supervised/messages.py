@@ -26,9 +26,10 @@ class Run(_Order, frozen=True):
 
 
 class Withdraw(_Order, frozen=True):
-    """These attempts are not to start, and to be stopped if they have."""
+    """These attempts are not to start."""
 
     indices: list[int]
+    stops: bool  # those that have
 
 
 class Finished(_Order, frozen=True):
@@ -81,11 +82,15 @@ class Ended(_Entry, frozen=True):
     has_no_stderr: bool
 
 
+class Late(_Entry, frozen=True):
+    """It has too little time left for some attempt, so another bundle is needed."""
+
+
 class Closed(_Entry, frozen=True):
     """It will claim no more."""
 
 
-Entry = Opened | Started | Unstarted | Ended | Closed
+Entry = Opened | Started | Unstarted | Ended | Late | Closed
 
 ORDERS: json.Decoder[Order] = json.Decoder(Order)
 ENTRIES: json.Decoder[Entry] = json.Decoder(Entry)

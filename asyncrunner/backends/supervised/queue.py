@@ -35,7 +35,7 @@ class Supervisor:
         self.opened = messages.Opened("", None)
         self.has_taken_any = False
         self.is_closed = False
-        self.is_leaving = False  # we have asked the scheduler to remove it
+        self.is_leaving = False  # it is short of time, or we have asked the scheduler to remove it
         self.end: Outcome | None = None  # its own, which the backend sets once it is gone
         self.needs_dismissal = False  # if it ends without having closed
         self.has_stopped_at = -math.inf  # at the latest, once it is dismissed. On the monotonic clock
@@ -64,6 +64,7 @@ class Followed:
         self.unclaimed = set(indices)  # as far as we know
         self.claims: dict[int, Claim] = {}
         self.withdrawn: dict[int, Ended] = {}  # how each ends if it has not been claimed
+        self.stopped: set[int] = set()  # those of them that are to end even if they have
         self.changes: dict[int, Observation] = {}  # not yet reported
         self.is_watched = False  # until then they are kept
         self.is_released = False
@@ -131,13 +132,15 @@ class Queue:
         self.used_at = self._clock.monotonic()
         await self._files.append(self.folder, messages.encode(list(orders)))
 
-    async def withdraw(self, key: str, indices: Collection[int], ended: Ended) -> None:
+    async def withdraw(self, key: str, indices: Collection[int], ended: Ended, stops: bool = False) -> None:
         followed = self.batches.get(key)
-        if new := [index for index in indices if not (followed and index in followed.withdrawn)]:
+        done = (followed.stopped if stops else followed.withdrawn) if followed else ()
+        if new := [index for index in indices if index not in done]:
             if not self.is_gone:
-                await self.order(messages.Withdraw(key, new))
+                await self.order(messages.Withdraw(key, new, stops))
             if followed:
                 followed.withdrawn |= dict.fromkeys(new, ended)
+                followed.stopped.update(new if stops else ())
 
     async def look(self) -> bool:
         """Whether more is about to be known."""
@@ -216,6 +219,9 @@ class Queue:
             return
         if isinstance(entry, messages.Closed):
             supervisor.is_closed = True
+            return
+        if isinstance(entry, messages.Late):
+            supervisor.is_leaving = True
             return
         supervisor.has_taken_any = True
         followed, index, opened = self.batches.get(entry.key), entry.index, supervisor.opened

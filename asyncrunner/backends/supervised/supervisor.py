@@ -33,6 +33,7 @@ GRACE = 5  # between SIGTERM and SIGKILL
 LINGER = 1  # with nothing to do, in case more is on its way
 LONGEST_OVERTAKING = 60  # of an attempt that does not fit, by smaller ones
 SYNC = 0.25  # in a bundle, between looks at the orders, and between syncs of the journal
+PAUSE = 2  # a turn of our loop that takes longer shows that we have been suspended
 FULL_DISK_PATIENCE = 600
 
 MAX_RECORD = 16384  # bytes
@@ -156,7 +157,7 @@ class Orders:
         self._name = name
         self._offset = 0
         self.batches: dict[str, Batch] = {}  # in order
-        self.withdrawn: dict[str, set[int]] = {}
+        self.withdrawn: dict[str, dict[int, bool]] = {}  # and whether each is to be stopped if it runs
         self.finished: set[str] = set()
         self.room = [0, 0]  # cores and MiB, for a local supervisor
         self.is_dismissed = False
@@ -183,7 +184,7 @@ class Orders:
                 self.batches[key] = Batch(key, order["size"], order["needs"], order["memory_mb"], order["walltime_s"])
                 self.room = order["room"]
             elif order["type"] == "withdraw":
-                self.withdrawn.setdefault(key, set()).update(order["indices"])
+                self.withdrawn.setdefault(key, {}).update(dict.fromkeys(order["indices"], order["stops"]))
             elif order["type"] == "finished":
                 self.finished.add(key)
                 self.batches.pop(key, None)
@@ -304,6 +305,7 @@ class Shell:
 
         self.batch = batch
         self.attempt: Attempt | None = None
+        self.attempts = 0
         self.cpu_s = 0.0  # of all its attempts
         self.largest = 0  # bytes of the largest process that it ever had, once it is closed
         self.is_open = True
@@ -346,7 +348,7 @@ class Attempt:
         self.kill_at = NEVER
         # To stop it, a look apart. The first is for its shell, which must know of that too in case we are killed.
         self.signals = [signal.SIGUSR1, signal.SIGTERM]
-        self.incidents: list[tuple[int, list[Attempt]]] = []  # kills by the kernel, and all who were running then
+        self.incidents: list[Incident] = []  # while it ran
         # Once its command has exited:
         self.status: int | None = None
         self.report = b""
@@ -357,23 +359,21 @@ class Attempt:
         if not self.verdict and self.status is None:
             self.verdict, self.kill_at = verdict, time.monotonic() + GRACE
 
-    @property
-    def outgrew(self) -> bool:
-        return max(self.peak, self.shell.largest) > self.batch.memory_limit
-
     def verdict_after_kills(self) -> "str | None":
-        """The kernel kills the largest process, which need not be the one that took more than its share."""
-        if self.outgrew and self.status:
+        """The kernel kills the largest process, which need not be of the attempt that took more than its share."""
+        if self.status == KILLED or self.shell.attempts == 1:  # else an earlier attempt may have been the largest
+            self.peak = max(self.peak, self.shell.largest if self.shell.largest > self.batch.memory_limit else 0)
+        if self.status and self.peak > self.batch.memory_limit:
             return "memory"
-        is_unharmed = self.status != KILLED and all(
-            sum(other.accounts_for_a_kill(self) for other in present) >= kills for kills, present in self.incidents
-        )
-        return None if is_unharmed else "suspect"
+        return "suspect" if self.status == KILLED or any(each.unexplained > 0 for each in self.incidents) else None
 
-    def accounts_for_a_kill(self, other: "Attempt") -> bool:
-        if self.status == KILLED and not self.verdict:
-            return True
-        return self.outgrew and self.shell.largest > other.shell.largest
+
+class Incident:
+    """The kernel has killed processes for memory. It does not say which."""
+
+    def __init__(self, kills: int) -> None:
+        self.unexplained = kills  # by the death of a command
+        self.noticed_at = time.monotonic()
 
 
 class Supervisor:
@@ -401,9 +401,10 @@ class Supervisor:
             signal.signal(number, lambda *_: setattr(self, "is_stopping", True))
         prctl(_PR_SET_CHILD_SUBREAPER, 1)
         scheduler_id = os.environ.get("ASYNCRUNNER_SCHEDULER_ID") if self.is_bundle else None
-        self.journal.note("opened", socket.gethostname(), scheduler_id)
+        node = os.environ.get("SLURMD_NODENAME") if self.is_bundle else None
+        self.journal.note("opened", node or socket.gethostname(), scheduler_id)
         self.journal.flush(sync=True)
-        busy_at = time.monotonic()
+        busy_at = turned_at = time.monotonic()
         while True:
             self._read_orders()
             self._start_what_fits()
@@ -411,9 +412,13 @@ class Supervisor:
                 busy_at = time.monotonic()
             elif (self.is_stopping or time.monotonic() > busy_at + LINGER) and self._close(busy_at):
                 return
+            running = [each for each in self.attempts if each.status is None]
             for key, _ in self.selector.select(SAMPLE):
                 self._hear(key.data)
-            self._note_kills()
+            self._note_kills([each for each in running if each.status is not None])
+            turned_at, turn_s = time.monotonic(), time.monotonic() - turned_at
+            if turn_s > PAUSE:
+                self._note_pause(turn_s)
             self._sample()
             self._finish()
 
@@ -424,7 +429,7 @@ class Supervisor:
             self.orders.refresh()
             self.is_stopping |= self.orders.is_dismissed
             for attempt in self.attempts:
-                if attempt.index in self.orders.withdrawn.get(attempt.batch.key, ()):
+                if self.orders.withdrawn.get(attempt.batch.key, {}).get(attempt.index):
                     attempt.stop("cancelled")
             for shell in [each for each in self.shells if not each.attempt and not self._has_more(each.batch)]:
                 self._close_shell(shell)
@@ -509,14 +514,18 @@ class Supervisor:
         return True
 
     def _hand_over(self, attempt: Attempt, line: bytes) -> None:
-        own_folder, _, task = line.partition(b" ")
+        key, (own_folder, _, task) = attempt.batch.key, line.partition(b" ")
+        if not self.journal.note("started", key, attempt.index, round(time.time(), 3), attempt.shell.pid):
+            # If we were killed now, the runner would take it for one that has not started.
+            self.journal.note("unstarted", key, attempt.index, "its start cannot be noted")
+            return
         if own_folder:
             attempt.own_folder = f"{self.workdir}/work/{own_folder.decode()}"
             quietly(os.mkdir, attempt.own_folder)  # the task would, but by starting a program
-        self.journal.note("started", attempt.batch.key, attempt.index, round(time.time(), 3), attempt.shell.pid)
         self.started += 1
         self.attempts.append(attempt)
         attempt.shell.attempt = attempt
+        attempt.shell.attempts += 1
         length = 0 if re.search(rb"[^ -~]", task) else len(task) + 1  # bash counts characters, as its locale has them
         quietly(attempt.shell.line.sendall, b"%d %010d %d\n%s\n" % (attempt.index, self.started, length, task))
 
@@ -559,8 +568,13 @@ class Supervisor:
     def _doubt_s(self, attempt: Attempt) -> float:
         return 0
 
-    def _note_kills(self) -> None:
+    def _note_kills(self, just_exited: "list[Attempt]") -> None:
         pass
+
+    def _note_pause(self, seconds: float) -> None:
+        """As when the scheduler has suspended us. It does not count that time either."""
+        for attempt in self.attempts:
+            attempt.began += min(seconds, time.monotonic() - attempt.began)
 
     def _processes_of(self, attempt: Attempt, processes: Processes) -> "list[int]":
         if attempt.shell.is_open:
@@ -621,10 +635,9 @@ class Supervisor:
         notes, codes = read_record(f"{files}.exit"), read_record(f"{files}.codes")
         if notes and not codes and not os.access(os.path.dirname(files), os.W_OK):
             codes = None  # none could have been written
-        peak = max(attempt.peak, attempt.shell.largest) if verdict == "memory" and attempt.incidents else attempt.peak
         for suffix in ("exit", "codes") if self.is_bundle and (notes or codes) else ():
             quietly(os.unlink, f"{files}.{suffix}")
-        ending = (round(attempt.ended_at, 3), attempt.status, verdict, -(-peak // MIB), round(attempt.cpu_s, 3))
+        ending = (round(attempt.ended_at, 3), attempt.status, verdict, -(-attempt.peak // MIB), round(attempt.cpu_s, 3))
         self.journal.note("ended", key, attempt.index, *ending, notes, codes, self._tidy(attempt))
 
     def _tidy(self, attempt: Attempt) -> bool:
@@ -642,6 +655,7 @@ class BundleSupervisor(Supervisor):
         self.room = [cores, memory_mb]
         self.walltime_s = walltime_s
         self.ends_at = time.monotonic() + walltime_s
+        self.is_late = False
         self.kill_counter = find_kill_counter()
         self.kills = self._count_kills()
 
@@ -653,7 +667,11 @@ class BundleSupervisor(Supervisor):
         if any(0 < room < need for need, room in zip(batch.needs, self.room)) or batch.walltime_s > self.walltime_s:
             return False
         needed = batch.walltime_s or max(batch.longest_s, self.walltime_s / 10)
-        return not self.started or time.monotonic() + needed < self.ends_at
+        has_time = not self.started or time.monotonic() + needed < self.ends_at
+        if not (has_time or self.is_late):
+            self.is_late = True
+            self.journal.note("late")
+        return has_time
 
     def _doubt_s(self, attempt: Attempt) -> float:
         """The scheduler signals our processes one by one, so a command may exit before we hear why."""
@@ -667,19 +685,25 @@ class BundleSupervisor(Supervisor):
         count = re.search(rb"\noom_kill (\d+)", read(self.kill_counter)) if self.kill_counter else None
         return int(count.group(1)) if count else 0
 
-    def _note_kills(self) -> None:
-        if self.kill_counter:
-            before, self.kills = self.kills, self._count_kills()
-            kills = self.kills - before
-        else:  # an old kernel, on which only a status tells
-            kills = sum(each.status == KILLED and not (each.verdict or each.incidents) for each in self.attempts)
-        for attempt in self.attempts:
-            if kills > 0:
-                attempt.incidents.append((kills, list(self.attempts)))
+    def _note_kills(self, just_exited: "list[Attempt]") -> None:
+        """The kernel counts a kill before it makes it, so we cannot hear of a death first."""
+        victims = [each for each in just_exited if each.status == KILLED and not each.verdict]
+        before, self.kills = self.kills, self._count_kills()
+        kills = self.kills - before if self.kill_counter else len(victims)  # on an old kernel, only a status tells
+        if kills > 0:
+            incident = Incident(kills)
+            for attempt in [each for each in self.attempts if each.status is None] + just_exited:
+                attempt.incidents.append(incident)
                 attempt.young_until = time.monotonic() + YOUNG
-            if attempt.incidents and attempt.status is not None and attempt.shell.is_open:
-                self._close_shell(attempt.shell)  # which tells how large its processes were
-                attempt.is_final_at = time.monotonic() + 1  # by when the others may have shown their part
+        for attempt in (each for each in just_exited if each.incidents):
+            if attempt in victims and time.monotonic() < attempt.incidents[-1].noticed_at + GRACE:
+                attempt.incidents[-1].unexplained -= 1
+            self._close_shell(attempt.shell)  # which tells how large its processes were
+            attempt.is_final_at = time.monotonic() + 1  # by when another may have turned out to be the victim
+
+    def _note_pause(self, seconds: float) -> None:
+        super()._note_pause(seconds)
+        self.ends_at += seconds
 
     def _tidy(self, attempt: Attempt) -> bool:
         """Clusters ration inodes."""

@@ -247,7 +247,7 @@ def _bundle_for(job: JobState) -> Resources:
 
 
 def _why_apart(spec: Job, request: Resources, bundle: Resources, lane: Lane) -> str | None:
-    text = spec.command if isinstance(spec.command, str) else spec.command[0]
+    text = spec.command if isinstance(spec.command, str) else "\n".join(spec.command)
     return (
         bundling.why_too_large(request, bundle) or bundling.why_not_params(lane.params) or bundling.why_not_text(text)
     )

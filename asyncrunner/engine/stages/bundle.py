@@ -182,7 +182,7 @@ class BundleStage(Worker):
         assert supply.failure and supply.example.bundle
         for each, _ in list(supply.queue.waiting):
             await supply.queue.withdraw(each.batch.key, each.unclaimed, Ended(supply.failure))
-        supply.fruitless, supply.size, supply.is_fitted = 0, supply.example.bundle, False
+        supply.fruitless, supply.failure, supply.size, supply.is_fitted = 0, None, supply.example.bundle, False
         self._read_journals()
 
     async def _set_apart_what_is_too_large(self, supply: Supply) -> None:
@@ -213,7 +213,7 @@ class BundleStage(Worker):
                 for index in doomed:
                     bundles.removed_at[index] = now
                     # One that the scheduler will never start is replaced only once it has been judged.
-                    bundles.supervisors[index].is_leaving = isinstance(bundles.seen.get(index), Queued)
+                    bundles.supervisors[index].is_leaving |= isinstance(bundles.seen.get(index), Queued)
 
     # Keeping count
 

@@ -30,7 +30,7 @@ class Supply:
         self.is_fitted = False  # the scheduler has been asked about the size
         self.ended: list[tuple[Bundles, int]] = []  # and not yet judged
         self.fruitless = 0  # rounds of bundles in a row
-        self.failure: Outcome | None = None  # of the last of those
+        self.failure: Outcome | None = None  # of the first of those
 
     @property
     def given(self) -> Resources:
@@ -54,9 +54,9 @@ class Supply:
         end, had_work = supervisor.end, any(each.since <= bundles.made_at for each, _ in self.queue.waiting)
         assert end
         if supervisor.has_taken_any:
-            self.fruitless = 0
+            self.fruitless, self.failure = 0, None
         elif had_work and end.cause not in _FROM_OUTSIDE and bundles.batch.request == self.size:
-            self.failure = _why_none_runs(bundles.batch, index, end)
+            self.failure = self.failure or _why_none_runs(bundles.batch, index, end)
             if end.cause != "rejected":
                 self.fruitless = max(self.fruitless, bundles.round)
             elif (smaller := bundling.smaller(self.size, self.given, end.site_limits)) != self.size:

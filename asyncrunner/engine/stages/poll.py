@@ -19,7 +19,7 @@ from asyncrunner.engine.adopted import AdoptedAttempts
 from asyncrunner.engine.live_jobs import LiveJobs
 from asyncrunner.engine.outages import Outages
 from asyncrunner.engine.worker import INSTANT, Worker
-from asyncrunner.model.state import Batch, JobState, Step
+from asyncrunner.model.state import BRAKE_IS_ON, Batch, JobState, Step
 from asyncrunner.policy import lifecycle
 from asyncrunner.store.store import Store
 
@@ -143,7 +143,7 @@ class PollStage(Worker):
             await self._store.flush()  # or a restart would take our own removal for someone else's
         problem, at_once = None, self._backend.batches_at_once
         for start in range(0, len(doomed), at_once):
-            calls = (self._backend.remove(*each) for each in doomed[start : start + at_once])
+            calls = (self._remove_from(*each) for each in doomed[start : start + at_once])
             errors = [error for error in await asyncio.gather(*calls, return_exceptions=True) if error]
             for error in errors:
                 if not isinstance(error, Unreachable):
@@ -154,6 +154,14 @@ class PollStage(Worker):
                     self._removing[batch.key] = self._removing.pop(batch.key)
                 break
         return problem
+
+    async def _remove_from(self, batch: Batch, indices: set[int]) -> None:
+        jobs = self._watched[batch.key].jobs
+        braked = {index for index in indices if (job := jobs[index]) and BRAKE_IS_ON in (job.pausing or "")}
+        if indices - braked:
+            await self._backend.remove(batch, indices - braked)
+        if braked:
+            await self._backend.take_back(batch, braked)
 
     def _apply_to_member(self, change: tuple[str, int, Observation]) -> None:
         key, index, observation = change

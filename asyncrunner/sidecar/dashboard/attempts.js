@@ -100,7 +100,8 @@ function story(job, attempt, mostMemory) {
 function headline(job, attempt) {
   const { number, cause, certainty, started_at, ended_at } = attempt;
   if (isUnderWay(job, attempt)) return `Attempt ${number} is ${attempt.external_id ? job.state : "being submitted"}`;
-  const fate = CAUSE_IN_WORDS[cause] ?? outcome(job, attempt)[0];
+  const inWords = attempt.bundle && cause === "preempted" ? "was interrupted" : CAUSE_IN_WORDS[cause];
+  const fate = inWords ?? outcome(job, attempt)[0];
   const took = started_at && ended_at > started_at ? ` after ${duration(ended_at - started_at)}` : "";
   return `Attempt ${number} ${cause && certainty === "probable" ? "probably " : ""}${fate}${took}`;
 }
