@@ -53,7 +53,7 @@ class Supervisor:
     def tick(self):
         slurm, task = self.slurm, self.task
         orders = [json.loads(line) for line in slurm.disk[f"{self.queue}/orders"].splitlines() if line]
-        if task.end is None and slurm._chance(0.2):
+        if task.end is None and slurm._chance(1 if self.unsynced else 0.2):
             slurm.finish(task, slurm.random.choice(DISASTERS))
         is_node_lost = task.state == "NODE_FAIL"
         is_dismissed = {"type": "dismiss", "key": self.name} in orders
@@ -61,6 +61,8 @@ class Supervisor:
             for run in self.running:
                 run.end, run.cause = task.end if not is_node_lost else time.time(), "interrupted"
             return None if is_node_lost else self.sync()
+        # A tick late, as on NFS, so that a node that is lost takes its last lines with it.
+        self.sync(slurm.random.choice([1, 40]) if slurm._chance(3) else None)
         withdrawn = {(each["key"], i) for each in orders if each["type"] == "withdraw" for i in each["indices"]}
         for run in list(self.running):
             is_cancelled = (run.key, run.index) in withdrawn
@@ -80,7 +82,6 @@ class Supervisor:
             self.note("closed")
             self.sync()
             return None if task.end else slurm.finish(task, Fate())
-        self.sync(slurm.random.choice([1, 40]) if slurm._chance(3) else None)
         asyncio.get_running_loop().call_later(TICK_S, self.tick)
         return None
 
