@@ -1,6 +1,7 @@
 """Bundles on the real Slurm and HTCondor. The contract tests have what each job must be able to do in one."""
 
 import os
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -72,6 +73,19 @@ async def test_a_cancelled_bundle_costs_only_the_attempts_that_it_interrupts(bed
     assert [column(record, "cause") for record in records] == [[None], *[["preempted", None]] * 4, [None], [None]]
     assert "its bundle was cancelled" in evidence(records[1].attempts[0])
     assert (column(records[1], "walltime_s"), set(tally(bed).values())) == ([300, 300], {1})
+
+
+async def test_a_size_is_chosen_that_the_site_can_run_and_a_bundle_is_no_job_to_rescue(bed):
+    """Eight such jobs would need more memory than Slurm's node has."""
+    async with Runner(bed.config(bundle=True, memory="2G")) as runner:
+        await runner.submit(tallied(bed, "j", until_go(bed)))
+        await until(lambda: tally(bed))
+        async with runner._engine.lend("hpc") as backend:
+            others = await backend.foreign.rescue.recent(time.time() - 5, time.time())
+        assert not [each for each in others if "asyncrunner-" in (each.name or "")]
+        (bed.folder / "go").touch()
+        record = await runner.wait("j")
+    assert (column(record, "cause"), record.attempts[0].bundle is not None) == ([None], True)
 
 
 async def test_the_bundle_that_starts_does_all_and_those_in_the_queue_are_removed(cluster):

@@ -141,7 +141,7 @@ def _array_id(job: ForeignJob) -> str:
 
 
 def _is_ours(name: str, folder: str) -> bool:
-    return bool(re.search(rf"{NAME_PREFIX}{_KEY}$", name) or re.search(rf"/{_KEY}$", folder))
+    return bool(re.search(rf"{NAME_PREFIX}{_KEY}(-\w+)?$", name) or re.search(rf"/{_KEY}$", folder))
 
 
 def _submission(job: ForeignJob, queued: _Row | None, accounted: _Row | None, is_here: bool) -> Submission:

@@ -28,6 +28,7 @@ from asyncrunner.model.state import QUEUE_CURSOR, Batch
 QUEUES = "queues"  # in the workdir
 LARGEST_BATCH = 10_000  # far below the most links that a file may have
 KEPT_IDLE = 60  # seconds for which a queue with no attempts may get more
+OLDEST = 86400  # seconds after which it is given up at its first idle moment
 FIRST_REASON, NEXT_REASON = 3, 30  # seconds before attempts are told why they wait, since that is stored for each
 
 
@@ -160,8 +161,12 @@ class QueueBackend(Backend):
 
     def _queue_for(self, batch: Batch) -> Queue:
         """Queues are given up once they are idle, which bounds what a restart reads again."""
-        since = self._clock.monotonic() - KEPT_IDLE
-        self.queues = {folder: each for folder, each in self.queues.items() if each.batches or each.used_at > since}
+        now = self._clock.monotonic()
+        self.queues = {
+            folder: each
+            for folder, each in self.queues.items()
+            if each.batches or (now < each.used_at + KEPT_IDLE and now < each.made_at + OLDEST)
+        }
         queue = self._open_queues.get(_kind(batch))
         if queue is None or queue.is_gone or self.queues.get(queue.folder) is not queue:
             folder = f"{dirname(batch.folder)}/{QUEUES}/{batch.key}{self._queue_suffix}"

@@ -100,7 +100,7 @@ class Queue:
         self.ends: deque[float] = deque(
             maxlen=10 * RECENT
         )  # on the monotonic clock, for the backend to count and take out
-        self.used_at = clock.monotonic()
+        self.made_at = self.used_at = clock.monotonic()
         self._orders_offset: int | None = None  # while they are being read again
         self._must_reread = False
 
