@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from asyncrunner.backends.base import Backend, Ended, Member, NeedsOwnJob, PollResult, Receipt, Site
 from asyncrunner.backends.bundles import job
 from asyncrunner.backends.shell.backend import ShellBackend
-from asyncrunner.backends.supervised import messages, script
+from asyncrunner.backends.supervised import script
 from asyncrunner.backends.supervised.backend import LARGEST_BATCH, QUEUES, QueueBackend
 from asyncrunner.backends.supervised.queue import Claim, Queue
 from asyncrunner.backends.supervised.queue_files import LocalQueueFiles, RemoteQueueFiles
@@ -88,8 +88,7 @@ class BundleBackend(QueueBackend):
         await self._scheduler.sweep(cleanups)
 
     def _files(self, batch: Batch, members: Sequence[Member]) -> dict[str, str]:
-        assert batch.bundle
-        cores, memory_mb = bundling.needs(batch.request, batch.bundle)
+        cores, memory_mb = self._needs(batch)
         return script.files(batch, members, _OWN_SIZE.format(cores=cores, memory_mb=memory_mb), _OWN_ID)
 
     def _queue_s_own_files(self, queue: Queue) -> dict[str, bytes]:
@@ -101,10 +100,9 @@ class BundleBackend(QueueBackend):
         is_wanted = self._is_here and "export" not in batch.placement.destination.params
         return stored.environment if stored and is_wanted else None
 
-    def _order_to_run(self, batch: Batch) -> messages.Run:
+    def _needs(self, batch: Batch) -> tuple[int, int]:
         assert batch.bundle
-        request, needs = batch.request, bundling.needs(batch.request, batch.bundle)
-        return messages.Run(batch.key, batch.size, needs, request.memory_mb or 0, request.walltime_s or 0, (0, 0))
+        return bundling.needs(batch.request, batch.bundle)
 
     def _why_waiting(self, queue: Queue) -> str:
         is_served = any(each.is_open and each.opened.node for each in queue.supervisors.values())

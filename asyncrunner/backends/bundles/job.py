@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from posixpath import dirname
+from shlex import quote
 
 from msgspec.structs import replace
 
@@ -21,7 +22,7 @@ _NO_PYTHON = "has no Python 3.6 or later, which a bundle needs; load one in the 
 _START = f"""for python in python3 /usr/bin/python3 python /usr/libexec/platform-python; do
     "$python" -IS -c 'import sys; sys.exit(sys.version_info < (3, 6))' 2>/dev/null && exec "$python" -IS "$@"
 done
-echo "asyncrunner: $(uname -n) "'{_NO_PYTHON.replace("'", "")}' >&2; exit {NO_PYTHON}"""
+echo "asyncrunner: $(uname -n) "{quote(_NO_PYTHON)} >&2; exit {NO_PYTHON}"""
 
 
 def program_text() -> bytes:

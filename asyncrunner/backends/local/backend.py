@@ -21,7 +21,7 @@ from asyncrunner.backends.local.unsupervised import UnsupervisedAttempt, runs_sc
 from asyncrunner.backends.shell import sweeping
 from asyncrunner.backends.shell.logs import LocalLogs
 from asyncrunner.backends.shell.shared_files import LocalFiles
-from asyncrunner.backends.supervised import messages, script, verdict
+from asyncrunner.backends.supervised import script, verdict
 from asyncrunner.backends.supervised.backend import LARGEST_BATCH, QUEUES, QueueBackend
 from asyncrunner.backends.supervised.queue import TAKEN_BACK, Claim, Queue, Supervisor
 from asyncrunner.backends.supervised.queue_files import CannotWrite, LocalQueueFiles
@@ -146,10 +146,8 @@ class LocalBackend(QueueBackend):
             return None
         return [b"%s=%s" % each for each in os.environb.items()]
 
-    def _order_to_run(self, batch: Batch) -> messages.Run:
-        request = batch.request
-        needs = (1, 0) if self._counts_slots else (request.cores or 1, request.memory_mb or 0)
-        return messages.Run(batch.key, batch.size, needs, request.memory_mb or 0, request.walltime_s or 0, self._room)
+    def _needs(self, batch: Batch) -> tuple[int, int]:
+        return (1, 0) if self._counts_slots else (batch.request.cores or 1, batch.request.memory_mb or 0)
 
     def _why_waiting(self, queue: Queue) -> str:
         return "waiting for a slot under `max_active`" if self._counts_slots else "waiting for free cores or memory"
@@ -233,10 +231,13 @@ class LocalBackend(QueueBackend):
     # The state folder may have been renamed since a batch was submitted.
 
     def _found(self, folder: str) -> str:
-        here = self._workdir / QUEUES / Path(folder).name
-        return str(here) if str(here) != folder and here.is_dir() else folder
+        return _if_moved(folder, self._workdir / QUEUES)
 
     def _as_found(self, batch: Batch) -> Batch:
         """A copy, which stays as it is now."""
-        here = self._workdir / batch.key
-        return replace(batch, folder=str(here) if str(here) != batch.folder and here.is_dir() else batch.folder)
+        return replace(batch, folder=_if_moved(batch.folder, self._workdir))
+
+
+def _if_moved(folder: str, parent: Path) -> str:
+    here = parent / Path(folder).name
+    return str(here) if str(here) != folder and here.is_dir() else folder

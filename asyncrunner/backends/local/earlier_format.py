@@ -18,7 +18,7 @@ from asyncrunner.backends.local.processes import is_locked
 from asyncrunner.backends.local.unsupervised import UnsupervisedAttempt, runs_script_of
 from asyncrunner.backends.shell.exit_record import unproved
 from asyncrunner.backends.supervised import verdict
-from asyncrunner.model.outcome import Evidence, Outcome
+from asyncrunner.model.outcome import Outcome
 from asyncrunner.model.state import Batch
 
 
@@ -64,18 +64,14 @@ class EarlierAttempt:
     def _outcome(self, result: _Result) -> Outcome:
         record = self._alone.record()
         stopped = result.cause or ("cancelled" if record.signalled else None)
-        cause, why = verdict.cause_of(stopped, self._batch.request, result.peak_mb or 0) if stopped else (None, "")
-        outcome = Outcome(
-            cause=cause,
-            evidence=(Evidence(verdict.SOURCE, why),) if cause else record.evidence,
-            exit_code=result.status,
+        outcome = msgspec.structs.replace(
+            verdict.of_end(self._batch.request, stopped, result.status, result.peak_mb, record),
             started=result.started_at is not None,
             started_at=result.started_at,
             ended_at=result.ended_at,
             node=socket.gethostname() if result.started_at else None,
-            peak_memory_mb=result.peak_mb,
             cpu_s=result.cpu_s,
         )
         # Only the record tells of a SIGTERM too.
         is_proved = record.is_whole if self._batch.has_pipelines else record.status is not None
-        return record.add_codes_to(outcome if is_proved else unproved(outcome))
+        return outcome if is_proved else unproved(outcome)

@@ -8,12 +8,14 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import psutil
+from msgspec.structs import replace
 
 from asyncrunner.backends.shell import script
 from asyncrunner.backends.shell.exit_record import MAX_RECORD, ExitRecord, parse_record, unproved
 from asyncrunner.backends.supervised import verdict
+from asyncrunner.backends.supervised.messages import Verdict
 from asyncrunner.backends.supervised.script import BEGUN
-from asyncrunner.model.outcome import Evidence, Outcome
+from asyncrunner.model.outcome import Outcome
 from asyncrunner.model.state import Batch
 
 # What a command can bring about, by deleting, closing or replacing its files. Any other error is the machine's.
@@ -41,19 +43,12 @@ class UnsupervisedAttempt:
             return None
         if record.status is None:
             return verdict.lost(VANISHED, started or record.started_at is not None)
-        outcome = Outcome(
-            cause="cancelled" if record.signalled else None,
-            evidence=(Evidence(verdict.SOURCE, "it was sent SIGTERM"),) if record.signalled else record.evidence,
-            exit_code=record.status,
-            started_at=record.started_at,
-            ended_at=record.ended_at,
-            node=socket.gethostname(),
-        )
-        outcome = record.add_codes_to(outcome)
+        stopped: Verdict | None = "cancelled" if record.signalled else None
+        outcome = verdict.of_end(self._batch.request, stopped, record.status, None, record)
+        outcome = replace(outcome, started_at=record.started_at, ended_at=record.ended_at, node=socket.gethostname())
         has_its_beginning = record.started_at is not None or (self.read("exit") or "").startswith(BEGUN)
-        return (
-            outcome if not self._batch.has_pipelines or (record.is_whole and has_its_beginning) else unproved(outcome)
-        )
+        is_proved = not self._batch.has_pipelines or (record.is_whole and has_its_beginning)
+        return outcome if is_proved else unproved(outcome)
 
     def kill(self) -> None:
         for process in self._processes():

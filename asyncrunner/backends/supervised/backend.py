@@ -37,6 +37,7 @@ class QueueBackend(Backend):
 
     sampling_s = supervisor.SAMPLE
     patience_s: float  # for which a poll waits for the files
+    _room = (0, 0)  # of its supervisors, unless they know their own
 
     def __init__(
         self, shared_files: SharedFiles, queue_files: QueueFiles, clock: Clock, queue_suffix: str = ""
@@ -60,7 +61,8 @@ class QueueBackend(Backend):
         """None if the supervisor's own will do."""
 
     @abstractmethod
-    def _order_to_run(self, batch: Batch) -> messages.Run: ...
+    def _needs(self, batch: Batch) -> tuple[int, int]:
+        """The cores and MiB that each member takes of a supervisor's room."""
 
     @abstractmethod
     async def _look_at(self, queue: Queue) -> bool:
@@ -96,7 +98,8 @@ class QueueBackend(Backend):
         queue = self._queue_of(batch)
         followed = self._follow(batch, range(batch.size))  # first, since a look may be under way
         if not queue.is_gone:
-            await queue.order(self._order_to_run(batch))
+            limits = batch.request.memory_mb or 0, batch.request.walltime_s or 0
+            await queue.order(messages.Run(batch.key, batch.size, self._needs(batch), *limits, self._room))
         followed.is_released = True
 
     async def remove(self, batch: Batch, indices: Collection[int]) -> None:

@@ -97,9 +97,7 @@ class Queue:
         self.is_current = is_new  # all that was in its files at the last look has been read
         self.is_gone = False
         self.durations: deque[float] = deque(maxlen=RECENT)
-        self.ends: deque[float] = deque(
-            maxlen=10 * RECENT
-        )  # on the monotonic clock, for the backend to count and take out
+        self.ends: deque[float] = deque(maxlen=10 * RECENT)  # monotonic times, which the local backend counts
         self.made_at = self.used_at = clock.monotonic()
         self._orders_offset: int | None = None  # while they are being read again
         self._must_reread = False

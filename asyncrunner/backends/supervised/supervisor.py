@@ -22,6 +22,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 
 NEVER = float("inf")
 MIB = 2**20
@@ -48,7 +49,7 @@ _FROM_THE_SCHEDULER = (b"SLURM", b"_CONDOR_", b"TMPDIR")
 
 
 def read(path: str) -> bytes:
-    """Empty if it cannot be read. Not by `open`, which takes three times as long."""
+    """Empty if it cannot be read. Not by `open`, whose buffers would be wasted on each sample."""
     try:
         fd = os.open(path, os.O_RDONLY)
         try:
@@ -60,10 +61,8 @@ def read(path: str) -> bytes:
 
 
 def quietly(call: "Callable[..., object]", *arguments: object) -> None:
-    try:
+    with suppress(OSError):
         call(*arguments)
-    except OSError:
-        pass
 
 
 # Processes
@@ -442,8 +441,9 @@ class Supervisor:
         if not self.journal.flush() and time.monotonic() < busy_at + FULL_DISK_PATIENCE:
             return False
         # The runner appends under this lock, and then reads the journal. So one of us sees what the other wrote.
-        with open("orders" if not self.is_bundle and os.path.isfile("orders") else os.devnull, "r+b") as orders:
-            fcntl.flock(orders, fcntl.LOCK_EX)
+        with ExitStack() as lock:
+            if not self.is_bundle and os.path.isfile("orders"):
+                fcntl.flock(lock.enter_context(open("orders", "r+b")), fcntl.LOCK_EX)
             self.orders.refresh()
             self._start_what_fits()
             if self.attempts:

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from asyncrunner.backends.shell.exit_record import NO_RECORD, parse_record, unproved
+from asyncrunner.backends.shell.exit_record import NO_RECORD, ExitRecord, parse_record, unproved
 from asyncrunner.backends.supervised import messages
 from asyncrunner.backends.supervised.script import BEGUN
 from asyncrunner.model.outcome import Cause, Evidence, Outcome
@@ -15,21 +15,17 @@ SOURCE = "supervisor"
 
 def of_entry(batch: Batch, entry: messages.Ended, started_at: float | None, opened: messages.Opened) -> Outcome:
     record = NO_RECORD if entry.notes == entry.codes == "" else parse_record(entry.notes, entry.codes)
-    cause, why = cause_of(entry.verdict, batch.request, entry.peak_mb) if entry.verdict else (None, "")
-    evidence = (Evidence(SOURCE, why),) if cause else record.evidence
-    if entry.status and opened.scheduler_id and not cause:
+    outcome = of_end(batch.request, entry.verdict, entry.status, entry.peak_mb, record)
+    evidence = outcome.evidence
+    if entry.status and opened.scheduler_id and not outcome.cause:
         evidence = (Evidence("bundle", f"exit code {entry.status}, in job {opened.scheduler_id}"), *evidence)
-    outcome = Outcome(
-        cause=cause,
+    outcome = replace(
+        outcome,
         evidence=evidence,
-        exit_code=entry.status,
-        reported_codes=record.codes,
-        pipeline_codes=record.pipeline_codes,
         started_at=started_at,
         ended_at=entry.time,
         node=opened.node,
         bundle=opened.scheduler_id,
-        peak_memory_mb=entry.peak_mb or None,
         cpu_s=entry.cpu_s or None,
         has_no_stderr=entry.has_no_stderr,
         rerun="apart" if entry.verdict == "suspect" else None,
@@ -38,7 +34,18 @@ def of_entry(batch: Batch, entry: messages.Ended, started_at: float | None, open
     return outcome if is_proved else unproved(outcome)
 
 
-def cause_of(verdict: messages.Verdict, request: Resources, peak_mb: int) -> tuple[Cause, str]:
+def of_end(
+    request: Resources, verdict: messages.Verdict | None, status: int | None, peak_mb: int | None, record: ExitRecord
+) -> Outcome:
+    """Without its times and place."""
+    cause, why = _cause_of(verdict, request, peak_mb or 0) if verdict else (None, "")
+    evidence = (Evidence(SOURCE, why),) if cause else record.evidence
+    return record.add_codes_to(
+        Outcome(cause=cause, evidence=evidence, exit_code=status, peak_memory_mb=peak_mb or None)
+    )
+
+
+def _cause_of(verdict: messages.Verdict, request: Resources, peak_mb: int) -> tuple[Cause, str]:
     match verdict:
         case "memory":
             return verdict, f"killed at {format_size(peak_mb)}, over its {format_size(request.memory_mb or 0)}"
