@@ -134,3 +134,26 @@ async def test_a_newer_format_is_refused(opened):
     with pytest.raises(StateError, match=r"format 99.*upgrade"):
         async with opened():
             pass
+
+
+@pytest.mark.parametrize("turns", range(1, 4))
+async def test_a_cancellation_that_comes_with_the_answer_is_not_lost(opened, turns, monkeypatch):
+    """A stage that missed it would keep its runner from stopping."""
+
+    async def read_and_go_on():
+        await store._database.read(lambda connection: None)
+        await asyncio.sleep(1)
+
+    async with opened() as store:
+        answer = asyncio.get_running_loop().create_future()
+        with monkeypatch.context() as patch:
+            patch.setattr(store._database, "patience", 60)
+            patch.setattr(asyncio.get_running_loop(), "run_in_executor", lambda *_: answer)
+            task = asyncio.create_task(read_and_go_on())
+            await asyncio.sleep(0)
+        answer.set_result(None)
+        for _ in range(turns - 1):
+            await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.wait([task])
+    assert task.cancelled()

@@ -159,7 +159,8 @@ class Queries(JobSource):
                 await asyncio.sleep(EVENT_GATHERING_S)
             elif not events:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(committed.wait(), EVENT_POLL_S)
+                    async with asyncio.timeout(EVENT_POLL_S):
+                        await committed.wait()
 
     async def logs(
         self,

@@ -166,7 +166,8 @@ class Calls:
         is_busy = bool(self._new or self._submitted)
         if is_busy or not self._is_closing:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._has_news.wait(), _LOOK_S if is_busy else IDLE_S)
+                async with asyncio.timeout(_LOOK_S if is_busy else IDLE_S):
+                    await self._has_news.wait()
         self._has_news.clear()
         return bool(self._new or self._submitted)
 

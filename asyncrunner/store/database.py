@@ -88,8 +88,9 @@ class Database(ABC):
 
     async def _on(self, thread: ThreadPoolExecutor, work: Callable[[], T], patience: float | None) -> T:
         try:
-            result = asyncio.get_running_loop().run_in_executor(thread, work)
-            return await (asyncio.wait_for(result, patience) if patience else result)
+            # Not by wait_for, which on Python 3.11 loses a cancellation that comes with the answer.
+            async with asyncio.timeout(patience):
+                return await asyncio.get_running_loop().run_in_executor(thread, work)
         except TimeoutError:
             raise self._unusable(f"no answer within {patience}s") from None
         except (sa.exc.OperationalError, sa.exc.InterfaceError, OSError) as error:

@@ -99,10 +99,12 @@ class PodLogs:
         """Raises TimeoutError only if the server has answered between two tries, so that its outage loses no log."""
         seconds = min(TIME_LIMIT, 0.9 * self._api.timeout)
         try:
-            tail = await asyncio.wait_for(self._fetch(pod, container), seconds)
+            async with asyncio.timeout(seconds):
+                tail = await self._fetch(pod, container)
         except TimeoutError:
             await self._api.list(Pod, "pods", fieldSelector=f"metadata.name={pod}")
-            tail = await asyncio.wait_for(self._fetch(pod, container), seconds)
+            async with asyncio.timeout(seconds):
+                tail = await self._fetch(pod, container)
         return tail.text if tail else None
 
     async def _fetch(self, pod: str, container: str) -> _Tail | None:

@@ -35,7 +35,8 @@ async def objection_to(api: Api, template: Template) -> str:
         raise meaning from None
     objection = ""
     with suppress(TimeoutError):
-        objection = await asyncio.wait_for(_answer(api, name), PATIENCE)
+        async with asyncio.timeout(PATIENCE):
+            objection = await _answer(api, name)
     await api.delete(f"jobs/{name}")
     return objection
 

@@ -132,7 +132,8 @@ class SshTransport(Transport):
         for link in reversed(self._chain):
             link.close()
             with suppress(TimeoutError):
-                await asyncio.wait_for(link.wait_closed(), 1)
+                async with asyncio.timeout(1):
+                    await link.wait_closed()
         self._drop()
 
 
