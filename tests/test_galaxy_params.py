@@ -34,6 +34,7 @@ def destination(runner, params, backends=BACKENDS, **more):
         ("--time=2:00 --mem=1G --mem=2G", {"walltime_s": 7200, "memory_mb": 2048}, {}),
         ("--comment='a b; $(c)' -C \"x|y\" --mem=0", {}, {"comment": "a b; $(c)", "constraint": "x|y", "mem": "0"}),
         ("-J mine --output=o --requeue -H --signal=B:USR1 --time=48:0:0", {"walltime_s": 172800}, {}),
+        ("--signal=b:USR1", {}, {}),
     ],
 )
 def test_a_native_specification(line, amounts, options):

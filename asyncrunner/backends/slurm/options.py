@@ -132,9 +132,14 @@ def _option_value(name: str, value: Any) -> str | bool:
         raise InputError(f"sbatch takes no {text!r} for it; write true or false")
     if name == "clusters" and (text.lower() == "all" or not re.fullmatch(r"[\w.-]+(,[\w.-]+)*", text)):
         raise InputError("name each cluster, as in `clusters: [north, south]`")
-    if name == "signal" and re.match("R?BR?:", text, re.I) and not _TO_THE_SCRIPT.fullmatch(text):
+    if name == "signal" and signals_the_script(text) and not _TO_THE_SCRIPT.fullmatch(text):
         raise InputError("it takes a signal and a number of seconds, as in B:USR1@120")
     return text
+
+
+def signals_the_script(value: str) -> bool:
+    """Whether this value of --signal has `B:`."""
+    return bool(re.match("R?BR?:", value, re.I))
 
 
 def _amount(name: str, text: str) -> int | None:

@@ -58,7 +58,7 @@ def _of_cli_runner(params: dict[str, Any]) -> Translation:
 def _add_option(result: Translation, name: str, value: str | bool) -> None:
     if any(reserved.startswith(name) for reserved in options.RESERVED):
         result.left_out[f"--{name}"] = "it is asyncrunner's to set"
-    elif name == "signal" and re.match("R?BR?:", str(value)):
+    elif name == "signal" and options.signals_the_script(str(value)):
         result.left_out["--signal"] = "with `B:` it would kill Galaxy's job script, which does not handle it"
     else:
         seconds = seconds_of(str(value), bare_unit=60) if name == "time" else None
