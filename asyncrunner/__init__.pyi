@@ -4,6 +4,8 @@ from asyncrunner.api.check import check_config as check_config
 from asyncrunner.api.diagnose import diagnose as diagnose
 from asyncrunner.api.diagnose import diagnose_since as diagnose_since
 from asyncrunner.api.dry_run import dry_run as dry_run
+from asyncrunner.api.logins import log_in as log_in
+from asyncrunner.api.logins import log_out as log_out
 from asyncrunner.api.migrate import migrate as migrate
 from asyncrunner.api.rescue import dry_run_rescue as dry_run_rescue
 from asyncrunner.api.rescue import submissions as submissions

@@ -49,7 +49,7 @@ def slurm(monkeypatch):
 def pytest_addoption(parser):
     parser.addoption(
         "--group",
-        choices=("slurm", "others", "postgres", "together", "galaxy", "site", "front-ends"),
+        choices=("slurm", "others", "postgres", "together", "galaxy", "site", "front-ends", "ssh"),
         help="the cluster tests that need just these",
     )
 
@@ -63,6 +63,8 @@ def pytest_collection_modifyitems(config, items):
 
 
 def _group_of(item):
+    if item.path.name.startswith("test_ssh") and item.path.parent.name == "clusters":
+        return "ssh"
     if "galaxy" in item.fixturenames:
         return "galaxy"
     if "installed" in item.fixturenames:

@@ -4,16 +4,13 @@ import asyncio
 import os
 import re
 from collections.abc import AsyncIterator, Iterator
-from contextlib import suppress
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Literal
 
-from msgspec.structs import force_setattr
+from msgspec.structs import force_setattr, replace
 
-from asyncrunner import backends
+from asyncrunner.api import logins
+from asyncrunner.api.check_connection import try_backend
 from asyncrunner.api.dry_run import outcome_of, rehearse
-from asyncrunner.backends.base import Backend, Busy, Member, Misconfigured, Rejected, Unreachable
 from asyncrunner.backends.shell.launch import OUR_VARIABLE
 from asyncrunner.config.config import read_despite_errors
 from asyncrunner.config.destinations import Dynamic, Static
@@ -22,18 +19,14 @@ from asyncrunner.config.routing import Routing
 from asyncrunner.config.rules import compile_rules
 from asyncrunner.config.text_file import Keys, TextFile
 from asyncrunner.config.unknown_keys import scheduler_with_option
-from asyncrunner.engine import layout
 from asyncrunner.galaxy.job_conf.lint import examine
-from asyncrunner.model.clock import Clock
 from asyncrunner.model.errors import InputError
 from asyncrunner.model.outcome import CAUSES
-from asyncrunner.model.placement import Placement
 from asyncrunner.model.records import ConfigReport, Problem
 from asyncrunner.model.resources import Resources
-from asyncrunner.model.settings import BackendSettings
 from asyncrunner.model.spec import Destination, Job, Rule
 from asyncrunner.model.state import JobState
-from asyncrunner.policy import learning, lifecycle, reachability
+from asyncrunner.policy import reachability
 from asyncrunner.policy.rules import DEFAULT_MAX_ATTEMPTS, DEFAULT_RULES
 
 LONGEST_REHEARSAL = 200  # attempts. A job that is still going after those is taken to be in a loop
@@ -58,12 +51,17 @@ async def check_config(path: str | os.PathLike[str], *, connect: bool = False) -
     doubts += [doubt async for doubt in _loops(routing)]
     # The first for each place.
     problems += [_problem("warning", file, doubt) for doubt in {doubt.keys: doubt for doubt in doubts[::-1]}.values()]
+    passed = {}
     if connect:
-        for failures in await asyncio.gather(*(_try_backend(name, routing) for name in routing.backends)):
+        await logins.offer(routing.backends)
+        tried = await asyncio.gather(*(try_backend(name, routing) for name in routing.backends))
+        for name, (steps, failures) in zip(routing.backends, tried, strict=True):
+            passed[name] = steps
             problems += [_problem("error", file, failure) for failure in failures]
     rules = sum(len(rules) for _, rules, _ in _rule_lists(routing))
     has_defaults = any(each.spec.resubmit is None for each in routing.destinations.values())
-    return _report(problems, len(routing.destinations), rules, len(DEFAULT_RULES) if has_defaults else 0)
+    report = _report(problems, len(routing.destinations), rules, len(DEFAULT_RULES) if has_defaults else 0)
+    return replace(report, steps_passed=passed)
 
 
 def _check_job_conf(file: TextFile) -> ConfigReport:
@@ -162,45 +160,4 @@ def _looping_rule(routing: Routing, job: JobState) -> Keys | None:
             for position, rule in enumerate(rules if keys[:2] == owner else ()):
                 if (rule.condition or "any_failure") == before.decision.rule and not rule.times:
                     return (*keys, position)
-    return None
-
-
-async def _try_backend(name: str, routing: Routing) -> list[InputError]:
-    placements = {key: each.placement() for key, each in routing.destinations.items() if isinstance(each, Static)}
-    failures = []
-    with TemporaryDirectory() as state:
-        backend = backends.create(routing.backends[name], Path(state), Clock())
-        try:
-            await backend.prepare({})
-            await backend.check()
-            for destination, placement in placements.items():
-                if placement.destination.backend == name and (answer := await _refusal_of_a_job(backend, placement)):
-                    problem = f"{answer.source} refuses its jobs ({answer}); change its params or resources"
-                    failures.append(InputError(problem, "destinations", destination))
-        except Unreachable as error:
-            cure = "" if isinstance(error, Misconfigured) else f"; {_how_to_reach(routing.backends[name])}"
-            failures.append(InputError(f"{error}{cure}", "backends", name))
-        finally:
-            await backend.close()
-    return failures
-
-
-def _how_to_reach(settings: BackendSettings) -> str:
-    keys = [f"`{key}`" for key in ("ssh", "setup", "kubeconfig", "context") if getattr(settings, key, None)]
-    return f"if the scheduler is up, check the backend's {' and '.join(keys)}" if keys else "is the scheduler up?"
-
-
-async def _refusal_of_a_job(backend: Backend, placement: Placement) -> Rejected | None:
-    """Of one that asks for nothing of its own. None is submitted."""
-    site = await backend.prepare(placement.destination.params)
-    job = lifecycle.admitted("check", Job(command=["true"]), site.workdir, 0)
-    lifecycle.placed(job, 0, placement, False, ())
-    size = learning.size(job, None)
-    batch = layout.new_batch(job, size.request, site.workdir, Clock().now())
-    lifecycle.batched(job, 0, size, batch, layout.files_for(job, site, batch))
-    try:
-        with suppress(Busy):
-            await backend.test_submit(batch, Member.of(job))
-    except Rejected as refusal:
-        return refusal
     return None

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from asyncrunner import backends
+from asyncrunner.api import logins
 from asyncrunner.backends.base import Backend, Observation
 from asyncrunner.config.config import Config, routing_of
 from asyncrunner.config.routing import Routing
@@ -43,6 +44,7 @@ async def diagnose_since(
 @asynccontextmanager
 async def scheduler_of(routing: Routing, backend: str) -> AsyncIterator[tuple[str, Backend]]:
     name, settings = routing.backend(backend)
+    await logins.offer({name: settings})
     scheduler = backends.create(settings, Path(), Clock())
     try:
         yield name, scheduler

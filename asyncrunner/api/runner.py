@@ -7,6 +7,7 @@ from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
 from typing import Any, Self
 
+from asyncrunner.api.logins import RunnerLogins
 from asyncrunner.api.queries import NAMES_PER_QUERY, Queries, as_list
 from asyncrunner.backends.base import Backend
 from asyncrunner.backends.hanging import in_a_thread
@@ -68,8 +69,10 @@ class Runner(Queries):
                     "handlers share a PostgreSQL database; set `database` in the config, or leave this out"
                 )
         self._started: Engine | None = None
+        self._logins = RunnerLogins()
 
     async def __aenter__(self) -> Self:
+        await self._logins.before_start(self._state, self._first_routing)
         if self._database:
             ownership: Ownership = SharedOwnership(
                 self._handler, self._state, self._database, self._first_routing, self._clock
@@ -79,12 +82,16 @@ class Runner(Queries):
         self._started = await Engine.start(ownership, self._first_routing, self._clock, resume=self._resume)
         self._opened = ownership.store
         self._store.folder.note_config(self._config_use, self._clock.now())
+        await self._logins.keep_open(self._first_routing.backends)
         return self
 
     async def __aexit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         engine, self._first_routing = self._engine, self._routing
         self._opened = self._started = None
-        await engine.stop(drain=error_type is None)
+        try:
+            await engine.stop(drain=error_type is None)
+        finally:
+            await self._logins.keep_open({})
 
     async def submit(self, job: Job, *, again: bool = False, replace: bool = False) -> JobRecord:
         """As `submit_many`."""
@@ -117,6 +124,8 @@ class Runner(Queries):
         with located(jobs):
             listed, check = list(jobs), partial(check_jobs, routing=self._routing, others=engine.ownership.others)
             specs = check(listed) if len(listed) <= _CHECKED_ON_THE_LOOP else await asyncio.to_thread(check, listed)
+            if origin is None:  # else the person who submits is not at our terminal
+                await self._logins.offer_for(specs, self._routing)
             await engine.requests.submit(
                 specs, any(job.after for _, job in specs), origin, self._resubmission(again, replace), note
             )
@@ -129,6 +138,7 @@ class Runner(Queries):
         engine, states = self._engine, dict[str, State]()
         check = partial(CheckedFile, path, defaults, self._routing, engine.ownership.others)
         jobs = await in_a_thread(check, None)  # it may be a pipe, for which Ctrl-C must not wait
+        await self._logins.offer_for(jobs, self._routing)
 
         def note(job: JobState) -> None:
             states[job.name] = job.state
@@ -191,6 +201,7 @@ class Runner(Queries):
         if (routing.database or self._usual_database) != self._database:
             raise InputError("it cannot change while the runner runs; put it back, or restart", "database")
         await self._engine.reload(routing)
+        await self._logins.keep_open(routing.backends)
         self._config_use = ConfigUse.of(config)
         self._store.folder.note_config(self._config_use, self._clock.now())
 

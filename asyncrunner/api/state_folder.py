@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Self
 
 from asyncrunner import backends
+from asyncrunner.api import logins
 from asyncrunner.api.queries import Queries, as_list
 from asyncrunner.backends import registry
 from asyncrunner.backends.base import Backend
@@ -55,6 +56,7 @@ class StateFolder(Queries):
         """Leave the request for the runner, and stand in for it while there is none."""
         await self._check_known(names := order.names)
         request = await self._store.post(order)
+        await logins.offer_for_unfinished_jobs(self._state, {})
         if self._store.folder.database_url() and not await self.has_runner():
             timeout = 0  # only a handler can serve it
         pending, is_standing_in = names if order.action == "cancel" else [], False
@@ -96,9 +98,9 @@ class StateFolder(Queries):
 
     @asynccontextmanager
     async def _backend(self, name: str) -> AsyncIterator[Backend]:
-        backend = backends.create(
-            (await self._store.backends(registry.decode_settings))[name], self._store.folder.path, self._clock
-        )
+        settings = (await self._store.backends(registry.decode_settings))[name]
+        await logins.offer({name: settings})
+        backend = backends.create(settings, self._store.folder.path, self._clock)
         try:
             yield backend
         finally:

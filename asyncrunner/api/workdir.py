@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from asyncrunner import backends
+from asyncrunner.api import logins
 from asyncrunner.api.queries import as_list
 from asyncrunner.backends.base import Misconfigured, Site, Unreachable
 from asyncrunner.config.config import Config, routing_of
@@ -52,6 +53,7 @@ class Workdir:
 
     async def __aenter__(self) -> Self:
         try:
+            await logins.offer({self._name: self._settings})
             self._site = await self._patiently(lambda: self._backend.prepare({}))
         except BaseException:
             await self._backend.close()

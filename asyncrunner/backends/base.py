@@ -6,8 +6,9 @@ A backend deals in batches and reports only changes, so that its cost need not g
 
 import asyncio
 import logging
+import socket
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Protocol, Self
@@ -40,6 +41,26 @@ class Misconfigured(Unreachable):
 
 class Forbidden(Misconfigured):
     """The scheduler answers, but denies us something without which no job can run."""
+
+
+class LoginNeeded(Unreachable):
+    """No answer until a person logs in. Nothing is sent to the host meanwhile, so asking again costs nothing."""
+
+    def __init__(self, why: str, other_cure: str = "") -> None:
+        super().__init__(why, other_cure)
+        self.why = why
+        self._other_cure = other_cure
+
+    def __str__(self) -> str:
+        return self.with_command("asyncrunner login")
+
+    def with_command(self, command: str) -> str:
+        again = "" if isinstance(self, FirstLoginNeeded) else " again"
+        return f"{self.why}; log in{again} with `{command}` in a terminal on {socket.gethostname()}{self._other_cure}"
+
+
+class FirstLoginNeeded(LoginNeeded, Misconfigured):
+    """Nobody has logged in yet, so perhaps nobody meant to."""
 
 
 class Busy(Exception):
@@ -285,6 +306,10 @@ class Backend(ABC):
     @abstractmethod
     async def check(self) -> None:
         """Ask something cheap, to hear whether it answers."""
+
+    def steps_to_check(self) -> dict[str, Callable[[], Awaitable[object]]]:
+        """What must work before a job can be submitted, in order and by name."""
+        return {"connection": lambda: self.prepare({}), "scheduler": self.check}
 
     @abstractmethod
     async def prepare(self, params: dict[str, Any]) -> Site:

@@ -12,6 +12,7 @@ from asyncrunner.cli import (
     explain,
     foreign,
     forget,
+    login,
     logs,
     migrate,
     report,
@@ -70,6 +71,7 @@ for command in (
     rescue.rescue,
     report.report,
     check.check,
+    login.login,
     migrate.migrate,
     convert.import_,
 ):

@@ -23,7 +23,7 @@ from asyncrunner.model.printable import printable
 
 @click.command()
 @click.argument("file", type=PATH, metavar="[CONFIG]", required=False)
-@click.option("--connect", is_flag=True, help="Also try each backend.")
+@click.option("--connect", is_flag=True, help="Also try each backend, from the login to a test submission.")
 @click.option("--failures", metavar="LIST", help="Show a job that fails so, as in memory,memory,walltime or 50660.")
 @click.option("--tool", metavar="TOOL", help="That job's.")
 @click.option("--destination", metavar="NAME", help="That job's.")
@@ -53,6 +53,9 @@ async def check(
             asdict(report) | ({"state": job.state, "reason": job.reason, "attempts": job.attempts} if job else {})
         )
     else:
+        for backend, steps in report.steps_passed.items():
+            for step in steps:
+                click.echo(f"{printable(backend)}: {step}: {click.style('ok', fg='green')}")
         for problem in report.problems:
             severity = click.style(problem.severity, fg="red" if problem.severity == "error" else "yellow", bold=True)
             place = f"{problem.file}:{problem.line}" if problem.line else problem.file

@@ -13,7 +13,7 @@ from asyncrunner import BackendHealth, Event, Unavailable
 from asyncrunner.cli import accounts, outlook
 from asyncrunner.cli.text import coloured, tally
 from asyncrunner.handover.place import RESTARTING_S, STARTING_S, has_runner
-from asyncrunner.handover.remaining import Remaining
+from asyncrunner.handover.remaining import Remaining, needs_mending
 from asyncrunner.model.job_source import JobSource
 from asyncrunner.model.printable import printable
 from asyncrunner.model.state import LIVE_STATES, STATES, State
@@ -37,6 +37,7 @@ class Progress:
         self._remaining = Remaining(states)
         self._to_announce: list[Event] = []
         self._outlook: list[str] = []
+        self._outages: list[str] = []
         self._time_left, self._outlook_due = outlook.time_left(None), 0.0
         self._began = time.monotonic()
         self._give_up_at = self._began + STARTING_S  # unless there is a runner by then
@@ -126,11 +127,14 @@ class Progress:
             return
         if (now := time.monotonic()) >= self._outlook_due:
             await self._look_ahead()
+            troubled = (needs_mending(each) for each in await self._runner.backends() if each.problem)
+            self._outages = [click.style(f"  {printable(text)}", fg="yellow") for text in troubled]
             self._outlook_due = now + max(
                 OUTLOOK_S, 20 * (time.monotonic() - now)
             )  # so that it takes little from the jobs
         so_far = format_duration(round(now - self._began))
         lines = [f"{outlook.bar(self._counts)}  {tally(self._counts)}  {so_far}, {self._time_left}", *self._outlook]
+        lines += self._outages
         if self._unfinished <= FEW:
             labels = await self._labels(name for name, state in self.states.items() if state in LIVE_STATES)
             for name, label in labels.items():

@@ -7,6 +7,7 @@ from typing import Any
 
 import asyncrunner
 from asyncrunner import InputError, Job, JobRecord
+from asyncrunner.cli.login import offer_login
 from asyncrunner.handover.background import check_can_be_read_again, keep_going, needs_a_sidecar
 from asyncrunner.handover.earlier_runs import EarlierRuns, NotRemembered, in_words
 from asyncrunner.handover.place import has_runner
@@ -23,6 +24,7 @@ async def carry_on(files: StateFiles, jobs: JobSource) -> None:
     try:
         if files.is_on_postgres():
             raise needs_a_sidecar(files)
+        await offer_login(state=files.state)
         async with files.turn.held():
             await keep_going(files, jobs)
     except NotRemembered:

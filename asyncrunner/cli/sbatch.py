@@ -3,13 +3,16 @@
 import os
 import shutil
 import sys
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import click
 from msgspec.structs import replace
 
 import asyncrunner
+from asyncrunner.cli.asking import can_ask
 from asyncrunner.cli.common import SOME_FAILED, asynchronous, complain
+from asyncrunner.cli.login import offer_login
 from asyncrunner.cli.text import plural
 from asyncrunner.handover.place import Place
 from asyncrunner.model.errors import InputError
@@ -68,6 +71,8 @@ async def sbatch(words: list[str]) -> int:
             raise submitting.in_sbatch_s_words(error, call) from None
         click.echo(f"{printable(call.path)} would be {plural(len(jobs), 'job')}. Nothing is submitted.", err=True)
         return 0
+    if config and can_ask():
+        await _offer_login_for(replace(jobs[0], after=None), config)
     async with background_client(config, place.state) as client:
         name, records = await submitting.submit_anew(call, client, fields)
     async with place.view() as folder:
@@ -77,6 +82,16 @@ async def sbatch(words: list[str]) -> int:
         if "quiet" not in call.options:
             click.echo(name if "parsable" in call.options else f"Submitted batch job {printable(name)}")
         return await _wait(folder, name) if "wait" in call.options else 0
+
+
+async def _offer_login_for(job: asyncrunner.Job, config: str) -> None:
+    with suppress(InputError):  # which the submission reports, in sbatch's words
+        [(_, routes)] = asyncrunner.Config.load(config).preview([job])
+        remote = {
+            route.backend for route in routes if route.backend and route.address and route.backend_type == "slurm"
+        }
+        if remote or not all(route.backend for route in routes):  # a resolver may choose any
+            await offer_login(remote, config)
 
 
 def _read_call(given: "Options", rest: list[str]) -> "Call":

@@ -6,6 +6,7 @@ import os
 import signal
 
 from asyncrunner import AsyncrunnerError, Runner
+from asyncrunner.cli.login import offer_login
 from asyncrunner.model.errors import Deposed
 from asyncrunner.model.folder_files import find_config
 from asyncrunner.model.handler import DATABASE_VARIABLE
@@ -20,6 +21,7 @@ async def run(config: str | None, state: str, port: Port | None, handler: str | 
     loop.add_signal_handler(signal.SIGHUP, hang_up.set)
     runner = Runner(config, state, handler=handler)
     os.environ.pop(DATABASE_VARIABLE, None)  # jobs inherit the environment
+    await offer_login(config=config)
     async with runner, serving(runner, state, port) as addresses:
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, stop.set)

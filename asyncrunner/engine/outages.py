@@ -1,11 +1,12 @@
 """Whether a backend answers, and which of its nodes are bad."""
 
 import logging
+import shlex
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from asyncrunner.backends.base import Forbidden, Misconfigured, Unreachable
+from asyncrunner.backends.base import Forbidden, LoginNeeded, Misconfigured, Unreachable
 from asyncrunner.model.clock import Clock
 from asyncrunner.model.records import BackendHealth, BadNode
 from asyncrunner.store.store import Store
@@ -44,19 +45,27 @@ class Outages:
             self._problems[reporter] = problem
         elif self._problems.pop(reporter, None) is None:
             return
-        name, problem = self._shown.name, next(iter(self._problems.values()), None)
+        # A lost login explains all the others, which it may have caused.
+        name = self._shown.name
+        problem = max(self._problems.values(), key=lambda each: isinstance(each, LoginNeeded), default=None)
         health = BackendHealth(name=name, bad_nodes=self.bad_nodes)
         if problem:
             # A login that worked earlier is more likely in an outage than wrong.
             needs_repair = isinstance(problem, Forbidden if self.has_answered else Misconfigured)
             since = self._shown.since or self._clock.now()
             health = replace(health, problem=str(problem), since=since, needs_repair=needs_repair)
+        if isinstance(problem, LoginNeeded):
+            command = shlex.join(["asyncrunner", "login", "--state", str(self._store.folder.path), name])
+            health = replace(health, problem=problem.with_command(command), needs_login=True)
         if health == self._shown:
             return
         if not problem:
             log.warning("backend %s answers again", name)
+        elif health.needs_login and not self._shown.needs_login:
+            log.warning("backend %s: %s", name, health.problem)
         elif not self._shown.problem:
-            self._count_outage()
             log.warning("backend %s: %s; trying again", name, problem)
+        if problem and not self._shown.problem:
+            self._count_outage()
         self._shown = health
         self._store.save_health(health)

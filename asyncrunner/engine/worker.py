@@ -6,13 +6,14 @@ from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any
 
-from asyncrunner.backends.base import Forbidden, Misconfigured, Unreachable
+from asyncrunner.backends.base import Forbidden, LoginNeeded, Misconfigured, Unreachable
 from asyncrunner.engine.live_jobs import LiveJobs
 from asyncrunner.engine.outages import Outages
 from asyncrunner.model.errors import Deposed, StateError
 
 MAX_BACKOFF = 30
 MAX_BACKOFF_STORE = 2
+MAX_BACKOFF_LOGIN = 4  # between looks for a login that the user has made
 MAX_BACKOFF_MISCONFIGURED = 300  # sites ban hosts that keep failing to log in
 INSTANT = 0.001  # seconds. A timer may fire this much early
 
@@ -20,7 +21,9 @@ INSTANT = 0.001  # seconds. A timer may fire this much early
 def backoff(failures: int, error: Exception) -> float:
     """Seconds to wait after so many failures in a row."""
     longest = MAX_BACKOFF_STORE if isinstance(error, StateError) else MAX_BACKOFF
-    if isinstance(error, Misconfigured) and not isinstance(error, Forbidden):
+    if isinstance(error, LoginNeeded):
+        longest = MAX_BACKOFF_LOGIN
+    elif isinstance(error, Misconfigured) and not isinstance(error, Forbidden):
         longest = MAX_BACKOFF_MISCONFIGURED
     return min(2.0 ** min(failures - 1, 10), longest)
 

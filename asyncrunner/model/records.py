@@ -166,7 +166,10 @@ class BadNode(Struct, frozen=True, kw_only=True):
 
 
 class BackendHealth(Struct, frozen=True, kw_only=True):
-    """`problem` is None while the backend answers. One that `needs_repair` will not pass by itself."""
+    """`problem` is None while the backend answers. One that `needs_repair` will not pass by itself.
+
+    One that `needs_login` passes once the user has logged in, as `problem` says.
+    """
 
     name: str
     problem: str | None = None
@@ -174,6 +177,7 @@ class BackendHealth(Struct, frozen=True, kw_only=True):
     needs_repair: bool = False
     handler: str | None = None  # each reports for itself
     bad_nodes: list[BadNode] = []
+    needs_login: bool = False
 
 
 class ToolReport(Struct, frozen=True, kw_only=True):
@@ -220,6 +224,7 @@ class ConfigReport(Struct, frozen=True, kw_only=True):
     rules: int
     problems: list[Problem]
     default_rules: int = 0  # not among `rules`. They apply where a destination has no `resubmit`
+    steps_passed: dict[str, list[str]] = {}  # of connecting, by backend
 
 
 def check_within_limits(request: Resources, routes: Sequence[Route]) -> None:

@@ -1,8 +1,11 @@
 """A job's `reason`: how an attempt ended, and what follows, in words."""
 
+import re
+
+from asyncrunner.model.names import as_line
 from asyncrunner.model.outcome import HEAP_IS_CAPPED, IN_WORDS, Decision
 from asyncrunner.model.resources import FIELD_OF, KEY_OF, Resources, format_amount, format_resources
-from asyncrunner.model.state import AttemptState
+from asyncrunner.model.state import AttemptState, JobState
 from asyncrunner.model.units import format_duration
 
 _CRASHES = {
@@ -12,6 +15,10 @@ _CRASHES = {
     128 + 8: "arithmetic fault",
     128 + 11: "segmentation fault",
 }
+_NO_SUCH_FILE = re.compile(
+    r"no such file|(?<!command )not found|(can't|cannot|could not|unable to) (open|access)|does not exist", re.I
+)
+_RELATIVE_PATH = re.compile(r"""(?<![^\s='"<])(?:[\w.+-]+/[\w./+-]+|[\w+][\w.+-]*\.[A-Za-z]\w*)""")
 
 
 def fate(attempt: AttemptState) -> str:
@@ -46,6 +53,17 @@ def account(attempt: AttemptState, was_grown: bool = False) -> str:
     if cause == "rejected" and was_grown:
         words += f" asking for {format_resources(attempt.request)}"
     return f"{words}: {line}" if line and cause in ("error", "transient", "rejected") else words
+
+
+def cure_for_missing_file(job: JobState) -> str:
+    """Over SSH a job with no `cwd` starts in an empty folder, where a path in its command then leads nowhere."""
+    diagnosis, files = job.attempt.diagnosis, job.attempt.files
+    line = diagnosis.error_line if diagnosis and diagnosis.cause == "error" else None
+    if not (line and files and files.make_cwd and _NO_SUCH_FILE.search(line)):
+        return ""
+    paths = _RELATIVE_PATH.findall(as_line(job.spec.command)[:4000])
+    is_meant = files.cwd in line or any(re.search(rf"(?<![\w/]){re.escape(path)}\b", line) for path in paths)
+    return "; with no `cwd` it ran in a new, empty folder, so give `cwd` or --cwd" if is_meant else ""
 
 
 def what_follows(decision: Decision) -> str:

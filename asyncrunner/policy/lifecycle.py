@@ -563,7 +563,7 @@ def _follow(job: JobState, decision: Decision, plan: Plan | None) -> None:
 
 
 def _account(job: JobState) -> str:
-    return accounts.account(job.attempt, _was_grown(job))
+    return accounts.account(job.attempt, _was_grown(job)) + accounts.cure_for_missing_file(job)
 
 
 def _show(job: JobState, state: State, reason: str | None) -> None:

@@ -46,7 +46,8 @@ def groups(jobs: Iterable[JobState]) -> list[FailureGroup]:
     found: dict[_Key, _Group] = {}
     for job in filter(_has_failed, jobs):
         cause, before, line = _trouble(job)
-        key = _Key(cause, before, _shape(_DIGITS.sub("0", line)), " (paused)" * (job.state == "paused"))
+        after = (accounts.cure_for_missing_file(job) if cause else "") + " (paused)" * (job.state == "paused")
+        key = _Key(cause, before, _shape(_DIGITS.sub("0", line)), after)
         if key not in found:
             found[key] = _Group(f"{job.name} {as_line(job.spec.command)[:4000]}")
         found[key].jobs.append((job.id, job.name))

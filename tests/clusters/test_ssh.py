@@ -7,15 +7,19 @@ import shutil
 import subprocess
 import tempfile
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 import psutil
 import pytest
 
+from asyncrunner import Runner
 from asyncrunner.backends.base import Misconfigured, Unreachable
 from asyncrunner.backends.shell import transport
+from asyncrunner.backends.shell.logs import RemoteLogs
 from asyncrunner.backends.shell.settings import SshSettings
 from asyncrunner.model.clock import Clock
-from tests.support.helpers import cli, until, wait_for, write
+from tests.support.helpers import cli, column, job, until, until_problem, until_state, wait_for, write
+from tests.support.login_node import LoginNode, make_key
 
 
 @asynccontextmanager
@@ -35,9 +39,9 @@ def by_alias(cluster, config):
     return connected(cluster, host="login", port=None, user=None, key=None, known_hosts=None)
 
 
-def make_key(name, passphrase=""):
-    subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", passphrase, "-f", name], check=True)
-    return os.path.abspath(name)
+@pytest.fixture(autouse=True, params=["asyncssh", "openssh"])
+def each_client(request, cluster, monkeypatch):
+    monkeypatch.setitem(cluster.ssh, "client", request.param)
 
 
 async def test_a_burst_of_commands_shares_one_connection(cluster):
@@ -71,7 +75,8 @@ async def test_the_user_s_config_and_jump_hosts(cluster, jump):
     shutil.copy(cluster.ssh["known_hosts"], "home/.ssh/known_hosts")
     async with by_alias(cluster, f"Host login\n {jump}") as link:
         client_port = int((await link.run("echo $SSH_CLIENT")).text.split()[1])
-        is_ours = client_port in [connection.laddr.port for connection in psutil.Process().net_connections()]
+        ours = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        is_ours = client_port in [connection.laddr.port for each in ours for connection in each.net_connections("tcp")]
     assert is_ours == (not jump)
 
 
@@ -81,6 +86,7 @@ async def test_the_user_s_config_and_jump_hosts(cluster, jump):
 @pytest.mark.parametrize("host", ["login", "gate"])
 async def test_host_keys_are_verified_whatever_the_config_says(cluster, lax, host):
     config = f"Host {host}\n {lax}\nHost login\n ProxyJump gate\n"
+    config += f"Host {host}\n HostKeyAlias {host}\n"  # by which ssh's complaint tells the two apart
     config += f"Host {'gate' if host == 'login' else 'login'}\n UserKnownHostsFile {cluster.ssh['known_hosts']}"
     async with by_alias(cluster, config) as link:
         with pytest.raises(Misconfigured, match=f"the host key of {host} is not in"):
@@ -114,3 +120,59 @@ def test_a_login_that_cannot_work_is_explained(cluster, key, value, complaint):
         write("changed_hosts", f"[127.0.0.1]:{cluster.ssh['port']} {public.read()}")
     write("asyncrunner.yaml", json.dumps({"backends": {"hpc": cluster.backend(ssh=cluster.ssh | {key: value})}}))
     assert complaint in cli("run", "--", "true", status=2).stderr
+
+
+async def test_the_status_255_is_a_command_s_and_a_cut_answer_is_none(cluster):
+    with LoginNode(cluster).running() as node:
+        async with connected(cluster, **node.ssh) as link:
+            assert (await link.run("echo out; exit 255")).status == 255
+            cut = asyncio.create_task(link.run(f"echo half; touch {cluster.folder}/half; sleep 100"))
+            await until((cluster.folder / "half").exists)
+            node.cut_connections()
+            with pytest.raises(Unreachable, match="broke before the command had ended"):
+                await cut
+
+
+async def test_on_one_channel_a_poll_waits_for_one_transfer_at_most(cluster):
+    log, turns = write(cluster.folder / "log", os.urandom(3 * 2**20)), cluster.folder / "turns"
+    note = f'tail() {{ echo piece >>{turns}; command tail "$@"; }}'
+
+    async def fetch():
+        return b"".join([piece async for piece in RemoteLogs(link).read(log, 0)])
+
+    with LoginNode(cluster).running(MaxSessions=1) as node:
+        async with connected(cluster, setup=[note], **node.ssh) as link:
+            await asyncio.gather(*(link.run("sleep 0.1") for _ in range(5)))
+            fetches = asyncio.gather(*(fetch() for _ in range(6)))
+            while not fetches.done():
+                await link.run(f"echo poll >>{turns}")
+    assert set(fetches.result()) == {Path(log).read_bytes()}
+    assert "piece\npiece" not in turns.read_text()
+    assert node.connections == 1
+
+
+@pytest.mark.parametrize("sees_the_workdir", [True, False])
+async def test_a_login_name_that_leads_to_another_node(cluster, sees_the_workdir):
+    go, nodes = cluster.folder / "go", [LoginNode(cluster, name) for name in ("login1", "login2")]
+    nodes[1].port = nodes[0].port
+    keys = [f"[127.0.0.1]:{nodes[0].port} {Path(f'{node.host_key}.pub').read_text()}" for node in nodes]
+    write(nodes[0].ssh["known_hosts"], "".join(keys))
+
+    def running(node, before="true"):
+        profile = write(node.folder / "profile/node.sh", f"export LOGIN_NODE={node.folder.name}")
+        return node.running(
+            f"hostname {node.folder.name} && mount --bind {Path(profile).parent} /etc/profile.d && {before}"
+        )
+
+    async with Runner(cluster.config({"ssh": nodes[0].ssh})) as runner:
+        with running(nodes[0]):
+            await runner.submit(job(command=f"until [ -e {go} ]; do sleep 0.1; done; true | true"))
+            await until_state(runner, "j", "running")
+        go.touch()
+        if not sees_the_workdir:
+            with running(nodes[1], f"mount -t tmpfs none {cluster.folder}/jobs"):
+                await until_problem(runner, "has led to login2, which cannot see")
+                assert (await runner.get("j")).state == "running"
+        with running(nodes[1]):
+            await runner.submit(job("next", command="[ $LOGIN_NODE = login2 ]"))
+            assert [column(await runner.wait(name), "cause") for name in ("j", "next")] == [[None], [None]]

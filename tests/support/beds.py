@@ -25,8 +25,10 @@ from asyncrunner import Config
 from tests.support.helpers import hold_memory, wait_for, write
 
 ROOT = Path(__file__).parents[2]
-# Both can be given to make. Runs with different numbers have their own folders and ports, so they can overlap.
+# These can be given to make. Runs with different numbers have their own folders and ports, so they can overlap.
 SLURM_VERSION = os.environ.get("SLURM") or "24.11"
+CLIENT = os.environ.get("CLIENT") or "asyncssh"
+LOGIN_SHELL = os.environ.get("LOGIN_SHELL") or "bash"
 NUMBER = int(os.environ.get("TESTBED_NUMBER") or 0)
 
 DEBIAN_WITH_SLURM = {"22.05": "bookworm", "24.11": "trixie", "26.05": "forky"}
@@ -35,6 +37,7 @@ SETTINGS = {
     "TESTBED_DIR": f"/var/tmp/asyncrunner-tests{NUMBER or ''}",
     "TESTBED_SLURM_SUITE": DEBIAN_WITH_SLURM[SLURM_VERSION],
     "TESTBED_SLURM_BASE_PORT": str(16840 + 100 * NUMBER),
+    "TESTBED_SLURM_SHELL": LOGIN_SHELL,
     "TESTBED_HTCONDOR_PORT": str(19638 + 100 * NUMBER),
     "TESTBED_KUBERNETES_PORT": str(16473 + 100 * NUMBER),
     "TESTBED_POSTGRES_PORT": str(15442 + 100 * NUMBER),
@@ -178,7 +181,7 @@ class Slurm(Bed):
         self.conf, self.workdir = Path(self.env["SLURM_CONF"]), self.env["TESTBED_SLURM_WORKDIR"]
         self.env["PATH"] = f"{self.env['TESTBED_SLURM_BIN']}:{os.environ['PATH']}"
         names = ("host", "port", "user", "key", "known_hosts")
-        self.ssh = {name: self.env[f"TESTBED_SLURM_{name.upper()}"] for name in names}
+        self.ssh = {name: self.env[f"TESTBED_SLURM_{name.upper()}"] for name in names} | {"client": CLIENT}
 
     @property
     def client_env(self):
@@ -324,7 +327,7 @@ class Htcondor(Bed):
             ]
         )
         wait_for(self._is_listening)
-        self.ssh = {"host": "127.0.0.1", "port": HTCONDOR_SSH_PORT, "user": user}
+        self.ssh = {"host": "127.0.0.1", "port": HTCONDOR_SSH_PORT, "user": user, "client": CLIENT}
         self.ssh |= {"key": str(home / "id_ed25519"), "known_hosts": str(home / "known_hosts")}
 
     def _is_listening(self):

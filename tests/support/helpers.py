@@ -88,7 +88,7 @@ def wait_for(condition, pause=0.02, patience=PATIENCE_S):
 def cli(*words, status=0):
     result = subprocess.run([*COMMAND, *map(str, words)], capture_output=True, text=True, timeout=280)
     assert "Traceback" not in result.stderr, result.stderr
-    assert result.returncode == status, result.stdout + result.stderr
+    assert status in (None, result.returncode), result.stdout + result.stderr
     return result
 
 

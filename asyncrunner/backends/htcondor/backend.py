@@ -38,6 +38,7 @@ JOBS_PER_LOG = 20_000  # bounds what a restart reads again. A log in use must ne
 class HtcondorBackend(ShellBackend[Watcher]):
     """Submits, releases and removes clusters, on whichever schedd has them."""
 
+    scheduler, commands_needed = "HTCondor", "condor_submit condor_q condor_release condor_rm condor_history"
     sampling_s = DEFAULT_SAMPLING_S
 
     def __init__(self, settings: HtcondorSettings, clock: Clock) -> None:
@@ -57,9 +58,8 @@ class HtcondorBackend(ShellBackend[Watcher]):
 
     async def prepare(self, params: dict[str, Any]) -> Site:
         if self._site is None:
-            tools = "condor_submit condor_q condor_release condor_rm condor_history"
             folders = await workdir.make(
-                self.transport, self._settings.workdir, "HTCondor", tools, submission.UNFIT_IN_PATHS
+                self.transport, self._settings.workdir, self.scheduler, self.commands_needed, submission.UNFIT_IN_PATHS
             )
             self.sampling_s = await self._commands.setting("PID_SNAPSHOT_INTERVAL", DEFAULT_SAMPLING_S)
             ignores_cache = await self._commands.is_set("CGROUP_IGNORE_CACHE_MEMORY")

@@ -4,7 +4,7 @@ import asyncio
 import os
 import secrets
 import socket
-from collections.abc import Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -72,6 +72,9 @@ class LocalBackend(QueueBackend):
 
     async def check(self) -> None:
         await self.prepare({})
+
+    def steps_to_check(self) -> dict[str, Callable[[], Awaitable[object]]]:
+        return {"workdir": self.check}
 
     async def prepare(self, params: dict[str, Any]) -> Site:
         try:

@@ -2,11 +2,11 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Hashable, Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Awaitable, Callable, Collection, Hashable, Iterator, Sequence
+from typing import Any, Generic, Protocol, TypeVar
 
 from asyncrunner.backends.base import Backend, PollResult, SharedFiles, Unreachable, cancel_all
-from asyncrunner.backends.shell import sweeping, transport
+from asyncrunner.backends.shell import sweeping, transport, workdir
 from asyncrunner.backends.shell.logs import LocalLogs, RemoteLogs
 from asyncrunner.backends.shell.record_reader import RecordReader
 from asyncrunner.backends.shell.settings import ShellSettings
@@ -16,7 +16,14 @@ from asyncrunner.backends.tracker import DUPLICATE_WATCH, Timer
 from asyncrunner.model.clock import Clock
 from asyncrunner.model.state import Batch, Cleanup
 
-B = TypeVar("B")  # what a watcher knows of a batch
+
+class Watched(Protocol):
+    """What a watcher knows of a batch."""
+
+    batch: Batch
+
+
+B = TypeVar("B", bound=Watched)
 
 
 class ClusterWatcher(ABC, Generic[B]):
@@ -33,6 +40,10 @@ class ClusterWatcher(ABC, Generic[B]):
     @property
     def has_batches(self) -> bool:
         return bool(self._watched)
+
+    @property
+    def batches(self) -> Iterator[Batch]:
+        return (each.batch for each in self._watched.values())
 
     @abstractmethod
     def watch(self, batch: Batch, indices: Collection[int]) -> None: ...
@@ -58,11 +69,15 @@ W = TypeVar("W", bound=ClusterWatcher[Any])
 class ShellBackend(Backend, Generic[W]):
     """A transport, the logs behind it, and a watcher for each cluster or schedd. None is the default one."""
 
+    scheduler: str  # its name
+    commands_needed: str
+
     def __init__(self, settings: ShellSettings, clock: Clock, before_setup: str) -> None:
         self.max_active = settings.max_active
         self.poll_interval = settings.poll
         self._clock = clock
         self.transport = transport.connect(settings.ssh, settings.setup, settings.timeout, clock, before_setup)
+        self.transport.folder_in_use = self._folder_in_use
         self.logs = LocalLogs() if self.transport.is_here else RemoteLogs(self.transport)
         self.workdir_files: SharedFiles = LocalFiles() if self.transport.is_here else RemoteFiles(self.transport)
         self.shared_files = self.workdir_files
@@ -76,8 +91,24 @@ class ShellBackend(Backend, Generic[W]):
     def gathering_s(self) -> float:
         return 0.25
 
+    def steps_to_check(self) -> dict[str, Callable[[], Awaitable[object]]]:
+        login = {} if self.transport.is_here else {"login": self.transport.log_in}
+        return {
+            **login,
+            "shell": lambda: self.transport.run(":"),
+            "scheduler commands": self._check_commands,
+            "workdir": lambda: self.prepare({}),
+        }
+
+    async def _check_commands(self) -> None:
+        await workdir.find_commands(self.transport, self.scheduler, self.commands_needed)
+        await self.check()
+
     def watch(self, batch: Batch, indices: Collection[int]) -> None:
         self._watcher(batch.cluster).watch(batch, indices)
+
+    def _folder_in_use(self) -> str | None:
+        return next((batch.folder for watcher in self._watchers.values() for batch in watcher.batches), None)
 
     @property
     def is_idle(self) -> bool:

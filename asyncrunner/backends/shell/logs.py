@@ -27,6 +27,9 @@ log = logging.getLogger("asyncrunner")
 
 FIRST_LOOK = 64 * 1024
 PIECE = 4 * 2**20
+FIRST_PIECE = 2**18
+PIECE_S = 1  # that a piece should take at most, since polls may be waiting for its channel
+GAP_S = 0.25  # after so long, in which another process that shares the login can have that channel
 TIME_LIMIT = 30  # seconds
 QUICK = 2  # seconds for which remote logs that are fetched together wait for one another
 QUICK_HERE = 0.5  # likewise, for logs on this machine
@@ -194,13 +197,13 @@ class RemoteLogs:
     ) -> dict[LogFile, bytes | None]:
         if not logs:
             return {}
-        async with self._second_looks:
+        async with self._second_looks, self._transport.slow_command():
             outputs = await self._transport.read_each(list(map(command, logs)), seconds, *before)
         return dict(zip(logs, outputs, strict=True))
 
     async def _with_excerpts(self, file: LogFile, tail: bytes) -> Clues | None:
         try:
-            async with self._full_looks:
+            async with self._full_looks, self._transport.slow_command():
                 result = await self._transport.run(excerpts.printing(file), excerpts.definitions())
             if not result.status:
                 found = excerpts.parse(result.stdout)
@@ -215,20 +218,29 @@ class RemoteLogs:
         return None
 
     async def read(self, path: str, offset: int) -> AsyncIterator[bytes]:
+        size, clock = min(FIRST_PIECE, PIECE), asyncio.get_running_loop()
+        gap_at = clock.time() + PIECE_S
         while True:
-            piece = f"tail -c +{offset + 1} {quote(path)} | head -c {PIECE}"
+            piece = f"tail -c +{offset + 1} {quote(path)} | head -c {size}"
             reaches = f"[ $(wc -c <{quote(path)}) -ge {offset} ] || exit {_SHRUNK}"
-            result = await self._transport.run(
-                f"[ -f {quote(path)} ] && [ -r {quote(path)} ] || exit; {reaches}; {piece}"
-            )
+            async with self._transport.slow_command():
+                began = clock.time()
+                result = await self._transport.run(
+                    f"[ -f {quote(path)} ] && [ -r {quote(path)} ] || exit; {reaches}; {piece}"
+                )
+                is_quick = clock.time() - began < PIECE_S / 2
             if result.status == _SHRUNK:
                 raise Shrunk
             if result.status:
                 raise FileNotFoundError(path)
             yield result.stdout
-            if len(result.stdout) < PIECE:
+            if len(result.stdout) < size:
                 return
-            offset += PIECE
+            offset += size
+            size = min(2 * size, PIECE) if is_quick else size
+            if clock.time() > gap_at:
+                await asyncio.sleep(GAP_S)
+                gap_at = clock.time() + PIECE_S
 
     async def size(self, path: str) -> int:
         result = await self._transport.run(f"[ -f {quote(path)} ] && wc -c <{quote(path)}")

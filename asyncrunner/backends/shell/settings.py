@@ -1,5 +1,6 @@
 """The config keys of every scheduler that is driven by commands."""
 
+import re
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -8,10 +9,19 @@ from asyncrunner.backends.base import ClusterSettings
 from asyncrunner.model.errors import InputError
 from asyncrunner.model.settings import HostPath, LocalPath, TimeOrNever
 
+_NOT_A_HOST = re.compile(r"""^-|[\s\x00-\x1f'"`$\\;&<>|(){}]""")  # ssh would see an option, or a ProxyCommand shell
+
 
 def _check_host(host: str) -> None:
     if "@" in host or host.count(":") == 1 or len(host.split()) > 1:
         raise InputError("give the parts apart, as in `{host: login.example.org, user: me, port: 22}`")
+    if _NOT_A_HOST.search(host):
+        raise InputError(f"{host!r} cannot be a host's name; give one such as login.example.org")
+
+
+def _check_client(client: str) -> None:
+    if client not in ("asyncssh", "openssh"):
+        raise InputError(f"there is no client {client!r}; use asyncssh, or openssh for the `ssh` program")
 
 
 class SshSettings(Struct, frozen=True, kw_only=True):
@@ -22,6 +32,7 @@ class SshSettings(Struct, frozen=True, kw_only=True):
     user: str | None = None
     key: LocalPath | None = None
     known_hosts: LocalPath | None = None
+    client: Annotated[str, _check_client] = "asyncssh"
 
 
 class ShellSettings(ClusterSettings, frozen=True, kw_only=True):

@@ -66,7 +66,8 @@ class RemoteFiles:
             if start + PIECE >= len(archive):
                 command = f"{{ {command} && tar -xmof {name} && rm {name}; }}"
             piece = base64.encodebytes(archive[start : start + PIECE]).decode()
-            result = await self._transport.run(f"umask 077; cd -- {quote(root)} && {command}", stdin=piece)
+            async with self._transport.slow_command():
+                result = await self._transport.run(f"umask 077; cd -- {quote(root)} && {command}", stdin=piece)
             if result.status:
                 await self.remove(root, [name])
                 raise OSError(None, result.complaint)

@@ -19,13 +19,21 @@ def not_installed(scheduler: str, where: str) -> Misconfigured:
     )
 
 
+async def find_commands(transport: Transport, scheduler: str, tools: str) -> None:
+    if (await transport.run(_finding(tools))).text.strip() == _MISSING:
+        raise not_installed(scheduler, transport.where)
+
+
+def _finding(tools: str) -> str:
+    return f'for tool in {tools}; do type "$tool" >/dev/null || {{ echo {_MISSING}; exit; }}; done'
+
+
 async def make(transport: Transport, workdir: str, scheduler: str, tools: str, unfit: str) -> tuple[str, str]:
     """The absolute paths of the workdir and of the home folder. The scheduler cannot take `unfit` in a path."""
     parts = VARIABLE.split(f"$HOME{workdir[1:]}" if workdir.partition("/")[0] == "~" else workdir)
     path = "".join(f'"${{{part.strip("{}")}:?is not set}}"' if n % 2 else quote(part) for n, part in enumerate(parts))
     result = await transport.run(
-        f'for tool in {tools}; do type "$tool" >/dev/null || {{ echo {_MISSING}; exit; }}; done\n'
-        f'mkdir -p -- {path} && CDPATH= cd -- {path} && [ -w . ] && printf "%s\\0%s" "$PWD" "$HOME"'
+        f'{_finding(tools)}\nmkdir -p -- {path} && CDPATH= cd -- {path} && [ -w . ] && printf "%s\\0%s" "$PWD" "$HOME"'
     )
     if result.text.strip() == _MISSING:
         raise not_installed(scheduler, transport.where)

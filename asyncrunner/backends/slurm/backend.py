@@ -27,6 +27,8 @@ class SlurmBackend(ShellBackend[Watcher]):
 
     sampling_s = configuration.parse("").sampling_s
 
+    scheduler, commands_needed = "Slurm", "sbatch squeue scancel scontrol"
+
     def __init__(self, settings: SlurmSettings, clock: Clock) -> None:
         super().__init__(settings, clock, BEFORE_SETUP)
         self._settings = settings
@@ -41,7 +43,7 @@ class SlurmBackend(ShellBackend[Watcher]):
 
     async def prepare(self, params: dict[str, Any]) -> Site:
         self._folders = self._folders or await workdir.make(
-            self.transport, self._settings.workdir, "Slurm", "sbatch squeue scancel scontrol", unfit="\\\n"
+            self.transport, self._settings.workdir, self.scheduler, self.commands_needed, unfit="\\\n"
         )
         limit = min(each.batch_limit for each in (await self._configured(params)).values())
         # One task's $SLURM_JOB_ID is its whole array's, which that task would requeue.

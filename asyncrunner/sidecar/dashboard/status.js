@@ -13,7 +13,8 @@ export const currentStatus = () => current;
 export function troubleOf(name) {
   const troubled = current.backends.find((each) => each.name === name && each.problem);
   if (!troubled) return null;
-  return `backend ${name} ${troubled.needs_repair ? "needs repair" : "does not answer"}: ${troubled.problem}`;
+  const words = troubled.needs_login ? "needs a login" : troubled.needs_repair ? "needs repair" : "does not answer";
+  return `backend ${name} ${words}: ${troubled.problem}`;
 }
 
 /** A job that merely stands in line has no reason of its own. */
@@ -41,12 +42,12 @@ function tile([state, number]) {
   );
 }
 
-function health({ name: backend, handler, problem, since, needs_repair, bad_nodes = [] }) {
+function health({ name: backend, handler, problem, since, needs_repair, needs_login, bad_nodes = [] }) {
   const name = handler ? `${backend} (${handler})` : backend;
   const [word, colour] = !problem
     ? ["answering", "succeeded"]
-    : needs_repair
-      ? ["needs repair", "failed"]
+    : needs_login || needs_repair
+      ? [needs_login ? "needs a login" : "needs repair", "failed"]
       : ["not answering", "paused"];
   return html(
     "li",

@@ -16,6 +16,6 @@ def connect(
     """`before_setup` is our own shell, which clears what is inherited. `setup` is the user's."""
     if ssh is None:
         return DirectTransport(setup, timeout, clock, before_setup)
-    from asyncrunner.backends.shell.transport.ssh import SshTransport
+    from asyncrunner.backends.shell.transport.ssh.transport import SshTransport
 
     return SshTransport(ssh, setup, timeout, clock, before_setup)

@@ -5,7 +5,8 @@ import re
 import secrets
 import shlex
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 
 from msgspec import Struct
 
@@ -81,6 +82,15 @@ class Transport(ABC):
         self._setup = "\n".join([self._before_setup, *setup, "set +eu"])
         self._unproved = tuple(setup)
         self._slots = asyncio.Semaphore(MAX_AT_ONCE)
+        # Its backend sets this. Any host that is to follow the jobs must see that folder.
+        self.folder_in_use: Callable[[], str | None] = lambda: None
+
+    async def log_in(self) -> None:  # noqa: B027
+        """Connect now, if there is anything to connect to. Otherwise the first command does."""
+
+    def slow_command(self) -> AbstractAsyncContextManager[object]:
+        """To put around a command that may take long, so that polls need not wait behind several of them."""
+        return nullcontext()
 
     async def run(self, command: str, *before: str, stdin: str | None = None, shown: str | None = None) -> Result:
         """Raises Unreachable unless the script ran to its end.

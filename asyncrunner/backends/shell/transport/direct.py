@@ -1,19 +1,8 @@
 """Commands on this machine."""
 
-import asyncio
-import fcntl
-import os
-import signal
-from collections.abc import Callable
-from contextlib import suppress
-from subprocess import PIPE, Popen
-from typing import IO
-
 from asyncrunner.backends.base import Misconfigured, Unreachable
-from asyncrunner.backends.hanging import in_a_thread
+from asyncrunner.backends.shell.transport import process
 from asyncrunner.backends.shell.transport.base import INTERPRETER, Transport
-
-_PIPEFUL = 2**20  # bytes
 
 
 class DirectTransport(Transport):
@@ -24,73 +13,8 @@ class DirectTransport(Transport):
 
     async def _execute(self, script: bytes) -> tuple[int, bytes, bytes]:
         try:
-            # Not by the event loop: uvloop forks, which blocks it for longer the more jobs there are in memory.
-            process = Popen(
-                INTERPRETER,
-                bufsize=0,
-                stdin=PIPE,
-                stdout=PIPE,
-                stderr=PIPE,
-                cwd=_living_folder(),
-                start_new_session=True,
-            )
+            return await process.run(INTERPRETER, script)
         except FileNotFoundError:
             raise Misconfigured("bash is not on PATH; install it, or add its folder to PATH") from None
         except OSError as error:
             raise Unreachable(f"cannot start a command: {error.strerror}") from None
-        try:
-            return await _communicate(process, script)
-        except BaseException:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            with suppress(TimeoutError):  # a process stuck on a dead file server does not even die
-                await in_a_thread(process.wait, 2)
-            raise
-
-    async def close(self) -> None:
-        pass
-
-
-async def _communicate(process: Popen[bytes], script: bytes) -> tuple[int, bytes, bytes]:
-    assert process.stdin and process.stdout and process.stderr
-    with process.stdin, process.stdout, process.stderr:
-        async with asyncio.TaskGroup() as group:
-            group.create_task(_write(process.stdin, memoryview(script)))
-            stdout, stderr = group.create_task(_read(process.stdout)), group.create_task(_read(process.stderr))
-    return await in_a_thread(process.wait, None), stdout.result(), stderr.result()
-
-
-async def _write(pipe: IO[bytes], data: memoryview) -> None:
-    loop = asyncio.get_running_loop()
-    os.set_blocking(pipe.fileno(), False)
-    with pipe, suppress(BrokenPipeError):
-        while data := data[pipe.write(data) or 0 :]:
-            await _until_ready(pipe, loop.add_writer, loop.remove_writer)
-
-
-async def _read(pipe: IO[bytes]) -> bytes:
-    loop, chunks = asyncio.get_running_loop(), list[bytes]()
-    # A pipeful is read in each turn of the loop, and the queue may have many megabytes.
-    with suppress(OSError, AttributeError):
-        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPEFUL)
-    while chunks[-1:] != [b""]:
-        await _until_ready(pipe, loop.add_reader, loop.remove_reader)
-        chunks.append(os.read(pipe.fileno(), _PIPEFUL))
-    return b"".join(chunks)
-
-
-async def _until_ready(pipe: IO[bytes], watch: Callable[..., None], unwatch: Callable[[int], object]) -> None:
-    watch(pipe.fileno(), (is_ready := asyncio.Event()).set)
-    try:
-        await is_ready.wait()
-    finally:
-        unwatch(pipe.fileno())
-
-
-def _living_folder() -> str | None:
-    """None for our own, unless that has been removed: sbatch and condor_submit fail in such a one."""
-    try:
-        os.getcwd()
-    except OSError:
-        return "/"
-    return None

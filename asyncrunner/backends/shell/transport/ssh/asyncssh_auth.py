@@ -1,0 +1,147 @@
+"""Proving who we are to one host with asyncssh: keys in the order that OpenSSH tries them, then a person's answers."""
+
+import asyncio
+import os
+import warnings
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from typing import Any
+
+from asyncrunner.backends.shell.transport.ssh.config import HostConfig
+from asyncrunner.backends.shell.transport.ssh.questions import Question, Questions
+
+with warnings.catch_warnings():
+    # asyncssh names ciphers that cryptography is retiring, which is nothing that our users can mend.
+    warnings.filterwarnings("ignore", module=r"asyncssh\.")
+    import asyncssh
+
+__all__ = ["Authentication", "asyncssh"]
+
+TRIES = 3  # at a passphrase, a password or a code
+
+
+class Authentication(asyncssh.SSHClient):
+    def __init__(self, host: HostConfig, questions: Questions) -> None:
+        self._host = host
+        self._questions = questions
+        self._loop = asyncio.get_running_loop()
+        self._locked: list[str] = []  # keys whose public half is locked too, so that the host cannot be asked first
+        self._banner = ""  # for the user, once there is a question
+        self._has_offered_all_keys = False
+        self._tries = 0
+        self.takes_passwords = False
+
+    @property
+    def needs_more_than_a_key(self) -> bool:
+        return self.takes_passwords and not self._has_offered_all_keys
+
+    @asynccontextmanager
+    async def options(self) -> AsyncIterator[dict[str, Any]]:
+        """For `asyncssh.connect`, which offers the agent's `agent_identities` and then the `client_keys`."""
+        own, certificates = await asyncio.to_thread(self._load_keys)
+        named = {key.public_data for path in self._host.paths("identityfile") if (key := _public_half(path))}
+        path, in_agent = self._agent_path(), list[asyncssh.SSHKeyPair]()
+        async with AsyncExitStack() as stack:
+            with suppress(OSError, ValueError, asyncssh.Error):
+                if path:
+                    in_agent += await (await stack.enter_async_context(asyncssh.connect_agent(path))).get_keys()
+            first = [key for key in in_agent if key.key_public_data in named or _certifies(key, certificates)]
+            others = [key for key in in_agent if key not in first and self._host.get("identitiesonly") != "yes"]
+            if not first:
+                first, others = others, []
+            certified = [
+                (key, each) for key in first for each in certificates if each.key.public_data == key.public_data
+            ]
+            yield {
+                "client_factory": lambda: self,
+                "agent_path": path if first else None,
+                "agent_identities": [key.public_data for key in first],
+                "client_keys": [*certified, *others, *own],
+            }
+
+    def _agent_path(self) -> str | None:
+        name = self._host.values.get("identityagent", ["SSH_AUTH_SOCK"])[0]
+        if name == "SSH_AUTH_SOCK" or name.removeprefix("$") in os.environ:
+            return os.environ.get(name.removeprefix("$"))
+        return next(iter(self._host.paths("identityagent")), None)
+
+    def _load_keys(self) -> tuple[list[asyncssh.SSHKeyPair], list[asyncssh.SSHCertificate]]:
+        """Those that are missing or unreadable are passed over, as by ssh. Those with a passphrase come last."""
+        paths, certificates = self._host.paths("identityfile"), []
+        for path in self._host.paths("certificatefile") or [f"{path}-cert.pub" for path in paths]:
+            with suppress(OSError, ValueError):
+                certificates.append(asyncssh.read_certificate(path))
+        ready, locked = list[asyncssh.SSHKeyPair](), list[asyncssh.SSHKeyPair]()
+        for path in dict.fromkeys(paths):
+            try:
+                ready += asyncssh.load_keypairs(path, certlist=certificates)
+            except (OSError, ValueError) as error:
+                if not str(error).startswith("Passphrase"):
+                    continue
+                if public := _public_half(path):  # so the passphrase is asked for only if the host takes the key
+                    certificate = next((each for each in certificates if each.key == public), None)
+                    load: Any = asyncssh.load_keypairs  # whose annotations lack these two forms
+                    locked += load([(path, certificate or public)], self._passphrase_in_a_thread)
+                else:
+                    self._locked.append(path)
+        return [*ready, *locked], certificates
+
+    def _passphrase_in_a_thread(self, path: str) -> str:
+        return asyncio.run_coroutine_threadsafe(self._passphrase(path), self._loop).result()
+
+    async def _passphrase(self, path: str) -> str:
+        for _ in range(TRIES):
+            passphrase = await self._ask(Question("secret", f"Enter passphrase for key '{path}': "))
+            with suppress(asyncssh.KeyImportError, asyncssh.KeyEncryptionError):
+                await asyncio.to_thread(asyncssh.read_private_key, path, passphrase)
+                return passphrase
+        raise asyncssh.PermissionDenied(f"That is not the passphrase of {path}")
+
+    async def _ask(self, question: Question) -> str:
+        banner, self._banner = self._banner, ""
+        await self._questions.show(banner)
+        return await self._questions.ask(self._host.settings.host, question)
+
+    def _may_try_a_password(self) -> bool:
+        """With nobody there it does not even begin, since that may ring the user's phone or count as a failure."""
+        self.takes_passwords = True
+        self._tries += 1
+        return self._questions.is_attended and self._tries <= TRIES
+
+    # What asyncssh calls
+
+    def auth_banner_received(self, msg: str, lang: str) -> None:
+        self._banner += msg
+
+    async def public_key_auth_requested(self) -> Any:
+        while self._locked and self._questions.is_attended:
+            with suppress(asyncssh.PermissionDenied):
+                path = self._locked.pop(0)
+                return asyncssh.load_keypairs(path, await self._passphrase(path))
+        self._has_offered_all_keys = True
+        return None
+
+    async def password_auth_requested(self) -> str | None:
+        question = Question("secret", f"{self._host.user}@{self._host.settings.host}'s password: ")
+        return await self._ask(question) if self._may_try_a_password() else None
+
+    def kbdint_auth_requested(self) -> str | None:
+        return "" if self._may_try_a_password() else None
+
+    async def kbdint_challenge_received(
+        self, name: str, instructions: str, lang: str, prompts: Sequence[tuple[str, bool]]
+    ) -> list[str]:
+        await self._ask(Question("notice", f"{name}\n{instructions}".strip()))
+        whose = f"({self._host.user}@{self._host.settings.host})"
+        return [await self._ask(Question("visible" if echo else "secret", f"{whose} {text}")) for text, echo in prompts]
+
+
+def _public_half(path: str) -> asyncssh.SSHKey | None:
+    for each in (f"{path}.pub", path):
+        with suppress(OSError, ValueError):
+            return asyncssh.read_public_key(each)
+    return None
+
+
+def _certifies(key: asyncssh.SSHKeyPair, certificates: list[asyncssh.SSHCertificate]) -> bool:
+    return any(key.public_data in (each.public_data, each.key.public_data) for each in certificates)

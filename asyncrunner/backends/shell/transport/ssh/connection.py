@@ -1,0 +1,79 @@
+"""What a client gives once it has logged in, and the ways in which it fails to."""
+
+import shlex
+import shutil
+from abc import ABC, abstractmethod
+
+from msgspec import Struct
+
+from asyncrunner.backends.base import Misconfigured
+from asyncrunner.backends.shell.settings import SshSettings
+
+KEEPALIVE_S = 15
+
+
+class Output(Struct, frozen=True):
+    status: int | None  # None if the command was killed, or the connection broke
+    stdout: bytes = b""
+    stderr: bytes = b""
+
+
+class ChannelRefused(Exception):
+    """The host allows no more commands at once on this connection. Nothing was run."""
+
+
+class KeysRefused(Misconfigured):
+    """The host also takes passwords. Perhaps it wants one, and perhaps it cannot read its users' keys just now."""
+
+
+class Connection(ABC):
+    """One login."""
+
+    needed_a_person: bool | None = False  # None if the user made it with ssh
+    is_borrowed = False  # so `close` leaves the login as it is
+
+    @property
+    @abstractmethod
+    def is_open(self) -> bool: ...
+
+    @abstractmethod
+    async def run(self, command: str, stdin: bytes) -> Output:
+        """On a channel of its own, which is closed when this is cancelled. Raises ChannelRefused."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+
+def missed_keepalives(is_attended: bool) -> int:
+    """After which a connection counts as broken. One that a person made is worth waiting for."""
+    return 8 if is_attended else 3
+
+
+def by_hand(host: SshSettings) -> str:
+    """The line with which the user logs in."""
+    port, user = ["-p", str(host.port)] if host.port else [], ["-l", host.user] if host.user else []
+    return shlex.join(["ssh", *port, *user, host.host])
+
+
+def other_client(host: SshSettings) -> str:
+    """The end of a message."""
+    if host.client == "openssh" or not shutil.which("ssh"):
+        return ""
+    return f". If `{by_hand(host)}` works for you, add `client: openssh` to the backend's `ssh`"
+
+
+def unknown_host_key(host: SshSettings, known_hosts: str) -> str:
+    return (
+        f"the host key of {host.host} is not in {known_hosts}, or has changed; check its fingerprint with the site, "
+        f"then add it, for instance by logging in once with `{by_hand(host)}`. "
+        "A name that stands for several login nodes needs the key of each"
+    )
+
+
+def refusal(words: str, takes_passwords: bool, was_asked: bool) -> Misconfigured:
+    if was_asked:
+        return Misconfigured(f"{words}; check `user` and what you typed. A one-time code works only once")
+    cure = "check `user` and `key`, and give a key that has a passphrase to the agent with `ssh-add`"
+    if takes_passwords:
+        return KeysRefused(f"{words}; {cure}. To type a password, run `asyncrunner login`")
+    return Misconfigured(f"{words}; {cure}")

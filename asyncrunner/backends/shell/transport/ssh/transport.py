@@ -1,0 +1,181 @@
+"""Commands over one SSH login, which is made again when it breaks unless that needs a person."""
+
+import asyncio
+import math
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+
+from asyncrunner.backends.base import FirstLoginNeeded, LoginNeeded, Unreachable
+from asyncrunner.backends.shell import snippets
+from asyncrunner.backends.shell.settings import SshSettings
+from asyncrunner.backends.shell.transport.base import Result, Transport, one_line
+from asyncrunner.backends.shell.transport.ssh import clients, login
+from asyncrunner.backends.shell.transport.ssh.channels import Channels
+from asyncrunner.backends.shell.transport.ssh.connection import (
+    ChannelRefused,
+    Connection,
+    KeysRefused,
+    by_hand,
+    other_client,
+)
+from asyncrunner.model.clock import Clock
+from asyncrunner.model.units import format_duration
+
+PROFILE_TIMEOUT_S = 20
+# sshd can send a command's status before the last of its output, and ssh has only 255 for its own failures.
+# So the status comes in the output, as its last word.
+_STARTS, _ENDS = "asyncrunner-starts", "asyncrunner-ends"
+_WHOLE_ANSWER = f'echo {_STARTS}; (eval "$(cat)"); echo {_ENDS} $?'
+
+
+class SshTransport(Transport):
+    """Each script is a channel of the one connection."""
+
+    is_here = False
+
+    def __init__(
+        self, settings: SshSettings, setup: Sequence[str], timeout: float, clock: Clock, before_setup: str = ""
+    ) -> None:
+        super().__init__(setup, timeout, clock, before_setup)
+        self.where = settings.host
+        self._settings = settings
+        self._connection: Connection | None = None
+        self._connecting = asyncio.Lock()
+        self._channels = Channels(clock)
+        self._profile: bytes | None = None  # for this connection
+        self._node: bytes | None = None  # on which the last good connection has landed
+        self._waits_for: LoginNeeded | None = None  # once it is known that a new login needs a person
+        self._was_the_user_s = False  # the last login
+        # Closing a channel does not end its command, so the far side keeps the time limit too.
+        limit = ["timeout", "-s", "KILL", str(math.ceil(timeout) + 1)]
+        self._command = shlex.join(["exec", *limit, "bash", "--norc", "-c", _WHOLE_ANSWER])
+
+    def slow_command(self) -> AbstractAsyncContextManager[object]:
+        return self._channels.slow_command()
+
+    async def log_in(self) -> None:
+        try:
+            async with asyncio.timeout(self.timeout), self._connecting:
+                await self._connected()
+        except TimeoutError:
+            raise Unreachable(f"no answer from {self.where} within {format_duration(self.timeout)}") from None
+
+    async def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            await connection.close()
+
+    # Running
+
+    async def _run(self, setup: str, lines: Sequence[str], shown: str) -> Result:
+        """The wait for a channel does not count against the time limit."""
+        while True:
+            async with self._channels.take():
+                try:
+                    return await super()._run(setup, lines, shown)
+                except ChannelRefused:
+                    self._channels.note_refusal()
+
+    async def _execute(self, script: bytes) -> tuple[int, bytes, bytes]:
+        async with self._connecting:
+            connection = await self._connected()
+            if self._profile is None:
+                self._profile = await self._arrive(connection)
+            profile = self._profile
+        return await self._communicate(connection, profile + script)
+
+    async def _communicate(self, connection: Connection, script: bytes) -> tuple[int, bytes, bytes]:
+        """Raises ChannelRefused if it should wait for our other commands."""
+        began = self._clock.monotonic()
+        while True:
+            try:
+                output = await connection.run(self._command, script)
+                break
+            except ChannelRefused:
+                if self._channels.in_use > 1:
+                    raise
+                await self._wait_for_a_channel(connection, self._clock.monotonic() - began)
+        _, starts, answer = output.stdout.partition(f"{_STARTS}\n".encode())
+        text, ends, last_words = answer.rpartition(f"{_ENDS} ".encode())
+        if ends and (status := re.match(rb"(\d+)\n", last_words)):
+            return int(status[1]), text, output.stderr
+        if starts or output.status is None:
+            raise Unreachable(f"the connection to {self.where} broke before the command had ended")
+        return output.status, b"", output.stderr + output.stdout  # bash has not run
+
+    async def _wait_for_a_channel(self, connection: Connection, waited: float) -> None:
+        """sshd frees a channel a moment late. Or another process has it, and will soon leave a gap."""
+        if waited < 0.8 * self.timeout:
+            await asyncio.sleep(min(0.01 + waited, 0.2) if waited < 5 else 2)
+        elif connection.is_borrowed:
+            raise Unreachable(
+                f"{self.where} allows no more sessions on one login, and another program has them all; "
+                "end your shell or transfer there, or open the ControlMaster with `ssh -fN`"
+            )
+        else:
+            await connection.close()
+            raise Unreachable(f"{self.where} refuses to run a command on this connection")
+
+    # Connecting
+
+    async def _connected(self) -> Connection:
+        if self._connection and self._connection.is_open:
+            return self._connection
+        await self.close()
+        self._connection = connection = await clients.borrow(self._settings) or await self._log_in_unattended()
+        self._profile, self._was_the_user_s = None, connection.needed_a_person is None
+        if connection.needed_a_person is not None:
+            self._waits_for = self._lost_login() if connection.needed_a_person else None
+        elif self._waits_for:
+            self._waits_for = self._lost_login()
+        return connection
+
+    async def _log_in_unattended(self) -> Connection:
+        """Sites ban hosts whose logins fail. So once it is known that one needs a person, none is tried."""
+        if not self._waits_for and login.is_waited_for(self._settings):
+            raise self._lost_login()
+        try:
+            if not self._waits_for:
+                return await clients.log_in(self._settings, ask=None)
+        except (LoginNeeded, KeysRefused) as error:
+            if self._was_the_user_s or (isinstance(error, LoginNeeded) and self._node):
+                self._waits_for = self._lost_login()
+            elif isinstance(error, LoginNeeded):
+                self._waits_for = FirstLoginNeeded(error.why, other_client(self._settings))
+            else:
+                raise
+        if not isinstance(self._waits_for, FirstLoginNeeded):
+            login.note_waiting(self._settings)
+        raise self._waits_for.with_traceback(None)
+
+    def _lost_login(self) -> LoginNeeded:
+        other_cure = f", or open your ControlMaster again with `{by_hand(self._settings)}`" * self._was_the_user_s
+        return LoginNeeded(f"the connection to {self.where} has ended", other_cure)
+
+    async def _arrive(self, connection: Connection) -> bytes:
+        """Shell that sets up what a login does, so that commands and jobs find what the user finds by hand.
+
+        sshd reads no profile for a command. It is read once for a connection: at many sites that takes seconds,
+        and the next connection may land on another login node.
+        """
+        limit, folder = f"timeout -s KILL {min(PROFILE_TIMEOUT_S, self.timeout / 3):.1f}", self.folder_in_use()
+        look = f"{limit} test -d {shlex.quote(folder)}; [ $? != 1 ] || printf missing" if folder else ":"
+        script = f"{snippets.PRINT_PROFILE}\nuname -n; printf '\\0'; {look}; printf '\\0'; _ar_print_profile {limit}"
+        _, stdout, _ = await self._communicate(connection, os.fsencode(script))
+        node, is_missing, profile, *_ = stdout.split(b"\0") + [b""] * 2
+        if is_missing and self._node and node != self._node:
+            await connection.close()  # the next may land on the right one
+            raise Unreachable(self._wrong_node(os.fsdecode(node), os.fsdecode(self._node), folder, connection))
+        self._node = node
+        keep_path = "PATH=$PATH:$_ar_path"  # which may have what only ~/.bashrc adds
+        return os.fsencode(f"_ar_path=$PATH; eval {shlex.quote(os.fsdecode(profile))} 2>/dev/null; {keep_path}\n")
+
+    def _wrong_node(self, node: str, earlier: str, folder: str | None, connection: Connection) -> str:
+        anew = ", close the login (`asyncrunner login --close`) and log in again" * connection.is_borrowed
+        return (
+            f"{self.where} has led to {one_line(node)}, which cannot see {folder} as {one_line(earlier)} did; "
+            f"give that node as its `HostName` in ~/.ssh/config{anew}"
+        )
