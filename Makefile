@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 SOURCES := pyproject.toml setup.py _scan/_scan.pyx _scan/kernel.c _scan/lines.c $(wildcard _scan/*.h)
 
-.PHONY: install demo test test-release test-clusters test-slurm test-galaxy test-front-ends soak bench fuzz fuzz-scanner lint format clean
+.PHONY: install demo test test-release test-clusters test-slurm test-ssh test-galaxy test-front-ends soak bench fuzz fuzz-scanner lint format clean
 
 install: .venv/installed
 
@@ -29,12 +29,17 @@ ifdef ARGS
 	$(BIN)/pytest -m cluster $(ARGS)
 else
 	$(MAKE) --jobs=2 --output-sync --keep-going cluster-group-slurm cluster-group-others cluster-group-site cluster-group-postgres
-	$(MAKE) cluster-group-together
+	$(MAKE) cluster-group-together test-ssh
 endif
 
 # SLURM=22.05, 24.11 or 26.05 picks the version, here and above.
 test-slurm: install
 	$(MAKE) --jobs=2 --output-sync --keep-going cluster-group-slurm cluster-group-site
+
+# Logins and ssh configs. Then the client and the login shell that the other tests do not have.
+test-ssh: install cluster-group-ssh
+	CLIENT=openssh LOGIN_SHELL=tcsh $(BIN)/pytest -m cluster --group=slurm -p no:cacheprovider \
+		-k 'not bundles' tests/test_contract.py tests/clusters/test_slurm_outages.py
 
 # Likewise. Galaxy gets an environment of its own, about 1 GB, which is kept for the next run.
 test-galaxy: install cluster-group-galaxy

@@ -106,7 +106,7 @@ def test_a_detached_run_and_later_commands_share_the_login(cluster, node, client
         stop(background_runner())
         go.touch()
         cli("resume", "--detach")  # as from cron
-        wait_for(lambda: "log in again" in Path(".asyncrunner/background.log").read_text().split("sees the jobs")[-1])
+        wait_for(lambda: Path(".asyncrunner/background.log").read_text().count("log in again") == 2)
         assert node.connections == 1
         with typed("login", "--state", os.path.abspath(".asyncrunner"), "hpc") as login:
             login.answer(CODE_PROMPT, node.next_code())

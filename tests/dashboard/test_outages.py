@@ -6,6 +6,8 @@ from urllib.parse import urlsplit
 
 from playwright.sync_api import expect
 
+from asyncrunner.backends.shell.settings import SshSettings
+from asyncrunner.backends.shell.transport.ssh import login
 from tests.dashboard.board import button, fact, held, names, opened, serving
 from tests.support.helpers import write
 
@@ -66,3 +68,11 @@ def test_a_bad_node_is_shown(board):
 
     board.page.route(re.compile("/v1/status"), with_a_bad_node)
     expect(board.open().locator("#backends li")).to_contain_text(re.compile("Avoiding node <b>n7 until.*failed 5 jobs"))
+
+
+def test_a_backend_that_needs_a_login_says_how(browser):
+    login.note_waiting(SshSettings(host="login.invalid"))  # as a runner does that has lost its login
+    with opened(browser, {"type": "slurm", "ssh": "login.invalid"}) as board:
+        board.submit({"name": "j"})
+        words = "hereneeds a login.*log in again with `asyncrunner login --state .* here`"
+        expect(board.open().locator("#backends li")).to_have_text(re.compile(words))
