@@ -119,6 +119,7 @@ def test_the_command_its_exit_status_and_its_dry_run():
         "rules": 0,
         "problems": [],
         "default_rules": 5,
+        "steps_passed": {},
     }
     assert (
         "c.yaml:2: error: backends.b: Slurm's commands are not on PATH"
