@@ -122,7 +122,7 @@ def test_the_command_its_exit_status_and_its_dry_run():
         "steps_passed": {},
     }
     assert (
-        "c.yaml:2: error: backends.b: Slurm's commands are not on PATH"
+        "c.yaml:2: error: backends.b: the step `scheduler commands` fails: Slurm's commands are not on PATH"
         in cli("check", "c.yaml", "--connect", status=2).stdout
     )
     assert not os.path.exists(".asyncrunner")
