@@ -29,7 +29,7 @@ ifdef ARGS
 	$(BIN)/pytest -m cluster $(ARGS)
 else
 	$(MAKE) --jobs=2 --output-sync --keep-going cluster-group-slurm cluster-group-others cluster-group-site cluster-group-postgres
-	$(MAKE) cluster-group-together test-ssh
+	$(MAKE) cluster-group-together cluster-group-guides test-ssh
 endif
 
 # SLURM=22.05, 24.11 or 26.05 picks the version, here and above.

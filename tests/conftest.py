@@ -49,7 +49,7 @@ def slurm(monkeypatch):
 def pytest_addoption(parser):
     parser.addoption(
         "--group",
-        choices=("slurm", "others", "postgres", "together", "galaxy", "site", "front-ends", "ssh"),
+        choices=("slurm", "others", "postgres", "together", "galaxy", "site", "front-ends", "ssh", "guides"),
         help="the cluster tests that need just these",
     )
 
@@ -65,6 +65,8 @@ def pytest_collection_modifyitems(config, items):
 def _group_of(item):
     if item.path.name.startswith("test_ssh") and item.path.parent.name == "clusters":
         return "ssh"
+    if item.path.name == "test_guides.py":  # on a Slurm in which `rescue` finds no other test's jobs
+        return "guides"
     if "galaxy" in item.fixturenames:
         return "galaxy"
     if "installed" in item.fixturenames:

@@ -17,7 +17,7 @@ from tests.support.beds import ROOT
 from tests.support.doors import served
 from tests.support.helpers import COMMAND, write
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 TOKEN = "a-token-for-the-examples"
 
 
@@ -25,7 +25,7 @@ def blocks(language):
     return [
         pytest.param(textwrap.dedent(text), id=f"{page.stem}-{number}")
         for page in PAGES
-        for number, text in enumerate(re.findall(rf"```{language}\n(.*?) *```", page.read_text(), re.S))
+        for number, text in enumerate(re.findall(rf"```{language}(?: file=\S+)?\n(.*?) *```", page.read_text(), re.S))
     ]
 
 

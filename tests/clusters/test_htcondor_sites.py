@@ -209,7 +209,7 @@ async def test_a_job_that_fits_no_machine_is_told_the_most_there_is(pool, monkey
 
 
 async def test_the_manual_s_recipe_makes_a_site_s_time_attribute_grow_with_walltime(pool):
-    [recipe] = re.findall(r"```yaml\n([^`]*MaxRuntime[^`]*)```", (ROOT / "docs/htcondor.md").read_text())
+    [recipe] = re.findall(r"```yaml\n([^`]*MaxRuntime[^`]*)```", (ROOT / "docs/reference/htcondor.md").read_text())
     [destination] = YAML(typ="safe").load(recipe)["destinations"].values()
     site = """SYSTEM_PERIODIC_REMOVE = JobStatus == 2 && time() - EnteredCurrentStatus > (MaxRuntime ?: 1)
 SYSTEM_PERIODIC_REMOVE_REASON = "wall time exceeded allowed max"
