@@ -73,7 +73,7 @@ build/release/installed:
 	touch $@
 
 FUZZ_SECONDS ?= 30
-PARSERS := conditions quantities slurm htcondor_ads event_log kubernetes job_conf config jobs
+PARSERS := conditions quantities slurm htcondor_ads event_log kubernetes job_conf config jobs directives sbatch_lines dependencies sheets
 fuzz: $(PARSERS:%=fuzz-%) fuzz-scanner
 
 fuzz-%: install

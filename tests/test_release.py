@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,15 @@ import pytest
 from tests.support.beds import ROOT
 
 pytestmark = pytest.mark.release
+
+# But for the plug-ins, which need the programs that load them.
+IMPORT_ALL = """
+import asyncrunner, importlib, pathlib, re
+root = pathlib.Path(asyncrunner.__file__).parent
+for name in (".".join(path.relative_to(root.parent).with_suffix("").parts) for path in root.rglob("*.py")):
+    if not re.search(r"__|snakemake|submitit|galaxy.(runner|follower|handover)|futures", name):
+        importlib.import_module(name)
+"""
 
 
 def run(*command, **options):
@@ -30,17 +40,23 @@ def sources(tmp_path_factory):
     return {"sdist": next(folder.glob("*.tar.gz")), "git": f"git+file://{folder}/clone"}
 
 
+def lower_bounds():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    return [each.replace(">=", "==") for each in (*project["dependencies"], *extras["postgres"], *extras["functions"])]
+
+
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("python", os.environ.get("PYTHONS", "python3.11 python3.13").split())
-@pytest.mark.parametrize("form", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize("form", ["wheel", "sdist", "git", "lower bounds"])
 def test_it_installs_and_runs_a_job_with_the_native_scanner(sources, form, python):
     assert shutil.which(python), f"there is no {python}; name the interpreters in PYTHONS"
     run(python, "-m", "venv", "env")
     source = sources.get(form)
-    if form == "wheel":
+    if form in ("wheel", "lower bounds"):
         run("env/bin/pip", "wheel", "--no-deps", sources["sdist"])
         source = next(Path().glob("*.whl"))
-    run("env/bin/pip", "install", source)
+    run("env/bin/pip", "install", source, *(lower_bounds() if form == "lower bounds" else ()))
     assert "scanner: native" in run("env/bin/asyncrunner", "--version")
     command = '[ "$ASYNCRUNNER_ATTEMPT" = 2 ] || { echo std::bad_alloc >&2; exit 1; }'
     run("env/bin/asyncrunner", "run", "--name", "j", "--memory", "100M", "--", command)
@@ -48,3 +64,5 @@ def test_it_installs_and_runs_a_job_with_the_native_scanner(sources, form, pytho
     assert [(each["cause"], each["memory_mb"]) for each in attempts] == [("memory", 100), (None, 200)]
     [package] = Path("env").glob("lib/*/site-packages/asyncrunner")
     assert all((package / name).exists() for name in ("py.typed", "sidecar/dashboard/index.html", "galaxy/runner.py"))
+    assert os.access(package / "backends/shell/transport/ssh/askpass", os.X_OK)
+    run("env/bin/python", "-c", IMPORT_ALL)

@@ -20,7 +20,7 @@ STAND_INS = {
     "bin/Rscript": 'echo "$R_MAX_VSIZE $_JAVA_OPTIONS" >>heap',
     "bin/module": ":",
     "bin/mail": "cat >mail",
-    "simulate": f'echo $ASYNCRUNNER_ATTEMPT; [ $ASYNCRUNNER_JOB$ASYNCRUNNER_ATTEMPT != rows1 ] || {OUT_OF_MEMORY}',
+    "simulate": f"echo $ASYNCRUNNER_ATTEMPT; [ $ASYNCRUNNER_JOB$ASYNCRUNNER_ATTEMPT != rows1 ] || {OUT_OF_MEMORY}",
     "qc": '[ -e "$1" ] || { echo "qc: cannot open $1: No such file" >&2; exit 1; }\n'
     f'[ "$1" != in/S6.fq.gz ] || [ $ASYNCRUNNER_MEMORY_MB -gt 1000 ] || {OUT_OF_MEMORY}',
     "home/miniforge3/etc/profile.d/conda.sh": "conda() { export CONDA_DEFAULT_ENV=$2; touch activated-$2; }",

@@ -1,14 +1,17 @@
 """What must hold of each parser whatever bytes it gets, with samples to start from. For tests and the fuzzer."""
 
+import codecs
 import json
 import re
+import shlex
 from contextlib import suppress
 from pathlib import Path
 from typing import get_args
 
 import msgspec
+from msgspec.structs import replace
 
-from asyncrunner import Config, InputError, Resources, import_job_conf, load_jobs
+from asyncrunner import Config, InputError, Job, Resources, import_job_conf, load_jobs, load_sheet
 from asyncrunner.backends.htcondor import ads, events
 from asyncrunner.backends.htcondor.task import Task
 from asyncrunner.backends.kubernetes import objects
@@ -22,6 +25,10 @@ from asyncrunner.config.yaml_file import read_yaml
 from asyncrunner.model import units
 from asyncrunner.policy.conditions import VARIABLES, holds, of_cause
 from asyncrunner.policy.expressions import EvaluationError
+from asyncrunner.rescue import line as rescue_line
+from asyncrunner.sbatch import submitting
+from asyncrunner.sbatch.call import Call
+from asyncrunner.sbatch.values import Dependency
 from tests.support.helpers import write
 
 ROOT = Path(__file__).parents[2]
@@ -119,6 +126,44 @@ def jobs(data):
             assert list(map(read_job, loaded)) == loaded
 
 
+def directives(data):
+    """Whatever is not refused makes jobs that a runner takes, and the script's commands are as they were."""
+    if re.search(rb"\d{4}", data):  # a large array is slow, and rightly so
+        return
+    try:
+        call = Call.read("a.sbatch", data, [], {}, {})
+        Config().preview(replace(each, after=None) for each in submitting.preview(call, {}))
+    except InputError:
+        return
+    assert not call.text.startswith(codecs.BOM_UTF8)
+
+
+def sbatch_lines(data):
+    """As accounting keeps them."""
+    with suppress(InputError):
+        line = rescue_line.read(f"sbatch {data.decode(errors='replace')}", "a", None, unquoted=True)
+        assert not (line.script and line.wrapped)
+
+
+def dependencies(data):
+    with suppress(InputError):
+        found = Dependency.read(text := data.decode(errors="replace"))
+        assert all(each and each.rpartition(":")[2] in text for each in (*found.after, *found.corresponding))
+        assert all(name in text for each in found.for_slurm for name in each.split(":")[1:])
+
+
+def sheets(data):
+    """However a cell is written, it is one word of the command."""
+    try:
+        loaded = load_sheet(write("sheet.csv", data), Job(command="bwa {sample} x{fastq}", env={"CELL": "{sample}"}))
+    except InputError as error:
+        assert error.file
+        return
+    for each in loaded:
+        program, sample, _ = shlex.split(each.command)
+        assert (program, sample) == ("bwa", each.env["CELL"])
+
+
 def _files(pattern):
     return [path.read_bytes() for path in sorted(ROOT.glob(pattern))]
 
@@ -153,6 +198,18 @@ SAMPLES = {
         b"""{backends: {s: {type: slurm, ssh: h}, c: {type: htcondor}, k: {type: kubernetes, image: i}}, destinations: {
         a: &a {backend: s, params: {mem: 4G, t: 90}, resubmit: [{memory: {add: 1G}, delay: 5}]}, b: {<<: *a, cores: 2},
         c: {backend: c, params: {request_disk: 9}}, k: {backend: k, memory: auto, env: {A: no}}}}""",
+    ],
+    directives: [
+        b"#!/bin/bash\n#SBATCH -J 'a b' --array=1-9:2%2 --mem=4G -t 1-2:30 # why\n#SBATCH -o %x-%3a.out -c2\nsrun a\n",
+        b"#!/bin/sh\n#SBATCH --export=ALL,A='1,2' --begin=now+1hour --signal=B:USR1@60\n#SBATCH -d afterok:a:12\n:\n",
+        b"#SBATCH --mem-per-cpu 500 -N2 --gres=gpu:1 --deadline=22:00 --open-mode=append -D /tmp --requeue\r\n",
+    ],
+    sbatch_lines: [b"--mem=1G -J a --export=ALL,A=1 a.sh s1 s2", b"-t 5 --wrap gzip big", b"-a1-3 --wrap=wc -c big"],
+    dependencies: [b"afterok:align:12_3,afterany:merge,singleton", b"after:5+10?afternotok:6", b"aftercorr:align"],
+    sheets: [
+        b'sample,fastq\ns1,"a ""b"", c"\n$(s2),it\'s\n',
+        b"\xef\xbb\xbfRun 7\r\n\r\nSample;#FASTQ;mem\r\n s1 ;x;1,5\r\n# a comment\r\n",
+        "sample\tfastq\n\xe9\t\n".encode("utf-16"),
     ],
     jobs: [
         *_files("examples/demo/jobs.yaml"),
