@@ -1,7 +1,7 @@
 """Jobs that were submitted by other means.
 
-An adopted one becomes a job with one attempt, and is never resubmitted. A rescued one is the first attempt of a job
-that is like any other from then on.
+An adopted job has one attempt, and is never resubmitted. A rescued job becomes the first attempt of an ordinary job,
+which the rules may resubmit.
 """
 
 import re
@@ -29,15 +29,15 @@ from asyncrunner.policy import lifecycle
 
 Ids = str | int | Iterable[str | int]
 
-LOST = 60  # seconds for which the scheduler must answer without knowing a job
-MAY_COME_BACK = 30  # seconds: such jobs usually have the scheduler's own restarts on
+LOST = 60  # seconds for which the scheduler must not know a job before it counts as lost
+MAY_COME_BACK = 30  # seconds to wait after a preemption or node failure, since the scheduler may requeue the job
 REMOVAL_POLL = 1
 _COMMA = re.compile(r",(?![^\[]*\])")  # but not within `12_[1,3]`
 _VANISHED = Ended(Outcome(cause="lost", evidence=(Evidence("scheduler", "it no longer knows the job"),)))
 
 
 async def find(name: str, backend: Backend, ids: Ids, now: float) -> list[tuple[JobState, Observation]]:
-    """Each as a job that has just been adopted, with what was seen of it."""
+    """The jobs with these ids, as newly adopted jobs, each with what the scheduler shows of it."""
     return as_adopted(name, await look_up(name, backend, ids), now)
 
 
@@ -93,7 +93,7 @@ def _files(job: ForeignJob) -> Files:
 
 
 class AdoptedAttempts:
-    """Gives the poll stage the same observations of these as a backend gives of its batches."""
+    """Polls adopted and rescued attempts, and reports the same observations as a backend does for its batches."""
 
     def __init__(self, foreign: Foreign, live: LiveJobs) -> None:
         self._foreign = foreign
@@ -143,7 +143,7 @@ class AdoptedAttempts:
         await self._foreign.cancel(ids)
 
     async def _look_up(self, ids: set[str]) -> dict[str, ForeignJob]:
-        """A job's `rescues` may be any text. One that is no id is unknown, and must not hold up the others."""
+        """`rescues` may be any text. A malformed id counts as unknown, and must not fail the look-up of the others."""
         try:
             found = await self._foreign.look_up(ids)
         except InputError:
@@ -153,7 +153,7 @@ class AdoptedAttempts:
         return {each: job for each in ids for job in found.get(each, ()) if job.id == each}
 
     async def _claim(self, found: list[tuple[JobState, ForeignJob]]) -> None:
-        """So that a job in another state folder does not rescue the same attempt."""
+        """Claims each ended attempt, so that a job in another state folder does not rescue it too."""
         due = [(job, theirs) for job, theirs in found if _is_being_rescued(job) and isinstance(theirs.seen, Ended)]
         if due and (rescue := self._foreign.rescue):
             claims = [

@@ -1,4 +1,4 @@
-"""The stages that each backend has for itself, so that a dead one holds up no other."""
+"""Each backend has its own stages, so that a backend that is down holds up no other."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 class PoolStages:
-    """Those that take attempts from the forming of a batch to their end."""
+    """One pool's batch, submit and poll stages."""
 
     def __init__(self, backend: Backend, poll: PollStage, submit: SubmitStage, batch: BatchStage) -> None:
         self.backend = backend
@@ -36,13 +36,13 @@ class PoolStages:
     def take(self, step: Step, jobs: list[JobState]) -> None:
         if step is Step.DISPATCH:
             self.batch.take(jobs)
-        else:  # they are being cancelled, wherever their batch is by now. Or they have just been adopted
+        else:  # the jobs are being cancelled, or have just been adopted. Either stage may have their batch
             self.submit.take(jobs)
             self.poll.take(jobs)
 
 
 class BackendStages:
-    """Attempts that go in bundles pass through a second set of the same stages, in front of a queue."""
+    """One backend's stages. Bundled attempts have a second set, whose backend is the bundles' queue."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class BackendStages:
         start: Callable[[Worker, str], None],
         may_submit: bool,
     ) -> None:
-        """`start` takes a stage, and the purpose under which its calls are counted."""
+        """`start` runs a stage. Its second argument labels that stage's scheduler calls in the metrics."""
         self.backend = backend
         self.outages = outages
         self._name = name

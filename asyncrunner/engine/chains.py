@@ -16,7 +16,7 @@ Named = tuple[str, Job]
 
 
 class Chains:
-    """Show it every job with `note`, and then `check` it."""
+    """Pass every job of the submission to `note`, and then call `check`."""
 
     def __init__(self, jobs: Iterable[Named]) -> None:
         self._jobs = jobs
@@ -26,7 +26,7 @@ class Chains:
         self._with_new_jobs: set[str] = set()  # keys
         self._ran_at: dict[str, float] = {}  # by name, for those with an `after`
         self._order: list[str] = []
-        self.known: set[str] = set()  # names of its jobs that the store has already
+        self.known: set[str] = set()  # names of the submitted jobs that the store has already
 
     def note(self, jobs: Iterable[Named], known: Mapping[str, JobState]) -> None:
         for name, spec in jobs:
@@ -40,7 +40,7 @@ class Chains:
                 self._with_new_jobs |= keys
 
     async def outdated(self, store: Store) -> list[str]:
-        """Known jobs with a predecessor that is new, or has come since they ran: a merge, once a sample is added."""
+        """Known jobs that must run again because they have gained a predecessor, as a merge does a new sample."""
         came = dict(await store.ask(queries.last_submitted, self.keys)) if self._ran_at else {}
         return [
             name
@@ -53,7 +53,7 @@ class Chains:
         ]
 
     async def check(self, store: Store) -> None:
-        """Raises InputError for a key that stands for no job, and for a cycle."""
+        """Raises InputError for a key in `after` that matches no job, and for a cycle."""
         unknown = self._unmatched.difference(await store.ask(queries.members, self._unmatched))
         for position, spec in self._chained.values() if unknown else ():
             for key in unknown.intersection(keys_in(spec.after)):
@@ -79,7 +79,7 @@ class Chains:
             for key in keys_of(name, spec.tool, spec.array):
                 graph[key].update(keys_in(spec.after) if key == name else [name])
         seen: set[str] = set()
-        # A cycle can lead through stored jobs only if one of them comes after one of these.
+        # A cycle can lead through stored jobs only if a stored job comes after a submitted one.
         keys = self.keys if await store.ask(queries.is_any_awaited, graph.keys()) else set()
         while keys:
             seen |= keys
@@ -90,6 +90,6 @@ class Chains:
         return graph
 
     def __iter__(self) -> Iterator[Named]:
-        """Predecessors first, so that a submission that is cut short leaves no job with only some of them."""
+        """Predecessors first, so that an interrupted submission stores no job without all its predecessors."""
         yield from (each for each in self._jobs if not each[1].after)
         yield from ((name, self._chained[name][1]) for name in self._order)

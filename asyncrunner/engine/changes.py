@@ -1,4 +1,4 @@
-"""What it means when a job that is known is submitted again, but not as it was."""
+"""What happens when a known job is submitted again with changes."""
 
 from collections.abc import Mapping
 
@@ -11,7 +11,7 @@ from asyncrunner.store.store import Store
 
 
 class Resubmission:
-    """How one submission treats the jobs that are known: `again` and `replace` are the API's."""
+    """How one submission treats known jobs. `again` and `replace` are the arguments of `submit`."""
 
     def __init__(self, again: bool, replace: bool, routing: Routing) -> None:
         self.again = again
@@ -20,8 +20,8 @@ class Resubmission:
         self._texts: dict[str | None, bytes | None] = {None: None}  # of scripts, by their keys
 
     async def read_scripts(self, store: Store, known: Mapping[str, JobState], specs: Mapping[str, Job]) -> None:
-        """A script's key also changes with its environment, which is no reason to run anything again."""
-        # Any that waits may be on its way by the time that it is changed.
+        """Reads the texts to compare. Keys will not do: a key also changes with the script's environment."""
+        # Waiting jobs too, since one may be in a batch by the time that the change is applied.
         concerned = (job for job in known.values() if job.state not in ("queued", "running", "succeeded"))
         for job in concerned if self.replace else ():
             for key in {job.spec.script, specs[job.name].script} - self._texts.keys():
@@ -51,7 +51,7 @@ class Resubmission:
         raise InputError(problem, position, "name")
 
     def why_rerun(self, job: JobState, spec: Job) -> str | None:
-        """For a job that has ended or paused, if `replace` calls for that."""
+        """Why `replace` reruns a job that has ended or paused, or None if it does not."""
         if not self.replace or job.step is not Step.REST or job.is_blocked or job.adopted:
             return None
         had = {"paused": "was paused", "cancelled": "was cancelled"}.get(job.state, f"had {job.state}")
@@ -62,7 +62,7 @@ class Resubmission:
         return None
 
     def must_be_called_back(self, job: JobState, spec: Job) -> bool:
-        """It is shown as waiting, but an earlier text of its script is already on the way to the scheduler."""
+        """Whether the job is being submitted with an older text of its script. Its state is still `waiting`."""
         return job.step is Step.SUBMIT and not job.cancelling and self._has_other_text(job.spec, spec)
 
     def _has_other_text(self, old: Job, new: Job) -> bool:
@@ -75,11 +75,11 @@ class Resubmission:
         return (own_request(old), routing_keys(old)) != (own_request(new), routing_keys(new))
 
     def _would_go_otherwise(self, job: JobState, spec: Job) -> bool:
-        """What a resolver would answer now cannot be known without asking it."""
+        """Whether the job might get another placement now. With a resolver it always might."""
         try:
             static = [each for each in self._routing.route(spec) if isinstance(each, Static)]
             keys = {self._routing.placement(each, (), spec).key for each in static}
-        except InputError:  # it is for another handler
+        except InputError:  # only another handler has its destination
             return False
         return not job.attempts or job.attempt.placement.key not in keys
 

@@ -33,7 +33,7 @@ MAX_START_AGAIN_S = 300  # after an internal error that keeps coming back
 class Engine:
     """Owns the pipeline, and replaces it after a reload, an internal error or a takeover.
 
-    Each of those starts anew from the store, which is the one way of changing hands that a crash has to get right too.
+    In all three cases it starts anew from the store, by the same path as after a crash.
     """
 
     def __init__(self, ownership: Ownership, routing: Routing | None, clock: Clock, resume: bool) -> None:
@@ -106,7 +106,8 @@ class Engine:
         try:
             yield backend
         finally:
-            if not stages or self._pipeline.by_backend.get(name) is not stages:  # it may have connected anew
+            # A replaced backend may have reconnected.
+            if not stages or self._pipeline.by_backend.get(name) is not stages:
                 await backend.close()
 
     async def metrics(self) -> str:
@@ -147,12 +148,12 @@ class Engine:
 
     def _start_pipeline(self) -> None:
         more: list[Worker] = self.ownership.workers(self._live, self._take_on)
-        if self.routing and self.routing.retention and self._resume:  # or a run would forget jobs before its summary
+        if self.routing and self.routing.retention and self._resume:  # else `run` might prune jobs before its summary
             more.append(PruneStage(self.routing.retention, self._live, self.store, self._backend_to_prune))
         self._pipeline.start(*more)
 
     async def _take_on(self, ids: Sequence[int]) -> None:
-        """Another handler's jobs, perhaps on a backend that it has added."""
+        """Takes on another handler's jobs, whose backend may be new to us."""
         self._settings |= await self.store.backends(registry.decode_settings) | self._settings
         await self._pipeline.take_on(await self._pipeline.read(ids))
 
@@ -160,7 +161,7 @@ class Engine:
         return self._pipeline.stages_of(name).backend if self._has(name) else None
 
     async def _reset_health(self, names: set[str]) -> None:
-        """An outage that lasts is found again. One of a backend that is idle or gone would be shown for ever."""
+        """Clears stored outages, or an idle or removed backend's would show for ever. A lasting one is found again."""
         for health in await self.store.health():
             if health.name not in names:
                 self.store.forget_health(health.name)
@@ -182,7 +183,7 @@ class Engine:
             last = self._clock.monotonic()
 
     async def _yield_to_others(self) -> None:
-        """A handler that was taken for dead comes back empty. The one runner of a SQLite file cannot."""
+        """A handler that was declared dead starts anew without its jobs. A runner on SQLite stops instead."""
         if not self.ownership.is_shared:
             await self._live.is_deposed.wait()
             await self._give_up()
@@ -196,11 +197,11 @@ class Engine:
     async def _start_anew_by_itself(self) -> None:
         try:
             await self._start_anew(None)
-        except Exception as error:  # which has no caller to go to
+        except Exception as error:  # there is no caller to raise it to
             self._live.report_fault(error)
 
     async def _start_anew(self, routing: Routing | None) -> None:
-        """A caller that is cancelled does not cut it short."""
+        """The restart goes on even if the caller is cancelled."""
 
         async def restart() -> None:
             if routing:
@@ -211,7 +212,7 @@ class Engine:
                     if routing:
                         _check_same_schedulers(self._live.jobs.values(), self._settings, routing.backends)
                         self.routing = routing
-                finally:  # with the old routing, if a job has taken off since the new one was checked
+                finally:  # under the old routing, if the check fails for a job that was submitted meanwhile
                     while not await self._has_taken_up():
                         await self._pipeline.halt()
                         await asyncio.sleep(START_AGAIN_S)
@@ -272,7 +273,7 @@ class Engine:
 def _check_same_schedulers(
     jobs: Iterable[JobState], old: dict[str, BackendSettings], new: dict[str, BackendSettings]
 ) -> None:
-    """Another scheduler would not know the jobs in flight, so they would seem lost while they run."""
+    """Refuses to repoint a backend that has jobs in flight: the new scheduler would report them as lost."""
     problems = {}
     for name in old.keys() & new.keys():
         if type(old[name]) is not type(new[name]):

@@ -24,7 +24,7 @@ def new_batch_key(now: float) -> str:
 
 
 def new_batch(first: JobState, request: Resources, workdir: str, now: float) -> Batch:
-    """For jobs like this one. It has no member yet."""
+    """An empty batch for jobs like `first`."""
     key, placement = new_batch_key(now), first.plan.placement
     assert placement
     backend = placement.destination.backend
@@ -45,7 +45,7 @@ def title_of(spec: Job) -> str | None:
 
 
 def files_for(job: JobState, site: Site, batch: Batch) -> Files:
-    """As the batch's next member."""
+    """The paths that the job gets as the batch's next member."""
     spec, folder = job.spec, batch.folder
     if site.in_containers:
         return Files(folder=folder, cwd="", merged=True)
@@ -86,7 +86,7 @@ def _with_tilde(folder: str) -> str:
 
 
 def _with_script_s_logs(files: Files, out: str, err: str, batch: Batch, spec: Job) -> Files:
-    """Where only the node knows a name, or the attempts share a log, each leaves a link to it in its batch's folder."""
+    """If a log's name is known only on the node, or attempts share a log, it is found by a link in the batch folder."""
     if not appends_to_logs(spec) and not any(match[2] for match in PLACEHOLDER.finditer(f"{out}/{err}")):
         return replace(files, stdout=out.replace("%%", "%") or None, stderr=err.replace("%%", "%") or None)
     stdout, stderr = (batch_file(batch.folder, batch.size, name) for name in ("stdout", "stderr"))
@@ -94,7 +94,7 @@ def _with_script_s_logs(files: Files, out: str, err: str, batch: Batch, spec: Jo
     return replace(files, stdout=stdout if out else None, stderr=stderr if err else None, patterns=(out, err))
 
 
-@lru_cache(maxsize=16)  # most members of a batch can share one
+@lru_cache(maxsize=16)  # most members of a batch can share one object
 def _files(
     folder: str,
     cwd: str,

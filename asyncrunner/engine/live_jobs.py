@@ -24,12 +24,12 @@ log = logging.getLogger("asyncrunner")
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_GOES_WITH_ITS_BATCH = frozenset({Step.SUBMIT, Step.WATCH})  # which one stage gives straight to the next
+_GOES_WITH_ITS_BATCH = frozenset({Step.SUBMIT, Step.WATCH})  # stages pass these on directly, batch by batch
 _IDS_PER_WORD = 256
 
 
 class NoJournal:
-    """In place of the store, for jobs that are only reasoned about."""
+    """Stands in for the store where jobs' changes are not to be saved."""
 
     def add_job(self, job: JobState) -> None:
         pass
@@ -66,15 +66,15 @@ class News(Struct):
     moved: dict[str, JobState] = {}  # to a step for which a stage must take them
     diagnosed: list[JobState] = []
     rested: list[JobState] = []
-    awakened: list[JobState] = []  # an earlier runner's, which this one now sees through
+    awakened: list[JobState] = []  # left by an earlier runner, and now resumed by this one
     retried: list[JobState] = []
-    withdrawn: list[JobState] = []  # no longer at work here for the tool or array that they had
+    withdrawn: list[JobState] = []  # have left their tool, their array or this handler
     histories: dict[str, History] = {}  # that other handlers have changed
     with_free_slots: set[str] = set()  # pools
 
 
 class LiveJobs:
-    """It calls no stage. It notes the news, which the pipeline's loop hands on."""
+    """It calls no stage. It collects changes in `news`, which the pipeline hands to the stages."""
 
     def __init__(self, journal: "Store | NoJournal", clock: Clock, *, resume: bool = True) -> None:
         self._journal = journal
@@ -91,12 +91,12 @@ class LiveJobs:
         self.is_deposed = asyncio.Event()
         # Only its holder may bring jobs from the store into memory, so that no job is ever there twice.
         self.loading = asyncio.Lock()
-        # So that no job is judged by its predecessors while a request has changed only some. It is taken first.
+        # Keeps the after stage out while a request has changed only some predecessors. Take it before `loading`.
         self.judging_chains = asyncio.Lock()
 
     @property
     def news(self) -> News:
-        """Add to it, and it will be handed on."""
+        """Reading this wakes the pipeline, which hands on whatever is added."""
         self.has_news.set()
         return self._news
 
@@ -114,7 +114,7 @@ class LiveJobs:
         self.mark_awake(job)
 
     def restore(self, job: JobState) -> bool:
-        """False if it is here already."""
+        """False if the job is in memory already."""
         if job.name in self.jobs:
             return False
         self.jobs[job.name] = job
@@ -128,7 +128,7 @@ class LiveJobs:
         self.news.awakened.append(job)
 
     def leave_in_store(self, job: JobState) -> None:
-        """A waiting job. From now on this copy of it counts for nothing."""
+        """Drops a waiting job from memory. The caller's object is stale from then on."""
         if self.jobs.get(job.name) is job:
             del self.jobs[job.name]
 
@@ -140,7 +140,7 @@ class LiveJobs:
                 del self.jobs[name]
 
     def is_dormant(self, job_id: int) -> bool:
-        """Left by an earlier runner, and to get no new attempt until it is submitted again."""
+        """Whether an earlier runner left the job, and it gets no new attempt until it is submitted again."""
         return self._awake is not None and not self._awake[job_id // _IDS_PER_WORD] >> job_id % _IDS_PER_WORD & 1
 
     @property
@@ -161,7 +161,7 @@ class LiveJobs:
     # Changing
 
     def apply(self, job: JobState, transition: Transition[P], *args: P.args, **kwargs: P.kwargs) -> None:
-        """This runs several times in each job's life, so it asks as little as it can."""
+        """Changes the job, saves it and notes the news. This is a hot path: it runs several times for each job."""
         now, state, step, plan = self.clock.now(), job.state, job.step, job.plan
         was_in_flight = step in IN_FLIGHT
         had_slot = was_in_flight and not job.attempts[-1].is_foreign
@@ -173,7 +173,7 @@ class LiveJobs:
         diagnosis = attempts[-1].diagnosis if has_moved and len(attempts) > ended_before else None
         if diagnosis:
             self._journal.add_event(job, now, len(attempts), diagnosis.cause)
-            if diagnosis.cause and diagnosis.cause != "checkpointed":  # perhaps long ago, while no runner lived
+            if diagnosis.cause and diagnosis.cause != "checkpointed":  # it may have ended while no runner was up
                 self._journal.add_failure(min(now, attempts[-1].ended_at or now), diagnosis.cause)
             self.news.diagnosed.append(job)
         elif job.state != state:
@@ -181,7 +181,7 @@ class LiveJobs:
         if (new_step in IN_FLIGHT) != was_in_flight and (had_slot or job.flying_on):
             self.count_slot(plan, -1 if was_in_flight else 1)
         if new_step in _GOES_WITH_ITS_BATCH:
-            if job.cancelling or step is Step.RESOLVE:  # from there comes only a rescue, which has no batch
+            if job.cancelling or step is Step.RESOLVE:  # only a rescued job comes from RESOLVE, and it has no batch
                 self.news.moved[job.name] = job
         elif has_moved and job.state not in LIVE_STATES:
             self.jobs.pop(job.name, None)
@@ -191,7 +191,7 @@ class LiveJobs:
             self.jobs[job.name] = self.news.moved[job.name] = job
 
     def for_each(self, items: Iterable[T], work: Callable[[T], object]) -> None:
-        """A fault of ours with one job keeps no other from its turn."""
+        """An exception for one item is reported, and the other items go on."""
         for item in items:
             try:
                 work(item)

@@ -12,11 +12,11 @@ _LATENCIES = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 90)
 
 
 class Metrics:
-    """They last across reloads."""
+    """The counters keep their values across reloads."""
 
     def __init__(self) -> None:
         self._registry = ours = CollectorRegistry()
-        self._ended: dict[tuple[str, str], int] = defaultdict(int)  # since the last look: a Counter is slow
+        self._ended: dict[tuple[str, str], int] = defaultdict(int)  # since the last `render`, as a Counter is slow
         self._jobs = Gauge("asyncrunner_jobs", "Jobs in the state.", ["state"], registry=ours)
         self._attempts = Counter(
             "asyncrunner_attempts", "Attempts that ended; a success has no cause.", ["backend", "cause"], registry=ours
@@ -37,7 +37,7 @@ class Metrics:
         )
 
     def add_backend(self, name: str) -> Callable[[], None]:
-        """Returns what counts an outage. Counters start at 0, or a rate would miss their first step."""
+        """Returns the function that counts an outage. Counters start at 0, or a rate would miss their first step."""
         for cause in ("none", *CAUSES):
             self._attempts.labels(name, cause)
         return self._outages.labels(name).inc

@@ -45,12 +45,12 @@ class Outages:
             self._problems[reporter] = problem
         elif self._problems.pop(reporter, None) is None:
             return
-        # A lost login explains all the others, which it may have caused.
+        # A lost login is shown first, since it may have caused the other problems.
         name = self._shown.name
         problem = max(self._problems.values(), key=lambda each: isinstance(each, LoginNeeded), default=None)
         health = BackendHealth(name=name, bad_nodes=self.bad_nodes)
         if problem:
-            # A login that worked earlier is more likely in an outage than wrong.
+            # If the backend has answered before, a failed login is more likely an outage than a wrong setting.
             needs_repair = isinstance(problem, Forbidden if self.has_answered else Misconfigured)
             since = self._shown.since or self._clock.now()
             health = replace(health, problem=str(problem), since=since, needs_repair=needs_repair)

@@ -1,6 +1,6 @@
 """Which jobs are this runner's: all of them on SQLite, and a share of them as one of several handlers.
 
-A handler gives up a claim only while it holds `live.loading`. So whoever holds that lock can count on keeping theirs.
+A handler gives up a claim only while it holds `live.loading`. So no claim is lost under code that holds it.
 """
 
 import asyncio
@@ -33,7 +33,7 @@ TakeOn = Callable[[Sequence[int]], Awaitable[None]]  # jobs, by their ids
 
 
 class Ownership:
-    """That of the one runner of a SQLite file, which has nobody to ask."""
+    """For the one runner of a SQLite file, which owns every job."""
 
     is_shared = False
 
@@ -42,7 +42,7 @@ class Ownership:
 
     @property
     def others(self) -> list[Handler] | None:
-        """All handlers, whose destinations a job may name too."""
+        """All handlers, since a job may name any of their destinations. None on SQLite."""
         return None
 
     @property
@@ -50,42 +50,42 @@ class Ownership:
         return False
 
     def may_use(self, backend: str) -> bool:
-        """Of the backends that the store remembers."""
+        """Whether this runner may use a backend whose settings are in the store."""
         return True
 
     async def claim(self, names: Collection[str]) -> set[str] | None:
-        """The right to add or change these jobs. Returns those that live elsewhere, or None for "ask again"."""
+        """Claims these jobs, to add or change them. Returns those that other handlers have, or None for "ask again"."""
         return set()
 
     def welcome(self, job: JobState) -> None:
-        """A job is about to come to life here."""
+        """Called before a job is added or revived on this runner."""
 
     def picked_up(self, job: JobState, live: LiveJobs) -> None:
-        """A live job has been read from the store."""
+        """Called when a live job has been read from the store."""
 
     def keep(self, waiting: list[JobState], live: LiveJobs) -> list[JobState]:
-        """Those that are to go on here."""
+        """The jobs that stay with this runner. The others are passed on, or wait for an absent handler."""
         return waiting
 
     def note_rested(self, jobs: Sequence[JobState]) -> None:
-        """They need no claim any more."""
+        """Called with jobs that have ended or paused, and so need no claim."""
 
     def workers(self, live: LiveJobs, take_on: TakeOn) -> list[Worker]:
-        """To run beside a pipeline."""
+        """Further workers for the pipeline to run."""
         return []
 
     async def keep_alive(self, live: LiveJobs) -> None:
-        """Runs for as long as the engine does, so that a long reload is not taken for death."""
+        """Sends heartbeats for as long as the engine runs, so that a long reload does not look like a crash."""
 
     async def check(self, routing: Routing) -> None:
         """Raises StateError for a config that is at odds with the other handlers'."""
 
     async def renew(self, routing: Routing | None) -> None:
-        """Before starting anew from the store."""
+        """Called before the engine starts anew from the store."""
 
 
 class SharedOwnership(Ownership):
-    """That of a handler: it deals new jobs out, picks up those passed to it, and takes over orphans."""
+    """For a handler: it shares out new jobs, picks up those passed to it, and takes over dead handlers' jobs."""
 
     is_shared = True
     store: SharedStore
@@ -102,7 +102,7 @@ class SharedOwnership(Ownership):
         self._leaving: list[tuple[Ticket, Handler]] = []
         self._stranded: list[Ticket] = []  # waiting for a handler that is absent
         self._stranded_among = self._roster.live, self._roster.absent
-        self._spare_claims: set[str] = set()  # perhaps
+        self._spare_claims: set[str] = set()  # names whose claims may no longer be needed
         self._unfit: set[str] = set()  # orphans that we cannot take
 
     def _describe(self, routing: Routing) -> Handler:
@@ -156,7 +156,7 @@ class SharedOwnership(Ownership):
             await asyncio.sleep(BEAT_S)
             try:
                 await self._roster.beat()
-            except Deposed:  # `renew` reports it, since a worker may notice before any beat does
+            except Deposed:  # `renew` logs it, since a worker may notice before a heartbeat does
                 live.is_deposed.set()
                 has_problem = False
             except StateError as error:
@@ -186,7 +186,7 @@ class SharedOwnership(Ownership):
         roster, turn = self._roster, None
         if job.step is Step.DISPATCH and job.name in self._undealt:
             self._undealt.remove(job.name)
-            turn = None if job.spec.at_once else next(self._turns)  # one handler has to count its array
+            turn = None if job.spec.at_once else next(self._turns)  # one handler must have a whole throttled array
         owner = sharing.owner_for(job, roster.me, roster.live, roster.absent, turn)
         if owner is None:
             able = " or ".join(repr(each.name) for each in roster.absent if sharing.can_take(each, job))
@@ -219,7 +219,7 @@ class SharedOwnership(Ownership):
         self._spare_claims = set()
 
     async def take_over(self) -> None:
-        """Any handler can take a job that waits, and pass it on."""
+        """Claims orphans. One in flight needs its backend here; one that waits can be passed on later."""
         orphans = await self.store.orphans()
         self._unfit &= orphans.keys()
         unseen = orphans.keys() - self._unfit

@@ -11,14 +11,14 @@ JOBS_PER_TURN = 500
 
 
 class Pace:
-    """All stages share one allowance for each turn of the loop. It counts jobs, so that runs can be repeated."""
+    """Limits the jobs that all stages handle in one turn of the loop. Counting jobs, not time, is deterministic."""
 
     def __init__(self) -> None:
         self._spent = 0
         self.bursts = 0  # under way
 
     async def take(self, jobs: int) -> None:
-        """Before working on that many. More than the allowance get a turn to themselves."""
+        """Await this before handling that many jobs. More than JOBS_PER_TURN get a turn to themselves."""
         while self._spent and self._spent + jobs > JOBS_PER_TURN:
             await asyncio.sleep(0)
         if jobs and not self._spent:
@@ -33,7 +33,7 @@ class Pace:
 
     @contextmanager
     def burst(self) -> Iterator[None]:
-        """Work that is about to make more jobs ready. Batches wait a moment for its end, so as to be full."""
+        """Marks work that is about to make more jobs ready. The batch stage waits briefly, to fill its batches."""
         self.bursts += 1
         try:
             yield

@@ -34,7 +34,7 @@ ROUNDS_PER_TURN = 3  # enough to take a failed job from its end to its next queu
 
 
 class Pipeline(Worker):
-    """Without a routing it only follows and cancels, on the backends that the store remembers."""
+    """Without a routing it forms no new batches: it only polls and cancels, on the backends in the store."""
 
     def __init__(
         self,
@@ -120,24 +120,24 @@ class Pipeline(Worker):
     # Taking jobs on from the store
 
     async def read(self, ids: Sequence[int]) -> list[JobState]:
-        """The caller holds `live.loading` until it has taken them on."""
+        """The caller holds `live.loading` until it has passed the jobs to `take_on`."""
         jobs: list[JobState] = []
         for some in portions(ids, 5 * backlog.PAGE):
             jobs += await backlog.load(self._live, self._store, some)
         return jobs
 
     async def take_on(self, jobs: Sequence[JobState]) -> None:
-        """Each goes on at its stored step. After a StateError, none has been taken on."""
+        """Resumes each job at its stored step. After a StateError, none has been resumed."""
         live, requests = self._live, (await self._store.requests()).values()
         cancelled = {name for request in requests if request.action == "cancel" for name in request.names}
         batches: dict[str, tuple[Batch, list[JobState]]] = {}
 
         def restore(job: JobState) -> None:
             self._ownership.picked_up(job, live)
-            if not live.restore(job):  # a backlog that still had its id was first
+            if not live.restore(job):  # a backlog that still had its id has loaded it already
                 live.news.moved |= {job.name: job} if job.step in WAITING else {}
                 return
-            if job.name in cancelled:  # before anything else, since it must not be released
+            if job.name in cancelled:  # first, so that the job is not released
                 live.apply(job, lifecycle.cancelled)
             self.size.note_resumed(job)
             if job.step in (Step.SUBMIT, Step.WATCH, Step.REMOVE) and job.attempt.batch:
@@ -157,7 +157,7 @@ class Pipeline(Worker):
                 stages.submit.offer(OpenBatch(batch, members, None))
         for name in {batch.backend for batch, _ in batches.values()}:
             if bundle := self.by_backend[name].bundle:
-                with suppress(StateError):  # it tries again by itself. But its slots should be counted at once
+                with suppress(StateError):  # the stage retries. This only counts its slots early
                     await bundle.take_up()
             for pool in self.by_backend[name].pools.values():
                 pool.poll.poll_now()
@@ -165,7 +165,7 @@ class Pipeline(Worker):
     # The loop
 
     async def turn(self) -> float | None:
-        """A stage that takes jobs may move them on at once. That is news for the next round, and never a call."""
+        """A stage may move jobs on as it takes them. They go to their next stage in the next round."""
         for _ in range(ROUNDS_PER_TURN):
             news = self._live.take_news()
             self._learn(news)
@@ -203,7 +203,7 @@ class Pipeline(Worker):
     def _give(self, backend: str | None, step: Step, jobs: list[JobState]) -> None:
         if backend and step is Step.DISPATCH and self._settings[backend].why_no_bundles:
             for job in jobs:
-                if job.plan.is_bundled:  # by a destination that was stored when the backend was another
+                if job.plan.is_bundled:  # its placement was stored when the backend still had bundles
                     self._live.apply(job, lifecycle.set_apart)
         if backend:
             self.stages_of(backend).take(step, jobs)
@@ -213,7 +213,7 @@ class Pipeline(Worker):
             self._resolve.take(jobs)
 
     def _reconsider(self, job: JobState, news: News) -> None:
-        """A job from an earlier config is written again only if this one would place it elsewhere."""
+        """A job that an earlier config placed is saved again only if the present config would place it elsewhere."""
         if self._resolve and self._resolve.would_move(job):
             news.moved.pop(job.name, None)
             self._live.apply(job, lifecycle.reopened)

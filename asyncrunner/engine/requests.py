@@ -29,13 +29,13 @@ from asyncrunner.store.store import Request, Store
 Note = Callable[[JobState], object]
 
 POLL_S = 1
-CONTENDED_S, CONTENDED_TRIES = 0.1, 300  # longer than it takes to find a handler dead
-JOBS_AT_ONCE = 2500  # of a larger request. Others get their turn in between
+CONTENDED_S, CONTENDED_TRIES = 0.1, 300  # together, longer than it takes to declare a handler dead
+JOBS_AT_ONCE = 2500  # of a large request, after which other requests get a turn
 CHARACTERS_AT_ONCE = 4_000_000  # of their commands
 
 
 class Requests(Worker):
-    """As a worker, it serves what other processes have left in the store."""
+    """Carries out requests. Its turns serve those that other processes have left in the store."""
 
     def __init__(
         self, live: LiveJobs, store: Store, ownership: Ownership, backends: Mapping[str, BackendSettings]
@@ -45,11 +45,11 @@ class Requests(Worker):
         self._ownership = ownership
         self._backends = backends
         self._is_closed = False
-        self._freed: list[str] = []  # were paused for a predecessor, and have been given another `after`
+        self._freed: list[str] = []  # jobs that were paused for a predecessor, and now have another `after`
 
     async def turn(self) -> float:
         if await self._store.requests():
-            await self._store.flush()  # so that none is still there only for want of a commit
+            await self._store.flush()  # so that requests that were served have left the table
             for key, request in (await self._store.requests()).items():
                 served = set(request.names) - await self._serve(request)
                 if served or not request.names:
@@ -57,7 +57,7 @@ class Requests(Worker):
         return POLL_S
 
     async def close(self) -> None:
-        """What is being served is finished first, so that the store's last commit has it."""
+        """Waits for the request under way, so that the store's last commit includes it."""
         self._is_closed = True
         async with self._live.loading:
             pass
@@ -67,7 +67,7 @@ class Requests(Worker):
     async def submit(
         self, jobs: Iterable[Named], has_chains: bool, origin: str | None, how: Resubmission, note: Note
     ) -> None:
-        """`note` gets each job as of its submission. Many jobs are gone through again, and never held all at once."""
+        """Calls `note` with each job as submitted. `jobs` is iterated several times, and need not fit in memory."""
         folder = origin or _working_folder()
         if not (has_chains or ((how.again or how.replace) and self._store.may_have_chains)):
             await self._submit(jobs, folder, how, note)
@@ -96,14 +96,14 @@ class Requests(Worker):
     async def _submit(self, jobs: Iterable[Named], folder: str, how: Resubmission, note: Note) -> None:
         first_parts = list(islice(_in_parts(jobs), 2))
         is_large = len(first_parts) > 1
-        # So that an error in the last part keeps the first from being submitted.
+        # Check all parts first, so that an error in the last keeps the first from being submitted.
         for start, part in _in_parts(jobs) if is_large and await self._store.has_jobs() else ():
             await self._check_all(await self._store.jobs_named(_names(part)), part, start, folder, how)
         amended: dict[str, Job] = {}
         with self._live.pace.burst() if is_large else nullcontext():
             for start, part in _in_parts(jobs) if is_large else first_parts:
                 if start:
-                    await self._store.flush(all_but_noted=True)  # or what is to be written would pile up
+                    await self._store.flush(all_but_noted=True)  # or unwritten changes would pile up
                 amended |= await self._submit_part(part, start, folder, how, note)
         await self._store.flush()
         if amended:
@@ -112,7 +112,7 @@ class Requests(Worker):
     async def _submit_part(
         self, part: Sequence[Named], start: int, origin: str, how: Resubmission, note: Note
     ) -> dict[str, Job]:
-        """Returns the changes to jobs that live on other handlers."""
+        """Returns the new specs of jobs that other handlers have."""
         amended = {}
         async with self._holding(_names(part)) as (known, elsewhere):
             await self._check_all(known, part, start, origin, how)
@@ -187,14 +187,14 @@ class Requests(Worker):
                 self._wake(job)
             was_waiting = job.step in WAITING
             self._live.apply(job, lifecycle.replaced, spec, origin, why_rerun)
-            if was_waiting:  # its state stays, but whoever submits it must hear that the earlier command is dropped
+            if was_waiting:  # its state is the same, but followers must learn that the old command is dropped
                 self._store.add_event(job, self._clock.now(), len(job.attempts), None)
         else:
             self._live.apply(job, lifecycle.amended, spec, origin)
         self._store.save_spec(job, earlier_after)
 
     async def _awaken_predecessors(self, keys: Collection[str]) -> None:
-        """Those that an earlier runner left, or their dependants would wait for ever."""
+        """Wakes dormant predecessors, or their dependants would wait for ever."""
         live = self._live
         while keys and live.may_have_dormant:
             ids, keys = filter(live.is_dormant, await self._store.ask(queries.live_members, keys)), set()
@@ -219,7 +219,7 @@ class Requests(Worker):
     # Cancelling, retrying and amending
 
     async def order(self, request: Request) -> None:
-        """What concerns another handler's jobs is left for it."""
+        """Carries out the request. The part for other handlers' jobs is posted in the store."""
         if left := await self._serve(request):
             await self._store.post(Request(request.action, list(left)))
 
@@ -236,7 +236,7 @@ class Requests(Worker):
                 return await self._carry_out(request)
 
     async def _forget(self, names: list[str]) -> None:
-        """A job stays while another comes after it, so a chain goes from its end, in several rounds."""
+        """A job cannot be forgotten before its dependants, so a chain takes several rounds, from its end."""
         is_worth_a_round = True
         while is_worth_a_round:
             forgotten: set[str] = set()
@@ -246,7 +246,7 @@ class Requests(Worker):
                     if not await self._store.pruning.is_any_claimed(some):
                         break
                     await asyncio.sleep(CONTENDED_S)
-                async with self._live.judging_chains, self._live.loading:  # so that none is just being retried
+                async with self._live.judging_chains, self._live.loading:  # so that no retry is under way
                     await self._store.flush()
                     forgotten.update(await self._store.pruning.forget_jobs(some, math.inf))
             names = [name for name in names if name not in forgotten]
@@ -254,10 +254,10 @@ class Requests(Worker):
 
     @asynccontextmanager
     async def _beforehand(self, request: Request) -> AsyncIterator[None]:
-        """For dependants. If we crash before their predecessors change, they are only judged or run once more."""
+        """Changes dependants before the block changes their predecessors. A crash in between costs at most a rerun."""
         left = await self._carry_out(request)
         yield
-        if left:  # their handlers would not wait for the change
+        if left:  # only now, or their handlers would act before the predecessors have changed
             await self._store.flush()
             await self._store.post(Request(request.action, list(left)))
 
@@ -269,7 +269,7 @@ class Requests(Worker):
                 job = self._live.jobs.get(name)
                 (in_flight if job and job.step in IN_FLIGHT else waiting).append(name)
         left: set[str] = set()
-        # Those that wait come first, or they would take the slots of the others that are cancelled.
+        # Waiting jobs first, or they would take the slots that cancelling the others frees.
         for names in portions(waiting + in_flight, JOBS_AT_ONCE):
             async with self._holding(names) as (known, elsewhere):
                 async for some in self._live.pace.slices(names):
@@ -303,7 +303,7 @@ class Requests(Worker):
 
     @asynccontextmanager
     async def _holding(self, names: Collection[str]) -> AsyncIterator[tuple[dict[str, JobState], set[str]]]:
-        """The jobs that exist, and the names of those that live on other handlers. The rest may be changed."""
+        """Locks and claims the jobs. Yields those that exist, and the names that other handlers have."""
         await self._store.check()
         for _ in range(CONTENDED_TRIES):
             async with self._live.loading:
@@ -325,7 +325,7 @@ def _names(jobs: Iterable[Named]) -> list[str]:
 
 
 def _in_parts(jobs: Iterable[Named]) -> Iterator[tuple[int, list[Named]]]:
-    """Each with the position of its first job."""
+    """Each part comes with the position of its first job."""
     start, characters = 0, 0
     part: list[Named] = []
     for each in jobs:

@@ -58,7 +58,7 @@ class Worker(ABC):
             await stop_all(self._tasks)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """Work that goes on beside the turns. It ends with the worker, and its end brings a turn."""
+        """Runs `work` beside the turns. It is cancelled with the worker, and wakes the worker when it ends."""
 
         def finish(task: asyncio.Task[None]) -> None:
             self._tasks.remove(task)
@@ -104,7 +104,7 @@ class Worker(ABC):
             self._outages_to_report.report(self, error)
         elif isinstance(error, Deposed):
             self._live.is_deposed.set()
-        elif not isinstance(error, StateError):  # which the store has reported
+        elif not isinstance(error, StateError):  # the store has logged a StateError already
             self._live.report_fault(error)
 
 

@@ -19,7 +19,7 @@ K = TypeVar("K")
 LOOK_S = 1  # between looks at predecessors that other handlers may have
 
 After = tuple[str, ...]
-Alarm = tuple[str, State]  # a key, and a state in which any one of its jobs pauses a group
+Alarm = tuple[str, State]  # a key, and a state that pauses a group if any job of that key is in it
 
 
 class _Group:
@@ -37,9 +37,9 @@ class _Group:
 
 
 class AfterStage(Worker):
-    """The store is asked only when a predecessor's trouble pauses a group, or the one that it awaits comes to rest.
+    """Asks the store about a group only when a predecessor pauses it, or when its awaited predecessor ends or pauses.
 
-    That one is among the newest, so a job that comes after 100,000 others is looked at a few times.
+    The awaited predecessor is among the newest, so a job that comes after 100,000 others is checked only a few times.
     """
 
     def __init__(self, live: LiveJobs, store: Store) -> None:
@@ -63,7 +63,7 @@ class AfterStage(Worker):
             self._note_due(group)
 
     def note_gone(self, jobs: Iterable[JobState]) -> None:
-        """They have come to rest, or have left their tool or array."""
+        """Takes jobs that have ended or paused, or have left their tool or array."""
         for job in jobs if self._groups else ():
             if self._gone_during_look is not None:
                 self._gone_during_look.add(job.name)
@@ -85,7 +85,7 @@ class AfterStage(Worker):
             for groups in portions(list(self._due), PAGE):
                 async with self._live.judging_chains:
                     await self._look_at(groups)
-        if is_polling:  # for a tenth of the time at most
+        if is_polling:  # so that polling takes at most a tenth of the time
             self._next_look = start + max(LOOK_S, 10 * (self._clock.monotonic() - start))
         return self._next_look - self._clock.monotonic() if self._store.handler and self._groups else None
 

@@ -1,4 +1,4 @@
-"""Keeps batches off the nodes on which their members have failed, and off bad nodes, unless that leaves them none."""
+"""Keeps batches off bad nodes and those on which their members have failed, unless no other node would do."""
 
 from contextlib import suppress
 
@@ -11,13 +11,13 @@ from asyncrunner.model.state import Batch, JobState
 from asyncrunner.policy import lifecycle
 from asyncrunner.store.store import Store
 
-POLLS_PER_LOOK = 6  # at whether queued batches still have a node
-# Seconds in the queue. Not every scheduler can tell that the other nodes will never take a job.
+POLLS_PER_LOOK = 6  # between checks that queued batches still have a node
+# Seconds in the queue after which a job may return to a node where it failed, since no other may ever take it.
 LONGEST_KEEPING_OFF = 3600
 
 
 class AvoidStage(Worker):
-    """The submit stage asks it about each new batch, and it keeps those that are queued up to date."""
+    """Chooses the nodes that each new batch avoids, and updates them for queued batches."""
 
     def __init__(self, backend: Backend, live: LiveJobs, store: Store, poll: PollStage) -> None:
         super().__init__(live)
@@ -55,7 +55,7 @@ class AvoidStage(Worker):
             return None
         self._next_look = self._clock.monotonic() + POLLS_PER_LOOK * self._backend.poll_interval
         for batch, jobs in concerned:
-            with suppress(Unreachable):  # which the poll stage shows
+            with suppress(Unreachable):  # the poll stage reports the outage
                 await self._update(batch, jobs)
         return 0
 

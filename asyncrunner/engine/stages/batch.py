@@ -20,7 +20,7 @@ from asyncrunner.model.state import Batch, JobState, Step
 from asyncrunner.policy import bundling, lifecycle, nodes, sizing
 from asyncrunner.store.store import Store
 
-# A batch's script is written in one piece, and its tasks are read so, which blocks the event loop.
+# Writing a batch's script and reading its tasks each block the event loop, so batches are bounded.
 LARGEST_BATCH = 2500
 LARGEST_SCRIPT = 4_000_000  # characters of commands
 BURST_LOOK, LONGEST_BURST = 0.002, 1  # seconds, while more jobs are about to be ready
@@ -49,10 +49,10 @@ class BatchStage(Worker):
         self._size = size
         self._submit = submit
         self._outages = outages
-        self._bad_nodes = bad_nodes  # None if its jobs all run on one machine
+        self._bad_nodes = bad_nodes  # None if the backend has no nodes to choose from
         self._is_answering = is_answering
         self._lanes: dict[str, Lane] = {}
-        self._is_crowded_out = False  # by other handlers
+        self._is_crowded_out = False  # other handlers hold the slots that we wanted
         self._formed_at = -float("inf")
         self._gathering_since: float | None = None
 
@@ -96,12 +96,12 @@ class BatchStage(Worker):
         return self._backend.max_active + look_ahead - self._live.in_flight[self._name]
 
     def _is_ready(self, lane: Lane) -> bool:
-        """After a limit has been met, each answer is waited for."""
+        """A lane that has met a submit limit has only one batch under way at a time."""
         has_room = lane.on_their_way < (1 if lane.allowance else self._backend.batches_at_once)
         return bool(lane) and has_room and not lane.paused_until
 
     def _time_to_gather(self, ready: list[Lane]) -> float | None:
-        """So that a trickle of jobs is no flood of calls, and a burst goes in full batches."""
+        """Seconds to wait for more jobs, so that a trickle makes few calls and a burst makes full batches."""
         now = self._clock.monotonic()
         since, self._gathering_since = self._gathering_since or now, None
         has_plenty = any(len(lane) >= LARGEST_BATCH for lane in ready)
@@ -139,7 +139,7 @@ class BatchStage(Worker):
         return has_served
 
     def _pause_after(self, error: Unreachable, lane: Lane) -> None:
-        """A cluster that one lane's params name may be away. But a login that fails would fail for all."""
+        """Pauses this lane, whose params may name a cluster that is down. A misconfiguration pauses all lanes."""
         lane.unprepared += 1
         seconds = backoff(lane.unprepared, error)
         for each in self._lanes.values() if isinstance(error, Misconfigured) else [lane]:
@@ -147,10 +147,10 @@ class BatchStage(Worker):
         self._submit.note_outage(error, seconds)
 
     async def _fill_slots(self, lane: Lane, queues: list[Backlog], site: Site) -> bool:
-        """False if other handlers have them all."""
+        """False if other handlers hold all the slots."""
         pool, limit = pool_of(self._name, site.host), min(site.batch_limit, LARGEST_BATCH)
         most = self._backend.batches_at_once * limit
-        if self._live.pace.bursts and len(lane) > limit:  # the rest will have company
+        if self._live.pace.bursts and len(lane) > limit:  # the remainder can fill a batch with jobs still to come
             most = min(most, len(lane) // limit * limit)
         wanted = min(self._free_slots, lane.allowance or most, most)
         room = await self._store.reserve(pool, self._backend.max_active, wanted)
@@ -169,7 +169,7 @@ class BatchStage(Worker):
     async def _form(
         self, lane: Lane, queues: list[Backlog], site: Site, room: int, growing: dict[Hashable, OpenBatch]
     ) -> None:
-        """Batches grow a slice at a time. Each is whole in between, so a crash leaves only a smaller one."""
+        """Batches grow a slice at a time, and are saved after each. So a crash only leaves a smaller batch."""
         limit, grown = min(site.batch_limit, LARGEST_BATCH), dict[str, Batch]()
 
         def add(job: JobState) -> None:
@@ -183,7 +183,7 @@ class BatchStage(Worker):
                 note_set_apart(why)
                 self._live.apply(job, lifecycle.set_apart)
                 return
-            is_piped = has_pipeline(spec.command)  # so its success needs more proof than the others'
+            is_piped = has_pipeline(spec.command)  # then a success needs its exit record
             assert job.plan.placement
             guarding = job.plan.placement.destination.stall_s, job.plan.placement.destination.checkpoint
             kind = size.request, is_piped, layout.title_of(spec), spec.script, bundle, guarding, failed_on
@@ -199,19 +199,19 @@ class BatchStage(Worker):
             if batch.size == limit or opened.characters > LARGEST_SCRIPT:
                 self._submit.offer(growing.pop(kind))
 
-        left_at_least = len(lane) - room - LARGEST_BATCH  # if nearly all are held back, the few go without waiting
+        left_at_least = len(lane) - room - LARGEST_BATCH  # bounds the search if most jobs are held back
         for queue in queues:
             while queue and room and not lane.paused_until and len(lane) > left_at_least:
                 jobs = await queue.take(room)
                 room = min(room, max(0, self._free_slots))
-                for job in jobs[room:]:  # their slots have gone meanwhile, as to bundles
+                for job in jobs[room:]:  # their slots were taken meanwhile, as by bundles
                     queue.add_in_memory(job)
                 self._live.for_each(jobs[:room], add)
                 while grown:
                     self._store.save_batch(grown.popitem()[1])
 
     def _failed_on(self, job: JobState) -> tuple[str, ...] | None:
-        """Without the nodes that all batches avoid, so that their victims can share one."""
+        """The nodes on which the job failed. Bad nodes are left out, so that their jobs can share a batch."""
         if job.plan.takes_any_node:
             return None
         if self._bad_nodes is None or not (job.attempts or job.plan.unfit_nodes):
@@ -231,7 +231,7 @@ class BatchStage(Worker):
         return OpenBatch(batch, [], lane)
 
     async def _divert(self) -> None:
-        """Send the jobs that came by a tag to a member whose backend answers."""
+        """In an outage, moves jobs that were routed by a tag to another of its destinations, whose backend answers."""
         for lane in list(self._lanes.values()):
             if not any(map(self._is_answering, lane.other_backends)):
                 continue

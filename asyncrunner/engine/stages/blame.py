@@ -1,7 +1,7 @@
 """Puts a failure down to its node, if that is where the fault lies.
 
 The first jobs that a bad node fails look like any others. Once they are reported as failed, a workflow may act on that,
-and it is too late to run them again. So a plain error is kept back for a short while, if other attempts may soon tell.
+and it is too late to run them again. So a plain error is held briefly, if other attempts may soon show the cause.
 """
 
 import logging
@@ -27,9 +27,9 @@ MOST_SLOTS_LENT = 5  # for each node
 # In seconds.
 USUAL_DOUBT = 60  # or POLLS_IN_DOUBT, if those take longer
 FOR_OTHERS_TO_START = 10
-LONGEST_TO_OUTLIVE = 600  # for other jobs to run long enough to show that they have passed the place of a failure
+LONGEST_TO_OUTLIVE = 600  # to wait for other jobs to run well past the point where one failed
 BETWEEN_LOOKS = 1
-PAUSE_FOR_EACH_JOB = 2e-5  # after a review, which looks at all jobs in memory
+PAUSE_FOR_EACH_JOB = 2e-5  # between reviews, since each looks at all jobs in memory
 
 
 class _Doubt(Struct):
@@ -42,7 +42,7 @@ class _Doubt(Struct):
 
 
 class BlameStage(Worker):
-    """Every diagnosis of a backend with nodes passes through it."""
+    """On a backend with `avoid_bad_nodes`, every diagnosis passes through this stage."""
 
     def __init__(
         self, name: str, ledger: Ledger, poll_s: float, live: LiveJobs, show: Callable[[list[BadNode]], None]
@@ -105,7 +105,7 @@ class BlameStage(Worker):
         ending: set[str | None],
         more_will_start: bool,
     ) -> float:
-        """For how long it is worth waiting for other attempts, after one has failed that ran for `seconds`."""
+        """How long to wait for evidence from other attempts, after one has failed that ran for `seconds`."""
         sound, failing = self._ledger.elsewhere(tool, node, running)
         may_fail_more = more_will_start or node in ending or node in running.nodes
         if not may_fail_more and self._ledger.failures_on(node) < nodes.LEAST_FAILURES:
@@ -125,7 +125,7 @@ class BlameStage(Worker):
                 why = f"it has failed; other jobs are about to show whether node {doubt.node} is at fault"
                 self._live.apply(job, lifecycle.explained, why)
                 doubt.is_shown = True
-                # Or no further job might go out, and tell. Only a few, since a brake has yet to hear of these failures.
+                # Free its slot, so that other jobs can test the node. Only a few: the brake has not counted these.
                 doubt.has_lent_slot = patience >= USUAL_DOUBT and ledger.failures_on(doubt.node) <= MOST_SLOTS_LENT
                 if doubt.has_lent_slot:
                     self._live.count_slot(job.plan, -1)
@@ -134,11 +134,11 @@ class BlameStage(Worker):
         else:
             ledger.note_own_failure(job.name, doubt.node)
         if doubt.has_lent_slot:
-            self._live.count_slot(job.plan, 1)  # which its diagnosis frees
+            self._live.count_slot(job.plan, 1)  # taken back, since the diagnosis frees it again
         self._live.apply(job, lifecycle.diagnosed, diagnosis)
 
     def _would_be_rerun(self, job: JobState) -> bool:
-        """As a node's victim."""
+        """Whether the rules would retry the job if its failure were blamed on the node."""
         attempt = replace(job.attempt, diagnosis=Diagnosis("transient", "probable"))
         supposed = replace(job, attempts=(*job.attempts[:-1], attempt))
         return not job.adopted and rules.decide(supposed, attempt, self._clock.now())[1] is not None

@@ -1,7 +1,7 @@
 """Keeps as many bundles at one scheduler as its queues have work for.
 
-Bundles are a batch with no jobs as members. It is stored, submitted and polled like any other, but by itself it starts
-no attempt: a supervisor has to claim each. So a bundle too many does no harm, and one that is lost is just replaced.
+Bundles are submitted as a batch that has no jobs as members, and that is stored and polled like any other. An attempt
+starts only when a bundle's supervisor claims it. So a spare bundle does no harm, and a lost one is just replaced.
 """
 
 from collections.abc import Callable
@@ -28,7 +28,7 @@ from asyncrunner.store.store import Store
 
 
 class BundleStage(Worker):
-    """`submit` is the stage of the scheduler's plain batches. Without `may_add`, it only follows and removes."""
+    """`submit` is the scheduler's own submit stage. Without `may_add`, bundles are only polled and removed."""
 
     def __init__(
         self,
@@ -69,10 +69,10 @@ class BundleStage(Worker):
         before = bundles.seen[index]
         if isinstance(seen, Ended):
             outcome = before.outcome if isinstance(before, Over) else seen.outcome
-            # A false start is one node's trouble, and no refusal of the bundle.
+            # A false start is the node's fault, and must not count as a refusal of the bundle.
             self._end(bundles, index, replace(outcome, cause="error") if seen.is_false_start else outcome)
             self._read_journals()
-        elif isinstance(seen, Queued | Running) and seen.restarts:  # its supervisor would not start again
+        elif isinstance(seen, Queued | Running) and seen.restarts:  # a requeued supervisor exits at once
             bundles.seen[index] = Over(Outcome(cause="preempted"))
         elif not isinstance(before, Over):
             bundles.seen[index] = seen
@@ -83,7 +83,7 @@ class BundleStage(Worker):
     # Turns
 
     async def take_up(self) -> None:
-        """The bundles that an earlier runner has submitted for the queues that we now follow."""
+        """Resumes the bundles that an earlier runner submitted for the queues that we now follow."""
         for queue in [each for each in self._bundled.queues.values() if each.batches and not each.knows_supervisors]:
             stored = await self._store.batches_beginning(f"{queue.key}-")
             if queue.knows_supervisors:
@@ -125,7 +125,7 @@ class BundleStage(Worker):
     async def _supply(self, supply: Supply) -> None:
         queue, lane = supply.queue, supply.lane
         if any(each.end and not each.is_settled for each in queue.supervisors.values()):
-            return  # they may have done all the work
+            return  # the bundles that have just ended may have done all the work
         while supply.ended:
             supply.judge(*supply.ended.pop(0))
         open_ones = sum(each.is_open for each in queue.supervisors.values())
@@ -150,7 +150,7 @@ class BundleStage(Worker):
         self._submit.offer(self._add(batch, supply, lane))
 
     async def _fit_to_site(self, supply: Supply) -> None:
-        """Slurm is slow to say that no node can run a job that it took held. If no size passes, sbatch tells why."""
+        """Shrinks the bundle until a test submission passes: Slurm is slow to say that a held job fits no node."""
         size, tried = supply.size, None
         while size != tried and not supply.given.cores:
             batch = self._new_batch(supply, size, 1)
@@ -179,7 +179,7 @@ class BundleStage(Worker):
         )
 
     async def _fail_waiting_attempts(self, supply: Supply) -> None:
-        """They must not wait for ever on bundles that the scheduler refuses, or that cannot run them."""
+        """Waiting attempts must not wait for ever on bundles that are refused, or that cannot run them."""
         assert supply.failure and supply.example.bundle
         for each, _ in list(supply.queue.waiting):
             await supply.queue.withdraw(each.batch.key, each.unclaimed, Ended(supply.failure))
@@ -187,7 +187,7 @@ class BundleStage(Worker):
         self._read_journals()
 
     async def _set_apart_what_is_too_large(self, supply: Supply) -> None:
-        """For bundles that have had to shrink."""
+        """After bundles have had to shrink, attempts that no longer fit go as scheduler jobs of their own."""
         for each, _ in list(supply.queue.waiting):
             if why := bundling.why_too_large(each.batch.request, supply.size):
                 outcome = Outcome(
@@ -197,7 +197,7 @@ class BundleStage(Worker):
                 self._read_journals()
 
     async def _remove_unneeded(self) -> None:
-        """One that runs on a sound node closes by itself. Asked again in each round of polls, until it is gone."""
+        """Removes bundles that are over, on a bad node, or queued with no work. Repeated until each is gone."""
         now = self._clock.monotonic()
         for bundles in [each for each in self._bundles.values() if each.batch.released]:
             queue = bundles.supply.queue
@@ -214,11 +214,11 @@ class BundleStage(Worker):
                 await self._scheduler.remove(bundles.batch, doomed)
                 for index in doomed:
                     bundles.removed_at[index] = now
-                    # One that the scheduler will never start is replaced only once it has been judged.
+                    # A bundle that can never start is not replaced until `Supply.judge` has seen its end.
                     bundles.supervisors[index].is_leaving |= isinstance(bundles.seen.get(index), Queued)
 
     def _is_on_bad_node(self, bundles: Bundles, seen: Running) -> bool:
-        """Not one that was submitted after the node was blamed: there was no other for it."""
+        """A bundle that was submitted after the node was blamed may stay: it had no other node to go to."""
         made_at = self._clock.now() - (self._clock.monotonic() - bundles.made_at)
         return any(node.name == seen.node and made_at < node.since for node in self._outages.bad_nodes)
 
@@ -242,7 +242,7 @@ class BundleStage(Worker):
     def _end(self, bundles: Bundles, index: int, outcome: Outcome) -> None:
         bundles.supervisors[index].end = outcome
         del bundles.seen[index]
-        if bundles.lane is not None:  # an earlier runner's has been judged by that
+        if bundles.lane is not None:  # an earlier runner's bundles do not count against the size
             bundles.supply.ended.append((bundles, index))
         self._live.in_flight[self._name] -= 1
         self._live.news.with_free_slots.add(self._name)

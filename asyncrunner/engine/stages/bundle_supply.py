@@ -14,7 +14,7 @@ from asyncrunner.model.script import Script
 from asyncrunner.model.state import Batch
 from asyncrunner.policy import bundling
 
-TRIES = 3  # rounds of bundles that run nothing, before their jobs are told so
+TRIES = 3  # rounds of bundles that run nothing, before their waiting attempts fail
 _FROM_OUTSIDE = ("cancelled", "preempted", "node_failure", "lost")
 
 
@@ -24,13 +24,13 @@ class Supply:
     def __init__(self, queue: Queue, example: Batch, lane: Lane) -> None:
         assert example.bundle
         self.queue = queue
-        self.example = example  # of the queue's batches, which all have the same params
+        self.example = example  # one of the queue's batches, which all have the same params
         self.size: Resources = example.bundle
         self.lane = lane  # which is slowed down when the scheduler takes no more
         self.is_fitted = False  # the scheduler has been asked about the size
         self.ended: list[tuple[Bundles, int]] = []  # and not yet judged
-        self.fruitless = 0  # rounds of bundles in a row
-        self.failure: Outcome | None = None  # of the first of those
+        self.fruitless = 0  # rounds in a row whose bundles ran nothing
+        self.failure: Outcome | None = None  # how the first such bundle ended
 
     @property
     def given(self) -> Resources:

@@ -20,7 +20,7 @@ from asyncrunner.model.state import JobState
 from asyncrunner.policy import lifecycle
 
 JOBS_PER_READ, JOBS_AT_ONCE = 64, 256  # counted in jobs, so that a few logs that hang leave room for the others
-LOOKS_AGAIN = (1, 2, 4, 8, 15, 30)  # seconds. NFS may go on denying a new file for a minute
+LOOKS_AGAIN = (1, 2, 4, 8, 15, 30)  # seconds between reads of a missing log. NFS may hide a new file for a minute
 
 
 class DiagnoseStage(Worker):
@@ -31,7 +31,7 @@ class DiagnoseStage(Worker):
         self._backend = backend
         self._outages = outages
         self._blame = blame
-        self._unread: list[tuple[float, int, int, JobState]] = []  # a heap: when, order, looks so far
+        self._unread: list[tuple[float, int, int, JobState]] = []  # a heap: when due, order, reads so far, job
         self._order = itertools.count()
         self._failures = 0
         self._being_read = 0
@@ -100,7 +100,7 @@ class DiagnoseStage(Worker):
 async def read_logs(
     backend: Backend, jobs: Sequence[JobState]
 ) -> AsyncGenerator[tuple[JobState, dict[str, Clues]], None]:
-    """Each job once all its logs are read, with their clues by the name that evidence gives the log."""
+    """Yields each job once all its logs are read, with the clues by log name, such as `stderr`."""
     wanted = [_logs_to_read(job) for job in jobs]
     found: list[dict[str, Clues]] = [{} for _ in jobs]
     for job in (job for job, logs in zip(jobs, wanted, strict=True) if not logs):
@@ -126,7 +126,7 @@ def diagnosis_of(backend: Backend, job: JobState, clues: dict[str, Clues]) -> Di
 
 
 def _may_be_late(job: JobState, clues: dict[str, Clues]) -> bool:
-    """A command that ran to its own end has a standard error, unless that is a Pod's."""
+    """Whether the stderr file is missing though the command exited by itself, as when NFS shows it late."""
     outcome, files = job.attempt.outcome, job.attempt.files
     assert outcome and files
     if outcome.cause or job.attempt.is_foreign or job.cancelling or files.merged or "stderr" not in clues:

@@ -24,11 +24,11 @@ from asyncrunner.policy import lifecycle
 from asyncrunner.store.store import Store
 
 FIRST_POLL = 1  # seconds after a batch is released to an idle backend
-SOON = 0.25  # seconds to the poll that should confirm a removal or settle an end; doubled until it does
+SOON = 0.25  # seconds to an early poll, to confirm a removal or an end. Doubled each time that it does not
 
 
 class BundleWatcher(Protocol):
-    """Takes what is seen of the batches whose members are bundles."""
+    """Receives the observations of batches whose members are bundles."""
 
     def has(self, key: str) -> bool: ...
 
@@ -76,18 +76,19 @@ class PollStage(Worker):
         self.wake()
 
     def take(self, jobs: Iterable[JobState]) -> None:
-        """Those that are to be removed, and those whose attempt was submitted by other means."""
+        """Takes jobs whose attempt is to be removed, or was submitted by other means."""
         for job in jobs:
             if job.attempt.is_foreign and self._adopted is not None:
                 self._adopted.add(job)
                 self.wake()
-            elif job.step is Step.REMOVE and (key := job.attempt.batch_key) in self._watched:  # else it is not released
+            # Else the submit stage has it.
+            elif job.step is Step.REMOVE and (key := job.attempt.batch_key) in self._watched:
                 self._removing.setdefault(key, set()).add(job.attempt.index)
                 self._soon = SOON
                 self.poll_now()
 
     def queued(self) -> list[tuple[Batch, list[JobState]]]:
-        """The batches that have queued members, with those."""
+        """Each batch that has queued members, with those members."""
         found = (
             (each.batch, [job for job in each.jobs if job and job.state == "queued"]) for each in self._watched.values()
         )
@@ -133,7 +134,7 @@ class PollStage(Worker):
             try:
                 await self._live.in_slices(await adopted.poll(), lambda change: self._apply(*change))
                 if doomed := adopted.doomed:
-                    await self._store.flush()  # as for our own
+                    await self._store.flush()  # or a restart would take our own removal for someone else's
                     await adopted.remove(doomed)
             except Unreachable as error:  # which need not keep our own jobs from being polled
                 self._outages.report(adopted, error)
@@ -144,7 +145,7 @@ class PollStage(Worker):
         return adopted.wait if adopted else None
 
     async def _remove(self) -> Unreachable | None:
-        """Asked again before each poll, until one shows the attempts gone."""
+        """Asks the scheduler to remove the attempts. Repeated before each poll, until one shows them gone."""
         doomed = [(self._watched[key].batch, set(indices)) for key, indices in self._removing.items()]
         if doomed:
             await self._store.flush()  # or a restart would take our own removal for someone else's
@@ -156,7 +157,7 @@ class PollStage(Worker):
                 if not isinstance(error, Unreachable):
                     raise error
                 problem = error
-            if len(errors) == at_once:  # an outage, most likely. If not, the others come first next time
+            if len(errors) == at_once:  # probably an outage. In case not, other batches go first next time
                 for batch, _ in doomed[: start + at_once]:
                     self._removing[batch.key] = self._removing.pop(batch.key)
                 break
@@ -217,7 +218,7 @@ class PollStage(Worker):
 
 
 def apply_observation(live: LiveJobs, job: JobState, seen: Observation, sampling_s: float) -> None:
-    """What is known already is not saved again. After a restart, nearly all is."""
+    """Skips what changes nothing, as is true of nearly every observation after a restart."""
     attempt = job.attempts[-1]
     if isinstance(seen, Ended):
         live.apply(job, lifecycle.ended, seen.outcome, sampling_s)

@@ -15,7 +15,7 @@ SWEPT_AT_ONCE = 100
 
 
 class PruneStage(Worker):
-    """Rows go first, and leave a note of the files, which are removed when their backend answers."""
+    """Deletes the rows and records their files, which are then removed when their backend answers."""
 
     def __init__(
         self, retention: float, live: LiveJobs, store: Store, backend: Callable[[str], Backend | None]
@@ -28,7 +28,7 @@ class PruneStage(Worker):
     async def turn(self) -> float:
         pruning, cutoff = self._store.pruning, self._clock.now() - self._retention
         while names := await pruning.ended_before(cutoff):
-            async with self._live.loading:  # so that none is just being retried
+            async with self._live.loading:  # so that no retry is under way
                 await self._store.flush()
                 await pruning.forget_jobs(names, cutoff)
         await pruning.forget_the_rest(cutoff)
@@ -55,7 +55,7 @@ class PruneStage(Worker):
         await self._store.pruning.note_swept(list(cleanups), left)
 
     async def _is_in_use(self, cleanup: Cleanup) -> bool:
-        """If so, the last batch to use it will have it cleaned up."""
+        """A shared file that is in use is cleaned up later, with the last batch that uses it."""
         return bool(cleanup.shared_file) and await self._store.pruning.has_batch(
             lambda batch: shared_path(batch.cursor) == cleanup.shared_file
         )

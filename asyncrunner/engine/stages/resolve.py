@@ -93,7 +93,7 @@ class ResubmitCoordinator(Worker):
             return
         try:
             self._go_to(self._candidates(job), job, ())
-        except InputError as error:  # it was there when the job came, so the config has changed
+        except InputError as error:  # the destination existed at submission, so the config has changed
             self._live.apply(job, lifecycle.unresolved, "paused", f"under the present config, {error.problem}")
 
     def _go_to(self, candidates: list[Static | Dynamic], job: JobState, via: Via) -> None:
@@ -123,9 +123,9 @@ class ResubmitCoordinator(Worker):
     def _choose(
         self, candidates: list[Static | Dynamic], job: JobState, via: Via
     ) -> tuple[Static | Dynamic, tuple[Placement, ...]]:
-        """A member of a tag, and those to turn to in an outage.
+        """Picks one of a tag's destinations, and those to fall back on in an outage.
 
-        At random, as in Galaxy. But if it can, one whose limits allow what the job needs and whose backend answers.
+        The pick is random, as in Galaxy, but prefers one whose limits allow the job and whose backend answers.
         """
         placements = {member: self._placement(member, via, job) for member in candidates if isinstance(member, Static)}
         for need in (job.asked, job.plan.grown):
@@ -191,7 +191,7 @@ class ResubmitCoordinator(Worker):
             return [], f"returned {answer!r:.100}; it must return a Destination, a destination's name or a tag"
         except InputError as error:
             return [], f"gave a wrong answer: {error}"
-        except Exception as error:  # from an odd object's own methods
+        except Exception as error:  # raised by the answer's own methods
             return [], f"gave an answer that cannot be read: {describe(error)}"
 
 

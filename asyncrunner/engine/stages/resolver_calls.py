@@ -19,7 +19,7 @@ Asker = TypeVar("Asker")
 
 CALLS_AT_ONCE = 4
 SLOW = 1  # seconds after which a call no longer keeps others waiting
-MAX_THREADS = 64  # most of them hung, which nothing can end
+MAX_THREADS = 64  # bounds the hung calls, whose threads cannot be killed
 LONGEST_GATHERING = 10  # times `debounce`
 
 
@@ -40,7 +40,7 @@ class ResolverCalls(Worker, Generic[Asker]):
         self._gathered: dict[Hashable, tuple[dict[str, Any], list[Asker]]] = {}
         self._first_at = self._last_at = 0.0
         self._due: deque[tuple[dict[str, Any], list[Asker]]] = deque()
-        self._calls: dict[asyncio.Task[None], float] = {}  # with when each turns slow
+        self._calls: dict[asyncio.Task[None], float] = {}  # with the time at which each counts as slow
         self._unreturned: list[None] = []  # one for each call whose thread lives; a list, to be safe for threads
         self._loop: asyncio.AbstractEventLoop | None = None
         self._loop_lock = threading.Lock()

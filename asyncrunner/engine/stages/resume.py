@@ -9,7 +9,7 @@ from asyncrunner.store.store import Store
 
 
 class ResumeStage(Worker):
-    """The first jobs are on their way while the last are still to be read, and those then go back to the store."""
+    """Reads by pages, so that the first jobs are submitted while later ones are still in the store."""
 
     def __init__(self, live: LiveJobs, store: Store) -> None:
         super().__init__(live)

@@ -23,22 +23,22 @@ class _Held:
 
     def __init__(self, jobs: Backlog) -> None:
         self.jobs = jobs
-        self.scouts = 10**9  # the fewest for which any of them waits
-        self.newest = 0  # the id
-        self.deadline = float("inf")  # the earliest of theirs
+        self.scouts = 10**9  # the lowest `scouts` among the jobs
+        self.newest = 0  # the highest job id
+        self.deadline = float("inf")  # the earliest of the jobs' deadlines
         self.due = float("inf")  # the same, on the monotonic clock
 
 
 class SizeStage(Worker):
-    """The batch stage asks it about each job at the last moment, when there is a slot, so that it knows the most."""
+    """The batch stage asks it about a job only when there is a slot, so that the history is as full as can be."""
 
     def __init__(self, live: LiveJobs, store: Store) -> None:
         super().__init__(live)
         self._store = store
         self._histories: dict[str, History] = defaultdict(History)
-        # Of first attempts, until the tool's history changes.
+        # The sizes of first attempts, cached until the tool's history changes.
         self._sizes: dict[str | None, dict[Hashable, Sizing]] = defaultdict(dict)
-        self._scouts: dict[str, str] = {}  # the tool of each, by its name
+        self._scouts: dict[str, str] = {}  # each scout's tool, by the scout's name
         self._scouts_out: Counter[str] = Counter()
         self._held: dict[str, _Held] = {}
         self._waited_out: dict[str, _Held] = {}  # their deadline has passed, whatever the wall clock says now
@@ -51,7 +51,7 @@ class SizeStage(Worker):
         self._histories |= await self._store.histories()
 
     def admit(self, job: JobState) -> Sizing | None:
-        """The size of its next attempt. None if it is not to start now, in which case it is in our hands."""
+        """The size of the job's next attempt. None if this stage has held back or paused the job."""
         tool, placement = job.tool, job.plan.placement
         assert placement
         history = None if tool is None else self._histories[tool]
@@ -75,7 +75,7 @@ class SizeStage(Worker):
         return sizes[alike]
 
     def note_resumed(self, job: JobState) -> None:
-        """A job of an earlier run is a scout only once this runner sees it through. Else it might never end."""
+        """Counts a resumed job as a scout, unless it is dormant: other jobs would then wait for it in vain."""
         if job.flying_on:
             self.throttle.note_resumed(job)
         if job.attempts and job.step not in (Step.AFTER, Step.REST) and not self._live.is_dormant(job.id):
@@ -158,7 +158,7 @@ class SizeStage(Worker):
                 await self._live.in_slices(await backlog.load(self._live, self._store, ids), brake)
 
     def _release_brake(self, job: JobState) -> None:
-        """Whoever retries a job has looked into it."""
+        """A retry releases the tool's brake, since the user has presumably looked into the failures."""
         tool = job.tool
         if tool and self._histories[tool].failed:
             self._braked.discard(tool)

@@ -37,15 +37,15 @@ def note_set_apart(why: str) -> None:
 
 
 class OpenBatch:
-    """A batch that is not yet released. One from before a restart has no lane."""
+    """A batch that is not yet released. After a restart it has no lane."""
 
     def __init__(self, batch: Batch, members: list[JobState], lane: Lane | None) -> None:
         self.batch = batch
         self.members = members
         self.lane = lane
         self.characters = 0  # of its commands
-        self.may_be_there = lane is None  # at the scheduler, though it has no id
-        self.is_awaited = lane is not None  # by its lane
+        self.may_be_there = lane is None  # the scheduler may have it, though we have no id
+        self.is_awaited = lane is not None  # it counts in its lane's `on_their_way`
         self.failures = 0
         self.problem = ""
         self.not_before = 0.0  # on the monotonic clock
@@ -58,7 +58,7 @@ class OpenBatch:
         return [Member.of(job, script) for job in self.members]
 
     def note_given_up(self, why: Outcome | str | None) -> None:
-        """With the scheduler's refusal, or with its words if it may take the batch later."""
+        """`why` is the outcome of a refusal, or the scheduler's message if it may take the batch later."""
 
 
 class SubmitStage(Worker):
@@ -81,12 +81,12 @@ class SubmitStage(Worker):
         self._avoid = avoid
         self._outages = outages
         self._is_answering = is_answering
-        self._reporter = object()  # of outages. The stage itself reports how its turns go
+        self._reporter = object()  # reports failed submissions, which a good turn of the stage must not clear
         self._waiting: dict[str, OpenBatch] = {}
         self._cancelled: set[str] = set()  # keys of the batches that have a cancelled member
         self._failures = 0  # in a row, of any batches
-        self._not_before = 0.0  # the back-off after those
-        self._check_at: float | None = None  # in an outage: when to ask, if no batch is left that would tell
+        self._not_before = 0.0  # the end of the back-off after those failures
+        self._check_at: float | None = None  # in an outage: when to probe the backend, if no batch is left to try
         self.has_made_progress = asyncio.Event()
 
     def offer(self, opened: OpenBatch) -> None:
@@ -96,7 +96,7 @@ class SubmitStage(Worker):
         self.wake()
 
     def watch(self, batch: Batch, members: list[JobState]) -> None:
-        """A batch that is released."""
+        """Hands a released batch to the poll and avoid stages."""
         self._poll.watch(batch, members)
         if self._avoid:
             self._avoid.note_queued(batch)
@@ -130,13 +130,13 @@ class SubmitStage(Worker):
         return min(waits, default=None)
 
     async def _take_back_what_should_not_wait(self) -> None:
-        """Without a call, and only a batch that can never start."""
+        """Gives up batches that should not wait, without calling the scheduler. Only those that cannot start."""
         cancelled, self._cancelled = self._cancelled, set()
         is_out = not self._outages.is_answering
         for key, opened in list(self._waiting.items()):
             if key in cancelled:
                 opened.not_before = 0
-            # One that may be there is first looked for, which also starts the watch for duplicates.
+            # A batch that the scheduler may have is looked for first, which also starts the watch for duplicates.
             if opened.batch.external_id or (opened.may_be_there and not (self._backend.holds and opened.failures)):
                 continue
             if key in cancelled or _is_in_vain(opened) or (is_out and any(map(self._has_a_way_out, opened.members))):
@@ -176,7 +176,7 @@ class SubmitStage(Worker):
     async def _submit_or_give_up(self, opened: OpenBatch) -> Receipt | None:
         if opened.batch.abandoned or opened.has_cancelled_member or _is_in_vain(opened):
             await self._give_up(opened, self._send_back)
-        # Without a hold, a late arrival would run, and only the same name can keep a second one out.
+        # A backend that cannot hold would run a late arrival. Resubmitting under the same name prevents a second run.
         elif not opened.may_be_there or not self._backend.holds:
             return await self._submit(opened)
         elif opened.lane is None:  # a deposed runner may yet submit it, so its members get another key and folder
@@ -187,7 +187,7 @@ class SubmitStage(Worker):
 
     async def _submit(self, opened: OpenBatch) -> Receipt | None:
         batch, lane, live = opened.batch, opened.lane, self._live
-        if opened.failures:  # the scheduler has just answered, so the trouble is its own
+        if opened.failures:  # the scheduler has just answered, so only this batch is in trouble
             self._stop_awaiting(opened)
         script = await self._store.script(batch.script) if batch.script else None
         await live.pace.take(batch.size)
@@ -257,7 +257,7 @@ class SubmitStage(Worker):
     async def _turn_away(self, opened: OpenBatch, why: str) -> None:
         is_alone = opened.batch.size == 1
         await self._give_up(opened, lambda job: self._live.apply(job, lifecycle.turned_away, why, is_alone), why)
-        if self._check_at is not None:  # they will be back, and tell
+        if self._check_at is not None:  # its jobs will be offered again, which tests the backend
             self._check_at = self._clock.monotonic() + LONGEST_PAUSE + 1
 
     def _stop_awaiting(self, opened: OpenBatch) -> None:
@@ -274,7 +274,7 @@ class SubmitStage(Worker):
 
     async def _note_failure(self, opened: OpenBatch, error: Exception) -> None:
         now, why = self._clock.monotonic(), str(error)
-        # If it has failed before, and others have got through since, it is no sign of an outage.
+        # A batch that fails again, after others have got through, is no sign of an outage.
         is_its_own = self._check_at is None and bool(
             opened.failures or any(job.plan.turned_away for job in opened.members[:1])
         )
@@ -305,7 +305,7 @@ class SubmitStage(Worker):
         self.note_outage(error, self._not_before - now)
 
     async def _hear_whether_it_is_back(self) -> None:
-        """Its jobs have left, which is no sign of that."""
+        """Probes the backend in an outage, when no batch is left whose submission would show its end."""
         try:
             await self._backend.check()
         except Unreachable as error:
@@ -315,5 +315,5 @@ class SubmitStage(Worker):
 
 
 def _is_in_vain(opened: OpenBatch) -> bool:
-    """An earlier batch of its lane has just met trouble."""
+    """Whether its lane was paused for another batch, before this one was sent."""
     return opened.lane is not None and bool(opened.lane.paused_until) and not opened.may_be_there

@@ -16,7 +16,7 @@ class _Array:
 
 
 class ThrottleStage(Worker):
-    """Wake it whenever a job may have left its place."""
+    """Must be woken whenever an admitted job may have ended or left."""
 
     def __init__(self, live: LiveJobs, store: Store) -> None:
         super().__init__(live)
@@ -24,7 +24,7 @@ class ThrottleStage(Worker):
         self._arrays: dict[str, _Array] = {}
 
     def admit(self, job: JobState) -> bool:
-        """False if it is not to start now, in which case it is in our hands."""
+        """False if the job's array is full. This stage then holds the job until there is room."""
         if (array := self._array_of(job)) is None:
             return True
         if job.name in array.admitted or len(array.admitted) < array.at_once:
