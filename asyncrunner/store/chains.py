@@ -13,7 +13,7 @@ from asyncrunner.store.statements import among
 
 jobs, statuses, dependencies = schema.jobs.c, schema.statuses.c, schema.dependencies.c
 
-# Of a job. It is not pruned before the jobs that come after it, so that they always find it.
+# A condition on a job. Such a job is not pruned before its dependants, so that they always find it.
 HAS_DEPENDANTS = sa.or_(
     *(sa.exists().where(dependencies.key == key) for key in (jobs.name, jobs.array_name, TOOL + jobs.tool))
 )
@@ -24,7 +24,7 @@ def has_any(connection: sa.Connection) -> bool:
 
 
 def members(connection: sa.Connection, keys: Collection[str]) -> dict[str, dict[State, str]]:
-    """For each state in which a key has jobs, the name of the newest."""
+    """By key and state, the name of the key's newest job in that state."""
     query = sa.select(statuses.state, sa.func.max(jobs.id)).where(statuses.id == jobs.id).group_by(statuses.state)
     rows = list(_for_members(connection, query, keys, is_grouped=True))
     names: dict[int, str] = {}
@@ -37,7 +37,7 @@ def members(connection: sa.Connection, keys: Collection[str]) -> dict[str, dict[
 
 
 def last_submitted(connection: sa.Connection, keys: Collection[str]) -> list[tuple[str, float]]:
-    """A key, and when the newest of its jobs came."""
+    """Each key, and when its newest job was submitted."""
     return list(_for_members(connection, sa.select(sa.func.max(jobs.submitted_at)), keys, is_grouped=True))
 
 
@@ -52,7 +52,7 @@ def live_members(connection: sa.Connection, keys: Collection[str]) -> list[int]:
 
 
 def predecessors(connection: sa.Connection, keys: Collection[str]) -> list[tuple[str, str, str]]:
-    """A key, the name of one of its jobs, and a key that this job comes after."""
+    """Rows of a key, the name of one of its jobs, and a key that this job comes after."""
     query = sa.select(jobs.name, dependencies.key).where(dependencies.job == jobs.id)
     return list(_for_members(connection, query, keys))
 

@@ -31,7 +31,7 @@ _decode_spec = msgspec.json.Decoder(Job).decode
 
 
 def encoder(used: dict[str, Placement]) -> Callable[[object], bytes]:
-    """It notes in `used` the placements that it refers to."""
+    """Returns a JSON encoder that writes placements as their keys, and adds them to `used`."""
 
     def refer(placement: Placement) -> str:
         used[placement.key] = placement
@@ -40,7 +40,7 @@ def encoder(used: dict[str, Placement]) -> Callable[[object], bytes]:
     def encode(value: object) -> bytes:
         try:
             return usual(value)
-        except UnicodeEncodeError:  # as from a folder's name. One job must not keep all others from being stored
+        except UnicodeEncodeError:  # as for a folder's name. One job must not fail the whole commit
             return json.dumps(msgspec.to_builtins(value, enc_hook=refer), ensure_ascii=False).encode(errors="replace")
 
     usual = msgspec.json.Encoder(enc_hook=refer).encode
@@ -48,7 +48,7 @@ def encoder(used: dict[str, Placement]) -> Callable[[object], bytes]:
 
 
 def progress_of(job: JobState) -> Progress:
-    """As it is stored."""
+    """The part of a job that goes in the `statuses` table."""
     progress = Progress(*astuple(job)[:_PROGRESS_FIELDS])
     if job.attempts:
         progress.attempts = tuple([replace(attempt, batch=None) for attempt in job.attempts])
@@ -87,7 +87,7 @@ class Codec:
             attempts = [attempt for job in found for attempt in job.attempts if attempt.batch_key]
             batches = self.batches(connection, {str(attempt.batch_key) for attempt in attempts})
             for attempt in attempts:
-                if batch := batches.get(str(attempt.batch_key)):  # one that was refused may be pruned
+                if batch := batches.get(str(attempt.batch_key)):  # a refused batch may have been pruned
                     attempt.batch, attempt.batch_key = batch, batch.key
             yield from found
 
@@ -114,7 +114,7 @@ def _job(row: Any, decode: Callable[[bytes], Progress]) -> JobState:
 
 
 def sharing(jobs: Iterable[JobState]) -> Iterator[JobState]:
-    """With one copy of what is equal, as they had before they were stored."""
+    """Makes the jobs share equal values, as they did before they were stored, to save memory."""
     seen: dict[Any, Any] = {}
 
     def shared(value: T) -> T:

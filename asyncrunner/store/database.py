@@ -23,7 +23,7 @@ class Database(ABC):
     Transactions that write take turns, also among processes.
     """
 
-    patience: float | None = None  # seconds, for anything but a long read
+    patience: float | None = None  # the timeout in seconds, for anything but `scan`
 
     def __init__(self, folder: Folder, engine: sa.Engine, name: str) -> None:
         self._folder = folder
@@ -32,7 +32,7 @@ class Database(ABC):
         self._writer = ThreadPoolExecutor(1, "asyncrunner-store-write")
         self._reader = ThreadPoolExecutor(1, "asyncrunner-store-read")
         self._scanner = ThreadPoolExecutor(1, "asyncrunner-store-scan")
-        self.lost: Deposed | None = None  # for good
+        self.lost: Deposed | None = None  # set once this runner can no longer use the database
         self.fence: Work[None] = lambda connection: None  # comes first in every write, and may raise Deposed
 
     async def open(self, as_runner: bool) -> None:
@@ -55,7 +55,7 @@ class Database(ABC):
         return await self._on(self._scanner, lambda: self.reading(work), None)
 
     async def write(self, work: Work[T]) -> T:
-        fence = self.fence  # as of now: a write that is under way when a handler starts anew stays the old one's
+        fence = self.fence  # read now, so that a write from before a handler's restart keeps the old token
 
         def fenced(connection: sa.Connection) -> T:
             fence(connection)
@@ -67,15 +67,15 @@ class Database(ABC):
         return await self._on(self._writer, lambda: self.writing(work), self.patience)
 
     def check_still_ours(self, connection: sa.Connection) -> None:  # noqa: B027
-        """Raises Deposed, without writing. Handlers have their beats for this."""
+        """Raises Deposed if another runner has taken over. Handlers learn that from their heartbeats instead."""
 
     @abstractmethod
     def reading(self, work: Work[T]) -> T:
-        """In one transaction, on the calling thread."""
+        """Runs `work` in one transaction, on the calling thread."""
 
     @abstractmethod
     def writing(self, work: Work[T]) -> T:
-        """Likewise."""
+        """Runs `work` in one write transaction, on the calling thread."""
 
     @abstractmethod
     def _open_as_runner(self) -> None: ...

@@ -1,4 +1,4 @@
-"""Writing, reading and forgetting events. Their ids have no gaps, so a row need only have that of its last."""
+"""Writing, reading and pruning events. Ids have no gaps, so a row stores only the id of its last event."""
 
 from collections.abc import Sequence
 
@@ -47,7 +47,7 @@ def read(connection: sa.Connection, after: int, limit: int) -> list[Event]:
 
 
 def forget_some(connection: sa.Connection, cutoff: float) -> bool:
-    """From the oldest on, and never the last, so that a reader can tell from the ids that it has missed some."""
+    """Prunes the oldest events, but never the last, so that a reader sees from the ids that it has missed some."""
     oldest = connection.execute(
         sa.select(columns.id, columns.time).order_by(columns.id).limit(_FORGOTTEN_AT_ONCE)
     ).all()

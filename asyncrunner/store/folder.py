@@ -1,4 +1,4 @@
-"""The folder itself: who runs on it, and what its file system can be trusted with."""
+"""The state folder: its runner's lock, and whether its file system can be trusted with locks."""
 
 import fcntl
 import json
@@ -25,7 +25,7 @@ _LOCKS_STAY_LOCAL = {
     "noflock",
     "nobrl",
 }
-_UNKNOWN = "?"  # as a location: an earlier release has used the folder, and noted none
+_UNKNOWN = "?"  # in `locations`: an earlier release used the folder, and did not record where it was
 _TRIES_FOR_LOCK = 10  # because `runner()` holds the lock for an instant
 _MAKING_WAY_S = 120
 USE_LOCAL_DISK = "keep the state on a local disk, as with `--state /var/tmp/$USER/asyncrunner`"
@@ -38,10 +38,10 @@ class Folder:
         self._pointer = self.path / folder_files.DATABASE_URL
         self._lock_file = self.path / folder_files.RUNNER_LOCK
         self._lock: int | None = None
-        self._locations: list[str] = []  # where runners have found the folder, in order. Known once it is claimed
+        self._locations: list[str] = []  # each path that the folder has had, in order. Set by `claim`
 
     def database_url(self) -> str | None:
-        """If its jobs are in PostgreSQL."""
+        """The URL, if the folder's jobs are in PostgreSQL."""
         try:
             url = self._pointer.read_text(errors="replace").strip()
         except (FileNotFoundError, NotADirectoryError):
@@ -53,7 +53,7 @@ class Folder:
         return url
 
     def point_to(self, url: str) -> None:
-        """So that commands find the jobs without the config. It is private, since it may have a password."""
+        """Records the URL, so that commands need no config. The file is private, since the URL may have a password."""
         draft = self._pointer.with_suffix(".new")
         with open(draft, "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
             print(url, file=file, flush=True)
@@ -75,7 +75,7 @@ class Folder:
         return True
 
     def claim(self, *, takes_over: bool = False) -> None:
-        """Become its one runner, perhaps in place of a background one. The lock goes however the process ends."""
+        """Takes the runner's lock, with `takes_over` from a background runner. It is freed however the process ends."""
         try:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
             lock = os.open(self._lock_file, os.O_RDWR | os.O_CREAT, 0o600)
@@ -109,7 +109,7 @@ class Folder:
         )
 
     def _take_over(self, lock: int) -> bool:
-        """False if someone else was quicker."""
+        """Asks the background runner for the lock. False if another process got it first."""
         deadline = time.monotonic() + _MAKING_WAY_S
         with open(self.path / folder_files.TAKEOVER_LOCK, "ab") as wish:
             while not (is_ours := self._try_lock(lock, fcntl.LOCK_EX)) and self._has_background_runner():
@@ -125,7 +125,7 @@ class Folder:
         return holder != folder_files.this_process() and holder == self._holder()
 
     def note_config(self, use: ConfigUse, now: float) -> None:
-        """So that no later command carries on with a job under another config than its own."""
+        """Records the config in use, so that no later command resumes a job under a different one."""
         file = self.path / folder_files.CONFIGS
         try:
             uses = msgspec.convert(json.loads(file.read_bytes()), list[ConfigUse])
@@ -149,7 +149,7 @@ class Folder:
                 file.write_bytes(os.fsencode("\0".join(self._locations)))
 
     def has_moved_with(self, old: str, new: str) -> bool:
-        """Whether the folder `old` has become `new`, by a rename that took this one along."""
+        """Whether the folder `old` was renamed to `new`, and the state folder moved with it."""
         if os.path.isdir(old):
             return False
         *earlier, here = self._locations
@@ -160,7 +160,7 @@ class Folder:
     def release(self) -> None:
         if self._lock is not None:
             with suppress(OSError):
-                os.ftruncate(self._lock, 0)  # or the next runner would bear our name for an instant
+                os.ftruncate(self._lock, 0)  # or the next runner would briefly be shown under our name
             fcntl.flock(self._lock, fcntl.LOCK_UN)  # closing would not do, if the program has forked since
             os.close(self._lock)
             self._lock = None

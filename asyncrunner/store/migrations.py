@@ -111,15 +111,15 @@ def _to_format_4(connection: sa.Connection) -> None:
 
 
 def _to_format_5(connection: sa.Connection) -> None:
-    """Nothing changes. But earlier code would take a batch in a queue for one at the scheduler."""
+    """No table changes. The number keeps out earlier code, which would look for supervised batches at a scheduler."""
 
 
 def _to_format_6(connection: sa.Connection) -> None:
-    """Nothing changes. But earlier code could not read the new causes, and would ignore `stall` and `checkpoint`."""
+    """No table changes. The number keeps out earlier code, which lacks the new causes, `stall` and `checkpoint`."""
 
 
 def _emptying(connection: sa.Connection, table: str, columns: str) -> Iterator[Sequence[Any]]:
-    """A table's rows, a page at a time. It is then dropped."""
+    """Yields a table's rows a page at a time, and then drops the table."""
     page = sa.text(f"SELECT id, {columns} FROM {table} WHERE id > :last ORDER BY id LIMIT 500")
     last = 0
     while rows := connection.execute(page, {"last": last}).all():

@@ -33,7 +33,7 @@ async def move(path: str | os.PathLike[str], url: str, clock: Clock) -> int:
         await source.open(as_runner=False)
         await asyncio.to_thread(folder.claim)
         moved = await target.write(lambda into: source.reading(lambda out_of: _copy(out_of, into, target, clock.now())))
-        folder.point_to(url)  # from here on, the file gets no runner
+        folder.point_to(url)  # from here on, no runner opens the SQLite file
     finally:
         await target.close()
         await source.close()

@@ -11,7 +11,7 @@ _ASKED_BEFORE_READING = 100  # so that a short command does not read a million n
 
 
 class NameFilter:
-    """A Bloom filter of the jobs' names. It holds only for the one runner of a SQLite file, who alone adds any."""
+    """A Bloom filter of the jobs' names. Valid only on SQLite, where no other process adds jobs."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -27,7 +27,7 @@ class NameFilter:
         if not self._is_whole:
             if self._asked < _ASKED_BEFORE_READING:
                 return names
-            self._asked = 0  # whoever asks meanwhile does not read them too
+            self._asked = 0  # so that concurrent callers do not read all names too
             stored = await self._database.scan(_read)
             self._bits = bytearray((int.from_bytes(stored) | int.from_bytes(self._bits)).to_bytes(_BITS // 8))
             self._is_whole = True

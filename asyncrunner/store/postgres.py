@@ -120,7 +120,7 @@ class Postgres(Database):
 
 
 def _first_line(why: object) -> str:
-    """The others may quote a row, with a job's secrets."""
+    """Later lines may quote a row, with a job's secrets."""
     return str(why).strip().partition("\n")[0]
 
 

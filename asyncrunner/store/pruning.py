@@ -1,6 +1,6 @@
 """Forgetting what is older than the retention, and the jobs that a user wants forgotten.
 
-A job's rows go first, and leave a note of its files, so that neither a crash nor a backend that is away strands any.
+The transaction that deletes a job's rows records its files for cleanup, so that no crash or outage leaves them behind.
 """
 
 import re
@@ -37,20 +37,20 @@ class Pruning:
         self._codec = codec
 
     async def ended_before(self, cutoff: float) -> list[str]:
-        """Some of them."""
+        """The names of up to ROWS_AT_ONCE jobs that are due to be pruned."""
         query = (
             WHOLE_JOBS.with_only_columns(jobs.c.name).where(_is_due(cutoff)).order_by(statuses.c.id).limit(ROWS_AT_ONCE)
         )
         return await self._database.scan(lambda connection: list(connection.scalars(query)))
 
     async def is_any_claimed(self, names: Sequence[str]) -> bool:
-        """Of those that have ended. A handler lets go of one a moment after its end."""
+        """Whether any of these jobs has ended but is still claimed. A handler drops a claim just after the end."""
         query = WHOLE_JOBS.with_only_columns(jobs.c.id).limit(1)
         query = query.where(jobs.c.name.in_(names), statuses.c.state.in_(ENDED_STATES), _IS_CLAIMED)
         return await self._database.read(lambda connection: connection.scalar(query)) is not None
 
     async def forget_jobs(self, names: Sequence[str], cutoff: float) -> list[str]:
-        """Those that have not been touched meanwhile. Returns their names."""
+        """Deletes those of the jobs that are still due, and returns their names."""
 
         def forget(connection: sa.Connection) -> list[str]:
             members: dict[str, list[int]] = defaultdict(list)

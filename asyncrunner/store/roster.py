@@ -1,6 +1,6 @@
 """Who the handlers are, and whether we are still one of them.
 
-Every write shows our token and counts as a beat. A handler whose beats stand still loses its token and its jobs, in
+Every write checks our token and counts as a heartbeat. A handler whose beats stop loses its token and its jobs, in
 one transaction, so from then on nothing that it writes is stored.
 
 Silence is measured by our own beats, and not by a clock. So neither an outage of the database, which stops
@@ -34,7 +34,7 @@ FORGOTTEN_S = 3 * 86400  # after which no job waits for it
 
 handlers, claims = schema.handlers, schema.claims
 jobs, statuses = schema.jobs.c, schema.statuses.c
-# Of a claim's job.
+# A condition on a claim: its job is live.
 IS_LIVE = sa.exists().where(jobs.name == claims.c.key, statuses.id == jobs.id, statuses.state.in_(LIVE_STATES))
 
 
@@ -45,7 +45,7 @@ class Roster:
         self._database = database
         self._clock = clock
         self._token: str | None = None
-        self._heard: dict[str, tuple[tuple[str, int], float]] = {}  # each one's token and beats, and silence since
+        self._heard: dict[str, tuple[tuple[str, int], float]] = {}  # by handler: token and beats, and seconds silent
         self._last_beat = clock.monotonic()
         self.me = me
         self.live = [me]
@@ -70,7 +70,7 @@ class Roster:
         await self.beat()
 
     async def leave(self) -> None:
-        """So that the others need not wait for our silence."""
+        """Gives up our jobs at once, so that the other handlers need not wait DEAD_S for them."""
         await self._database.write(lambda connection: _depose(connection, self.me))
 
     async def check(self, me: Handler) -> None:
@@ -79,7 +79,7 @@ class Roster:
     async def publish(self, me: Handler) -> None:
         def update(connection: sa.Connection) -> None:
             connection.execute(handlers.update().where(handlers.c.key == me.name).values(body=msgspec.json.encode(me)))
-            _drop_passing_claims(connection, me.name)  # which the pipeline that has stopped would have let go of
+            _drop_passing_claims(connection, me.name)  # the stopped pipeline can no longer drop them
 
         await self._database.write(update)
         self.me = me
@@ -100,11 +100,11 @@ class Roster:
             raise Deposed(f"handler {self.me.name!r} was taken for dead, and others have its jobs; it starts anew")
 
     def _enter(self, token: str, dead_at: int | None, connection: sa.Connection) -> int | None:
-        """Returns the beats of a namesake that may be alive, instead of entering."""
+        """Registers this handler. If one of the same name may be alive, returns its count of beats instead."""
         me = self.me
         row = connection.execute(sa.select(handlers).where(handlers.c.key == me.name)).first()
         if row and row.token and row.beats != dead_at:
-            # One with our folder is gone, since we have the folder's lock.
+            # A handler that used our state folder is gone, since we have the folder's lock.
             other = _handler(row)
             if (other.host, other.folder) != (me.host, me.folder):
                 return int(row.beats)
@@ -153,6 +153,6 @@ def _depose(connection: sa.Connection, handler: Handler) -> None:
 
 
 def _drop_passing_claims(connection: sa.Connection, handler: str) -> None:
-    """Those to slots, and to jobs that are not live."""
+    """Drops the handler's reserved slots, and its claims on jobs that are not live."""
     connection.execute(claims.delete().where(claims.c.handler == handler, ~IS_LIVE))
     connection.execute(schema.reservations.delete().where(schema.reservations.c.handler == handler))

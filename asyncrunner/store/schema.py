@@ -1,4 +1,4 @@
-"""The tables. Columns are what is searched by; the rest of a thing is JSON in `body`."""
+"""The tables. Only what is searched by has a column; the rest is JSON in `body`."""
 
 from typing import Any
 
@@ -90,8 +90,8 @@ counts = Table(
 events = Table(
     "events",
     metadata,
-    Column("id", _Serial, primary_key=True, autoincrement=False),  # of its last. A sequence would leave gaps
-    Column("time", Float, nullable=False),  # likewise
+    Column("id", _Serial, primary_key=True, autoincrement=False),  # of its last event. A sequence leaves gaps
+    Column("time", Float, nullable=False),  # of its last event
     Column("body", LargeBinary, nullable=False),
 )
 
@@ -113,7 +113,7 @@ requests = Table(
 )
 
 placements = _documents("placements")  # saved again with each job or batch that refers to them
-batches = _documents("batches", Column("pruned", Integer, nullable=False, server_default="0"))  # of its members
+batches = _documents("batches", Column("pruned", Integer, nullable=False, server_default="0"))  # members pruned
 backends = _documents("backends")
 health = _documents("health")
 histories = _documents("histories")
@@ -125,20 +125,20 @@ handlers = Table(
     "handlers",
     metadata,
     Column("key", Text, primary_key=True),
-    Column("token", Text),  # that its process must show with every write; None while it is absent
+    Column("token", Text),  # checked with every write; None while the handler is absent
     Column("beats", BigInteger, nullable=False),
-    Column("commits", BigInteger, nullable=False),  # the number of the last
+    Column("commits", BigInteger, nullable=False),  # the number of its last commit
     Column("body", LargeBinary, nullable=False),
     _saved_at(),
 )
 
-# One for each live job, and for a moment for one that is being woken.
+# One for each live job, and briefly for a job that is being added or retried.
 claims = Table(
     "claims",
     metadata,
     Column("key", Text, primary_key=True),  # the job's name
     Column("handler", Text),  # None for an orphan
-    Column("is_new", Boolean, nullable=False),  # to its handler
+    Column("is_new", Boolean, nullable=False),  # its handler has yet to pick the job up
     Column("pool", Text),  # in which the job holds a slot
     _saved_at(),
     Index("claims_by_handler", "handler", "is_new"),
@@ -158,5 +158,5 @@ reservations = Table(
 
 
 def live_handlers(now: float) -> Select[Any]:
-    """Those that have written within the last minute, and have not left."""
+    """The handlers that have written within the last minute, and have not left."""
     return handlers.select().where(handlers.c.token.is_not(None), handlers.c.saved_at > now - 60)

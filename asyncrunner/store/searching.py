@@ -23,12 +23,12 @@ _decode = msgspec.json.Decoder(_Command).decode
 
 
 def ids_with(connection: sa.Connection, among_these: sa.Select[Any], text: str, limit: int | None) -> list[int]:
-    """Of the jobs with the text in their name, tool or command. SQLite's own LIKE knows only ASCII's letter case."""
+    """The ids of jobs with `text` in their name, tool or command. Not by LIKE, which in SQLite folds only ASCII."""
     wanted = folded(text)
 
     def has_it(name: str, tool: str | None, body: bytes) -> bool:
         command = _decode(body).command
-        if isinstance(command, list):  # as it is shown, and as its words are
+        if isinstance(command, list):  # match both the plain words and the quoted form
             command = " ".join(command) + (f"\n{as_line(command)}" if "'" in wanted else "")
         return wanted in folded(f"{name}\n{tool or ''}\n{command}")
 
@@ -38,7 +38,7 @@ def ids_with(connection: sa.Connection, among_these: sa.Select[Any], text: str, 
 
 
 def commands_without_a_name(connection: sa.Connection, most: int) -> tuple[list[str], bool]:
-    """Those of a sample of the jobs, and whether that is less than all of them."""
+    """The commands of unnamed jobs among at most `most` jobs, and whether those were only a sample."""
     chosen = list(connection.scalars(sa.select(jobs.id).limit(most + 1)))
     if is_sample := len(chosen) > most:
         first, last = (connection.scalar(sa.select(end(jobs.id))) or 0 for end in (sa.func.min, sa.func.max))

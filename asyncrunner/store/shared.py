@@ -61,7 +61,7 @@ class SharedStore(Store):
         await self._database.close()
 
     async def renew(self, me: Handler) -> None:
-        """Before starting anew from the store. What a deposed handler had not stored is void."""
+        """Call before starting anew from the store. A handler that was declared dead discards its unsaved changes."""
         if self.roster.is_deposed:
             await self._writer.discard()
             self._pools.clear()
@@ -82,13 +82,13 @@ class SharedStore(Store):
     async def claim(self, names: Collection[str]) -> set[str] | None:
         """Returns the names of the jobs that live on other handlers. The rest are ours now, and new ones have ids.
 
-        None, with nothing claimed, while another handler is about to wake one of them or to let go of it.
+        None, with nothing claimed, while another handler is about to revive one of the jobs or to drop its claim.
         """
 
         def take(connection: sa.Connection) -> tuple[set[str], range] | None:
             states = self._states_of(connection, names)
             claimed = list(rows_with(connection, "SELECT key, handler, is_new FROM claims", "key", names))
-            # One of ours that is new has been handed to us, and is still to be picked up.
+            # A claim of ours with `is_new` was handed to us, and its job is not yet picked up.
             elsewhere = {name for name, owner, is_new in claimed if owner != self.handler or is_new}
             if any(states.get(name) not in LIVE_STATES for name in elsewhere):
                 return None
@@ -105,7 +105,7 @@ class SharedStore(Store):
         return taken[0]
 
     def let_go(self, names: Collection[str]) -> None:
-        """Of those that are ours and not live."""
+        """Drops our claims on those of the jobs that are not live."""
 
         def delete(connection: sa.Connection) -> None:
             for some in among(claims.c.key, names):
@@ -114,7 +114,7 @@ class SharedStore(Store):
         self._writer.changes.edits.append(delete)
 
     def hand_over(self, job: JobState) -> None:
-        """To its `handler`, in the commit that saves it."""
+        """Gives the claim to `job.handler`, in the commit that saves the job."""
         self._note_claim(job.name, job.handler, None)
 
     async def _own_ids(self, *conditions: Any) -> "array[int]":
@@ -137,12 +137,12 @@ class SharedStore(Store):
         self._note_claim(job.name, self.handler, slot_of(job))
 
     async def orphans(self) -> dict[str, bool]:
-        """Whether each is in flight."""
+        """The names of the jobs that have no handler, and whether each is in flight."""
         query = sa.select(claims.c.key, schema.statuses.c.step.in_(IN_FLIGHT)).where(_HAS_THE_CLAIM, _IS_ORPHAN)
         return dict(await self._rows(query))
 
     async def take_over(self, orphans: Collection[str]) -> int:
-        """Those that nobody has taken meanwhile. All at once, so that a batch stays together."""
+        """Claims those that are still orphans, in one transaction so that a batch stays together. Returns how many."""
         take = claims.update().where(_IS_ORPHAN).values(handler=self.handler, is_new=True)
         return await self._database.write(
             lambda connection: sum(
@@ -180,7 +180,7 @@ class SharedStore(Store):
     # Tools
 
     def change_history(self, tool: str, history: History, lesson: Lesson, job: JobState) -> None:
-        """The stored history gets the lesson anew, since it may have had others' meanwhile."""
+        """Applies `lesson` to the stored history too, which other handlers may have changed meanwhile."""
         as_now = msgspec.structs.replace(job, attempts=tuple(map(copy, job.attempts)))
 
         def teach(connection: sa.Connection) -> None:

@@ -32,7 +32,7 @@ FROM jobs LEFT JOIN statuses USING (id)"""
 
 
 def find_damage(connection: sa.Connection, stored_format: int) -> str | None:
-    """In words, the first that there is. Of an earlier format's rows, we know only that they are JSON."""
+    """Describes the first damage found. Rows of an earlier format are only checked to be JSON."""
     if (verdict := connection.exec_driver_sql("PRAGMA integrity_check(1)").scalar_one()) != "ok":
         return str(verdict).splitlines()[-1]
     is_current = stored_format == schema.FORMAT

@@ -55,7 +55,7 @@ def _once(path: Path, mode: str) -> Iterator[sa.Connection]:
 class Sqlite(Database):
     def __init__(self, folder: Folder) -> None:
         super().__init__(folder, engine_for(folder.database), str(folder.path))
-        self._token: str | None = None  # as its runner
+        self._token: str | None = None  # set if we are the file's runner
         self._file: os.stat_result | None = None
 
     def reading(self, work: Work[T]) -> T:
@@ -111,7 +111,7 @@ class Sqlite(Database):
         self._examine()
         if folder.database.exists() and folder.is_on_network() and (runner := folder.runner()):
             with open(folder.database, "rb") as file:
-                if file.read(20)[18:] == b"\2\2":  # in write-ahead mode: a local disk there, exported to here
+                if file.read(20)[18:] == b"\2\2":  # WAL mode: the runner's local disk is exported to here
                     raise StateError(f"{folder.path} is on the own disk of its runner ({runner}); run this there")
         if not folder.database.exists() or not (found := self.reading(self._format)):
             raise StateError(f"no jobs have been run with the state in {folder.path}; give their `--state`")
@@ -130,7 +130,7 @@ class Sqlite(Database):
                 folder.release()
 
     def _create(self) -> None:
-        """Under another name, so that an empty file is never one of ours."""
+        """Builds the file under another name, so that an empty state file always means damage."""
         draft = self._folder.database.with_suffix(".new")
         draft.unlink(missing_ok=True)
         os.close(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600))  # private: jobs' env is in it
@@ -139,7 +139,7 @@ class Sqlite(Database):
         draft.replace(self._folder.database)
 
     def _examine(self) -> None:
-        """Raises StateError, having changed nothing. A runner that is alive has done this already."""
+        """Raises StateError for a damaged file, and changes nothing. Skipped if a live runner has checked it."""
         path = self._folder.database
         log = Path(f"{path}-wal")
         if self._folder.database_url() or not (path.exists() or log.exists()) or self._folder.runner():

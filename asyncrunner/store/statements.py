@@ -19,7 +19,7 @@ _KEYS_PER_QUERY = 900  # old SQLite takes 999 parameters
 def insert_many(
     connection: sa.Connection, table: str, columns: Sequence[str], rows: Sequence[Row], on_conflict: str = ""
 ) -> None:
-    """Many rows to a statement. With one for each, this thread would queue for Python's lock after every row."""
+    """Puts many rows in each statement. With one row each, this thread would wait for the GIL after every row."""
     mark = _mark(connection)
     is_old = mark == "?" and sqlite3.sqlite_version_info < (3, 32)
     names, values = ",".join(f'"{name}"' for name in columns), f"({','.join(mark for _ in columns)})"
@@ -54,7 +54,7 @@ def rows_with(connection: sa.Connection, select: str, column: str, keys: Iterabl
 
 
 def among(column: sa.ColumnElement[Any], keys: Iterable[Any]) -> Iterator[sa.ColumnElement[bool]]:
-    """A condition for each query that it takes."""
+    """`column IN (...)` conditions, each short enough for one query."""
     return map(column.in_, portions(keys, _KEYS_PER_QUERY))
 
 

@@ -68,11 +68,11 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True):
     action: Order
     names: list[str]
     resources: Resources = NOTHING
-    specs: dict[str, Job] = {}  # to amend to
+    specs: dict[str, Job] = {}  # the new specs, for `amend`
 
 
 class Store:
-    """As it is, for the one runner of a SQLite file and for anyone who only looks. Handlers have a SharedStore."""
+    """The store of a runner on SQLite, and of any process that only reads. Handlers use SharedStore."""
 
     handler: str | None = None
     may_have_chains = False
@@ -107,11 +107,11 @@ class Store:
 
     @property
     def lost(self) -> Deposed | None:
-        """Why its runner can use a SQLite file no longer. All who ask from then on are told."""
+        """Why this runner can no longer use its SQLite file. Once it is set, `flush` and `check` raise it."""
         return self._database.lost
 
     async def discard(self) -> None:
-        """What is not committed."""
+        """Drops the changes that are not committed."""
         await self._writer.discard()
 
     async def flush(self, *, all_but_noted: bool = False) -> None:
@@ -156,7 +156,7 @@ class Store:
         return await self._latest("jobs.name", names, names) if names else {}
 
     async def jobs_numbered(self, ids: Collection[int]) -> list[JobState]:
-        """Likewise, in the order given."""
+        """As last saved, whether or not that is committed yet, in the order given."""
         found = await self._latest("statuses.id", ids, None)
         if len(found) < len(ids):  # a job whose first commit is still to come is known only by its name
             await self.flush()
@@ -176,11 +176,11 @@ class Store:
         return found
 
     async def ids_in_flight(self) -> Sequence[int]:
-        """Of this runner's jobs, like the next two."""
+        """Only this runner's jobs, as in `ids_waiting` and `ids_not_started`."""
         return await self._own_ids(statuses.state.in_(("queued", "running"))) + await self._own_ids(IS_BEING_SUBMITTED)
 
     async def ids_waiting(self) -> Sequence[int]:
-        """With those that are being submitted."""
+        """Includes the jobs that are being submitted."""
         return await self._own_ids(statuses.state == "waiting")
 
     async def ids_not_started(self, tool: str) -> Sequence[int]:
@@ -226,7 +226,7 @@ class Store:
         return await run(lambda connection: consume(self._codec.jobs(connection, connection.execute(query))))
 
     async def ask(self, query: Callable[[sa.Connection, Collection[str]], T], keys: Collection[str]) -> T:
-        """One of `chains` or `searching`, about all that has been saved."""
+        """Flushes, and then runs a query from `chains` or `searching`."""
         await self.flush()
         return await self._database.scan(lambda connection: query(connection, keys))
 
@@ -288,7 +288,7 @@ class Store:
         return await self._database.read(lambda connection: self._codec.batches(connection, keys))
 
     async def batches_beginning(self, start: str) -> list[Batch]:
-        """By their keys."""
+        """The batches whose keys begin with `start`."""
         await self.flush()
         key = schema.batches.c.key
         rows = await self._rows(sa.select(key).where(key.startswith(start, autoescape=True)))
@@ -318,7 +318,7 @@ class Store:
     # Slots
 
     async def reserve(self, pool: str, most: int, wanted: int, purpose: str = "") -> int:
-        """Returns the slots that are ours to fill, until `end_reservation`. With one runner, that is all it wants."""
+        """Returns how many slots we may fill, until `end_reservation`. A lone runner gets all that it wants."""
         return wanted
 
     def end_reservation(self, pool: str, purpose: str = "") -> None:
@@ -327,7 +327,7 @@ class Store:
     # Tools
 
     def change_history(self, tool: str, history: History, lesson: Lesson, job: JobState) -> None:
-        """`history` has had the lesson already."""
+        """Saves `history`, to which the caller has applied `lesson` already."""
         self._writer.changes.histories[tool] = history
 
     async def histories(self) -> dict[str, History]:
@@ -354,7 +354,7 @@ class Store:
         return bool(await self._rows(sa.select(schema.requests.c.id).where(schema.requests.c.id == key)))
 
     def mark_served(self, request: int, names: Collection[str]) -> None:
-        """Its other names are other handlers'."""
+        """Takes these names off the request. Any that remain are for other handlers."""
         is_it = schema.requests.c.id == request
 
         def strike_out(connection: sa.Connection) -> None:

@@ -44,9 +44,9 @@ class Changes:
         self.counts: dict[tuple[str | None, str], int] = defaultdict(int)  # to add, by tool and state
         self.dependencies: dict[int, list[str]] = {}  # all the keys of each of these jobs
         self.edits: list[Work[None]] = []  # of rows that other processes write too
-        self._placements: dict[str, Placement] = {}  # that what was encoded refers to
+        self._placements: dict[str, Placement] = {}  # those that the encoded rows refer to
         self.encode = encoder(self._placements)
-        self._unencoded: dict[str, JobState] = {}  # since a job often changes twice in a row
+        self._unencoded: dict[str, JobState] = {}  # encoded late, since a job often changes twice in a row
         self._specs: dict[int, Row] = {}
         self._statuses: dict[int, Row] = {}
 
@@ -70,7 +70,7 @@ class Changes:
             self._encode([self._unencoded.pop(name) for name in list(self._unencoded)[:_ENCODED_AT_ONCE]])
 
     def encode_all(self) -> None:
-        """On the event loop, where the objects are changed."""
+        """Must run on the event loop, since that is where the objects are changed."""
         while self.histories:
             tool, history = self.histories.popitem()
             self.rows[schema.histories][tool] = {"key": tool, "body": self.encode(history)}
@@ -119,9 +119,9 @@ class Writer:
         self._noted = Changes(clock)
         self._committing = Changes(clock)
         self._numbers = itertools.count(1)
-        self._waiting: list[asyncio.Future[None]] = []  # for what is noted
-        self._served: list[asyncio.Future[None]] = []  # by the present commit
-        self._overlaps: dict[object, list[Changes]] = {}  # with each read that is under way
+        self._waiting: list[asyncio.Future[None]] = []  # flushes that wait for the next commit
+        self._served: list[asyncio.Future[None]] = []  # flushes that wait for the commit under way
+        self._overlaps: dict[object, list[Changes]] = {}  # for each read under way, the changes that it may miss
         self._task: asyncio.Task[None] | None = None
         self.problem: StateError | None = None  # while commits fail
         self.committed = asyncio.Event()  # set once, and replaced, at each commit
@@ -130,7 +130,7 @@ class Writer:
 
     @property
     def changes(self) -> Changes:
-        """Add to these, and they will be committed."""
+        """Reading this schedules a commit of whatever is added."""
         if self._task is None:
             self._task = asyncio.create_task(self._commit_all(), name="asyncrunner store")
         return self._noted
@@ -145,7 +145,7 @@ class Writer:
             del self._overlaps[key]
 
     async def flush(self, *, all_but_noted: bool = False) -> None:
-        """Return once all that was saved so far is on disk. After a StateError it is kept, and tried again."""
+        """Returns once all that was saved is on disk. After a StateError the changes are kept, and tried again."""
         if self._task:
             waiter = asyncio.get_running_loop().create_future()
             needs_next = not self._committing or (self._noted and not all_but_noted)
@@ -159,7 +159,7 @@ class Writer:
             await self.discard()
 
     async def discard(self) -> None:
-        """All that is not committed yet."""
+        """Drops the changes that are not committed."""
         if self._task:
             self._task.cancel()
             await asyncio.wait([self._task])
@@ -191,7 +191,7 @@ class Writer:
                 changes.encode_all()
                 return await self._database.write(write)
             except Exception as error:
-                if not self.problem and not isinstance(error, Deposed):  # which the engine reports
+                if not self.problem and not isinstance(error, Deposed):  # the engine logs Deposed
                     is_ours = not isinstance(error, StateError)
                     log.error("%s; nothing is submitted until it can be written", error, exc_info=is_ours)
                 self.problem = StateError(str(error))
