@@ -23,7 +23,7 @@ _MAY_BE_ABSURD = re.compile(r"[ =(]-\d|\d(?:\d{10}|,\d{3},|e\+?\d| ?[tpe](?:i?b|
 
 
 def has_overflowed(line: str, around: str) -> bool:
-    """Whether the request in a line is negative or absurd. Only if it names none do the lines around it count."""
+    """Whether the size requested in `line` is negative or absurd. `around` counts only if `line` names no size."""
     if not _MAY_BE_ABSURD.search(f"{line}\n{around}"):
         return False
     requests = [size for size, is_need in _sizes(line) if is_need]
@@ -33,7 +33,7 @@ def has_overflowed(line: str, around: str) -> bool:
 
 
 def shows_shortage(text: str) -> bool:
-    """Whether it names a need, and a supply that is smaller."""
+    """Whether the text names a size that is needed, and a smaller one that is available."""
     sizes = list(_sizes(text))
     needs, supplies = ([size for size, is_need in sizes if is_need == role] for role in (True, False))
     return bool(needs and supplies) and max(needs) > min(supplies) >= 0

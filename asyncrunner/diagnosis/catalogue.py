@@ -56,7 +56,7 @@ class Family(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Line(Struct, frozen=True):
-    """With the lines around it, as far as they are near."""
+    """A line of a log, with the nearby text before and below it."""
 
     text: str
     before: str = ""
@@ -77,13 +77,13 @@ class Catalogue:
     def __init__(self, families: list[Family], context: dict[str, Any]) -> None:
         self.families = families
         self._context = {name: "|".join(value) if isinstance(value, list) else value for name, value in context.items()}
-        self._users: dict[bytes, list[int]] = {}  # of each word
+        self._users: dict[bytes, list[int]] = {}  # for each word, the positions of the families that have it
         for position, family in enumerate(families):
             for word in (*family.literals, *family.everyday_words):
                 self._users.setdefault(word.encode().lower(), []).append(position)
         self._fitting = lru_cache(maxsize=64)(self._find_fitting)  # jobs that fail together mostly say the same
         self.words = list(self._users)
-        # Far from the end, a passing fault has passed.
+        # A transient fault far from the end of a log was survived, so it is not searched for there.
         self.long_words = self._literals_of(lambda family: family.cause != "transient", FAST_LITERAL)
         self.scheduler_words = self._literals_of(lambda family: family.authority != "program", FAST_LITERAL)
         self.all_words, self.literals = Literals(self.words), Literals(self._literals_of(lambda _: True, 0))
@@ -94,7 +94,7 @@ class Catalogue:
         return [word for word in dict.fromkeys(words) if len(word) >= shortest]
 
     def sentence(self, line: Line) -> str:
-        """Its text, joined to the lines with which it makes a sentence that wraps."""
+        """The line's text, joined to its neighbours if its sentence wraps."""
         text = first = last = line.text
         for above in reversed(line.before.rsplit("\n", _WRAPS)[-_WRAPS:]):
             if (rest := self._continuation(above, first)) is None:
@@ -148,7 +148,7 @@ class Catalogue:
         return [] if fitting and line != sentence and self._is("quoted", line) else fitting
 
     def is_meant(self, family: Family, line: bytes, start: int, end: int) -> bool:
-        """Whether the message at that place is its writer's account of a failure, as far as the line shows."""
+        """Whether the words at that place report a failure, rather than quote, warn or advise."""
         text, before, after = (part.decode(errors="ignore") for part in (line, line[:start], line[end:]))
         if family.authority != "program":
             return not self._is("quoted", text)
@@ -163,7 +163,7 @@ class Catalogue:
         )
 
     def judge(self, line: Line, fitting: list[Family]) -> tuple[Family, Cause] | None:
-        """The first of those that its neighbours do not speak against."""
+        """The first family in `fitting` that the neighbouring lines do not rule out, and its cause."""
         for family in () if self._is_source(line) else fitting:
             assert family.cause
             if _finds(family.unless_preceded_by, line.above) or _finds(family.unless_followed_by, line.below):
@@ -208,7 +208,7 @@ def _finds(pattern: str | None, text: str) -> bool:
 
 @cache
 def _compiled(pattern: str) -> re.Pattern[str]:
-    """On first use: most scans need few of them."""
+    """Compiled on first use, since most scans need few of the patterns."""
     return re.compile(pattern, re.I)
 
 

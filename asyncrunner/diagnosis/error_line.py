@@ -8,7 +8,7 @@ from enum import IntEnum
 
 LONGEST = 300  # characters
 _LINES = 200
-_NEAR = 12  # lines that say something, within which a plain complaint is taken to be what ended the program
+_NEAR = 12  # lines from the end, not counting noise, within which a complaint is taken to be the cause
 
 
 class _Rank(IntEnum):
@@ -59,7 +59,7 @@ _COMPLAINT = re.compile(
     |fault|assert(ion)?|exception|timed\ out|too\ (many|few|long|large))\b|\[E::""",
     re.X | re.I,
 )
-# With which the shell begins a complaint. Only a line number in the user's own script is worth keeping.
+# The prefix of the shell's own errors. It is removed, except for a line number in the user's script.
 _OUR_SCRIPT = re.compile(
     r"^\S*(-[0-9a-f]{12}/run\.sh: line \d+|\bbash: line 1|/slurm_script: line \d+(?=: (cd|exec): )"
     r"|\.script|/slurm_script): "
@@ -68,13 +68,13 @@ _SAYS_MORE_BELOW = re.compile(r":\s*$")  # as in R's "Error in f(x) :"
 
 
 def error_line(ending: str) -> str:
-    """Of the end of a log. Empty if that is blank."""
+    """The error line in the end of a log. Empty if that is blank."""
     written = (line.rstrip() for line in ending.rsplit("\n", _LINES)[-_LINES:])
     lines = [line.rpartition("\r")[2][: 2 * LONGEST] for line in written if line]  # as a terminal would show them
     best, best_rank, said = len(lines) - 1, _Rank.NOISE, 0
     for place in reversed(range(len(lines))):
         rank = _rank(lines[place], _follows_a_python_frame(lines, place))
-        # A complaint that much followed was survived, and an exception before the last complaint was caught.
+        # A complaint with much output after it was survived, and an exception before the last complaint was caught.
         if said >= _NEAR or (best_rank >= _Rank.COMPLAINT and (said > 4 or best_rank is _Rank.EXCEPTION)):
             break
         if rank > best_rank:
@@ -88,7 +88,7 @@ def error_line(ending: str) -> str:
 
 
 def _follows_a_python_frame(lines: list[str], place: int) -> bool:
-    """With only source code between."""
+    """Whether only source code lies between the line and a traceback's `File` line above it."""
     above = (line for line in reversed(lines[:place]) if not line.startswith("    "))
     return next(above, "").startswith('  File "')
 

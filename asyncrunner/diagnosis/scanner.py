@@ -23,7 +23,7 @@ ENDING = 4096  # bytes in which short, everyday words are looked for too
 FAR = 32 * 1024  # bytes of further output, after which a message is more likely to have been survived
 MOST_JUDGED = 250  # different lines before the ending. Beyond them, only the scheduler's are looked for
 CONTEXT = 400  # bytes on each side of a hit
-_STACK_TRACE = 16 * 1024  # bytes, within which a long one has its exception
+_STACK_TRACE = 16 * 1024  # bytes from the end, within which even a long stack trace has its exception
 _CUT = CUT.encode()
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _BREAKS = bytes.maketrans(b"\r\0", b"\n\n")
@@ -41,8 +41,8 @@ class Finding(Struct, frozen=True):
 class Weight(IntEnum):
     """How telling a finding is, from least to most."""
 
-    EARLY = 0  # a program's, with much output after it
-    TRANSIENT = 1  # which is also what a process reports when its peer has died of something else
+    EARLY = 0  # a program's message, with much output after it
+    TRANSIENT = 1  # ranks low, since a process also reports this when its peer has died of something else
     HINT = 2  # probable
     MESSAGE = 3  # a program's, and certain
     LAST_WORD = 4  # probable, but it tells what ended a process, so whatever came before was survived
@@ -60,11 +60,11 @@ class Clues(Struct, frozen=True):
     last_line: str = ""
     ending: bytes = b""  # in which to look for an error line
     is_missing: bool = False
-    timed_out: bool = False  # so it may show anything
+    timed_out: bool = False  # the log could not be read in time, so it may show anything
 
     @property
     def is_settled(self) -> bool:
-        """No earlier line of a program's could outrank it."""
+        """Whether no earlier line from a program could outrank the finding."""
         return self.finding is not None and self.finding.certainty == "certain" and self.weight >= Weight.MESSAGE
 
 
@@ -102,7 +102,7 @@ def inspect_excerpts(excerpts: Sequence[bytes], tail: bytes, at_least: Authority
 
 
 def weightiest(found: Iterable[Clues]) -> Clues | None:
-    """The first of those that weigh most. If that is only probable, a certain one that agrees says it better."""
+    """The first of the clues that weigh most. If that is only probable, a certain one with its cause is preferred."""
     listed = sorted(found, key=lambda clues: -clues.weight)
     for clues in listed:
         best = listed[0].finding
@@ -132,7 +132,7 @@ class _Log:
         return replace(weightiest(found) or Clues(), last_line=self._last_lines[-1], ending=self._end)
 
     def _search_for_all(self) -> int:
-        """Until no program's line can matter any more. Gives the offset that it has reached."""
+        """Searches backwards until no program's line can change the result. Returns the offset reached."""
         catalogue, seen, budget = built_in(), SeenLines(), MOST_JUDGED
         ending, far = max(self._low, self._size - ENDING), max(self._low, self._size - FAR)
         hits = chain(
@@ -167,7 +167,7 @@ class _Log:
         return (weightiest(self._found.values()) or Clues()).is_settled
 
     def _judge(self, offset: int, line: Line, at_least: Authority) -> bool:
-        """Whether it shows a cause."""
+        """Records the line if it shows a cause, and returns whether it does."""
         catalogue = built_in()
         fitting = catalogue.fitting(sentence := catalogue.sentence(line), line)
         if not (judged := fitting and catalogue.judge(line, fitting)) or judged[0].speaker < at_least:
@@ -188,7 +188,7 @@ class _Log:
             )
             return certainty, far if is_far else near
         later = last_lines[last_lines.index(line.text) + 1 :] if line.text in last_lines else last_lines
-        # The program went on to die of something else. Near the end, that may yet be of a missing result.
+        # The program went on to die of something else. Near the end, this message may still be the root cause.
         if any(map(built_in().is_unrelated_ending, later)) and not _CHAINED.search(line.below):
             return None if is_far or cause == "transient" else ("probable", Weight.HINT)
         if cause == "transient":

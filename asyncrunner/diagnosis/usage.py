@@ -13,12 +13,12 @@ from asyncrunner.model.outcome import IDLE_SHARE, Diagnosis, Evidence
 from asyncrunner.model.state import AttemptState, JobState
 from asyncrunner.model.units import format_duration, format_size
 
-NEAR = 0.1  # of its request, on either side. Well above that, the limit is not enforced
-FAR_BELOW = 0.25  # of its request. By default Java's heap is at least that, and grows with it
-BELOW = 0.5  # likewise, for one that is given a size
-SAME = 0.25  # by which two peaks may differ
+NEAR = 0.1  # a peak within this share of the request is near it. Well above, the limit is not enforced
+FAR_BELOW = 0.25  # of the request. Java's default heap is at least this share, and grows with the request
+BELOW = 0.5  # of the request, for a heap whose size is set with -Xmx
+SAME = 0.25  # the share by which two peaks may differ and count as the same
 
-# Of runtimes whose heap has a limit of its own. Other programs may fail in one large allocation, whatever their peak.
+# Errors of runtimes that limit their own heap. Other programs may fail in one large allocation, whatever their peak.
 _HEAP_ERROR = re.compile(r"heap|gc overhead|allowed memory size|vector memory", re.I)
 _FOLLOWS_THE_REQUEST = re.compile(r"ASYNCRUNNER_MEMORY_MB|SLURM_MEM_PER|GALAXY_MEMORY_MB|MaxRAMPercentage")
 _JAVA_S_CAP = re.compile(r"-Xmx(\d{1,9})([mg])\b", re.I)
@@ -66,7 +66,7 @@ def _near_its_request(attempt: AttemptState, logs: Mapping[str, Clues]) -> Evide
 
 
 def _capped_heap(diagnosis: Diagnosis, job: JobState) -> Evidence | None:
-    """It takes a second heap error, for which more memory has changed nothing."""
+    """Evidence that the program caps its own heap: a second heap error, although the job had more memory."""
     attempt, earlier = job.attempt, job.basis
     if not (earlier and earlier.diagnosis and _is_heap_error(diagnosis) and _is_heap_error(earlier.diagnosis)):
         return None

@@ -17,7 +17,7 @@ from asyncrunner.model.placement import SIGNAL_NUMBERS, ResolvedDestination
 from asyncrunner.model.units import format_duration
 
 _SUCCESS = Diagnosis()
-CANNOT_RUN = (126, 127)  # the shell's, for a command that it could not start
+CANNOT_RUN = (126, 127)  # the shell's exit codes for a command that it could not start
 _SIGNALS: dict[int | None, tuple[Cause, str]] = {
     128 + 9: ("memory", "137: killed by SIGKILL, which is how the kernel ends a process for memory"),
     128 + 4: ("transient", "132: killed by SIGILL, as on a processor that is older than the program needs"),
@@ -121,7 +121,7 @@ def _is_scheduler_s(clues: Clues) -> bool:
 
 
 def _may_speak(clues: Clues, outcome: Outcome, has_known_code: bool) -> bool:
-    """Whether the exit status leaves room for a program's line."""
+    """Whether the exit status allows a program's message to be the cause."""
     if has_known_code or (outcome.cause is None and outcome.exit_code == 0):
         return False
     if outcome.exit_code in CANNOT_RUN:

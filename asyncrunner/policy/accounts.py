@@ -38,7 +38,7 @@ def fate(attempt: AttemptState) -> str:
 
 
 def silent_exit(code: int | None) -> str:
-    """A program that crashes has no time to say so."""
+    """Describes an exit with nothing on stderr, and names the signal if the code is that of a crash."""
     crash = f" ({_CRASHES[code]})" if code in _CRASHES else ""
     return f"{'an error' if code is None else f'exit code {code}'}{crash}, and no message on stderr"
 

@@ -18,7 +18,7 @@ HOUR = 3600
 LONGEST_JOB = 0.9  # as a share of the bundle's walltime
 
 FIRST_BUNDLES = 4  # while it is not known that the jobs need more
-WORK_S = 300  # for each bundle, beyond those. With less, the scheduler would have many short jobs again
+WORK_S = 300  # of work for each bundle beyond FIRST_BUNDLES, so that bundles are not short jobs themselves
 
 _ASKS_FOR_MORE = re.compile(
     r"gres|gpus.*|tres-per-task|licenses|signal|self-requeue|input|machine_count|checkpoint_exit_code"
@@ -31,7 +31,7 @@ _SRUN = re.compile(r"(?m)^[^#\n]*\bsrun\b")
 def size_for(given: Resources, first: Resources, limits: Resources) -> Resources:
     """What `bundle` leaves open is chosen from the job's first request, so that its retries join the same bundles.
 
-    It is rounded up, so that jobs of similar sizes do too.
+    It is rounded up, so that jobs of similar sizes share bundles too.
     """
     cores = given.cores or min(CORES, limits.cores or CORES)
     all_memory = (first.memory_mb or 0) * max(1, cores // (first.cores or 1))
@@ -41,7 +41,7 @@ def size_for(given: Resources, first: Resources, limits: Resources) -> Resources
 
 
 def smaller(refused: Resources, given: Resources, site_limits: Resources) -> Resources:
-    """What to try next. Only what we have chosen changes: to the site's limits, or by half if it tells none."""
+    """The size to try next. Amounts that the user did not give drop to the site's limits, or else by half."""
     within_limits = overlaid(sizing.capped(refused, site_limits), given)
     if within_limits != refused or given.cores or refused.cores in (None, 1):
         return within_limits
@@ -89,13 +89,13 @@ def why_not_text(text: str) -> str | None:
 
 
 def share(request: Resources, bundle: Resources) -> float:
-    """Of a bundle, that an attempt takes up."""
+    """The fraction of a bundle that one attempt takes up."""
     cores, memory = needs(request, bundle)
     return 1 / max(1, min((bundle.cores or 1) // cores, (bundle.memory_mb or 0) // memory if memory else math.inf))
 
 
 def wanted(all_at_once: float, durations: Sequence[float], walltime_s: int) -> int:
-    """`all_at_once` is how many bundles the unfinished attempts would fill.
+    """How many bundles to have. `all_at_once` is how many the unfinished attempts would fill.
 
     `durations` are those of recent attempts, and the ages of the running ones. So the number rises while jobs turn
     out to be long.

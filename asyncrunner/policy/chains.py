@@ -10,7 +10,7 @@ from asyncrunner.model.state import LIVE_STATES, State
 
 Members = Mapping[State, str]  # for each state in which a key has jobs, the name of the newest
 
-_NAMED = 3  # entries, in a reason
+_NAMED = 3  # entries of `after` that a reason names
 _TROUBLE: dict[State, str] = {"failed": "has failed", "cancelled": "was cancelled", "paused": "is paused"}
 
 
@@ -39,7 +39,7 @@ def pausing_states(need: Need) -> Sequence[State]:
 
 
 def in_words(after: Sequence[str]) -> str:
-    """As the reason for which a job waits."""
+    """The `reason` of a job that waits for these predecessors."""
     parts = []
     for need, key in map(parse_entry, after[:_NAMED]):
         who = f"the jobs of tool {key.removeprefix(TOOL)}" if key.startswith(TOOL) else key

@@ -12,7 +12,7 @@ from asyncrunner.model.placement import ResubmitRule
 from asyncrunner.model.state import AttemptState, JobState
 from asyncrunner.policy.expressions import EvaluationError, Expression
 
-# Rerunning these unasked would undo a person's decision, run a job twice, or go on without end.
+# A condition matches these only if it names them: a rerun could undo a cancel, run a job twice, or never end.
 NEVER_BY_ACCIDENT = frozenset({"cancelled", "lost", "rejected", "checkpointed"})
 
 

@@ -13,7 +13,7 @@ Counts = Mapping[str | None, dict[State, int]]  # by tool
 
 
 class Seen(Struct, frozen=True, gc=False):
-    """All that counts here of a job."""
+    """What the forecast needs of a job."""
 
     tool: str | None
     state: State
@@ -81,7 +81,7 @@ def _seconds_left(
 
 
 def _rest(seconds: float, took: Sequence[float]) -> float:
-    """As for the jobs that ran at least as long. One that has outlasted all is taken to be half way."""
+    """Seconds left for a running job, judged by those that ran longer. If none did, it is taken to be half way."""
     longer = [each for each in took[:100] if each > seconds]
     return fmean(longer) - seconds if longer else seconds
 
@@ -92,7 +92,7 @@ def _at_once(counts: Counts, sample: Sequence[Seen], now: float) -> float:
     ended = [
         (job.started_at, job.ended_at) for job in sample if job.state == "succeeded" and job.started_at and job.ended_at
     ]
-    # Neither the night before this run counts, nor a time of which the sample lacks the jobs.
+    # Leave out the time before this run began, and any time whose jobs are not in the sample.
     began = min((job.submitted_at for job in sample if job.state != "succeeded"), default=now)
     began = min((start for start in (*running, *(start for start, _ in ended)) if start >= began), default=now)
     since = max(began, min((end for _, end in ended), default=now))

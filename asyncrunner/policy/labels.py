@@ -28,7 +28,7 @@ class Labels:
                 self._with_word_at[place, word].add(number)
 
     def of(self, command: str, name: str) -> str:
-        """A command that was given several times has its number too."""
+        """A command that was submitted several times also gets its number, as in `S013 #2`."""
         number = name.rpartition("-")[2]
         return self._part_of(command) + (f" #{number}" if number != "1" else "")
 
@@ -60,14 +60,14 @@ class Labels:
                 break
             places.append(left.index(fewest))
             alike = fewest
-        if self._is_sample:  # a command that is not in it may differ only in another rare word
+        if self._is_sample:  # a command outside the sample may differ only in another rare word
             rare = (place for place, count in enumerate(others) if count <= _RARE * len(self._numbers))
             places += [place for place in rare if words.index(words[place]) == place][:2]
         return sorted(set(places))
 
 
 def _quoted(command: str, start: int, end: int) -> str:
-    """That part, with the quotes beside it whose partners it has: `seed '1'`."""
+    """That part of the command, with an adjacent quote if its partner is inside: `seed '1'`."""
     quotes = {*"'\""}.intersection(command[start:end])
     return command[start - (command[start - 1 : start] in quotes) : end + (command[end : end + 1] in quotes)]
 

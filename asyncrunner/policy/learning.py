@@ -1,6 +1,6 @@
 """What a tool's earlier jobs say about its next: the level, `memory: auto`, scouts and the brake.
 
-Having history in time matters far more than the model, so the model is one that fits in a sentence.
+The model is deliberately simple, since having history early matters far more than how it is used.
 """
 
 import math
@@ -19,21 +19,21 @@ from asyncrunner.policy import rules, sizing
 from asyncrunner.policy.sizing import Sizing
 
 STRIKES = 3  # jobs that must run out of memory at one size to raise the level
-STRIKES_LAST = 100  # successes. A rare outlier is no reason to lift every job
+STRIKES_LAST = 100  # successes after which strikes are forgotten, so that rare outliers do not raise the level
 PEAKS_TO_LOWER = 10
 PEAKS_KEPT = 100
-AT_THE_LIMIT = 0.95  # of which a peak is taken to be the limit itself
+AT_THE_LIMIT = 0.95  # a peak from this share of the limit on counts as the limit itself
 _MOST_STEPS = 100
 
 
 def headroom(peaks: Sequence[int]) -> float:
-    """As a share of the highest: a tenth, and more while the peaks are few or differ widely."""
+    """The margin, as a share of the highest peak: a tenth, and more while the peaks are few or differ widely."""
     spread = 1 - median(peaks) / max(peaks)
     return 0.1 + 0.15 / len(peaks) + 0.5 * spread / math.sqrt(len(peaks))
 
 
 def recommend(peaks: Sequence[int]) -> int:
-    """The highest with its headroom, rounded up a little so that jobs can share a batch.
+    """The highest peak plus its headroom, rounded up a little so that jobs can share a batch.
 
     Not a percentile: the jobs that need most also run longest, and each of their failures costs a whole run.
     """
@@ -43,23 +43,23 @@ def recommend(peaks: Sequence[int]) -> int:
 
 
 def limit_reached(success: AttemptState) -> int | None:
-    """Its memory limit, if it peaked at that. Such a peak shows only that the limit sufficed.
+    """The attempt's memory limit, if its peak reached that limit. Such a peak shows only that the limit sufficed.
 
     Schedulers count the page cache, and any job that reads or writes much fills that up to whatever limit it has.
     """
     assert success.outcome
     peak, limit = success.outcome.peak_memory_mb, success.request.memory_mb or success.outcome.granted.memory_mb
-    # Well above it, the limit is not enforced, and the peak is real.
+    # A peak well above the limit is real, and shows that the limit is not enforced.
     return limit if peak and limit and AT_THE_LIMIT * limit <= peak <= limit / AT_THE_LIMIT else None
 
 
 def enough(peaks: Sequence[int], sufficed: Sequence[int]) -> int | None:
-    """For jobs like those that had these peaks, and those for which these limits sufficed."""
+    """The memory to ask for, given earlier jobs' peaks and the limits that sufficed for jobs that peaked at theirs."""
     return max(recommend(peaks) if peaks else 0, *sufficed, 0) or None
 
 
 def need_of(job: JobState, success: AttemptState) -> int | None:
-    """Its measured peak, or a larger size at which it had run out: a spike between samples is in no peak."""
+    """The job's measured peak, or a larger size at which it had run out, since samples can miss a spike."""
     need = success.outcome and success.outcome.measured_peak_mb
     for earlier in reversed(job.attempts[: success.number - 1]):
         if not (need and earlier.diagnosis and earlier.diagnosis.cause):
@@ -73,7 +73,7 @@ def need_of(job: JobState, success: AttemptState) -> int | None:
 
 
 def note_attempt(history: History, job: JobState) -> None:
-    """The job's latest attempt has been diagnosed, and what follows decided."""
+    """Learns from the job's latest attempt, once that is diagnosed and the decision made."""
     attempt = job.attempt
     assert attempt.outcome and attempt.diagnosis
     if attempt.diagnosis.cause is None:
@@ -85,7 +85,7 @@ def note_attempt(history: History, job: JobState) -> None:
 
 
 def note_end(history: History, job: JobState) -> None:
-    """The job has succeeded or failed. A brake that is on stays on, whatever becomes of the jobs that still run."""
+    """Counts a job's success or failure for the brake. A brake that is on stays on, however running jobs end."""
     brake = job.plan.placement and job.plan.placement.destination.brake
     if brake and not why_braked(job, history):
         history.failed.append(job.state == "failed")
@@ -108,7 +108,7 @@ def _note_success(history: History, peak: int | None, limit: int | None, unsampl
     del history.since_level[:-PEAKS_TO_LOWER]
     if (level := history.level) and len(history.since_level) == PEAKS_TO_LOWER:
         highest = max(history.since_level)
-        # Only well below, or it would fall to where the next few jobs fail, and rise again.
+        # Lower the level only by a lot, or it would fall to where the next few jobs fail, and rise again.
         if (lower := math.ceil(1.25 * highest)) <= 0.75 * level.memory_mb:
             why = f"lowered, since {PEAKS_TO_LOWER} jobs in a row peaked at {format_size(highest)} or less"
             history.level, history.since_level = replace(level, memory_mb=lower, why=why), []
@@ -118,7 +118,7 @@ def _note_strike(history: History, job: JobState, attempt: AttemptState) -> None
     assert attempt.outcome and attempt.diagnosis and attempt.diagnosis.certainty
     destination, level, grown = attempt.placement.destination, history.level, job.plan.grown.memory_mb
     size = attempt.request.memory_mb or attempt.outcome.granted.memory_mb
-    # A failure below the level was sized before it rose, so a burst raises it once.
+    # An attempt below the level was sized before the level rose. Ignoring it lets a burst raise the level only once.
     if not (size and grown and grown > size and _may_lift(destination)) or (level and size < level.memory_mb):
         return
     if job.name not in (names := history.strikes.setdefault(size, [])):
@@ -145,7 +145,7 @@ def _note_strike(history: History, job: JobState, attempt: AttemptState) -> None
 
 
 def size(job: JobState, history: History | None) -> Sizing:
-    """For the job's next attempt."""
+    """The size of the job's next attempt."""
     assert job.plan.placement
     destination = job.plan.placement.destination
     request = sizing.request_for(job, destination)
@@ -155,7 +155,7 @@ def size(job: JobState, history: History | None) -> Sizing:
     is_auto = destination.auto is not None and job.asked.memory_mb is None and bool(history.peaks or history.sufficed)
     if destination.auto and is_auto:
         result = _from_peaks(job, destination, destination.auto, history, result)
-    # Peaks say more than a level, unless all that is known since is failures.
+    # `memory: auto` goes by peaks rather than the level, unless no job has succeeded since the level rose.
     if history.level and _may_lift(destination) and (history.is_level_new or not is_auto):
         lifted = _as_far_as_rules_go(job, result.request, history.level)
         if lifted and lifted > (result.request.memory_mb or 0):
@@ -203,10 +203,10 @@ def _from_peaks(job: JobState, destination: ResolvedDestination, auto: Auto, his
 
 
 def _as_far_as_rules_go(job: JobState, request: Resources, level: Level) -> int | None:
-    """Towards the level, by what the job's own rules would do if it failed as those jobs did.
+    """Raises memory towards the level, as far as the job's own rules would if it failed as the earlier jobs did.
 
-    Counts of retries do not run down here. They bound what failing costs, not the size, and a level beyond their reach
-    would leave each job to fail in turn.
+    The rules' counts of retries are not used up here. They bound the cost of failures, not the size, and applying them
+    would leave every job to fail in turn below a high level.
     """
     placement = job.plan.placement
     assert placement

@@ -103,7 +103,7 @@ def amended(job: JobState, now: float, spec: Job, origin: str) -> None:
 
 
 def replaced(job: JobState, now: float, spec: Job, origin: str, why: str | None) -> None:
-    """It is to run as it is now, so no attempt from before may pass for its result. `why` is for one that rests."""
+    """Replaces the spec, so that no earlier attempt counts as the result. `why` is for a job that was at rest."""
     if spec.command != job.spec.command:
         for attempt in job.attempts:
             attempt.command = attempt.command or job.spec.command
@@ -114,7 +114,7 @@ def replaced(job: JobState, now: float, spec: Job, origin: str, why: str | None)
         job.reason = "; ".join(filter(None, (why and f"it {why}{RUNNING_IT}again", job.reason))) or None
     elif job.step in WAITING:
         job.reason = f"it has changed and had not started{RUNNING_IT}as it is now"
-    elif job.step in IN_FLIGHT:  # it has taken off since the submission was checked
+    elif job.step in IN_FLIGHT:  # it has joined a batch since the submission was checked
         cancelled(job, now)
         job.is_stale, job.pausing = True, "it has changed"
 
@@ -135,7 +135,7 @@ def cancelled(job: JobState, now: float) -> None:
 
 @_during(Step.REST)
 def retried(job: JobState, now: float, resources: Resources = NOTHING) -> None:
-    """Start afresh, with new budgets, but from the size that the job has grown to unless others are given."""
+    """Starts afresh with new budgets. The job keeps the size that it has grown to, unless `resources` are given."""
     if job.adopted:
         return
     job.override, job.is_unlearned = overlaid(job.override, resources), resources.memory_mb is not None
@@ -155,7 +155,7 @@ def judged(job: JobState, now: float, verdict: chains.Verdict) -> None:
 
 
 def outdated(job: JobState, now: float) -> None:
-    """A predecessor is about to change. So the job is judged again, and no result from before that may stand."""
+    """A predecessor is about to change. So the job waits for it again, and any earlier result is void."""
     if job.step in WAITING or job.is_blocked:
         _begin(job, replace(job.plan))
     elif job.step is Step.REST:
@@ -170,7 +170,7 @@ def outdated(job: JobState, now: float) -> None:
 
 
 def follows_the_config(job: JobState) -> bool:
-    """Whether another config can change its placement. Resolvers' answers and reused destinations stand."""
+    """Whether a new config can change the job's placement. A resolver's answer stands, as does a retry in place."""
     plan = job.plan
     return job.step in WAITING and bool(plan.placement and not plan.answered and (plan.target or plan.rule is None))
 
@@ -225,7 +225,7 @@ def placed(
 
 
 def _take_over(job: JobState, placement: Placement, external_id: str) -> None:
-    """The destination had no say in the first attempt's size, though its rules will judge it."""
+    """Makes the rescued job attempt 1. That keeps its own size, but the destination's rules judge its end."""
     request, per_core = job.asked, placement.destination.memory_per_core_mb
     if per_core and job.spec.params and request.memory_mb is None:
         request = replace(request, memory_mb=per_core * (request.cores or 1))
@@ -250,7 +250,7 @@ def _with_placement(
 
 @_during(Step.DISPATCH)
 def diverted(job: JobState, now: float, alternative: Placement) -> None:
-    """Its backend does not answer, and another member of its tag may."""
+    """The job's backend does not answer, so it moves to another destination of its tag."""
     assert job.plan.placement
     others = (*(each for each in job.plan.alternatives if each is not alternative), job.plan.placement)
     _wait(job, replace(job.plan, placement=alternative, alternatives=others), job.reason)
@@ -258,13 +258,13 @@ def diverted(job: JobState, now: float, alternative: Placement) -> None:
 
 @_during(*WAITING, Step.SUBMIT, Step.WATCH, Step.DIAGNOSE)
 def explained(job: JobState, now: float, why: str) -> None:
-    """Why it waits."""
+    """Sets the reason for which the job waits."""
     _show(job, job.state, why)
 
 
 @_during(Step.DISPATCH, Step.SUBMIT, Step.WATCH)
 def braked(job: JobState, now: float, why: str) -> None:
-    """An attempt that the scheduler has not started yet is taken back."""
+    """The tool's brake pauses the job. A queued attempt is cancelled, and a running one is left alone."""
     if job.step is Step.DISPATCH:
         _rest(job, "paused", why)
     elif job.state != "running" and not job.cancelling:
@@ -277,7 +277,7 @@ def braked(job: JobState, now: float, why: str) -> None:
 
 @_during(Step.DISPATCH)
 def batched(job: JobState, now: float, size: Sizing, batch: Batch, files: Files | None) -> None:
-    """It becomes the batch's next member."""
+    """The job becomes the batch's next member."""
     assert job.plan.placement
     attempt = AttemptState(
         number=len(job.attempts) + 1,
@@ -309,7 +309,7 @@ def unbatched(job: JobState, now: float) -> None:
 
 @_during(Step.DISPATCH, Step.SUBMIT)
 def set_apart(job: JobState, now: float) -> None:
-    """It cannot go in a bundle."""
+    """The job cannot go in a bundle, and goes as a scheduler job of its own."""
     unbatched(job, now)
     if job.step is Step.DISPATCH:
         job.plan = replace(job.plan, is_apart=True)
@@ -317,7 +317,7 @@ def set_apart(job: JobState, now: float) -> None:
 
 @_during(Step.SUBMIT)
 def turned_away(job: JobState, now: float, why: str, is_alone: bool) -> None:
-    """The scheduler may take it later. If that keeps happening to it alone, it stays out of the others' way."""
+    """The scheduler may take the job later. One that is turned away alone again and again gets a delay."""
     unbatched(job, now)
     if job.step is Step.DISPATCH:
         times = max(1, job.plan.turned_away) + is_alone
@@ -373,7 +373,7 @@ def forestalled(job: JobState, now: float, why: str) -> None:
 
 @_during(Step.WATCH)
 def withdrawn(job: JobState, now: float, takes_any_node: bool) -> None:
-    """It is queued, at a scheduler that cannot be told to give it other nodes. So it is to be submitted anew."""
+    """Withdraws a queued attempt to submit it anew, where the scheduler cannot change its excluded nodes."""
     told = Evidence("asyncrunner", "it was withdrawn, to be given other nodes")
     over(job, now, Outcome(cause="preempted", evidence=(told,), rerun="anywhere" if takes_any_node else "elsewhere"))
 
@@ -427,7 +427,7 @@ def diagnosed(job: JobState, now: float, diagnosis: Diagnosis) -> None:
     if diagnosis.cause is None:
         _rest(job, "succeeded", _warning(attempt.outcome))
     elif job.cancelling:
-        if attempt.outcome.cause in ("cancelled", "lost"):  # else it had ended before we came to it
+        if attempt.outcome.cause in ("cancelled", "lost"):  # else it had ended before the cancellation
             why = Evidence("asyncrunner", job.pausing or "cancelled on request")
             attempt.diagnosis = Diagnosis("cancelled", "certain", (why,))
         _rest(job, "paused" if job.pausing else "cancelled", job.pausing)
@@ -445,12 +445,12 @@ def diagnosed(job: JobState, now: float, diagnosis: Diagnosis) -> None:
         attempt.decision = Decision(action="retry", changes=changes, notes=(note,))
         _wait(job, plan, f"{_account(job)}; {accounts.what_follows(attempt.decision)}, the most that the site takes")
     elif diagnosis.cause == "rejected" and attempt.is_learned:
-        # Other jobs' size was our idea, so this one still gets its try without it.
+        # The user did not ask for the learned size, so the job gets a try without it.
         job.is_unlearned = True
         attempt.decision = Decision(action="retry", notes=("the learned size was refused, so it is left out",))
         _wait(job, replace(job.plan), f"{_account(job)}; trying again without the learned size")
     elif diagnosis.cause == "rejected" and _was_grown(job):
-        # Asking for more was our idea, so the job still has its original trouble.
+        # Only the increase was refused, so the next rule for the earlier failure applies.
         decision, plan = _next_rule(job, now, f"{format_resources(attempt.request)} was refused", ())
         if decision.rule is None:
             decision, plan = rules.decide(job, attempt, now, notes=decision.notes)
@@ -468,7 +468,7 @@ def _rejected(job: JobState, now: float, outcome: Outcome) -> None:
 
 
 def _rerun(job: JobState) -> None:
-    """Sharing a bundle was our idea, so no rule is asked or used up, and the size stays."""
+    """Reruns an interrupted attempt at the same size. That was not the job's fault, so no rule is used."""
     attempt, most = job.attempt, job.attempt.placement.destination.max_attempts
     assert attempt.outcome
     if job.attempts_spent >= most:
@@ -502,7 +502,7 @@ def _warning(outcome: Outcome) -> str | None:
 
 
 def _within_site_limits(job: JobState) -> Plan | None:
-    """After our own increase was refused: one for the most that the site takes, if that is still an increase."""
+    """After an increase was refused, a plan for the most that the site takes, if that is still an increase."""
     attempt, basis = job.attempt, job.basis
     assert attempt.outcome
     most = _lowered(attempt.request, sizing.capped(attempt.request, attempt.outcome.site_limits))
@@ -544,7 +544,7 @@ def _follow(job: JobState, decision: Decision, plan: Plan | None) -> None:
     assert attempt.diagnosis
     attempt.decision = decision
     if attempt.diagnosis.cause == "rejected" and not (plan or _was_grown(job)):
-        job.override = NOTHING  # or what `retry` was given would spoil every later try
+        job.override = NOTHING  # or the resources given to `retry` would get every later try refused
     account = _account(job)
     if attempt.diagnosis.cause == "rejected" and _was_grown(job):
         assert job.basis
@@ -553,7 +553,7 @@ def _follow(job: JobState, decision: Decision, plan: Plan | None) -> None:
         assert plan.rule is not None
         rule = job.attempts[plan.after - 1].placement.destination.rules[plan.rule]
         attempt.charged_to = rule if rule.times else None
-        if job.plan.is_apart and any(each.was_interrupted for each in job.attempts):  # it would be so again
+        if job.plan.is_apart and any(each.was_interrupted for each in job.attempts):  # it would be interrupted again
             plan = replace(plan, is_apart=True)
         _wait(job, plan, f"{account}; {accounts.what_follows(decision)}")
     elif decision.action == "pause":

@@ -12,15 +12,15 @@ from msgspec import Struct
 from asyncrunner.model.records import BadNode
 from asyncrunner.model.state import AttemptState, JobState
 
-NODE_S_FAULTS = ("node_failure", "transient", "stalled")  # after which a job keeps off that node
+NODE_S_FAULTS = ("node_failure", "transient", "stalled")  # causes after which a job keeps off that node
 MAY_BE_NODE_S = ("error", *NODE_S_FAULTS)
 LEAST_FAILURES = 3
-CHANCE = 0.05  # of so many failures in a row anywhere among the attempts seen, below which a node is blamed
+CHANCE = 0.05  # a node is blamed if its run of failures is less likely than this among the attempts seen
 REMEMBERED = 5000  # attempts
 MOST_FAILURES_KEPT = 200  # for each node, of those that are no longer in doubt
-# A job that still runs has passed the place of another's failure if it has run so much longer.
+# A running job is past the point where another failed once it has run this many times as long, and this long.
 OUTLIVES_BY, OUTLIVES_AT_LEAST_S = 5, 5
-SLOW_TO_SHOW_S = 15  # for which one that has failed may still seem to run
+SLOW_TO_SHOW_S = 15  # for which a job that has failed may still seem to run
 
 Tool = str | None
 
@@ -54,7 +54,7 @@ class Running:
 
 
 def node_of(attempt: AttemptState) -> str | None:
-    """None if it had several, since the fault may be any one's."""
+    """None if the attempt had several nodes, since any of them may be at fault."""
     node = attempt.node
     return node if node and "," not in node and "[" not in node and not attempt.is_foreign else None
 
@@ -78,9 +78,9 @@ class Ledger:
         self._lasts_s = lasts_s
         self._most_share = most_share
         self._ends: deque[tuple[Tool, str, bool]] = deque(maxlen=REMEMBERED)  # with whether each succeeded
-        self._counts: Counter[tuple[Tool, str, bool]] = Counter()  # of those, at the last review
-        self._failures: dict[str, dict[str, Failure]] = {}  # by node and job, since the last like success there
-        # When the latest success started. One that started before a failure may have done so before the node went bad.
+        self._counts: Counter[tuple[Tool, str, bool]] = Counter()  # of `_ends`, at the last review
+        self._failures: dict[str, dict[str, Failure]] = {}  # by node and job, until they are disproved
+        # When the latest success started. One that started before a failure does not clear the node.
         self._last_sound: dict[tuple[str, Tool], float] = {}
         self._blamed = {node.name: _Blame(node.since, set()) for node in earlier}
         self.avoided = {node.name: node for node in earlier}
@@ -111,7 +111,7 @@ class Ledger:
                 failures.pop(name, None)
 
     def _drop_what_is_disproved(self, node: str, running: Running, now: float) -> None:
-        """The failures that are old, or after which a like job has got further on the same node."""
+        """Drops failures that are old, or after which a job of the same tool has got further on the same node."""
         failures, sure_at, survivors = self._failures[node], running.seen_at - SLOW_TO_SHOW_S, dict[Tool, float]()
         for tool in {each.tool for each in failures.values()}:  # the start of the youngest that has run for a while
             starts = running.starts[tool].get(node, ())
@@ -167,7 +167,7 @@ class Ledger:
         return node != suspect and node not in self._blamed
 
     def blame_for(self, name: str, node: str) -> str | None:
-        """In words, if the job's failure is put down to the node."""
+        """The explanation, if the node is blamed. The job then counts as one of its victims."""
         if (blame := self._blamed.get(node)) is None:
             return None
         blame.victims.add(name)

@@ -1,7 +1,7 @@
 """Which rules of a list can never fire.
 
 Conditions that only compare variables with constants change their answer only at those constants, so trying the values
-around each one tries them all. Of any other condition nothing is claimed.
+around each one tries them all. Rules with other conditions are not judged.
 """
 
 import ast
@@ -27,7 +27,7 @@ def why_never(rules: Sequence[ResubmitRule], position: int, max_attempts: int) -
     rule = rules[position]
     if not _is_plain(rule.condition):
         return None
-    # One that grows something, or has a budget, steps aside when it can do no more.
+    # A rule with growth or `times` can be passed over, so it never hides a later rule.
     earlier = [each for each in rules[:position] if not (each.growth or each.times) and _is_plain(each.condition)]
     if (cases := _cases([rule, *earlier], max_attempts)) is None:
         return None

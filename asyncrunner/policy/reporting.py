@@ -17,7 +17,7 @@ _GB_HOUR = 1024 * 3600  # in MiB seconds
 
 
 class _Requests:
-    """Of one resource, each with whether the scheduler chose it."""
+    """The requests for one resource, each with whether the scheduler chose the amount."""
 
     def __init__(self) -> None:
         self._of_successes: list[tuple[int, bool]] = []
@@ -46,7 +46,7 @@ class _Needs:
                 had = amount_had(attempt, FIELD_OF[self._cause]) or 0
                 if attempt.diagnosis.cause:
                     too_little = max(too_little, had)
-                elif 0 < had <= too_little:  # it has since made do with that, as after a mend
+                elif 0 < had <= too_little:  # it has since succeeded with no more, as after a fix
                     too_little = 0
         if used or too_little:
             self._needs.append(max((math.ceil(used or 0), False), (too_little, True)))
@@ -59,7 +59,7 @@ class _Needs:
 
 
 class _Cpu:
-    """Summed before it is divided, so that a job counts for as much as it held."""
+    """CPU time and reserved time are summed before dividing, so that each job weighs as much as it reserved."""
 
     def __init__(self) -> None:
         self._used = self._elapsed = 0.0
@@ -87,7 +87,7 @@ class _Tally:
         self.requests = {key: _Requests() for key in ("memory", "walltime", "cores")}
         self.peaks: list[int] = []
         self.needs: list[int] = []
-        self.sufficed: list[int] = []  # the limits of those that peaked at theirs
+        self.sufficed: list[int] = []  # the limits of the jobs that peaked at their limit
         self.times: list[float] = []  # of the attempts that succeeded
         self.memory_needs, self.time_needs = _Needs("memory"), _Needs("walltime")
         self.cpu = _Cpu()
@@ -104,7 +104,8 @@ class _Tally:
             seconds = max(0, attempt.ended_at - attempt.started_at) if attempt.started_at and attempt.ended_at else None
             if not cause:
                 need, elapsed = self._add_peak(job, attempt, attempt.outcome), seconds
-            elif cause != "checkpointed" and (cause != "cancelled" or attempt.started_at):  # or it was taken back
+            # Else it was cancelled while queued.
+            elif cause != "checkpointed" and (cause != "cancelled" or attempt.started_at):
                 self.failures[cause] += 1
             if seconds is not None:
                 self._add_run(attempt, attempt.outcome, cause, seconds)
@@ -112,7 +113,7 @@ class _Tally:
         self.time_needs.add(job, elapsed)
 
     def _add_peak(self, job: JobState, success: AttemptState, outcome: Outcome) -> int | None:
-        """Returns it, if it shows a need."""
+        """Returns the peak, unless it is unknown or only shows the limit."""
         if not (peak := outcome.measured_peak_mb):
             return None
         self.peaks.append(peak)
@@ -130,7 +131,7 @@ class _Tally:
         self.requests["cores"].add(cores, asked.cores, cause)
         if memory:
             self.reserved += memory * seconds
-            # All that a failed attempt held is waste. Without a peak, none is known of a success.
+            # All that a failed attempt reserved is waste. A success without a peak counts as none.
             self.wasted += (
                 memory if cause not in (None, "checkpointed") else max(0, memory - (outcome.measured_peak_mb or memory))
             ) * seconds
@@ -173,7 +174,7 @@ class _Tally:
 
 
 def _enough_time(longest: float) -> int:
-    """In whole minutes, as Slurm counts, and from an hour on in quarters of one."""
+    """In whole minutes, as Slurm counts, and above an hour in steps of 15 minutes."""
     seconds = max(1, longest * TIME_HEADROOM)
     step = 60 if seconds <= 3600 else 900
     return math.ceil(seconds / step) * step

@@ -65,7 +65,7 @@ def _retry(
         delay = failure.seconds(rule.delay) if rule.delay else 0
     except EvaluationError as error:
         notes += (f"the delay `{rule.delay}` was left out: {error}",)
-    if delay and rule.jitter:  # by the job's name, so that a burst spreads out and a decision can be repeated
+    if delay and rule.jitter:  # seeded by the name, so that jobs spread out but a decision is repeatable
         delay *= 1 + rule.jitter * random.Random(f"{failure.job.name} {attempt.number}").uniform(-1, 1)
     plan = Plan(
         after=attempt.number,
@@ -76,7 +76,7 @@ def _retry(
         delay=delay,
         placement=None if rule.target else attempt.placement,
     )
-    # As far as is known before the destination is resolved.
+    # The next request, as far as it is known before the destination is resolved.
     expected = replace(attempt.request, **{field: n for field in rule.growth if (n := getattr(grown, field))})
     changes = changes_between(attempt, rule.target, expected, delay)
     return Decision(action="retry", rule=rule.condition, changes=changes, notes=notes), plan

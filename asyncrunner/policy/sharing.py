@@ -15,7 +15,7 @@ def has_destination(handler: Handler, spec: Job, target: str | None = None) -> b
 
 
 def can_take(handler: Handler, job: JobState) -> bool:
-    """Whether it has what the job's next step needs."""
+    """Whether the handler has the destination, backend or host that the job's next step needs."""
     if job.plan.placement is None:
         return has_destination(handler, job.spec, job.plan.target)
     backend = job.plan.placement.destination.backend
@@ -27,9 +27,9 @@ def can_take(handler: Handler, job: JobState) -> bool:
 def owner_for(
     job: JobState, me: Handler, live: Sequence[Handler], absent: Sequence[Handler], turn: int | None
 ) -> Handler | None:
-    """For a waiting job of ours; None if only an absent handler could go on with it. `live` includes `me`.
+    """The handler for a waiting job of ours, or None if only an absent handler could take it. `live` includes `me`.
 
-    A new job, which has a `turn`, is resolved where it came in and then dealt out, so that it goes by that config.
+    Only a new job has a `turn`. It is resolved under the config of the handler that received it, and then shared out.
     """
     able = [handler for handler in live if can_take(handler, job)]
     if not able:

@@ -37,13 +37,13 @@ def request_for(job: JobState, destination: ResolvedDestination) -> Resources:
 
 
 def first_request(job: JobState, destination: ResolvedDestination) -> Resources:
-    """Before anything has been grown or learned."""
+    """The job's request before anything has been grown or learned."""
     per_core = destination.memory_per_core_mb
     return _request(job.asked, NOTHING, NOTHING, NOTHING, destination.request, per_core, destination.limits, False)
 
 
 def previous_request(job: JobState, destination: ResolvedDestination) -> Resources:
-    """As far as it binds the next attempt."""
+    """What the earlier attempt asked for, as far as that is a floor for the next."""
     if (basis := job.basis) is None:
         return NOTHING
     if job.plan.rule is not None:
@@ -54,7 +54,7 @@ def previous_request(job: JobState, destination: ResolvedDestination) -> Resourc
 
 
 def source_of(job: JobState, destination: ResolvedDestination, request: Resources) -> str | None:
-    """In words, where the memory in what `request_for` gave came from."""
+    """In words, where the memory in `request` came from."""
     memory, basis = request.memory_mb, job.basis
     if memory is None:
         return None
@@ -89,7 +89,7 @@ def _request(
     def amount(field: str) -> int | None:
         asked = getattr(own, field)
         candidates = [asked, getattr(grown, field)]
-        if asked == getattr(previously_own, field):  # else the user has changed it since, and means it
+        if asked == getattr(previously_own, field):  # else the user has changed it since, which overrides
             candidates.append(getattr(previous, field))
         if asked is None or moved:
             candidates.append(getattr(offer, field))

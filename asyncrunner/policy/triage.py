@@ -36,13 +36,13 @@ class _Key(Struct, frozen=True):
 
 
 class _Group(Struct):
-    job_s_words: str  # the first one's name and command
+    job_s_words: str  # of the group's first job
     jobs: list[tuple[int, str]] = []
     lines: set[str] = set()
 
 
 def groups(jobs: Iterable[JobState]) -> list[FailureGroup]:
-    """Of jobs that have failed, or that a rule has paused after a failure. The largest first."""
+    """Groups the jobs that have failed, or that a rule has paused after a failure. The largest group comes first."""
     found: dict[_Key, _Group] = {}
     for job in filter(_has_failed, jobs):
         cause, before, line = _trouble(job)
@@ -97,7 +97,7 @@ def _shape(line: str) -> Shape:
 
 
 def _merge_those_that_name_their_job(found: dict[_Key, _Group]) -> None:
-    """`liver` looks like any word. It varies if the job's command has it, and other jobs' lines have others there."""
+    """Masks a plain word such as `liver` if the job's command has it, and other jobs' lines differ only there."""
     variants: dict[_Key, list[_Key]] = defaultdict(list)
     for key, group in found.items():
         own = set(re.findall(r"[^\W_]+", group.job_s_words))
