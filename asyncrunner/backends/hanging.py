@@ -1,4 +1,4 @@
-"""Work that may hang, as any does that touches a dead mount."""
+"""Running work that may hang, as on a dead mount."""
 
 import asyncio
 import threading
@@ -37,7 +37,7 @@ async def in_a_thread(work: Callable[[], T], seconds: float | None, name: str = 
 
 
 class Turns:
-    """Lets a few work at once. One that takes longer than `seconds` goes on, but no longer keeps the next waiting."""
+    """A semaphore whose places are freed after `seconds`, even if their holders still work."""
 
     def __init__(self, at_once: int, seconds: float) -> None:
         self._places = asyncio.Semaphore(at_once)

@@ -13,7 +13,7 @@ log = logging.getLogger("asyncrunner")
 
 LONGEST_SHOWN = 2000  # characters. A command may list thousands of ids
 
-listener: ContextVar[Callable[[float], None] | None] = ContextVar("listener", default=None)  # hears each one's seconds
+listener: ContextVar[Callable[[float], None] | None] = ContextVar("listener", default=None)  # gets each call's seconds
 
 
 class Call(Struct):

@@ -16,14 +16,14 @@ DUPLICATE_WATCH = 600  # seconds after a lost reply in which that submission may
 
 
 class Tracker(Generic[K]):
-    """Since when each thing has been in doubt. Only those take memory."""
+    """Records since when each key has been in doubt. Other keys take no memory."""
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._since: dict[K, float] = {}
 
     def waited(self, key: K) -> float:
-        """Seconds since this was first asked."""
+        """Seconds since the first call for this key."""
         now = self._clock.monotonic()
         return now - self._since.setdefault(key, now)
 
@@ -34,7 +34,7 @@ class Tracker(Generic[K]):
         self._since = {key: since for key, since in self._since.items() if key in keys}
 
     def restart(self) -> None:
-        """For when the scheduler does not answer: that time proves nothing."""
+        """Call when the scheduler does not answer, since that time proves nothing."""
         self._since = {}
 
 

@@ -23,7 +23,7 @@ from asyncrunner.policy import bundling
 
 MOST_IN_FLIGHT = 50_000  # attempts, which bounds the runner's memory. The backend's `max_active` is for the bundles
 
-# What the scheduler says of the bundle, an attempt would take for its own.
+# These variables describe the whole bundle, and an attempt would take them for its own size.
 _OWN_SIZE = """_ar_resize() {{
     _ar_amount=$1; shift
     for _ar_name; do [ -z "${{!_ar_name}}" ] || export "$_ar_name=$_ar_amount"; done
@@ -34,7 +34,7 @@ _ar_resize cpu={cores} SLURM_TRES_PER_TASK
 [ {memory_mb} = 0 ] || _ar_resize $(({memory_mb} / {cores})) SLURM_MEM_PER_CPU
 [ -z "$_CONDOR_SCRATCH_DIR" ] || _ar_resize {cores} $(compgen -e | grep '_THREADS$') GOMAXPROCS PYTHON_CPU_COUNT
 _ar_job_id=$SLURM_JOB_ID"""
-# Scripts name their logs and scratch folders by it, so each attempt needs its own. It is too long to be a real job's.
+# Scripts name files by $SLURM_JOB_ID, so each attempt gets its own. The value is too long to be a real job's id.
 _OWN_ID = '[ -z "$_ar_job_id" ] || export SLURM_JOB_ID=$_ar_job_id$_ar_serial SLURM_JOBID=$_ar_job_id$_ar_serial'
 
 _FATES = {
@@ -58,7 +58,7 @@ class BundleBackend(QueueBackend):
         self._scheduler = scheduler
         self._is_here = transport.is_here
         self.logs, self.poll_interval, self.patience_s = scheduler.logs, scheduler.poll_interval, transport.timeout
-        self.has_changed = asyncio.Event()  # so that more or fewer bundles may be wanted
+        self.has_changed = asyncio.Event()  # wakes the bundle stage, since more or fewer bundles may be wanted
 
     @property
     def gathering_s(self) -> float:
@@ -95,7 +95,7 @@ class BundleBackend(QueueBackend):
         return {f"{QUEUES}/{queue.key}/{job.PROGRAM}": job.program_text()}
 
     def _environment(self, batch: Batch, members: Sequence[Member], queue: Queue) -> Sequence[bytes] | None:
-        """As for a plain job: the submitter's would not fit another host."""
+        """The submitter's environment, but only on this host, as for a plain job."""
         stored = members[0].script
         is_wanted = self._is_here and "export" not in batch.placement.destination.params
         return stored.environment if stored and is_wanted else None
@@ -115,7 +115,7 @@ class BundleBackend(QueueBackend):
         return is_unsettled
 
     def _interruption(self, batch: Batch, claim: Claim) -> Outcome:
-        """Never the cause that ended the bundle: the attempt had not used up what it asked for itself."""
+        """The outcome of an attempt whose bundle ended. Never `memory` or `walltime`: it was within its own limits."""
         end, opened = claim.supervisor.end, claim.supervisor.opened
         assert end and batch.bundle and batch.bundle.walltime_s
         ended_at = max(end.ended_at or self._clock.now(), claim.since or 0)

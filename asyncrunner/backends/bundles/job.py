@@ -18,7 +18,7 @@ PROGRAM = "supervisor.py"  # in the queue's folder
 NO_PYTHON = 118  # as a bundle's exit status
 _NO_PYTHON = "has no Python 3.6 or later, which a bundle needs; load one in the backend's `setup`, or turn `bundle` off"
 
-# Red Hat 8 always has the last.
+# Red Hat 8 always has platform-python.
 _START = f"""for python in python3 /usr/bin/python3 python /usr/libexec/platform-python; do
     "$python" -IS -c 'import sys; sys.exit(sys.version_info < (3, 6))' 2>/dev/null && exec "$python" -IS "$@"
 done

@@ -50,7 +50,7 @@ class Ad:
         return str(self._values.get(name)).startswith("/Expr(")
 
     def expression(self, name: str) -> str | None:
-        """As a submit file would have it."""
+        """The attribute's value, as a submit file would give it."""
         value = self._values.get(name)
         if self.is_expression(name):
             return str(value).removeprefix("/Expr(").removesuffix(")/")
@@ -86,7 +86,7 @@ class Ad:
 
     @property
     def exit_code(self) -> int | None:
-        """Only of a job that completed: a held or vacated one keeps the signal that stopped it."""
+        """Valid only for a completed job: a held or vacated one keeps the signal that stopped it."""
         if self.number("ExitBySignal"):
             return 128 + (self.number("ExitSignal") or 0)
         return self.number("ExitCode")
@@ -97,7 +97,7 @@ class Ad:
 
     @property
     def cpu_s(self) -> int:
-        """Of its latest start, or 0."""
+        """CPU seconds since the job's latest start, or 0."""
         return (self.number("RemoteUserCpu") or 0) + (self.number("RemoteSysCpu") or 0)
 
     @property

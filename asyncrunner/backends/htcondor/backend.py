@@ -29,7 +29,7 @@ from asyncrunner.model.clock import Clock
 from asyncrunner.model.resources import excess
 from asyncrunner.model.state import Batch
 
-LARGEST_BATCH = 10_000  # takes the schedd some seconds, in which it answers nobody
+LARGEST_BATCH = 10_000  # submitting this many blocks the schedd for some seconds
 LARGEST_BATCH_SENT = 500  # without a shared file system, each member is sent the whole list of tasks
 DEFAULT_SAMPLING_S = 15
 JOBS_PER_LOG = 20_000  # bounds what a restart reads again. A log in use must never be rotated
@@ -49,7 +49,7 @@ class HtcondorBackend(ShellBackend[Watcher]):
         self._commands = Commands(self.transport)
         self.foreign = HtcondorForeign(self._commands, 5 * settings.poll, settings.shared_filesystem)
         self._schedds = Schedds(self._commands)
-        self._taken: dict[str, Timer] = {}  # by key: batches that got an id, from a schedd that is not yet known
+        self._taken: dict[str, Timer] = {}  # by key: batches that got an id, but whose schedd is not yet known
         self._site: Site | None = None
         self._log_name, self._log_room = "", 0
 
@@ -72,7 +72,7 @@ class HtcondorBackend(ShellBackend[Watcher]):
     async def submit(self, batch: Batch, members: Sequence[Member]) -> Receipt:
         log = self._log_for(batch)
         try:
-            # A wrapper may hide an outage in words of its own. So only a second refusal counts, before and after
+            # A site's wrapper may make an outage look like a refusal. So only a second refusal counts, before and after
             # which the schedd has answered.
             with suppress(Rejected):
                 return await self._offer(batch, members, log)
@@ -93,7 +93,7 @@ class HtcondorBackend(ShellBackend[Watcher]):
             search = await self._schedds.search(batch.key)
             if search.ad:
                 return await self._receipt(search.ad)
-            for schedd, silence in search.silent.items():  # others may be closed to us for good
+            for schedd, silence in search.silent.items():  # other schedds may never answer us
                 if schedd in (None, self._schedds.last_used) or _is_named(schedd, str(answer)):
                     raise Unreachable(f"could not submit: {answer}; {silence}") from None
             raise
@@ -115,11 +115,11 @@ class HtcondorBackend(ShellBackend[Watcher]):
             raise Rejected("HTCondor", f"{NO_MACHINE}: {excess(batch.request, most)}")
 
     async def find(self, batch: Batch) -> Receipt | None:
-        """Any schedd's answer will do. A batch that a silent one has stays held, and is removed as a duplicate."""
+        """One schedd's answer is enough. If a silent schedd has the batch, that copy stays held and is removed."""
         search = await self._schedds.search(batch.key)
         for schedd in {self._schedds.last_used, *search.silent}:
             self._watcher(schedd).duplicates.start()
-        # Unless it is known to have been taken: each further try would then leave another duplicate.
+        # But wait if the batch is known to have been taken: each further try would leave another duplicate.
         is_taken = batch.key in self._taken and self._taken[batch.key].is_running
         if not search.ad and search.doubt and (is_taken or not search.has_answer):
             raise search.doubt
@@ -131,9 +131,9 @@ class HtcondorBackend(ShellBackend[Watcher]):
         return Receipt(ad.cluster, ad.schedd, f"{await self._commands.first_event(log, ad.cluster)}:{log}")
 
     async def release(self, batch: Batch) -> None:
-        """Only from our own hold, so that doing it again frees no job that has since been held for a reason."""
+        """Releases only our own hold, so that a repeat frees no job that has since been held for another reason."""
         held = f"{constraint(batch.key, str(batch.external_id))} && HoldReasonCode =?= {verdict.SUBMITTED_HELD}"
-        for _ in range(2):  # as for a refusal
+        for _ in range(2):  # twice, since a wrapper may make an outage look like a refusal
             answer = await self._commands.release(batch.cluster, held)
             if not (answer and await self._commands.queue(batch.cluster, f"-constraint {quote(held)} -limit 1")):
                 return
@@ -144,7 +144,7 @@ class HtcondorBackend(ShellBackend[Watcher]):
 
     async def remove(self, batch: Batch, indices: Collection[int]) -> None:
         watcher = self._watcher(batch.cluster)
-        if batch.released and watcher.is_silent:  # it is asked again before each poll, and would hold up every one
+        if batch.released and watcher.is_silent:  # removal is repeated before each poll, and would delay them all
             return
         some = None if len(indices) == batch.size else indices
         try:
@@ -176,7 +176,7 @@ class HtcondorBackend(ShellBackend[Watcher]):
         return Watcher(self._commands, self._settings, cluster, self._clock, self._news)
 
     def _is_used(self, watcher: Watcher) -> bool:
-        """A schedd that was only searched may be someone else's, and closed to us."""
+        """A schedd that was only searched may never answer us, so its silence is no outage."""
         return watcher.has_batches or watcher is self._watchers.get(self._schedds.last_used)
 
     def _log_for(self, batch: Batch) -> str:

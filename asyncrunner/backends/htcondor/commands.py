@@ -71,7 +71,7 @@ class Commands:
         await self.transport.run(workdir.tidying(batch.folder))
 
     async def _condor_submit(self, preparation: list[str], options: str, description: str) -> Result:
-        # It waits for ever on a frozen schedd. Once it is dead, its transaction is whole or void.
+        # condor_submit hangs on a frozen schedd. Killing it is safe: its transaction is all or nothing.
         command = f"timeout -s KILL {self.transport.timeout * 0.8:.1f} condor_submit {options} -"
         result = await self.transport.run(command, *preparation, f"printf {quote(_FILES_WRITTEN)}", stdin=description)
         _, was_run, output = result.stdout.partition(_FILES_WRITTEN.encode())
@@ -88,7 +88,7 @@ class Commands:
         return int(offset) if offset.isdecimal() else 0
 
     async def schedds(self) -> list[str]:
-        """Those of the pool."""
+        """The names of the pool's schedds."""
         result = await self.transport.run("condor_status -schedd -af Name")
         if result.status:
             raise Unreachable(f"condor_status: {_gist(result)}")
@@ -105,14 +105,14 @@ class Commands:
         tool, bounds = _at(schedd, "condor_history"), f"-scanlimit {HISTORY_DEPTH} {f'-match {most}' if most else ''}"
         command = f"{tool} -constraint {quote(constraint)} {bounds} -json -attributes {','.join(attributes)}"
         result = await self.transport.run(command)
-        if schedd and "history has been disabled" in result.stderr:  # for remote callers, as one that names it is
+        if schedd and "history has been disabled" in result.stderr:  # for remote callers, and -name makes us one
             return [ad for ad in await self.history(None, constraint, most, attributes) if ad.schedd == schedd]
         if result.status and re.search("history file|HISTORY", result.stderr):  # the site keeps none
             return []
         return self._ads(tool, result)
 
     async def release(self, schedd: str | None, constraint: str) -> str | None:
-        """What was said, unless it is that they were released. No match and no permission sound alike."""
+        """None on success, or else the tool's message, which is much the same for no match and no permission."""
         tool = _at(schedd, "condor_release")
         result = await self.transport.run(f"{tool} -constraint {quote(constraint)}")
         if result.status and _SILENCE.search(result.stderr) and '"DENIED"' not in result.stderr:
@@ -120,14 +120,14 @@ class Commands:
         return None if result.status == 0 and "have been released" in result.text else result.all_words
 
     async def remove(self, schedd: str | None, constraint: str) -> None:
-        """It is no fault if no job matches."""
+        """It is no error if no job matches."""
         tool = _at(schedd, "condor_rm")
         result = await self.transport.run(f"{tool} -constraint {quote(constraint)}")
         if result.status and (_SILENCE.search(result.stderr) or not _NOTHING_MATCHED.search(result.stderr)):
             raise Unreachable(f"{tool}: {result.all_words}")
 
     async def edit(self, schedd: str | None, constraint: str, name: str, value: str) -> None:
-        """It is no fault if no job matches."""
+        """It is no error if no job matches."""
         tool = _at(schedd, "condor_qedit")
         result = await self.transport.run(f"{tool} -constraint {quote(constraint)} {name} {quote(value)}")
         if result.status and _SILENCE.search(result.stderr):
@@ -142,7 +142,7 @@ class Commands:
         return dict(zip(offsets, texts, strict=True)), east
 
     async def machines(self, constraint: str = "true") -> list[Resources]:
-        """The sizes of the pool's slots. None is known if the collector does not answer."""
+        """The sizes of the pool's slots. Empty if the collector does not answer."""
         sizes = "TotalSlotCpus TotalSlotMemory TotalSlotDisk TotalSlotGPUs"
         result = await self.transport.run(f"condor_status -constraint {quote(constraint)} -af {sizes} | sort -u")
         rows = [[_whole(word) for word in line.split()] for line in result.text.splitlines()]

@@ -42,7 +42,7 @@ class Event(Struct, frozen=True, gc=False):
     proc: int
     stamp: str
     body: str
-    end: int  # the offset behind it
+    end: int  # the offset just after it
 
     def time(self, utc_offset: int, now: float) -> float | None:
         """A stamp may lack its zone, which is the submit host's, and even its year."""
@@ -88,7 +88,7 @@ class Event(Struct, frozen=True, gc=False):
 
     @property
     def cpu_s(self) -> int:
-        """Of the run that it ends, or 0."""
+        """CPU seconds of the run that this event ends, or 0."""
         match = re.search(rf"Usr {_CPU_TIME}, Sys {_CPU_TIME} +- +Run Remote Usage", self.body)
         return sum(map(mul, map(int, match.groups()), (86400, 3600, 60, 1) * 2)) if match else 0
 
@@ -105,7 +105,7 @@ class Event(Struct, frozen=True, gc=False):
 
 
 def whole_part(data: bytes) -> int:
-    """The length of what is whole. The rest is still being written."""
+    """The length of the complete events in `data`. The rest is still being written."""
     end = data.rfind(_END)
     return 0 if end < 0 else end + len(_END)
 

@@ -6,12 +6,12 @@ from asyncrunner.model.outcome import Cause, Certainty
 
 OUTPUT_NOT_SENT, INPUT_NOT_SENT, NO_INITIAL_FOLDER = 12, 13, 14
 _NO_STDOUT_OR_STDERR = 7
-# It could not execute, or open a standard stream, or transfer files, or enter its folder.
+# Hold codes for a job that could not be executed, open a standard stream, transfer files or enter its folder.
 _SUBCODE_IS_ERRNO = (6, _NO_STDOUT_OR_STDERR, 8, 9, 10, OUTPUT_NOT_SENT, INPUT_NOT_SENT, NO_INITIAL_FOLDER)
 _BAD_DOCKER_IMAGE = 35
 _NODE_HOLDS: dict[int, Certainty] = {
     11: "certain",  # a transfer's acknowledgement was garbled
-    18: "certain",  # or its go-ahead
+    18: "certain",  # a transfer's go-ahead was garbled
     19: "probable",  # the node's hook to prepare the job failed
     23: "certain",  # the node cannot use the user's account
     45: "probable",  # Singularity failed its test, for which the image may be to blame
@@ -45,8 +45,8 @@ def machine_fault(code: int, subcode: int, text: str, is_foreign: bool) -> tuple
     if code == INPUT_NOT_SENT and _NODE_COULD_NOT_RECEIVE.match(text):  # into a scratch folder of its own making
         return "node_failure", "probable"
     if code in (_NO_STDOUT_OR_STDERR, NO_INITIAL_FOLDER) and subcode == _ENOENT:
-        # We made our jobs' folders before submitting, so a mount is missing. Of another's job that is known only for
-        # the initial folder, once the access point has entered it and a node has not.
+        # We made our jobs' folders before submitting, so the node lacks a mount. For an adopted job we know that only
+        # of the initial folder, when the access point has entered it and a node could not.
         is_known_to_exist = not is_foreign or (code == NO_INITIAL_FOLDER and text.startswith("Error from"))
         return ("node_failure", "probable") if is_known_to_exist else None
     return None

@@ -29,7 +29,7 @@ class JobIds(NamedTuple):
 
 
 def parse_ids(text: str) -> list[JobIds]:
-    """Of a list, with commas or blanks."""
+    """Parses a list of ids, separated by commas or blanks."""
     found = []
     for word in re.split(r"\s*,\s*|(?<![-\s])\s+(?![-\s])", text.strip().strip(",")):
         if not (match := _ID.fullmatch(word)) or not int(match["cluster"]):

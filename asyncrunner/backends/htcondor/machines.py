@@ -9,7 +9,7 @@ _FIELDS = ("gpus", "cores", "disk_mb", "memory_mb")  # what a job can least do w
 
 
 def shortfall(request: Resources, machines: Collection[Resources]) -> Resources | None:
-    """What the nearest machine has, of each resource that it has too little of. None if one fits, or none is known."""
+    """The closest machine's amount of each resource that it lacks. None if a machine fits, or none is known."""
     asked = {field: getattr(request, field) or 0 for field in _FIELDS}
     offers = [{field: min(amount, getattr(machine, field)) for field, amount in asked.items()} for machine in machines]
     if not offers or asked in offers:

@@ -106,7 +106,7 @@ class HtcondorRescue(ShellRescue):
 
 
 def _job_of(job: ForeignJob, ad: Ad, is_shared: bool) -> Job:
-    """Raises InputError for one that would not do the same."""
+    """Raises InputError if our job would not do the same as the original."""
     for name in filter(ad.may_be_true, _OBSTACLES):
         raise InputError(_OBSTACLES[name])
     if ad.number("JobUniverse") != _VANILLA:

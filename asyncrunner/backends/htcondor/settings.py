@@ -9,7 +9,7 @@ from asyncrunner.model.clock import Clock
 class HtcondorSettings(ShellSettings, frozen=True, kw_only=True, tag="htcondor"):
     """The config keys of an HTCondor backend."""
 
-    poll: float = 2  # of a file, which costs the schedd nothing
+    poll: float = 2  # polls read the event log, which costs the schedd nothing
     shared_filesystem: bool = True
 
     @property

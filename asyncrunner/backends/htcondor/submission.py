@@ -20,9 +20,9 @@ UNFIT_IN_PATHS = "\n\r\\$\"',;="
 _ARGUMENTS = "$(Process) $(Cluster).$(Process)"
 _NOT_AVOIDED = f"stringListIMember(TARGET.Machine, MY.{AVOID_ATTRIBUTE}) =!= true"
 _CODES = "_asyncrunner.codes"
-# Params that ask for them.
+# Params with which HTCondor starts a job's script more than once.
 _SEVERAL_STARTS = {"checkpoint_exit_code", "+successcheckpointexitcode", "machine_count", "node_count"}
-_FIT = "true fit"  # in a task, until its paths turn out to be unusable
+_FIT = "true fit"  # a test in each task, which `links` turns to `false` if the task's paths are unusable
 
 # Jobs are started with SIGPIPE ignored, so `zcat | head` would fail. A shell cannot undo that; a newer env can.
 _AS_ON_A_LOGIN = """_ar_launcher="/usr/bin/env --default-signal=PIPE"
@@ -101,7 +101,7 @@ def description(batch: Batch, log: str, shared: bool) -> str:
 
     commands: dict[str, object] = {"batch_name": f"asyncrunner-{batch.key}", "notification": "never"}
     if shared:
-        commands["skip_filechecks"] = "true"  # it would make and remove two files a job, in a folder we just wrote in
+        commands["skip_filechecks"] = "true"  # the checks would make and remove two files for each job
         # Through bash, because a shared disk may forbid running what is on it.
         ours = {"executable": "/bin/bash", "arguments": f"\"'{program}' {_ARGUMENTS}\"", "transfer_executable": "false"}
         ours |= {"should_transfer_files": "NO", "initialdir": batch.folder}

@@ -57,7 +57,7 @@ class Task:
                 note_unknown(f"HTCondor has logged the unknown event {kind:03}")
 
     def compare(self, ad: Ad, request: Resources, now: float) -> None:
-        """With its ad in the queue."""
+        """Updates the task from its ad in the queue."""
         seen = verdict.of_ad(self.run, ad, request)
         self.needs_ad &= ad.status in (Status.RUNNING, Status.REMOVED)
         if ad.status == Status.IDLE and self.run.starts:  # and our requirements keep it from starting again
@@ -69,7 +69,7 @@ class Task:
             self.see(seen)
 
     def see(self, seen: Observation) -> None:
-        """What has made it over stays the verdict."""
+        """Once the task is Over or Ended, that verdict stays."""
         if not isinstance(self.seen, Over | Ended):
             self.seen = seen
 

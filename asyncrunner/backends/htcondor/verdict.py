@@ -17,12 +17,12 @@ _CANNOT_SEE_FOLDER = ((7, 2), (14, 2))
 _NOT_SHARED = "; if no machine sees `workdir`, set `shared_filesystem: false`"
 HELD = "held with code"
 _OWN_POLICY = 3
-MAY_HIDE_AN_EXIT = (OUTPUT_NOT_SENT, _OWN_POLICY)  # which is then only in the ad
+MAY_HIDE_AN_EXIT = (OUTPUT_NOT_SENT, _OWN_POLICY)  # holds after which the exit code is only in the ad
 _PASSING_HOLDS = (BY_A_PERSON, SUBMITTED_HELD, SPOOLING)
 _NODE_POLICY, _OUT_OF_RESOURCES = 21, 34
 _POLICY_HOLDS = (_OWN_POLICY, _NODE_POLICY, 26, _OUT_OF_RESOURCES)  # 26 is the site's
 _TIME_HOLDS = (46, 47)
-_CANNOT_START = (0, 5, 6, 7, 8, 9, 10, 13, 14)  # its program, folder or files
+_CANNOT_START = (0, 5, 6, 7, 8, 9, 10, 13, 14)  # hold codes for a bad program, folder or file
 _CAUSE_OF_SUBCODE: dict[int, Cause] = {102: "memory", 104: "disk"}
 _WORDINGS: dict[Cause, re.Pattern[str]] = {
     "gpu_memory": re.compile(r"gpu.?mem|\bvram\b", re.I),
@@ -30,7 +30,7 @@ _WORDINGS: dict[Cause, re.Pattern[str]] = {
     "disk": re.compile(r"disk|scratch space", re.I),
     "walltime": re.compile(r"wall.?(clock|time)|run.?time|time.?limit|duration|(ran|running) (for )?too long", re.I),
 }
-# It may list every cause that there is.
+# A hold reason may quote a policy expression, which can name every cause.
 _QUOTED_POLICY = re.compile(r"expression '.*' evaluated|^Error from \S+:", re.S)
 
 
@@ -127,7 +127,7 @@ def of_hold(
 
 
 def of_removal(run: Run, when: float | None, text: str) -> Outcome:
-    """Some sites remove what others hold. A person's words are no diagnosis."""
+    """Some sites remove a job that exceeds a limit, where others hold it. A user's own reason names no cause."""
     cause = None if "(by user " in text else _named_cause(text)
     return run.outcome(when, cause or "cancelled", f"removed: {text}")
 

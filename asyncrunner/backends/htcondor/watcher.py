@@ -45,7 +45,7 @@ class _Watched:
         self._has_been_submitted = self._is_ambiguous = False
 
     def hear(self, news: list[Event], utc_offset: int, now: float) -> list[int]:
-        """The events with this batch's cluster id. Returns the tasks that they concern."""
+        """Applies the events that have this batch's cluster id. Returns the tasks that they concern."""
         for event in news:
             if event.kind == Kind.SUBMITTED and event.proc == 0:  # a duplicate has even the same key
                 self._is_ambiguous |= self._has_been_submitted or self.batch.key not in event.body
@@ -71,14 +71,14 @@ class Watcher(ClusterWatcher[_Watched]):
         self._schedd = schedd
         self._touched: Touched = set()  # not yet reported
         self._between_queries = Timer(clock, POLLS_PER_QUERY * settings.poll)
-        self._missing: Tracker[Task] = Tracker(clock)  # or its exit record is
+        self._missing: Tracker[Task] = Tracker(clock)  # tasks that are missing, or whose exit record is
         self._stalled: Tracker[Task] = Tracker(clock)
         self._queue_problem: Unreachable | None = None
         self.is_silent = False  # the last query has had no answer, or none yet
 
     def watch(self, batch: Batch, indices: Collection[int]) -> None:
         self._watched[batch.key] = _Watched(batch, indices)
-        if self._queue_problem:  # it has taken a batch since
+        if self._queue_problem:  # the schedd has taken a batch since, so it may be back
             self.query_soon(polls=0)
 
     def note_removal(self, key: str, indices: Collection[int]) -> None:
@@ -148,7 +148,7 @@ class Watcher(ClusterWatcher[_Watched]):
         return heard, any(len(text) == MOST_READ for text in texts.values())
 
     async def _reconcile(self, batches: list[_Watched], queue: list[Ad], heard: Touched) -> None:
-        """Events can be missing. A task that has just had one is newer than its ad."""
+        """Compares tasks with their ads, since events can be missing. A task with a new event is newer than its ad."""
         ads = {(ad.text(KEY_ATTRIBUTE), ad.cluster, ad.proc): ad for ad in queue}
         machines: list[Resources] | None = None
         for watched in batches:
@@ -233,7 +233,7 @@ class Watcher(ClusterWatcher[_Watched]):
                 self._records.forget(folder)
 
     def _with_record(self, batch: Batch, task: Task, record: ExitRecord | None) -> Over | Ended | None:
-        """None while it has to wait: for its folder, or for a record that NFS may show late."""
+        """None while the task waits for its folder to be readable, or for a record that NFS may show late."""
         assert isinstance(task.seen, Over | Ended)
         if record is None and not task.removed:
             return None

@@ -32,7 +32,7 @@ class Admission:
         self._remembering = Timer(clock, REMEMBER)
         self._may_dry_run = True
         self._needs_limit: dict[tuple[str, Resources], bool] = {}  # by lane and request
-        self._probes: dict[tuple[str, int | None], asyncio.Task[str]] = {}  # by lane and cores, since they are slow
+        self._probes: dict[tuple[str, int | None], asyncio.Task[str]] = {}  # by lane and cores: probes are slow
 
     async def fit(self, batch: Batch, template: Template) -> None:
         """Adds a CPU limit if the Pod needs one. Raises Rejected if it is known that the Pod will never be let in."""
@@ -55,7 +55,7 @@ class Admission:
             raise _refusal(objection, batch)
 
     async def _try_out(self, batch: Batch, template: Template) -> tuple[bool, str]:
-        """Whether the Pod needs a CPU limit, and what else is held against it."""
+        """Whether the Pod needs a CPU limit, and any other objection of the server's."""
         objection = await self._dry_run(batch, template)
         if not (_is_unlimited(template) and limits.may_want_cpu_limit(objection)):
             return False, objection

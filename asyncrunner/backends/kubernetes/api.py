@@ -32,7 +32,7 @@ RENEW_AT_MOST_EVERY = 2  # seconds
 
 
 class Denied(Exception):
-    """The server's own answer that it did not do it."""
+    """The server answered with an error status."""
 
     def __init__(self, status: int, body: bytes) -> None:
         details: dict[str, Any] = {}

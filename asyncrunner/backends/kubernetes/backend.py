@@ -114,7 +114,7 @@ class KubernetesBackend(Backend):
             task.add_done_callback(lambda _: self._removals.pop(batch.key))
 
     async def leaves_a_node(self, batch: Batch, avoided: tuple[str, ...]) -> bool:
-        """We may not list nodes, so it takes a Pod to find out."""
+        """We have no right to list nodes, so this is true until a Pod turns out to be unschedulable."""
         return not (batch.avoided and self._watcher.has_no_node(batch.key))
 
     async def discard(self, key: str, duplicate: Receipt) -> None:
@@ -150,7 +150,7 @@ class KubernetesBackend(Backend):
                 await self._patch(job_name("none"), {})
                 self.holds = True
             except Misconfigured:
-                await self.check()  # fails too, unless it is just that right that is missing
+                await self.check()  # raises too, unless only the right to patch is missing
             self._knows_rights = True
 
     async def _manifest(self, batch: Batch, job: Member) -> dict[str, Any]:

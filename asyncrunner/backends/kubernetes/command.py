@@ -25,7 +25,7 @@ _POD_S_AGE = """$(
 
 
 def container_command(job: Member) -> list[str]:
-    """Most lists run as they are, so that an image needs no shell."""
+    """A command that is a list usually runs as it is, so that the image needs no shell."""
     lines = list(_wrapper(job))
     if isinstance(job.spec.command, list) and not lines:
         return job.spec.command

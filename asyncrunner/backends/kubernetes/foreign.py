@@ -20,7 +20,7 @@ ONE_BY_ONE = 10  # Jobs; for more, the whole namespace is listed
 
 
 class _Container(objects.Container):
-    """With what it runs."""
+    """A container, with what it runs."""
 
     image: str = ""
     command: tuple[str, ...] = ()
@@ -42,7 +42,7 @@ class _Template(objects.Object):
 
 
 class _Spec(objects.JobSpec):
-    """With the fields that allow several Pods."""
+    """A Job's `spec`, with the fields that allow several Pods."""
 
     active_deadline_seconds: int | None = None
     backoff_limit: int = 0
@@ -52,7 +52,7 @@ class _Spec(objects.JobSpec):
 
 
 class _Job(objects.Job):
-    """With the fields that we need not read of our own Jobs."""
+    """A Job, with the fields that only other people's Jobs need."""
 
     spec: _Spec = field(default_factory=_Spec)
 
@@ -70,7 +70,7 @@ class KubernetesForeign:
     def __init__(self, api: Api, poll_interval: float) -> None:
         self.poll_interval = poll_interval
         self._api = api
-        self._last_failure: dict[str, Outcome] = {}  # by a Job's uid; it may take its Pods with it when it fails
+        self._last_failure: dict[str, Outcome] = {}  # by a Job's uid, since a failed Job may delete its Pods
 
     async def look_up(self, ids: Collection[str]) -> dict[str, list[ForeignJob]]:
         names = {each: _parse_name(each) for each in ids}
@@ -147,7 +147,7 @@ def _last_failure(job: _Job, pods: list[Pod]) -> Outcome | None:
 
 
 def _end_beside_sidecars(job: _Job, pod: Pod) -> Outcome | None:
-    """A proxy that stays keeps its Pod running, and so its Job, long after the work has ended."""
+    """The outcome of a Pod whose work has ended, but which a sidecar such as a proxy keeps running."""
     running = [each.name for each in pod.status.container_statuses if not each.state.terminated]
     culprit = _culprit(job, pod)
     if not (running and job.spec.template.spec.restart_policy == "Never" and verdict.has_ended_by_itself(pod, culprit)):
@@ -162,7 +162,7 @@ def _end_beside_sidecars(job: _Job, pod: Pod) -> Outcome | None:
 
 
 def _foreign_job(job: _Job, pods: list[Pod], warnings: dict[str, str], last_failure: Outcome | None) -> ForeignJob:
-    """Such a Job may have had several Pods. The last tells, and a failed one if the Job failed."""
+    """A foreign Job may have had several Pods. The last one counts, or the last that failed if the Job failed."""
     whole = verdict.of_job(job)
     pods.sort(key=lambda pod: pod.metadata.creation_timestamp.timestamp() if pod.metadata.creation_timestamp else 0)
     phases = ("Pending", "Running") if whole is None else ("Failed",) if whole.cause else ("Succeeded",)

@@ -33,7 +33,7 @@ _FIELDS = {
 
 
 def forbid_for_good(message: str) -> bool:
-    """Not so a quota that is too small: one may be lowered for a while, to drain a namespace."""
+    """Whether the Pod can never be admitted. A small quota does not count: it may be lowered only for a while."""
     return _FOR_GOOD.search(message) is not None
 
 
@@ -51,7 +51,7 @@ def with_advice(message: str) -> str:
 
 
 def may_be_crowding(obstacle: str) -> bool:
-    """The scheduler has the same words for "never fits" and "full just now". A quota at least gives its size."""
+    """Whether the cluster may just be full. The scheduler words "never fits" the same, but a quota gives its size."""
     return obstacle.startswith("Unschedulable") or ("exceeded quota" in obstacle and not _over_whole_quota(obstacle))
 
 

@@ -16,7 +16,7 @@ from asyncrunner.diagnosis import scanner
 from asyncrunner.diagnosis.scanner import Clues
 
 _NO_LOG = b"unable to retrieve container logs for "  # comes with status 200
-_TIMED_OUT = "asyncrunner: the Pod's log could not be read in time"  # kept in its place
+_TIMED_OUT = "asyncrunner: the Pod's log could not be read in time"  # stored in place of the log
 TRIES = 3
 
 
@@ -28,7 +28,7 @@ class _Tail(NamedTuple):
 
 
 def address(pod: Pod, container: str) -> str:
-    """Stands for a path where we keep no copy."""
+    """Stands in for the path of a log of which we keep no copy."""
     return f"pods/{pod.metadata.name}/{container}"
 
 

@@ -38,7 +38,7 @@ def manifest(batch: Batch, job: Member, default_image: str | None) -> dict[str, 
         pod["affinity"] = _keeping_off(batch.avoided, pod.get("affinity", {}))
     if request.walltime_s:
         pod["activeDeadlineSeconds"] = request.walltime_s  # the Job's own would count the time in the queue
-    # This keeps word of an eviction on the Job, which outlives the Pod.
+    # This records an eviction on the Job, which outlives the Pod.
     evicted = {"action": "FailJob", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
     return {
         "apiVersion": "batch/v1",
@@ -54,7 +54,7 @@ def manifest(batch: Batch, job: Member, default_image: str | None) -> dict[str, 
 
 
 def _keeping_off(nodes: Sequence[str], affinity: dict[str, Any]) -> dict[str, Any]:
-    """Any one term lets a node in, so each gets ours. A requirement on a field takes only one value."""
+    """Terms are ORed, so each gets our exclusions. A requirement on a field takes only one value."""
     of_nodes, required = affinity.get("nodeAffinity", {}), "requiredDuringSchedulingIgnoredDuringExecution"
     ours = [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in nodes]
     terms = of_nodes.get(required, {}).get("nodeSelectorTerms") or [{}]

@@ -33,7 +33,7 @@ class Mirror(Generic[T]):
     """Lists once, then watches, and lists again whenever the watch cannot go on."""
 
     def __init__(self, api: Api, kind: type[T], path: str, changed: Callable[[T, bool], None]) -> None:
-        """`changed` also hears whether the object is gone. A deleted one comes with its last status."""
+        """`changed` gets an object and whether it is gone. A deleted object comes with its last status."""
         self._api = api
         self._kind: type[T] = kind
         self._path = path
@@ -69,7 +69,7 @@ class Mirror(Generic[T]):
         return version
 
     async def _watch(self, version: str) -> str:
-        """The version from which to go on, or none if it takes a new list.
+        """The version from which to go on, or an empty string if a new list is needed.
 
         The server is asked to end the stream before our time limit, and sends a bookmark when it does. So a stream that
         is silent to the end has died, or is from a version that the server has not reached.

@@ -29,7 +29,7 @@ class Owner(Object):
 
 
 class Metadata(Object):
-    """Of an object, or of a page of a list."""
+    """The `metadata` of an object, or of a page of a list."""
 
     name: str = ""
     uid: str = ""
@@ -81,7 +81,7 @@ class ContainerStatus(Object):
 
 
 class Status(Object):
-    """Of a Job or a Pod."""
+    """The `status` of a Job or a Pod."""
 
     phase: str = ""
     reason: str = ""

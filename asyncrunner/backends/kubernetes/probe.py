@@ -24,7 +24,7 @@ async def objection_to(api: Api, template: Template) -> str:
         template["metadata"]["labels"].pop(label, None)
     template["spec"]["schedulingGates"] = [{"name": "asyncrunner/probe"}]
     template["spec"]["containers"][0]["command"] = ["true"]
-    # With these two, the cluster removes it if we crash.
+    # With a deadline and a TTL, the cluster removes the probe even if we crash.
     spec = {"activeDeadlineSeconds": 3 * PATIENCE, "ttlSecondsAfterFinished": 0, "template": template}
     job = {"metadata": template["metadata"] | {"name": name}, "spec": spec}
     try:

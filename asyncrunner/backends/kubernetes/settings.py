@@ -23,7 +23,7 @@ class KubernetesSettings(ClusterSettings, frozen=True, kw_only=True, tag="kubern
     namespace: Annotated[str, _check_namespace] | None = None
     image: str | None = None
     workdir: LocalPath | None = None  # for the logs. Default: inside the state folder
-    poll: float = 0.25  # of what the watches have brought
+    poll: float = 0.25  # polls read what the watches have brought, and send few requests
     timeout: float = 90
     max_active: int = 1000
     reject_after: TimeOrNever = DEFAULT_REJECT_AFTER

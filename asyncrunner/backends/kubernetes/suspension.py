@@ -20,7 +20,7 @@ def hold(manifest: dict[str, Any]) -> None:
 
 
 def release(job: Job, batch: Batch) -> dict[str, Any]:
-    """The patch for a Job that is held."""
+    """The patch that releases a held Job."""
     if queue_of(job):
         queue = batch.placement.destination.params["metadata"]["labels"][QUEUE_LABEL]
         return {"metadata": {"labels": {QUEUE_LABEL: queue}}}
@@ -28,7 +28,7 @@ def release(job: Job, batch: Batch) -> dict[str, Any]:
 
 
 def is_held(job: Job) -> bool:
-    """By us. Not so a Job that someone has suspended again, or that Kueue has put in the namespace's default queue."""
+    """Whether we hold the Job. Not if someone has suspended it again, or Kueue has put it in its default queue."""
     queue = queue_of(job)
     return queue == HOLDING_QUEUE if queue else job.spec.suspend and is_as_created(job)
 

@@ -19,13 +19,13 @@ _COUNTED_BY_JOB = "batch.kubernetes.io/job-tracking"  # a finalizer
 
 
 def has_ended(pod: Pod) -> bool:
-    """The phase follows the container by a second or two, and may bring the reason. With a sidecar it never does."""
+    """Waits for the phase, which trails the container and may bring the reason. A sidecar can keep it from coming."""
     has_sidecars = len(pod.status.container_statuses) > 1
     return pod.status.phase in ("Succeeded", "Failed") or (has_sidecars and has_ended_by_itself(pod, CONTAINER))
 
 
 def has_ended_by_itself(pod: Pod, container: str) -> bool:
-    """For a Pod that lives on. If the Pod is being stopped, only its last status will say why."""
+    """Whether the container exited on its own. If the Pod is being stopped, only its last status will say why."""
     end = pod.status_of(container).state.terminated
     return end is not None and not pod.metadata.deletion_timestamp and not _was_overdue(pod, end)
 
@@ -40,7 +40,7 @@ def is_withdrawn(pod: Pod) -> bool:
 
 
 def progress(pod: Pod, container: str = CONTAINER) -> Queued | Running:
-    """For a Pod that has not ended. A reason is something that keeps it from starting."""
+    """The state of a Pod that has not ended. `Queued` has a reason only if something keeps the Pod from starting."""
     main = pod.status_of(container)
     if pod.status.phase not in _PHASES:
         note_unknown(f"Kubernetes shows a Pod in the unknown phase {pod.status.phase!r}")
@@ -100,7 +100,7 @@ Verdict = tuple[Cause | None, Certainty, str | None]
 
 
 def _from_outside(pod: Pod, end: Stage, started: bool, obstacle: str | None) -> Verdict | None:
-    """A command that traps SIGTERM may exit 0, so these come before its exit code."""
+    """Causes from outside the container. They outrank its exit code, since a command that traps SIGTERM may exit 0."""
     status = pod.status
     said = told(status.reason, status.message)
     if status.reason == "Evicted" and _OVER_ITS_DISK.search(status.message):
@@ -142,7 +142,7 @@ def _from_container(pod: Pod, end: Stage) -> Verdict:
 
 
 def _was_overdue(pod: Pod, end: Stage) -> bool:
-    """By the node's clock alone. Where a time is missing, the Pod's own reason stands."""
+    """Whether the container ended after the deadline, by the node's clock. Without times, the Pod's reason decides."""
     start, deadline = pod.status.start_time, pod.spec.active_deadline_seconds
     if not (start and deadline and end.finished_at):
         return pod.status.reason == "DeadlineExceeded"

@@ -34,7 +34,7 @@ from asyncrunner.model.state import Batch
 from asyncrunner.model.units import format_duration
 
 WATCH_LAG = 3  # seconds by which one watch may trail the other, or a request
-POLLS_PER_LOOK = 40  # at the attempts that have not started, and at the Events that say why
+POLLS_PER_LOOK = 40  # between checks of the attempts that have not started, and of the Events that say why
 _IMAGE_TROUBLE = re.compile("ErrImage|ImagePull")
 _FULL_NODES = re.compile("Insufficient |Too many pods|free ports|anti-affinity")
 _SUSPENDED = Evidence("job", "it was suspended while it ran")
@@ -78,7 +78,8 @@ class Watcher:
         self._warnings: dict[str, str] = {}
         self._stopped: set[str] = set()
         self._stopped_is_fresh = Timer(clock, 1)  # so that a burst shares one list
-        self._ran_lately = Timer(clock, 2 * POLLS_PER_LOOK * settings.poll)  # any attempt of ours
+        # Runs while any attempt of ours has run recently.
+        self._ran_lately = Timer(clock, 2 * POLLS_PER_LOOK * settings.poll)
         self._in_doubt: Tracker[_Task] = Tracker(clock)
         self._obstructed: Tracker[_Task] = Tracker(clock)
         self.duplicates = Timer(clock, DUPLICATE_WATCH)
@@ -100,7 +101,7 @@ class Watcher:
         self.start()
 
     def has_no_node(self, key: str) -> bool:
-        """Nodes that are too small look like those that are only full, until it has waited long."""
+        """Whether no node can take the Pod. Small nodes look like full ones, so those count only after a long wait."""
         task, obstacle = self._tasks.get(key), self.traces[key].obstacle if key in self.traces else None
         if not (task and obstacle and obstacle.startswith("Unschedulable")):
             return False
@@ -259,7 +260,7 @@ class Watcher:
     def _stalled(self, task: _Task, trace: Trace, obstacle: str | None) -> Queued | Over:
         self._in_doubt.forget(task)
         if obstacle is None:
-            if not _IMAGE_TROUBLE.match(trace.obstacle or ""):  # which shows no reason between two tries
+            if not _IMAGE_TROUBLE.match(trace.obstacle or ""):  # a failing image pull shows no reason between tries
                 trace.obstacle = None
                 self._obstructed.forget(task)
             return Queued(trace.obstacle)

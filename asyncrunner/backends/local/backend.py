@@ -31,7 +31,7 @@ from asyncrunner.model.outcome import Outcome
 from asyncrunner.model.state import Batch, Cleanup
 
 LOOK_AHEAD_S = 1  # of work, at the pace of the last second, that the supervisor is given before there is room for it
-GATHERING_S = 0.25  # between batches, while it has plenty
+GATHERING_S = 0.25  # between batches, while the supervisor has plenty of work
 _AFTER_A_FAILED_START = 2  # seconds
 _AFTER_A_CRASH = Ended(verdict.lost("the machine has restarted, and may have lost the record of its start", False))
 
@@ -58,7 +58,7 @@ class LocalBackend(QueueBackend):
 
     @property
     def look_ahead(self) -> int:
-        """Jobs that take a good part of a second get none: they are sized as late as can be."""
+        """Only very short jobs are queued ahead. Others wait for a slot, so that they are sized as late as possible."""
         since = self._clock.monotonic() - LOOK_AHEAD_S
         for queue in self.queues.values():
             while queue.ends and queue.ends[0] < since:
@@ -85,7 +85,7 @@ class LocalBackend(QueueBackend):
         return Site(str(self._workdir), home, is_here=True, batch_limit=LARGEST_BATCH, host=socket.gethostname())
 
     async def release(self, batch: Batch) -> None:
-        if not batch.queue:  # what its runner had not started is about to be put back
+        if not batch.queue:  # from an earlier format: its unstarted attempts are put back
             self.watch(batch, range(batch.size))
             return
         await super().release(batch)
@@ -188,7 +188,7 @@ class LocalBackend(QueueBackend):
                 each.end = None if is_locked else Outcome()
 
     async def _start_supervisor(self, queue: Queue) -> None:
-        """Unless it has one."""
+        """Does nothing if the queue has a supervisor that takes orders."""
         async with self._starting:
             name = secrets.token_hex(4)
             journals = [f"{queue.folder}/{each.journal}" for each in queue.supervisors.values() if each.is_open]
@@ -237,7 +237,7 @@ class LocalBackend(QueueBackend):
         return _if_moved(folder, self._workdir / QUEUES)
 
     def _as_found(self, batch: Batch) -> Batch:
-        """A copy, which stays as it is now."""
+        """A copy of the batch, with the path that its folder has now."""
         return replace(batch, folder=_if_moved(batch.folder, self._workdir))
 
 

@@ -1,7 +1,7 @@
 """Attempts that a runner of state format 4 or earlier has left in flight. Each has a supervisor of its own.
 
-That holds a lock on the file `lock`, writes in it once it has started the command, obeys the file `cancel`, and leaves
-the file `result`. Every call here blocks.
+Such a supervisor locks the file `lock`, writes in it once it has started the command, obeys the file `cancel`, and
+leaves the file `result`. Every call here blocks.
 """
 
 import os

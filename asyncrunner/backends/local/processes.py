@@ -24,7 +24,7 @@ _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 
 def start(queue: str, name: str, environment: dict[bytes, bytes]) -> None:
-    """It is born holding the lock, so there is no gap."""
+    """The supervisor inherits the journal's lock, so it never looks dead while it starts."""
     with open(f"{queue}/{name}.journal", "ab") as journal, open(f"{queue}/{LOG}", "wb") as log:
         fcntl.flock(journal, fcntl.LOCK_EX)
         program = (sys.executable, "-IS", supervisor.__file__)

@@ -18,7 +18,7 @@ from asyncrunner.backends.supervised.script import BEGUN
 from asyncrunner.model.outcome import Outcome
 from asyncrunner.model.state import Batch
 
-# What a command can bring about, by deleting, closing or replacing its files. Any other error is the machine's.
+# Errors that a command can cause by deleting, locking or replacing its files. Any other error is the machine's.
 HARMED = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.EISDIR, errno.ENOTDIR, errno.ELOOP, errno.ENXIO)
 VANISHED = "its processes are gone and recorded no exit, as after a restart of the machine or the loss of its folder"
 
@@ -33,13 +33,13 @@ class UnsupervisedAttempt:
         self._last_found: list[psutil.Process] = []
 
     def outcome(self, started: bool) -> Outcome | None:
-        """None while it runs. `started` is whether it is known to have."""
+        """None while the attempt runs. `started` is whether it is known to have started."""
         if not any(map(_is_alive, self._last_found)):  # a search reads every process on the machine
             self._last_found = self._processes()
         record = self.record()
         if self._last_found:
             if record.status is not None:
-                self.kill()  # as the supervisor would, what the command leaves behind
+                self.kill()  # what the command left behind, as the supervisor would
             return None
         if record.status is None:
             return verdict.lost(VANISHED, started or record.started_at is not None)
@@ -79,7 +79,7 @@ class UnsupervisedAttempt:
         found = []
         for process in psutil.process_iter():
             with suppress(OSError, psutil.Error):
-                # One that has detached is known by what it inherits.
+                # A process that has left the session is recognised by its environment.
                 is_ours = self._is_in_its_session(process) or (
                     process.environ().get("ASYNCRUNNER_EXIT_CODES_FILE", "").endswith(codes_file)
                 )

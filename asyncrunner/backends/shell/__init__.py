@@ -1,1 +1,1 @@
-"""What the schedulers share whose jobs are shell scripts, and whose tools are commands."""
+"""Code shared by the schedulers that run shell scripts and are driven by commands."""

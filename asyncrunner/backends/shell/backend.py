@@ -115,7 +115,7 @@ class ShellBackend(Backend, Generic[W]):
         return not (self._polls or self._news.changes) and all(each.is_idle for each in self._watchers.values())
 
     async def poll(self) -> PollResult:
-        """A frozen cluster is slow to give no answer, so its poll is left running for a later call to collect."""
+        """A frozen cluster takes long to time out, so its poll is left running for a later call to collect."""
         due = [watcher for watcher in self._watchers.values() if not watcher.is_idle and watcher not in self._polls]
         begun = {watcher: asyncio.create_task(watcher.poll()) for watcher in due}
         self._polls |= begun
@@ -154,5 +154,5 @@ class ShellBackend(Backend, Generic[W]):
     def _new_watcher(self, cluster: str | None) -> W: ...
 
     def _is_used(self, watcher: W) -> bool:
-        """Whether its silence is an outage."""
+        """Whether it is an outage if this watcher gets no answer."""
         return True

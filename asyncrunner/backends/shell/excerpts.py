@@ -8,7 +8,8 @@ from asyncrunner.backends.base import LogFile
 from asyncrunner.diagnosis.catalogue import Authority, built_in
 from asyncrunner.diagnosis.scanner import CONTEXT, FAR, MOST_JUDGED, TAIL
 
-# It is given the text, and grep's hits on descriptor 3. Like `_scan/lines.c`, it keeps the last of each kind of line.
+# This awk program reads the log, and grep's hits on descriptor 3. Like `_scan/lines.c`, it keeps the last hit of each
+# kind of line.
 _LAST_OF_EACH = rf"""
 function next_hit() {{ at = (getline hit < "/dev/fd/3") > 0 ? hit + 1 - start : -1 }}
 BEGIN {{ next_hit() }}
@@ -45,13 +46,13 @@ _PRINT_EXCERPTS = rf"""_ar_excerpts() {{
 
 @cache
 def definitions() -> str:
-    """What the commands below need."""
+    """The shell definitions that `any_weighty` and `printing` need."""
     words, weighty = _lines(built_in().long_words), _lines(built_in().scheduler_words)
     return f"export _ar_words={words} _ar_weighty={weighty}\n{_PRINT_EXCERPTS}"
 
 
 def any_weighty(file: LogFile) -> str:
-    """It prints something if the log has words of the scheduler's, or a marker of the site's."""
+    """A command that prints something if the log has a scheduler's message or one of the site's markers."""
     words = _with_markers("_ar_weighty", file)
     return f"tail -c {TAIL} {shlex.quote(file.path)} | LC_ALL=C grep -aqiF -e {words} && echo 1"
 
@@ -62,7 +63,7 @@ def printing(file: LogFile) -> str:
 
 
 def parse(output: bytes) -> list[bytes]:
-    """As `scanner.inspect_excerpts` takes them."""
+    """The output of `printing`, as the excerpts that `scanner.inspect_excerpts` takes."""
     head, _, rest = output.partition(b"\n")
     excerpts, start = [], 0
     for before in map(int, head.split()):

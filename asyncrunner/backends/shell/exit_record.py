@@ -11,7 +11,7 @@ _STOPPED_FROM_OUTSIDE = (129, 130, 137, 143)  # by SIGHUP, SIGINT, SIGKILL or SI
 
 
 class ExitRecord(Struct, gc=False):
-    """What an attempt's two files say. With its defaults, that they do not exist."""
+    """What an attempt's `.exit` and `.codes` files say. The defaults mean that neither exists."""
 
     started_at: float | None = None
     node: str | None = None
@@ -26,7 +26,7 @@ class ExitRecord(Struct, gc=False):
     guard_s_act: GuardAct | None = None
     codes: tuple[int, ...] = ()
     pipeline_codes: tuple[int, ...] = ()
-    unreadable: bool = False  # one of them, or their folder, so what is missing here proves nothing
+    unreadable: bool = False  # a file or their folder could not be read, so a missing field proves nothing
 
     @property
     def is_whole(self) -> bool:
@@ -65,7 +65,7 @@ class ExitRecord(Struct, gc=False):
         return self.despite(replace(lost, started_at=self.started_at, node=self.node or outcome.node))
 
     def despite(self, loss: Outcome) -> Outcome:
-        """The command's own end, if it reached one unseen by the scheduler."""
+        """Replaces `loss` with the command's own exit, if it finished while the scheduler was out of touch."""
         if self.status is None or self.status in _STOPPED_FROM_OUTSIDE or self.signalled:
             return loss
         told = Evidence("exit record", f"exit code {self.status}, while the scheduler was out of touch with the job")
@@ -86,7 +86,7 @@ MAX_RECORD = 16384  # bytes. A file that has more is unreadable
 
 
 def unproved(outcome: Outcome) -> Outcome:
-    """For an end that needs its exit record to be a success, as a pipeline's does, and whose record is not whole."""
+    """Turns an exit 0 into `lost`. Use it where success needs the exit record, and that is not whole."""
     if outcome.cause or outcome.exit_code != 0:
         return outcome
     why = "it exited 0, but its exit record is missing or unreadable, and only that shows a signal or a failed pipeline"
@@ -94,7 +94,7 @@ def unproved(outcome: Outcome) -> Outcome:
 
 
 def parse_record(notes: str | None, codes: str | None) -> ExitRecord:
-    """None is a file that cannot be read."""
+    """Parses the texts of the `.exit` and `.codes` files. None stands for a file that cannot be read."""
     if notes is None or codes is None:
         return replace(parse_record(notes or "", codes or ""), unreadable=True)
     record = ExitRecord()

@@ -11,11 +11,11 @@ from asyncrunner.model.outcome import CHECKPOINTED, IDLE_SHARE
 from asyncrunner.model.placement import SIGNAL_NUMBERS
 
 GUARD = "_ar_guard "  # before a command
-IN_ONE_PROCESS_GROUP = "_ar_in_one_group=1"  # for a scheduler that knows a job's processes by that
+IN_ONE_PROCESS_GROUP = "_ar_in_one_group=1"  # for a scheduler that tracks a job by its process group
 
-# `definitions` adds the two functions that watch. The command gets a process group of its own, or its `kill 0` would
-# reach us; but where it can, not as the leader, in which setsid would fork and report a success at once. In the
-# background it would lose its input, and ignore SIGINT and SIGQUIT.
+# `definitions` adds the two functions that watch. The command gets its own process group, or its `kill 0` would reach
+# us. Under bash it is not the group's leader, since a leader's `setsid` forks and reports success at once.
+# `_ar_become` restores what a background command loses: its input, SIGINT and SIGQUIT.
 _RUN = """_ar_become() { trap - INT QUIT; export _ar_attempt=$_ar_mark; exec "$@" <&5 5<&- 3>&-; }
 _ar_guard() {
     set +euf; unset IFS  # whatever `setup` has made of them
@@ -51,7 +51,7 @@ _ar_children() { cat /proc/$1/task/*/children; }"""
 # with an EXIT trap handles all signals, even number 26, and bash always handles number 2. So those prove nothing.
 #
 # A shell would take a handler's exit 0 for finished work, and go on to use or publish that. So the nearest shell above
-# each is stopped until its child, the step, has exited. Field 52 of that zombie's stat then has its status.
+# each handler is stopped until its child has exited. Field 52 of the child's /proc/PID/stat then has the exit status.
 _CHECKPOINT = f"""_ar_handles() {{
     _ar_mask=$(sed -n 's/^SigCgt:.*\\(.......\\)$/\\1/p' /proc/$1/status)
     [ $((0x${{_ar_mask:-0}} >> ($2 - 1) & 1)) = 1 ]
@@ -92,7 +92,7 @@ _ar_checkpoint() {{
     kill -CONT $_ar_stopped
 }}"""
 
-# Its processes are the command's descendants, and those that have detached but kept its environment. Slurm is asked
+# An attempt's processes are the command's descendants, and detached ones that kept its environment. Slurm is asked
 # about steps on other nodes; if it does not measure them, they count as busy.
 _STALL = f"""_ar_tree() {{ echo $1; for _ar_child in $(_ar_children $1); do _ar_tree $_ar_child; done; }}
 _ar_processes() {{
@@ -141,7 +141,7 @@ def is_needed(job: Member) -> bool:
 
 
 def definitions(job: Member, seconds_used: str = "0") -> str:
-    """They define GUARD. `seconds_used` is shell for how much of the walltime has passed before the command starts."""
+    """Shell that defines GUARD. `seconds_used` is shell for the walltime that has passed before the command starts."""
     stall_s, checkpoint, walltime_s = job.destination.stall_s, job.destination.checkpoint, job.request.walltime_s
     parts, start, stop = [_RUN, *[_SHARED] * is_needed(job)], [":"], [":"]
     if checkpoint:

@@ -58,7 +58,7 @@ def redirections(stdout: str | None, stderr: str | None) -> Iterator[str]:
 
 
 def setting_outputs_aside(job: Member) -> Iterator[str]:
-    """In the job's folder. Also after an attempt that seems not to have started, since that can be wrong."""
+    """Shell to run in the job's folder. It runs even if no earlier attempt seems to have started, as one may have."""
     number = job.earlier[-1][0] if job.earlier else job.number - 1
     for path in job.spec.outputs or () if number and not job.continues else ():
         home, path = ('"$HOME"', path[1:]) if path.startswith("~/") else ("", path)

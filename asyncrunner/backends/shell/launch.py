@@ -46,17 +46,17 @@ def start(job: Member) -> str:
 
 
 def batch_helpers(job: Member) -> str:
-    """Those that depend on the job, and that are the same for all in its batch."""
+    """The shell helpers that depend on the job, but are the same for its whole batch."""
     return script_text(job) + (f"\n{guard.definitions(job)}" if guard.is_needed(job) else "")
 
 
 def script_text(job: Member) -> str:
-    """One line, so that no scheduler reads directives in it. Each attempt runs a copy of its own, as under sbatch."""
+    """The user's script on one line, so that no scheduler reads its directives. Each attempt runs its own copy."""
     return f"\n_ar_script={word(os.fsdecode(job.script.text))}" if job.script else ""
 
 
 def setup(job: Member) -> Iterator[str]:
-    """Not under `set -e`, which a site's scripts are not written for, and which misses `a && b`."""
+    """`setup` lines run without `set -e`, which sites' scripts are not written for, and which misses `a && b`."""
     if job.script:
         yield f'printf %s "$_ar_script" >{_SCRIPT_COPY}'
         yield f"chmod u+x {_SCRIPT_COPY} 2>/dev/null || :"  # for a script that starts "$0"
@@ -111,7 +111,7 @@ def _of_attempt(number: int, request: Resources) -> dict[str, str]:
     }
 
 
-@lru_cache(maxsize=16)  # most members of a batch can share them
+@lru_cache(maxsize=16)  # most members of a batch can share one string
 def _shared_assignments(number: int, request: Resources) -> str:
     return _assignments(_of_attempt(number, request))
 

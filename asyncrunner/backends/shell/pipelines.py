@@ -21,7 +21,7 @@ _NOTE_PIPELINES = """_ar_pipeline() {
     done
 }
 [ -z "$BASH" ] || trap '{ _ar_pipeline exit "${PIPESTATUS[@]}" "$_"; } 2>/dev/null' EXIT"""
-# Before each command too, which slows a loop. -T is for `a | b && (c)`; functions such as `module` are still left out.
+# Also checks before each command, which slows a loop. -T is for `a | b && (c)`; functions such as `module` are skipped.
 _NOTE_EARLIER_PIPELINES = """[ -z "$BASH" ] || { set -T; trap '{
     case ${PIPESTATUS[1]-} in ?*) _ar_pipeline "$_ar_chain$-" "${PIPESTATUS[@]}" "$_" ;; esac
 } 2>/dev/null' DEBUG; }"""
@@ -34,12 +34,12 @@ _PIPE = re.compile(r"(?<![|>])\|(?!\|)")
 
 
 def has_pipeline(command: str | list[str]) -> bool:
-    """Other than one that is followed by `|| true`."""
+    """Whether the command has a pipeline. One that is followed by `|| true` does not count."""
     return isinstance(command, str) and "|" in command and bool(_PIPE.search(_TOLERATED.sub("", _unquoted(command))))
 
 
 def traps(command: str) -> list[str]:
-    """To run before it, in its own shell."""
+    """Shell to run before the command, in the command's own shell."""
     if not has_pipeline(command):
         return []
     is_chain = bool(_ACTS_ON_STATUS.search(command, command.index("|")) or _LOOP.search(command))
@@ -49,5 +49,5 @@ def traps(command: str) -> list[str]:
 
 
 def _unquoted(command: str) -> str:
-    """Of one line only: in a comment or a here-document, a quote may have no partner."""
+    """Masks quoted text, but only in a one-line command: a comment or here-document may have an unpaired quote."""
     return command if "\n" in command.strip() else _QUOTED.sub("x", command)

@@ -54,7 +54,7 @@ class RecordReader:
     def __init__(self, transport: Transport, clock: Clock) -> None:
         self._transport = transport
         self._clock = clock
-        self._failing: Tracker[str] = Tracker(clock)  # by folder, as are the others
+        self._failing: Tracker[str] = Tracker(clock)  # by folder, like the next two
         self._pauses: dict[str, Timer] = {}
         self._outages: dict[str, Unreachable] = {}
 
@@ -96,7 +96,7 @@ class RecordReader:
         self._outages.pop(folder, None)
 
     def _is_closed_or_gone(self, folder: str, answers: list[bytes | None], of_workdir: bytes | None) -> bool:
-        """For a folder that was not read. Otherwise it is noted what to wait for."""
+        """Whether a folder that could not be read is deleted or forbidden. Also records a hang or an outage."""
         self._outages.pop(folder, None)
         if None in answers:
             if folder not in self._pauses:
@@ -105,7 +105,7 @@ class RecordReader:
             self._pauses[folder].start()
         if of_workdir == _ENTERED:
             return all(answer and _CLOSED_OR_GONE.search(answer) for answer in answers)
-        if of_workdir is None or b"No such file" not in of_workdir:  # one that was deleted may never come back
+        if of_workdir is None or b"No such file" not in of_workdir:  # a deleted workdir is no outage
             why = "it does not answer" if of_workdir is None else of_workdir.decode(errors="replace").split(": ")[-1]
             self._outages[folder] = Unreachable(f"cannot read the exit records in {dirname(folder)}: {why.strip()}")
             self._failing.forget(folder)

@@ -23,7 +23,7 @@ class ShellRescue:
         self._transport = transport
 
     async def claim(self, claims: Sequence[tuple[ForeignJob, str, str]]) -> list[str | None]:
-        """Where the home cannot be written, only the state folder knows."""
+        """If the home folder is not writable, every claim succeeds, and only the state folder records it."""
         commands = [
             f"ln -sT {quote(f'{key} {rescuer}')} {_link(job)} || readlink -n {_link(job)}"
             for job, key, rescuer in claims
@@ -36,7 +36,7 @@ class ShellRescue:
         return [_rescuer(job, answer, None) for job, answer in zip(jobs, answers, strict=True)]
 
     async def _files(self, paths: Iterable[str], most: int) -> dict[str, FileNow]:
-        """Those that exist, with up to `most` bytes of each that begins as a script does."""
+        """The files that exist, with the first `most` bytes of each that begins with `#!`."""
         listed = list(dict.fromkeys(paths))
         commands = [
             f"[ -f {path} ] && stat -L -c '%Y %Z' {path} && [ \"$(head -c 2 {path})\" = '#!' ] && head -c {most} {path}"
@@ -45,7 +45,7 @@ class ShellRescue:
         files = {}
         for path, answer in zip(listed, await self._transport.read_each(commands, _READ_S), strict=True):
             times, _, text = (answer or b"").partition(b"\n")
-            if times:  # the later one, since an older file may have been moved into its place
+            if times:  # the later of mtime and ctime, since an older file may have been moved into place
                 files[path] = FileNow(changed_at=max(map(int, times.split())), text=text)
         return files
 
@@ -54,7 +54,7 @@ class ShellRescue:
 
 
 def _link(job: ForeignJob) -> str:
-    """With the time, since ids are used again."""
+    """The link's name has the submit time, since schedulers reuse ids."""
     return f"{_FOLDER}/{quote(f'{job.id}-{job.submitted_at or 0:.0f}')}"
 
 

@@ -1,6 +1,6 @@
 """The files that run a batch.
 
-A batch has two however large it is: one script, and a list of tasks with a line of shell for each attempt.
+A batch has two files however large it is: one script, and a list of tasks with a line of shell for each attempt.
 """
 
 import shlex
@@ -14,7 +14,7 @@ SCRIPT_FILE, TASKS_FILE = "run.sh", "tasks"
 
 HELPERS = f"{launch.HELPERS}\n{job_files.HELPERS}"
 
-# A scheduler that crashes can forget a start, and make another. This one fails, so that the record is read.
+# A scheduler that crashes can forget a start, and make another. The second start fails, so that the record is read.
 # A requeue is no such start: Slurm counts it.
 ONLY_ONCE = """_ar_claim=$_ar_files.exit${SLURM_RESTART_COUNT:+.$SLURM_RESTART_COUNT}
 if ! (set -C; : >"$_ar_claim") 2>/dev/null && [ -e "$_ar_claim" ]; then
@@ -29,7 +29,7 @@ FAIL_IF_SIGNALLED = '[ "$_ar_status$_ar_signalled" != 01 ] || _ar_exit=143'
 
 _NOTE = """_ar_note() { [ -p "$_ar_files.exit" ] || echo "$@" >>"$_ar_files.exit"; }  # a FIFO would block for ever"""
 
-# In the subshell that is to become the command.
+# Runs in the subshell that is to become the command.
 PREPARE = """\
     trap - INT QUIT
     trap '_ar_note unprepared' EXIT
@@ -75,7 +75,7 @@ exit "${{_ar_exit:-$_ar_status}}"
 def batch_files(
     folder: str, members: Sequence[Member], before: str, pass_on: str = "", after: str = "", traps: str = ""
 ) -> dict[str, str]:
-    """`before`, `after` and `traps` are the backend's own shell. The first sets ASYNCRUNNER_SCHEDULER_ID.
+    """`before`, `after` and `traps` are the backend's own shell. `before` sets ASYNCRUNNER_SCHEDULER_ID.
 
     `pass_on` names the signals that the scheduler sends to the script alone, and that are meant for the command.
     """
@@ -91,7 +91,7 @@ def batch_files(
 
 
 def helpers(members: Sequence[Member]) -> str:
-    """Shell that their tasks need."""
+    """The shell definitions that the members' tasks need."""
     return f"{_NOTE}\n{HELPERS}{''.join(map(launch.batch_helpers, members[:1]))}"
 
 

@@ -9,7 +9,7 @@ from asyncrunner.backends.base import ClusterSettings
 from asyncrunner.model.errors import InputError
 from asyncrunner.model.settings import HostPath, LocalPath, TimeOrNever
 
-_NOT_A_HOST = re.compile(r"""^-|[\s\x00-\x1f'"`$\\;&<>|(){}]""")  # ssh would see an option, or a ProxyCommand shell
+_NOT_A_HOST = re.compile(r"""^-|[\s\x00-\x1f'"`$\\;&<>|(){}]""")  # unsafe as an argument of ssh, or in a ProxyCommand
 
 
 def _check_host(host: str) -> None:

@@ -46,6 +46,6 @@ def need_module(text: str) -> Iterator[str]:
 
 
 def need_first_word(line: str) -> Iterator[str]:
-    """Likewise for whatever command the line begins with."""
+    """Shell that reads the login profile if the line's first command is not defined. It needs NEED."""
     if first := _FIRST_WORD.match(line):
         yield f"_ar_need {first[1]}"

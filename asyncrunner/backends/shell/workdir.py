@@ -29,7 +29,7 @@ def _finding(tools: str) -> str:
 
 
 async def make(transport: Transport, workdir: str, scheduler: str, tools: str, unfit: str) -> tuple[str, str]:
-    """The absolute paths of the workdir and of the home folder. The scheduler cannot take `unfit` in a path."""
+    """Makes the workdir, and returns its path and the home folder's. The path may have no character of `unfit`."""
     parts = VARIABLE.split(f"$HOME{workdir[1:]}" if workdir.partition("/")[0] == "~" else workdir)
     path = "".join(f'"${{{part.strip("{}")}:?is not set}}"' if n % 2 else quote(part) for n, part in enumerate(parts))
     result = await transport.run(

@@ -46,7 +46,7 @@ class SlurmBackend(ShellBackend[Watcher]):
             self.transport, self._settings.workdir, self.scheduler, self.commands_needed, unfit="\\\n"
         )
         limit = min(each.batch_limit for each in (await self._configured(params)).values())
-        # One task's $SLURM_JOB_ID is its whole array's, which that task would requeue.
+        # No arrays with `self-requeue`: one task's $SLURM_JOB_ID is the array's id, so it would requeue all tasks.
         return Site(*self._folders, self.transport.is_here, 1 if params.get(SELF_REQUEUE) else limit)
 
     async def submit(self, batch: Batch, members: Sequence[Member]) -> Receipt:
@@ -59,7 +59,7 @@ class SlurmBackend(ShellBackend[Watcher]):
             if "array" in str(busy):
                 self._configurations.clear()  # the site has lowered its MaxArraySize
             raise
-        except (Unreachable, Rejected):  # a wrapper may refuse in its own words what Slurm takes later
+        except (Unreachable, Rejected):  # a wrapper may report a refusal for a job that Slurm then takes
             self._expect_duplicates(clusters)
             raise
 
@@ -118,7 +118,7 @@ class SlurmBackend(ShellBackend[Watcher]):
         return any(watcher.has_lane(batch.placement.lane) for watcher in self._watchers.values())
 
     def _with_name(self, receipt: Receipt) -> Receipt:
-        """The cursor is the name of the cluster, by which it is known again."""
+        """Stores the cluster's name as the cursor, to notice if the backend later reaches another cluster."""
         home = self._configurations.get(None)
         if home and receipt.cluster == home.name and receipt.cluster not in self._configurations:
             receipt = Receipt(receipt.external_id)  # `--clusters` needs slurmdbd, so it is given only where needed
@@ -130,7 +130,7 @@ class SlurmBackend(ShellBackend[Watcher]):
         return list(params["clusters"].split(",")) if "clusters" in params else default
 
     async def _configured(self, params: dict[str, Any]) -> dict[str | None, Configuration]:
-        """Those of its clusters that have answered."""
+        """The configuration of each cluster in `params` that has answered."""
         clusters, known = await self._clusters(params), self._configurations
         if known.keys().isdisjoint(clusters):
             answers = await asyncio.gather(*map(self._commands.configuration, clusters), return_exceptions=True)

@@ -21,7 +21,7 @@ BEFORE_SETUP = """
 for name in ${!SBATCH_@} ${!SRUN_@} ${!SLURM_@} ${!SLURMD_@} ${!PMI_@} ${!PMIX_@}; do
     case $name in SLURM_CONF* | SLURM_JWT | SLURM_SACK* | PMIX_MCA_*) ;; *) unset "$name" ;; esac
 done"""
-# What `setup` exports is obeyed. But these would hide jobs from us, and each call names its cluster.
+# Variables that `setup` exports are obeyed, except these: they would hide jobs, and each call names its cluster.
 _AFTER_SETUP = """_ar_clusters=${SBATCH_CLUSTERS:-$SLURM_CLUSTERS}
 unset SBATCH_CLUSTERS SLURM_CLUSTERS ${!SQUEUE_@} ${!SACCT_@} ${!SCANCEL_@} ${!SCONTROL_@} ${!SINFO_@}
 """
@@ -32,7 +32,7 @@ _IDS_PER_CALL = 2000  # far below the 128 KiB that one argument may have
 
 
 class NoAccounting(Exception):
-    """The site has none, which is no outage."""
+    """The site has no accounting. This is not an outage."""
 
 
 class Commands:
@@ -45,7 +45,7 @@ class Commands:
         self._limits: dict[str | None, tuple[float, Limits]] = {}
 
     async def default_clusters(self) -> list[str | None]:
-        """As `setup` chooses them. None is the cluster to which the host belongs."""
+        """The clusters that `setup` chooses. None is the cluster to which the host belongs."""
         if self._default_clusters is None:
             result = await self.run('echo "clusters=$_ar_clusters"; compgen -e SBATCH_')
             for name in sorted(_OURS_TO_SET.keys() & result.text.split()):

@@ -29,15 +29,15 @@ _ALSO_OWN = re.compile(
 Kind = Literal[
     "silence",  # Slurm did not answer
     "passing",  # it will take the job later
-    "limit",  # on the user's jobs in the queue, which may be 0
+    "limit",  # a limit on the user's jobs in the queue, which may be 0
     "policy",  # a site's filter refuses, perhaps for good and perhaps because of the user's other jobs
     "final",
-    "unknown",  # the words are not Slurm's, so a site's wrapper has spoken
+    "unknown",  # not one of Slurm's messages, so from a site's wrapper
 ]
 
 
 def classify(stderr: str) -> Kind:
-    # With -M, a controller that is down and a misspelt cluster get the same words, but the latter more.
+    # With -M, a misspelt cluster gets the same message as a controller that is down, plus "known by database".
     if "can't be reached now" in stderr and "known by database" not in stderr:
         return "silence"
     is_from_slurm = _FROM_SLURM.search(stderr) or _ALSO_OWN.search(stderr)
@@ -56,7 +56,7 @@ def classify(stderr: str) -> Kind:
 
 
 def is_sbatch_s_own(text: str) -> bool:
-    """A wrapper may speak of timeouts and rate limits too, and even begin with `sbatch: error:`."""
+    """Whether sbatch wrote this. A wrapper may mention timeouts too, and even begin with `sbatch: error:`."""
     return not text.strip() or bool(_OWN_WORDS.search(text) or _ALSO_OWN.search(text))
 
 

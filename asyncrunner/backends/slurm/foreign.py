@@ -31,7 +31,7 @@ _BY_AGE = (",SubmitLine,StdOut,StdErr", ",SubmitLine", "")  # fields of Slurm 24
 _PLACEHOLDER = re.compile(r"%(\d*)([%AajJNnstux])")
 
 Key = tuple[str, int]  # the job's or array's id, and the task
-Id = tuple[str, int | None]  # likewise, but with no task for all of them
+Id = tuple[str, int | None]  # the same, where a task of None means all tasks
 
 
 class _Details(Struct):
@@ -80,7 +80,7 @@ class SlurmForeign:
         return (await self._commands.default_clusters())[0]
 
     async def _labels(self, ids: list[str]) -> dict[str, str]:
-        """Such as `12_3` and `12+1`, for those of the ids that are tasks or components."""
+        """Labels such as `12_3` and `12+1`, for those ids that are array tasks or heterogeneous components."""
         on, lines = on_cluster(await self._cluster()), []
         for some in chunks(ids):
             jobs = f"--jobs={','.join([*some, some[0]])}"
@@ -127,7 +127,7 @@ class SlurmForeign:
         fields = output.QUEUE_FORMAT + gap + "".join(f",{field}:{gap}" for field in _QUEUE_DETAILS)
         command = f"{PLAIN} squeue {on_cluster(await self._cluster())} --sibling --noheader --all --states=all"
         command += f" --Format={quote(fields)}"
-        # Given twice, an unknown id is left out. Given once, it is an error.
+        # squeue fails on a single unknown id, but skips it in a list. So the first id is given twice.
         result = await self._commands.run(
             " && ".join(f"{command} --jobs={','.join([*s, s[0]])}" for s in chunks(arrays))
         )
@@ -186,7 +186,7 @@ class SlurmForeign:
                 job.or_else = replace(job, stdout=late[0], stderr=late[1])
 
     async def _choose_logs(self, doubtful: list[tuple[ForeignJob, ForeignJob]]) -> list[ForeignJob]:
-        """The line is kept without its quotes, so an option after `--wrap` may be sbatch's or the command's."""
+        """Picks the logs that exist. SubmitLine has no quotes, so an option after `--wrap` may be the command's."""
         tests = []
         for early, late in doubtful:
             unless_early = "" if late.stdout == early.stdout else f"[ ! -e {quote(str(early.stdout))} ] && "

@@ -17,7 +17,7 @@ Record = dict[str, str]
 
 
 def questions(on_cluster: str, cluster_name: str) -> list[str]:
-    """Any may go unanswered: a site may have no accounting, or keep it private."""
+    """The commands whose output `Limits` takes. Any may fail: a site may have no accounting, or keep it private."""
     show, user = "timeout 10 sacctmgr --noheader --parsable2 show", '"$(id -un)"'
     mine = f"association user={user} cluster={cluster_name}"
     return [
@@ -74,7 +74,7 @@ class Limits:
         return exceeded[0] if all(exceeded) else None
 
     def why_forbidden(self, request: Request) -> str | None:
-        """If each of its partitions is closed to its account."""
+        """The reason, if every partition of the request is closed to its account."""
         account = request.account or self._default_account
         if not (lineage := set(filter(None, self._lineages.get(account, "").split("/")))):
             return None
@@ -95,7 +95,7 @@ class Limits:
         return bool(ours) and not any(request.qos in allowed for allowed in ours)
 
     def never_has_nodes(self, request: Request, nodes: int) -> bool:
-        """Counting those that are down."""
+        """Whether no partition of the request allows that many nodes, counting those that are down."""
 
         def is_beyond(name: str) -> bool:
             counts = {key: int(n) for key, n in self._partitions.get(name, {}).items() if n.isdecimal()}
@@ -132,7 +132,7 @@ class Limits:
         return amounts
 
     def _sources(self, partition: str, request: Request) -> list[Record]:
-        """Of a limit, Slurm obeys the first of these that sets it."""
+        """The QOSes and the association, in order: for each limit, Slurm obeys the first that sets it."""
         account = request.account or self._default_account
         fitting = [a for a in self._associations if a["Account"] == account and a["Partition"] in (partition, "")]
         association = max(fitting, key=lambda each: each["Partition"], default={})

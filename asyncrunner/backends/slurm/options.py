@@ -156,13 +156,13 @@ def _amount(name: str, text: str) -> int | None:
 
 
 def warning_signal(batch: Batch) -> str | None:
-    """The one that Slurm is to send to the batch's script before its time limit."""
+    """The signal that Slurm is to send to the batch's script before its time limit."""
     match = _TO_THE_SCRIPT.fullmatch(str(_signal_option(batch)))
     return match[1].upper() if match else None
 
 
 def _signal_option(batch: Batch) -> Any:
-    """Where the limit is the partition's own, only Slurm knows when a checkpoint is due."""
+    """The value of --signal. Without a `walltime`, only Slurm knows when a checkpoint is due."""
     destination = batch.placement.destination
     checkpoint = None if batch.request.walltime_s else destination.checkpoint
     return destination.params.get("signal") or (checkpoint and f"B:{checkpoint.signal}@{min(checkpoint.lead_s, 65535)}")
@@ -173,7 +173,7 @@ def excluded(batch: Batch, avoided: Sequence[str]) -> str:
 
 
 def job_name(batch: Batch) -> str:
-    """It begins with the tool. A script's is that alone, as under sbatch, so only its folder has the batch's key."""
+    """`TOOL.asyncrunner-KEY`. A script keeps its own name, as under sbatch, so only its folder has the key."""
     if batch.title is None:
         return NAME_PREFIX + batch.key
     title = re.sub(r"[\x00-\x1f\x7f]", "_", batch.title)[:100]

@@ -120,8 +120,8 @@ class Account(Struct, gc=False):
     granted: Resources
     peak_mb: int | None = None
     steps_out_of_memory: tuple[str, ...] = ()
-    batch_exit_code: str | None = None  # the script's. Empty if it was never launched, None if steps go unrecorded
-    last_step_end: float = 0  # of those that srun started
+    batch_exit_code: str | None = None  # of the batch step. Empty if it never ran, None if steps go unrecorded
+    last_step_end: float = 0  # among the steps that srun started
     steps_cpu_s: float = 0
     has_open_step: bool = False  # a step's usage is recorded only with its end, which may come after the job's
 
@@ -173,7 +173,7 @@ def parse_accounts(text: str, keys: dict[str, str], arrays: Collection[str] = ()
         elif (match := _ACCOUNT_ID.fullmatch(label)) and match[1] in keys:
             job_id, tasks = match.groups("")
             if not tasks and job_id in arrays:
-                continue  # some task that accounting does not yet know for one. It is not task 0
+                continue  # a task whose index accounting does not know yet. It is not task 0
             # A job that ends before accounting hears of its start is at first called "allocation".
             if keys[job_id] in rest or rest.endswith("|allocation"):
                 granted = _granted(tres, (_number(minutes) or 0) * 60)
@@ -186,7 +186,7 @@ def parse_accounts(text: str, keys: dict[str, str], arrays: Collection[str] = ()
 
 
 def exit_code_of(wait_status: int) -> int | None:
-    """None for the numbers by which Slurm tells of its own troubles."""
+    """None for the special statuses with which Slurm reports its own errors."""
     signal = wait_status & 0x7F
     if not signal:
         return wait_status >> 8 & 0xFF

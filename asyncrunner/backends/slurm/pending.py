@@ -21,7 +21,7 @@ _UNTIL_SOMEONE_ACTS = ("InvalidAccount", "InvalidQOS", "ReservationDeleted", "Re
 
 
 def is_hopeless(row: QueueRow) -> bool:
-    """By its reason alone."""
+    """Whether the pending reason alone shows that the job can never start."""
     return row.state == "PENDING" and bool(_HOPELESS.fullmatch(row.reason))
 
 
@@ -45,7 +45,7 @@ def why_hopeless(row: QueueRow, detail: str | None = None) -> str:
 
 
 def rejection(row: QueueRow, limits: Limits, waited: float, idle: float, reject_after: float | None) -> Outcome | None:
-    """For a doubtful row that has had its reason for `waited` seconds. For `idle` seconds, no job of the user ran."""
+    """`waited` is how long the doubtful row has had its reason, and `idle` how long no job of the user has run."""
     request = Request(row.partition, row.account, row.qos)
     if (detail := _proof(row, request, limits)) or is_hopeless(row):
         return refusal("squeue", why_hopeless(row, detail), limits.most(request, row.nodes))
@@ -60,7 +60,7 @@ def rejection(row: QueueRow, limits: Limits, waited: float, idle: float, reject_
 
 
 def _proof(row: QueueRow, request: Request, limits: Limits) -> str | None:
-    """Slurm gives the same reasons to jobs that have only to wait."""
+    """What in the limits shows that the job can never start. Slurm gives the same reasons to jobs that only wait."""
     match row.reason:
         case "None":
             return limits.why_forbidden(request)

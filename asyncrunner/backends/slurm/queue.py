@@ -45,7 +45,7 @@ class Listing:
 
     @property
     def is_as_submitted(self) -> bool:
-        """A release is of the whole array, so none of it has started, and all that is not cancelled is held."""
+        """Whether every task is still held or has ended, as if the array had never been released."""
         rows = (self.without_node.get(mark) for mark in set(self.marks) if mark != _ABSENT)
         return all(row and (row.is_final or row.reason == "JobHeldUser") for row in rows)
 
@@ -98,7 +98,7 @@ def compare(answer: bytes, known: Mapping[Identity, Listing]) -> tuple[dict[Iden
 
 
 def _note(lines: Lines, tasks: bytes, rest: bytes, start: int) -> None:
-    """For any line. A REVOKED one gives way to others, so its mark is not its hash, and it always comes here."""
+    """Marks all tasks of a line. A REVOKED line yields to others, and its mark is ~hash so that it is always reread."""
     is_revoked = rest.startswith(b"REVOKED|")
     mark, marks = ~hash(rest) if is_revoked else hash(rest), lines.marks
     for index in task_indices(tasks.decode(errors="replace")):

@@ -25,7 +25,7 @@ class RecentReleases:
         self._when[batch.key, str(batch.external_id)] = self._clock.monotonic()
 
     async def forgotten(self, held: Mapping[tuple[str, str], Listing], asked_at: float) -> list[str]:
-        """The keys of those among `held`, each of which is given again for as long as it is held."""
+        """The keys of the held batches whose release was forgotten. Each is returned for as long as it stays held."""
         suspects = {each for each in held if self._when.get(each, asked_at) < asked_at}
         uptime = (await self._commands.configuration(self._cluster)).uptime_s if suspects else math.inf
         booted_by = self._clock.monotonic() - uptime + 1  # it counts whole seconds

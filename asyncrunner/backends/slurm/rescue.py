@@ -28,7 +28,7 @@ _NO_LINE = "accounting does not have its sbatch line, so its options and argumen
 
 
 class _Row(Struct):
-    """Of a job, or of any task of an array."""
+    """What squeue or sacct shows of a job, or of any one task of an array."""
 
     folder: str
     name: str
@@ -78,7 +78,7 @@ class SlurmRescue(ShellRescue):
         return [replace(found[_array_id(job)], rescued_by=by) for job, by in zip(jobs, rescuers, strict=True)]
 
     async def _scripts(self, jobs: dict[str, ForeignJob], queued: dict[str, _Row]) -> dict[str, bytes]:
-        """What the controller says of each, or else accounting."""
+        """Each job's script, from the controller or else from accounting."""
         on, answers = await self._on_cluster(), list[bytes]()
         commands = [
             (f"scontrol {on} write batch_script {job_id} - || " if job_id in queued else "")
@@ -156,7 +156,7 @@ def _submission(job: ForeignJob, queued: _Row | None, accounted: _Row | None, is
 
 
 def _without_arguments(command: str, line: str) -> str:
-    """Older versions of squeue give them after the script's path."""
+    """Older versions of squeue print the script's arguments after its path."""
     words = line.split(" ")
     for place, word in enumerate(words[1:_MOST_WORDS], 2):
         arguments = "".join(f" {each}" for each in words[place:])
@@ -174,6 +174,6 @@ def _with_script(submission: Submission, answer: bytes) -> Submission:
 
 
 def _candidates(job: ForeignJob, submission: Submission) -> list[str]:
-    """Which word is the script takes sbatch's own rules to say, so each that is no option is looked at."""
+    """The paths that may be the script: every word of the sbatch line that is not an option."""
     words = [word for word in submission.line.split(" ")[1:] if word and not word.startswith("-")][:_MOST_WORDS]
     return [posixpath.join(job.folder or "/", word) for word in filter(None, (submission.path, *words))]

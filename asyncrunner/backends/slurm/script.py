@@ -18,13 +18,13 @@ ASYNCRUNNER_SCHEDULER_ID=${{SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}}${{SLURM_ARRAY_TA
 _AFTER = f"""[ "$_ar_status" != {FOLDER_NOT_SHARED} ] || _ar_exit=1
 {script.FAIL_IF_SIGNALLED}"""
 
-# Only the queue knows, and it forgets within minutes.
+# Only squeue shows the PreemptTime, and only for minutes, so the script records it.
 _NOTE_PREEMPTION = """
 _ar_time=$(SLURM_TIME_FORMAT=%s timeout 5 squeue --noheader --jobs="$ASYNCRUNNER_SCHEDULER_ID" --Format=PreemptTime)
 case $_ar_time in [0-9]*) _ar_note preempted $_ar_time ;; esac"""
 
 
-# A task of a script's array knows itself by ids of ours. Those that it gives to scontrol stand for its job.
+# A script's task has array ids that we made up. This translates them to its real job id for scontrol.
 _OWN_ID_FOR_SCONTROL = """
 scontrol() {
     local word words=()
@@ -44,7 +44,7 @@ def files(batch: Batch, members: Sequence[Member], clusters: Collection[Configur
 
 
 def _trap_for_warning(batch: Batch, job: Member) -> str:
-    """Slurm sends it to our script, and it is meant for the command."""
+    """A trap that passes the `--signal` warning, which Slurm sends to our script, on to the command."""
     if not (signal := warning_signal(batch)):
         return ""
     checkpoint, kind = job.destination.checkpoint, "requeue" if job.destination.params.get(SELF_REQUEUE) else "limit"

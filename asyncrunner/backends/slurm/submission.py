@@ -30,7 +30,7 @@ _DID_NOT_END = (124, 125, 126, 127, 129, 137, 143)  # timed out, not started, or
 
 
 class Submitter:
-    """Tells a refusal for good from one for now, and both from silence."""
+    """Calls sbatch, and tells a permanent refusal from a temporary one, and both from an outage."""
 
     def __init__(
         self, commands: Commands, clock: Clock, reject_after: float | None, has_jobs_like: Callable[[Batch], bool]
@@ -50,7 +50,7 @@ class Submitter:
         if script and script.environment and self._commands.transport.is_here and "export" not in params:
             path, variables = f"{batch.folder}/{_ENVIRONMENT_FILE}", shlex.join(map(os.fsdecode, script.environment))
             writing.append(f"printf '%s\\0' {variables} >{shlex.quote(path)} || exit {_CANNOT_WRITE}")
-            words[:0] = ["--export=ALL", f"--export-file={path}"]  # without the first, 26.05 passes on nothing
+            words[:0] = ["--export=ALL", f"--export-file={path}"]  # without --export=ALL, 26.05 passes on nothing
         try:
             return await self._submit(batch, clusters, words, writing)
         except Rejected as refusal:
@@ -64,7 +64,7 @@ class Submitter:
         return await self._submit(batch, clusters, [f"--dependency={left}", *words], writing)
 
     async def _submit(self, batch: Batch, clusters: Clusters, words: list[str], writing: list[str]) -> Receipt:
-        # Twice, since a wrapper may put an outage in its own words too, and that may have ended by the time we ask.
+        # A wrapper's unknown message gets a second try, since it may stand for an outage that has just ended.
         for _ in range(2):
             result = await self._commands.run(self._sbatch(batch, clusters, *words), *writing)
             kind, receipt = _kind_of(result), _receipt(result, clusters)
@@ -98,7 +98,7 @@ class Submitter:
                 raise Rejected("Slurm", f"in partition {request.partition}: {why}")
 
     async def has_a_node(self, batch: Batch, clusters: Clusters) -> bool:
-        """Despite those that it avoids. Nodes that are down or drained do not count."""
+        """Whether the batch has a node besides those that it avoids. Nodes that are down or drained do not count."""
         result = await self._try_one(batch, clusters)
         if not result.status:
             return True
@@ -129,7 +129,7 @@ class Submitter:
         return await self._commands.run(self._sbatch(replace(batch, size=1), clusters, "--test-only", "--wrap=true"))
 
     async def _may_be_for_other_jobs(self, batch: Batch, clusters: Clusters, kind: complaints.Kind) -> bool:
-        """Not if one job is refused while the user has no other. Nor if a filter has refused for `reject_after`."""
+        """Whether the user's other jobs may explain the refusal. A filter's refusal is final after `reject_after`."""
         waited = self._refused.waited(batch.placement.lane)
         if self._has_jobs_like(batch):
             return True

@@ -55,7 +55,7 @@ def is_false_start(row: QueueRow | None, account: Account | None, record: ExitRe
 
 
 def was_cancelled_at_launch(row: QueueRow | None, account: Account | None, record: ExitRecord) -> bool:
-    """As Slurm does when a prolog fails and the job may not be requeued."""
+    """Whether Slurm cancelled the job at launch, as it does when a prolog fails and requeueing is off."""
     witness = row or account
     if witness is None or witness.state != "CANCELLED" or witness.node is None or record.started_at is not None:
         return False
@@ -162,7 +162,7 @@ def from_record(record: ExitRecord, granted: Resources | None) -> Outcome:
 
 
 def after_a_crash(record: ExitRecord) -> Outcome:
-    """For an attempt whose release the controller has forgotten, and so its start if it had one."""
+    """For an attempt whose release a crashed controller has forgotten, along with any start."""
     loss = Outcome(
         cause="node_failure",
         evidence=(Evidence("slurm", "the controller has restarted, and forgotten that the job was released"),),

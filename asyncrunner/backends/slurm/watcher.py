@@ -22,11 +22,11 @@ from asyncrunner.model.portions import portions
 from asyncrunner.model.resources import Resources
 from asyncrunner.model.state import Batch
 
-# How many seconds a thing must stay so before it is believed.
-ACCOUNTING_LAG = 10  # after that, the queue's word serves, without the peak
+# Seconds for which each condition must last before it is believed.
+ACCOUNTING_LAG = 10  # for sacct to show an end. After that squeue's row is used, without a peak
 REQUEUE_OFF, REQUEUE_ON = 2, 60  # a preempted job may come back under the same id
-FORGOTTEN = 15  # gone from queue and accounting, but explained
-LOST = 60  # unexplained: an exit record can take this long to show on NFS
+FORGOTTEN = 15  # gone from squeue and sacct, but with an exit record or known siblings
+LOST = 60  # gone without a trace: an exit record can take this long to show on NFS
 STALE_ACCOUNT = 300  # gone from the queue while accounting says that it runs
 
 LARGE, SLICE = 100, 500  # tasks
@@ -53,7 +53,7 @@ class _Watched:
         self.reasons: Tracker[str] = Tracker(clock)  # the doubtful ones for which tasks are pending
 
     def still_there(self, indices: Iterable[int]) -> list[int]:
-        """Of these tasks, those that we have no reason to think over."""
+        """Those of the tasks that have not ended, left the queue or been cancelled by us."""
         return [i for i in indices if self.is_live[i] and i not in self.left and i not in self.removed]
 
 
@@ -74,7 +74,7 @@ class Watcher(ClusterWatcher[_Watched]):
         self._last_ran = -math.inf  # when any job of the user was last seen running
         self._accounting_problem: Unreachable | None = None
         self._has_accounting = False  # it answered the last question
-        self._last_answer: int | None = None  # its hash
+        self._last_answer: int | None = None  # the hash of squeue's last answer
         self._held: list[queue.Identity] = []
         self.releases = RecentReleases(commands, cluster, clock)
 
@@ -111,7 +111,7 @@ class Watcher(ClusterWatcher[_Watched]):
             if not (watched.left or is_held):
                 self._records.forget(watched.batch.folder)  # none of its records is wanted, so it is no outage
         if had_problem and batches and not groups:
-            await self._ask_accounting([batches[0].job_id], ())  # only to hear when it is back
+            await self._ask_accounting([batches[0].job_id], ())  # only to learn when accounting is back
         return problem or self._accounting_problem
 
     async def _read_queue(self, batches: list[_Watched], asked_at: float) -> None:
@@ -122,7 +122,7 @@ class Watcher(ClusterWatcher[_Watched]):
                 watched.tasks_left.restart()
                 watched.reasons.restart()
             raise
-        await _make_way(answer)  # which may have many megabytes, so that each pass over it takes a while
+        await _make_way(answer)  # it may have many megabytes, so each pass over it takes a while
         if b"|RUNNING|" in answer or b"|SUSPENDED|" in answer:
             self._last_ran = asked_at
         await _make_way(answer)
@@ -169,7 +169,7 @@ class Watcher(ClusterWatcher[_Watched]):
                     await _make_way(hopeless)
 
     async def _find_held_again(self, asked_at: float) -> None:
-        """They are not released again: a node that is sent a job which it remembers starting is drained."""
+        """Ends batches whose release was forgotten. Releasing them again could drain a node that had started one."""
         held = {(key, job_id): self._watched[key].listing for key, job_id in self._held if self.has_seen(key)}
         for key in await self.releases.forgotten(held, asked_at):
             if watched := self._watched.get(key):
@@ -178,7 +178,7 @@ class Watcher(ClusterWatcher[_Watched]):
                     self._news.changes.append((key, index, Over(verdict.after_a_crash(record))))
 
     async def _settle(self, batches: list[_Watched]) -> Unreachable | None:
-        """Reports those of the tasks that have left whose end is known by now."""
+        """Reports each task that has ended or left the queue, once its outcome is known."""
         ids: list[str] = []
         for watched in batches:
             # A task that never started is found only under its array's id.
@@ -206,7 +206,7 @@ class Watcher(ClusterWatcher[_Watched]):
                         if ended := await self._end_of(watched, index, final, record):
                             self._report(watched, index, ended, record)
                     elif is_unheard and index not in watched.removed:
-                        watched.tasks_left.forget(index)  # its silence is no time spent missing
+                        watched.tasks_left.forget(index)  # time without an answer does not count as missing
                     elif outcome := self._if_forgotten(watched, index, account, record, siblings_known):
                         self._report(watched, index, Ended(outcome), record)
                 await _make_way(indices)
@@ -270,7 +270,7 @@ class Watcher(ClusterWatcher[_Watched]):
         return verdict.from_record(record, granted) if waited >= patience else None
 
     async def _wrong_cluster(self, batch: Batch) -> Forbidden | None:
-        """An alias in ~/.ssh/config, or SLURM_CONF, may have come to mean another."""
+        """An alias in ~/.ssh/config, or SLURM_CONF, may now lead to another cluster than the batch's."""
         name = (await self._commands.configuration(self._cluster)).name if batch.cursor else None
         if name in (None, batch.cursor):
             return None
@@ -280,7 +280,7 @@ class Watcher(ClusterWatcher[_Watched]):
         )
 
     async def _ask_accounting(self, ids: list[str], batches: Collection[_Watched]) -> Accounts:
-        """It is not asked again in a poll in which it gave no answer."""
+        """After one failure, accounting is not asked again in the same poll."""
         keys, arrays = {w.job_id: w.batch.key for w in batches}, [w.job_id for w in batches if w.batch.size > 1]
         accounts = None
         try:
@@ -313,6 +313,6 @@ def _need_records(watched: _Watched, accounts: Accounts) -> list[int]:
 
 
 async def _make_way(handled: Sized) -> None:
-    """For the event loop's other work, after a large batch."""
+    """Lets the event loop run, after handling many items."""
     if len(handled) > LARGE:
         await asyncio.sleep(0)

@@ -1,6 +1,6 @@
 """The part of the backend contract that is the same wherever supervisors take attempts from a queue.
 
-A batch is held by not yet being in the orders.
+A batch counts as held until `release` adds it to the queue's `orders` file.
 """
 
 import asyncio
@@ -28,16 +28,16 @@ from asyncrunner.model.state import QUEUE_CURSOR, Batch
 QUEUES = "queues"  # in the workdir
 LARGEST_BATCH = 10_000  # far below the most links that a file may have
 KEPT_IDLE = 60  # seconds for which a queue with no attempts may get more
-OLDEST = 86400  # seconds after which it is given up at its first idle moment
+OLDEST = 86400  # seconds after which a queue is dropped as soon as it is idle
 FIRST_REASON, NEXT_REASON = 3, 30  # seconds before attempts are told why they wait, since that is stored for each
 
 
 class QueueBackend(Backend):
-    """A subclass sees to it that there are supervisors, and says when one is gone."""
+    """A subclass provides the supervisors, and reports when one is gone."""
 
     sampling_s = supervisor.SAMPLE
     patience_s: float  # for which a poll waits for the files
-    _room = (0, 0)  # of its supervisors, unless they know their own
+    _room = (0, 0)  # cores and MiB of a local supervisor. A bundle knows its own
 
     def __init__(
         self, shared_files: SharedFiles, queue_files: QueueFiles, clock: Clock, queue_suffix: str = ""
@@ -66,7 +66,7 @@ class QueueBackend(Backend):
 
     @abstractmethod
     async def _look_at(self, queue: Queue) -> bool:
-        """Around `Queue.look`. It ends the attempts that are left behind."""
+        """Calls `Queue.look` and returns its result, and ends the attempts whose supervisor is gone."""
 
     @abstractmethod
     def _why_waiting(self, queue: Queue) -> str: ...
@@ -75,7 +75,8 @@ class QueueBackend(Backend):
         workdir, queue = dirname(batch.folder), self._queue_for(batch)
         files = {f"{batch.key}/{name}": os.fsencode(text) for name, text in self._files(batch, members).items()}
         variables = self._environment(batch, members, queue) or ()
-        files[f"{QUEUES}/{queue.key}/{batch.key}/environment"] = b"\0".join(variables)  # and so the folder for claims
+        # Also makes the folder for claims.
+        files[f"{QUEUES}/{queue.key}/{batch.key}/environment"] = b"\0".join(variables)
         try:
             await self._shared_files.write(workdir, files)
             async with self._making:

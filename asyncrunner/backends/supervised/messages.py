@@ -16,10 +16,10 @@ class _Order(Struct, frozen=True, tag=str.lower):
 
 
 class Run(_Order, frozen=True):
-    """A limit or a room of 0 is none."""
+    """Run this batch. A limit or a room of 0 means no limit."""
 
     size: int
-    needs: tuple[int, int]  # cores and MiB, of the room
+    needs: tuple[int, int]  # cores and MiB that each attempt takes
     memory_mb: int
     walltime_s: int
     room: tuple[int, int]  # of a local supervisor. A bundle knows its own
@@ -29,11 +29,11 @@ class Withdraw(_Order, frozen=True):
     """These attempts are not to start."""
 
     indices: list[int]
-    stops: bool  # those that have
+    stops: bool  # also stop those that have started
 
 
 class Finished(_Order, frozen=True):
-    """The batch's claims are about to be removed, so one that succeeds from now on means nothing."""
+    """The batch's claims are about to be removed, so a claim that succeeds from now on is void."""
 
 
 class Dismiss(_Order, frozen=True):
@@ -60,7 +60,7 @@ class Started(_Entry, frozen=True):
 
 
 class Unstarted(_Entry, frozen=True):
-    """It was claimed, but no command has run. Without a `why`, it had been withdrawn."""
+    """The attempt was claimed, but no command has run. Without a `why`, it had been withdrawn."""
 
     key: str
     index: int
@@ -68,7 +68,7 @@ class Unstarted(_Entry, frozen=True):
 
 
 class Ended(_Entry, frozen=True):
-    """All its processes are gone."""
+    """All the attempt's processes are gone."""
 
     key: str
     index: int
@@ -83,11 +83,11 @@ class Ended(_Entry, frozen=True):
 
 
 class Late(_Entry, frozen=True):
-    """It has too little time left for some attempt, so another bundle is needed."""
+    """The bundle has too little time left for some attempt, so another bundle is needed."""
 
 
 class Closed(_Entry, frozen=True):
-    """It will claim no more."""
+    """The supervisor will claim no more attempts."""
 
 
 Entry = Opened | Started | Unstarted | Ended | Late | Closed
@@ -97,7 +97,7 @@ ENTRIES: json.Decoder[Entry] = json.Decoder(Entry)
 
 
 def encode(orders: list[Order]) -> bytes:
-    """It begins a new line, in case a full disk has cut the last one short."""
+    """Starts with a newline, in case a full disk has cut the last line short."""
     return b"\n" + json.Encoder().encode_lines(orders)
 
 

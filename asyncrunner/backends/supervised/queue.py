@@ -36,9 +36,9 @@ class Supervisor:
         self.has_taken_any = False
         self.is_closed = False
         self.is_leaving = False  # it is short of time, or we have asked the scheduler to remove it
-        self.end: Outcome | None = None  # its own, which the backend sets once it is gone
-        self.needs_dismissal = False  # if it ends without having closed
-        self.has_stopped_at = -math.inf  # at the latest, once it is dismissed. On the monotonic clock
+        self.end: Outcome | None = None  # how the supervisor ended. The backend sets this
+        self.needs_dismissal = False  # it must be sent `Dismiss` if it ends without having closed
+        self.has_stopped_at = -math.inf  # the monotonic time by which it has stopped, once dismissed
         self.is_settled = False  # it is gone, and all that it had claimed is known
 
     @property
@@ -64,11 +64,11 @@ class Followed:
         self.unclaimed = set(indices)  # as far as we know
         self.claims: dict[int, Claim] = {}
         self.withdrawn: dict[int, Ended] = {}  # how each ends if it has not been claimed
-        self.stopped: set[int] = set()  # those of them that are to end even if they have
+        self.stopped: set[int] = set()  # the withdrawn attempts that are to be stopped if they run
         self.changes: dict[int, Observation] = {}  # not yet reported
-        self.is_watched = False  # until then they are kept
+        self.is_watched = False  # `changes` are kept until it is
         self.is_released = False
-        self.is_all_in_journals = True  # so that its claims would not be needed after a restart
+        self.is_all_in_journals = True  # so a restart would not need its claims
         self.reason, self.reason_since = "", now  # for which its unclaimed attempts are shown to wait
 
     def end(self, index: int, ended: Ended, is_in_a_journal: bool = False) -> None:
@@ -92,14 +92,14 @@ class Queue:
         self.supervisors: dict[str, Supervisor] = {}
         self.is_ours = is_new  # and not an earlier runner's
         self.exists = not is_new
-        self.obstacle: str | None = None  # to getting a supervisor, in words
+        self.obstacle: str | None = None  # why it has no supervisor yet
         self.knows_supervisors = is_new  # those of an earlier runner have been added
         self.is_current = is_new  # all that was in its files at the last look has been read
         self.is_gone = False
         self.durations: deque[float] = deque(maxlen=RECENT)
         self.ends: deque[float] = deque(maxlen=10 * RECENT)  # monotonic times, which the local backend counts
         self.made_at = self.used_at = clock.monotonic()
-        self._orders_offset: int | None = None  # while they are being read again
+        self._orders_offset: int | None = None  # set while the orders are being read again
         self._must_reread = False
 
     def follow(self, batch: Batch, indices: Collection[int], is_new: bool) -> Followed:
@@ -141,14 +141,14 @@ class Queue:
                 followed.stopped.update(new if stops else ())
 
     async def look(self) -> bool:
-        """Whether more is about to be known."""
+        """Reads what is new in the queue's files. Returns whether another look should follow soon."""
         if not self.knows_supervisors:
             return True
         if self._must_reread:
             self._must_reread, self._orders_offset = False, 0
             for each in self.supervisors.values():
                 each.offset, each.is_settled = 0, False
-        # Only what was so before the read can be judged by it.
+        # Only a supervisor that was gone before this read is sure to have its whole journal in it.
         gone = [each for each in self.supervisors.values() if each.end and not each.is_settled]
         looked_at, is_whole = self._clock.monotonic(), await self._read(gone)
         if not is_whole or self._must_reread:
@@ -270,5 +270,5 @@ class Queue:
     async def _tidy(self) -> None:
         over = [key for key, each in self.batches.items() if each.is_over and each.is_all_in_journals]
         if over and not self.is_gone:
-            with suppress(CannotWrite):  # then they go with the queue
+            with suppress(CannotWrite):  # then the claims are removed with the queue
                 await self._files.append(self.folder, messages.encode(list(map(messages.Finished, over))), over)

@@ -23,7 +23,7 @@ ORDERS = "orders"
 MOST_READ = 2**20  # bytes of one file at a time
 TIME_LIMIT = 20  # seconds
 
-# The owner of each of these attempts, up to the first that has none. None if the batch's claims are gone.
+# By batch, each attempt's supervisor, up to the first attempt that is unclaimed. None if the batch's claims are gone.
 Owners = dict[str, list[str] | None]
 
 
@@ -39,7 +39,7 @@ class QueueFiles(Protocol):
         """What each file has gained. None if the queue is gone. With `is_last`, no cache may hide a new file."""
 
     async def owners(self, folder: str, wanted: Mapping[str, Sequence[int]]) -> Owners:
-        """By batch. No cache may hide a claim."""
+        """The owners of these attempts, by batch. No cache may hide a claim."""
 
 
 class LocalQueueFiles:
@@ -98,7 +98,7 @@ class LocalQueueFiles:
 
 
 def _refresh(folder: str) -> None:
-    """NFS goes on denying a name that it has once missed, until it sees the folder change."""
+    """Touches the folder, since NFS caches that a name is missing until it sees the folder change."""
     with suppress(OSError):
         os.utime(folder)
 

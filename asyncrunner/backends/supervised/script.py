@@ -10,9 +10,9 @@ from asyncrunner.model.state import Batch
 
 BEGUN = "begun"  # how the exit record begins, in a batch whose success needs it whole
 
-# It is given an index and a task, and answers with the times and the status. SIGUSR1 tells that the supervisor is
-# stopping the attempt, and SIGUSR2 that a bundle's supervisor has died. A local one's death shows as the end of the
-# input, and the last exit is then left in a file.
+# The script reads an index and a task, and answers with the times and the status. SIGUSR1 means that the supervisor is
+# stopping the attempt, and SIGUSR2 that a bundle's supervisor has died. A local supervisor's death shows as the end of
+# the input, and the last exit is then written to the exit record.
 _SCRIPT = r"""#!/bin/bash
 _ar_folder={folder}
 {helpers}
@@ -63,5 +63,5 @@ def files(batch: Batch, members: Sequence[Member], before: str = "", before_each
 
 
 def _task(job: Member) -> str:
-    """It begins with the name of the folder that is made for the job, if any, which is removed if it stays empty."""
+    """The task's line starts with the name of the job's own folder, if any. A bundle removes that if it stays empty."""
     return f"{basename(job.files.cwd) if job.files.make_cwd else ''} {script.task(job)}"

@@ -32,7 +32,7 @@ SAMPLE = 0.025  # between looks at memory, unless those would take too much of a
 YOUNG = 1  # for so long after its start, or after its memory has risen, an attempt is looked at more often
 GRACE = 5  # between SIGTERM and SIGKILL
 LINGER = 1  # with nothing to do, in case more is on its way
-LONGEST_OVERTAKING = 60  # of an attempt that does not fit, by smaller ones
+LONGEST_OVERTAKING = 60  # for which smaller attempts may overtake one that does not fit
 SYNC = 0.25  # in a bundle, between looks at the orders, and between syncs of the journal
 PAUSE = 2  # a turn of our loop that takes longer shows that we have been suspended
 FULL_DISK_PATIENCE = 600
@@ -118,7 +118,7 @@ def _proportional(pid: int, rough: int) -> int:
 
 
 def cpu_seconds(pids: "list[int]") -> float:
-    """With that of their children that have ended."""
+    """Includes the CPU time of their children that have ended."""
     ticks = (read(f"/proc/{pid}/stat").rpartition(b")")[2].split()[11:15] for pid in pids)
     return sum(int(each) for four in ticks for each in four) / os.sysconf("SC_CLK_TCK")
 
@@ -312,7 +312,7 @@ class Shell:
         self.attempt: Attempt | None = None
         self.attempts = 0
         self.cpu_s = 0.0  # of all its attempts
-        self.largest = 0  # bytes of the largest process that it ever had, once it is closed
+        self.largest = 0  # peak bytes of its largest process, known once it is closed
         self.is_open = True
         self.had_no_script = False
         self.heard = b""
@@ -330,7 +330,7 @@ class Shell:
         self.pid = self._process.pid
 
     def close(self) -> None:
-        """By SIGKILL. If it merely found its input closed, it would take us for dead and leave an exit record."""
+        """Kills the shell. If it merely found its input closed, it would take us for dead and write an exit record."""
         send([self.pid], signal.SIGKILL)
         _, status, usage = os.wait4(self.pid, 0)
         self.largest = usage.ru_maxrss * 1024
@@ -351,7 +351,7 @@ class Attempt:
         self.peak = resource.getpagesize()  # all that is known of one that ends before the first look
         self.verdict: str | None = None  # why we have stopped it
         self.kill_at = NEVER
-        # To stop it, a look apart. The first is for its shell, which must know of that too in case we are killed.
+        # Sent one sample apart to stop it. SIGUSR1 tells its shell, which must know in case we are killed.
         self.signals = [signal.SIGUSR1, signal.SIGTERM]
         self.incidents: list[Incident] = []  # while it ran
         # Once its command has exited:
@@ -377,12 +377,12 @@ class Incident:
     """The kernel has killed processes for memory. It does not say which."""
 
     def __init__(self, kills: int) -> None:
-        self.unexplained = kills  # by the death of a command
+        self.unexplained = kills  # kills not yet matched to the death of a command
         self.noticed_at = time.monotonic()
 
 
 class Supervisor:
-    """On the user's own machine. There its memory is not limited as a whole, and it has no time limit."""
+    """Runs on the user's own machine, with no overall limit on memory or time."""
 
     is_bundle = False
 
@@ -396,7 +396,7 @@ class Supervisor:
         self.started = 0
         self.is_stopping = False
         self.selector = selectors.DefaultSelector()
-        # As it was given: Python may have set a locale in its own copy.
+        # The original environment: Python may have set a locale in `os.environ`.
         self.environment = parse_environment(read("/proc/self/environ")) or dict(os.environb)
         self.sample_at = {True: 0.0, False: 0.0}  # for the young attempts, and for the others
         self.sync_at = 0.0
@@ -485,7 +485,7 @@ class Supervisor:
         return sum(attempt.batch.needs[0] for attempt in self.attempts) >= self._room()[0]
 
     def _has_room_for(self, batch: Batch) -> bool:
-        """One that is larger than all the room runs alone."""
+        """An attempt that is larger than the whole room runs alone."""
         needs = zip(batch.needs, *(attempt.batch.needs for attempt in self.attempts))
         return not self.attempts or all(sum(each) <= room for each, room in zip(needs, self._room()) if room)
 
@@ -493,7 +493,7 @@ class Supervisor:
         return True
 
     def _start_one(self, batch: Batch) -> bool:
-        """False if that cannot be done for now."""
+        """False if no attempt of the batch can be started for now."""
         folder = f"{self.workdir}/{batch.key}"
         try:
             shell = next((each for each in self.shells if each.batch is batch and not each.attempt), None)
@@ -578,7 +578,7 @@ class Supervisor:
         pass
 
     def _note_pause(self, seconds: float) -> None:
-        """As when the scheduler has suspended us. It does not count that time either."""
+        """Keeps a suspension out of the attempts' walltime, as the scheduler does."""
         for attempt in self.attempts:
             attempt.began += min(seconds, time.monotonic() - attempt.began)
 
@@ -608,7 +608,7 @@ class Supervisor:
         if used > attempt.batch.memory_limit:
             attempt.verdict, attempt.kill_at = attempt.verdict or "memory", now
         elif 0 < attempt.batch.walltime_s < now - attempt.began:
-            attempt.cpu_s = max(attempt.cpu_s, cpu_seconds(pids))  # the shell may not hear of all that we end
+            attempt.cpu_s = max(attempt.cpu_s, cpu_seconds(pids))  # `times` may miss the processes that we kill
             attempt.stop("walltime")
         if now >= attempt.kill_at:
             send(pids, signal.SIGKILL)
@@ -670,7 +670,7 @@ class BundleSupervisor(Supervisor):
         return self.room
 
     def _has_time_for(self, batch: Batch) -> bool:
-        """Also false for one that was meant for larger bundles than the scheduler gives."""
+        """Also false for a batch that was meant for larger bundles than the scheduler gave."""
         if any(0 < room < need for need, room in zip(batch.needs, self.room)) or batch.walltime_s > self.walltime_s:
             return False
         needed = batch.walltime_s or max(batch.longest_s, self.walltime_s / 10)
@@ -681,7 +681,7 @@ class BundleSupervisor(Supervisor):
         return has_time
 
     def _doubt_s(self, attempt: Attempt) -> float:
-        """The scheduler signals our processes one by one, so a command may exit before we hear why."""
+        """How long to hold back an exit: the scheduler signals processes one by one, so ours may come later."""
         if attempt.verdict:
             return 0
         if attempt.status in (KILLED, TERMINATED) or b" signalled\n" in attempt.report:
@@ -693,7 +693,7 @@ class BundleSupervisor(Supervisor):
         return int(count.group(1)) if count else 0
 
     def _note_kills(self, just_exited: "list[Attempt]") -> None:
-        """The kernel counts a kill before it makes it, so we cannot hear of a death first."""
+        """The kernel counts an OOM kill before it makes it, so the counter has risen by the time we see the death."""
         victims = [each for each in just_exited if each.status == KILLED and not each.verdict]
         before, self.kills = self.kills, self._count_kills()
         kills = self.kills - before if self.kill_counter else len(victims)  # on an old kernel, only a status tells
@@ -713,7 +713,7 @@ class BundleSupervisor(Supervisor):
         self.ends_at += seconds
 
     def _tidy(self, attempt: Attempt) -> bool:
-        """Clusters ration inodes."""
+        """Removes empty logs and folders, since clusters ration inodes. Returns whether stderr was removed."""
         if attempt.own_folder:
             quietly(os.rmdir, attempt.own_folder)
         files = attempt.files

@@ -39,7 +39,7 @@ def of_entry(batch: Batch, entry: messages.Ended, started_at: float | None, open
 def of_end(
     request: Resources, verdict: messages.Verdict | None, status: int | None, peak_mb: int | None, record: ExitRecord
 ) -> Outcome:
-    """Without its times and place."""
+    """The outcome, without its times and node."""
     cause, why = _cause_of(verdict, request, peak_mb or 0) if verdict else (None, "")
     evidence = (Evidence(SOURCE, why),) if cause else record.evidence
     return record.add_codes_to(
