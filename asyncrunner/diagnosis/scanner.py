@@ -128,7 +128,7 @@ class _Log:
         self._search_for_scheduler(self._search_for_all() if at_least is Authority.PROGRAM else self._size, at_least)
         found = list(self._found.values())
         if markers and at_least is Authority.PROGRAM:
-            found += self._site_s_own(markers)
+            found += self._search_for_markers(markers)
         return replace(weightiest(found) or Clues(), last_line=self._last_lines[-1], ending=self._end)
 
     def _search_for_all(self) -> int:
@@ -200,7 +200,7 @@ class _Log:
             return certainty, Weight.LAST_WORD if family.final and is_last else Weight.HINT
         return certainty, Weight.MESSAGE
 
-    def _site_s_own(self, markers: Markers) -> list[Clues]:
+    def _search_for_markers(self, markers: Markers) -> list[Clues]:
         hits = self._hits(_literals(markers), self._low, self._size, SeenLines())
         for _, index, line in islice(self._lines(hits), MOST_JUDGED):
             marker, cause = markers[index]
@@ -226,9 +226,9 @@ class _Log:
                 yield offset, index, Line(clean(own), before, below)
 
     def _read(self, start: int, stop: int) -> bytes:
-        start, end_s_start = max(0, start), self._size - len(self._end)
-        if self._end and start >= end_s_start:
-            return self._end[start - end_s_start : stop - end_s_start]
+        start, end_offset = max(0, start), self._size - len(self._end)
+        if self._end and start >= end_offset:
+            return self._end[start - end_offset : stop - end_offset]
         source = self._source
         return source[start:stop] if isinstance(source, bytes) else os.pread(source, max(0, stop - start), start)
 

@@ -21,7 +21,7 @@ SAME = 0.25  # the share by which two peaks may differ and count as the same
 # Errors of runtimes that limit their own heap. Other programs may fail in one large allocation, whatever their peak.
 _HEAP_ERROR = re.compile(r"heap|gc overhead|allowed memory size|vector memory", re.I)
 _FOLLOWS_THE_REQUEST = re.compile(r"ASYNCRUNNER_MEMORY_MB|SLURM_MEM_PER|GALAXY_MEMORY_MB|MaxRAMPercentage")
-_JAVA_S_CAP = re.compile(r"-Xmx(\d{1,9})([mg])\b", re.I)
+_JAVA_HEAP_CAP = re.compile(r"-Xmx(\d{1,9})([mg])\b", re.I)
 
 
 class Measures(Struct, frozen=True, kw_only=True):
@@ -76,7 +76,7 @@ def _capped_heap(diagnosis: Diagnosis, job: JobState) -> Evidence | None:
         return None
     assert earlier.outcome and attempt.outcome
     first, second = earlier.outcome.measured_peak_mb, attempt.outcome.measured_peak_mb
-    cap = _JAVA_S_CAP.search(words)
+    cap = _JAVA_HEAP_CAP.search(words)
     if first and second:
         if second > (BELOW if cap else FAR_BELOW) * now or abs(second - first) > SAME * first:
             return None

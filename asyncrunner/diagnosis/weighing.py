@@ -96,7 +96,7 @@ def _weigh(outcome: Outcome, logs: Mapping[str, Clues], destination: ResolvedDes
     clean_exit = outcome.cause is None and outcome.exit_code == 0
     known = None if clean_exit or outcome.cause else _known_code(outcome, destination)
     best = weightiest(clues for clues in logs.values() if clues.finding)
-    if best and best.finding and (_is_scheduler_s(best) or _may_speak(best, outcome, known is not None)):
+    if best and best.finding and (_is_from_scheduler(best) or _may_be_the_cause(best, outcome, known is not None)):
         name = next(name for name, clues in logs.items() if clues is best)
         return Diagnosis(
             best.finding.cause, best.finding.certainty, (Evidence(name, best.finding.line), *outcome.evidence)
@@ -114,13 +114,13 @@ def _weigh(outcome: Outcome, logs: Mapping[str, Clues], destination: ResolvedDes
     return Diagnosis("error", "certain", (*outcome.evidence, *islice(said, 1)))
 
 
-def _is_scheduler_s(clues: Clues) -> bool:
+def _is_from_scheduler(clues: Clues) -> bool:
     return (
         clues.authority is not Authority.PROGRAM and clues.finding is not None and clues.finding.certainty == "certain"
     )
 
 
-def _may_speak(clues: Clues, outcome: Outcome, has_known_code: bool) -> bool:
+def _may_be_the_cause(clues: Clues, outcome: Outcome, has_known_code: bool) -> bool:
     """Whether the exit status allows a program's message to be the cause."""
     if has_known_code or (outcome.cause is None and outcome.exit_code == 0):
         return False

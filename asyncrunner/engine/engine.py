@@ -65,7 +65,7 @@ class Engine:
             raise
         engine._start_pipeline()
         beats = ownership.keep_alive(engine._live)
-        for work in (engine.requests.run(), engine._recover_from_faults(), engine._yield_to_others(), beats):
+        for work in (engine.requests.run(), engine._recover_from_faults(), engine._handle_being_deposed(), beats):
             engine._tasks.add(asyncio.create_task(work, name="asyncrunner engine"))
         return engine
 
@@ -182,7 +182,7 @@ class Engine:
             await self._start_anew_by_itself()
             last = self._clock.monotonic()
 
-    async def _yield_to_others(self) -> None:
+    async def _handle_being_deposed(self) -> None:
         """A handler that was declared dead starts anew without its jobs. A runner on SQLite stops instead."""
         if not self.ownership.is_shared:
             await self._live.is_deposed.wait()
@@ -213,7 +213,7 @@ class Engine:
                         _check_same_schedulers(self._live.jobs.values(), self._settings, routing.backends)
                         self.routing = routing
                 finally:  # under the old routing, if the check fails for a job that was submitted meanwhile
-                    while not await self._has_taken_up():
+                    while not await self._try_to_take_up():
                         await self._pipeline.halt()
                         await asyncio.sleep(START_AGAIN_S)
                     self._start_pipeline()
@@ -223,7 +223,7 @@ class Engine:
             self._restart = asyncio.create_task(restart(), name="asyncrunner restart")
             await asyncio.shield(self._restart)
 
-    async def _has_taken_up(self) -> bool:
+    async def _try_to_take_up(self) -> bool:
         try:
             await self.ownership.renew(self.routing)
             await self.store.flush()

@@ -76,7 +76,7 @@ def files_for(job: JobState, site: Site, batch: Batch) -> Files:
     if not spec.script:
         return files
     out, err = (path and within(cwd.replace("%", "%%"), path) for path in (spec.stdout, spec.stderr))
-    return _with_script_s_logs(replace(files, submitted_from=start), out or "", err or "", batch, spec)
+    return _with_script_logs(replace(files, submitted_from=start), out or "", err or "", batch, spec)
 
 
 def _with_tilde(folder: str) -> str:
@@ -85,7 +85,7 @@ def _with_tilde(folder: str) -> str:
     return f"~{folder.removeprefix(home)}" if home and f"{folder}/".startswith(f"{home}/") else folder
 
 
-def _with_script_s_logs(files: Files, out: str, err: str, batch: Batch, spec: Job) -> Files:
+def _with_script_logs(files: Files, out: str, err: str, batch: Batch, spec: Job) -> Files:
     """If a log's name is known only on the node, or attempts share a log, it is found by a link in the batch folder."""
     if not appends_to_logs(spec) and not any(match[2] for match in PLACEHOLDER.finditer(f"{out}/{err}")):
         return replace(files, stdout=out.replace("%%", "%") or None, stderr=err.replace("%%", "%") or None)

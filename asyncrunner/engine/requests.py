@@ -82,7 +82,7 @@ class Requests(Worker):
             await chains.check(self._store)
             outdated = await chains.outdated(self._store)
             dependants = await self._store.ask(queries.dependants, chains.known if how.again else outdated + rerun)
-            async with self._beforehand(Request("outdate", outdated + dependants)):
+            async with self._dependants_first(Request("outdate", outdated + dependants)):
                 await self._submit(chains, folder, how, note)
             await self._awaken_predecessors(chains.keys)
         await self._unblock_after_freed()
@@ -232,7 +232,7 @@ class Requests(Worker):
             return await self._carry_out(request)
         async with self._live.judging_chains:
             named, dependants = set(request.names), await self._store.ask(queries.dependants, request.names)
-            async with self._beforehand(Request("unblock", [name for name in dependants if name not in named])):
+            async with self._dependants_first(Request("unblock", [name for name in dependants if name not in named])):
                 return await self._carry_out(request)
 
     async def _forget(self, names: list[str]) -> None:
@@ -253,7 +253,7 @@ class Requests(Worker):
             is_worth_a_round = bool(names and forgotten)
 
     @asynccontextmanager
-    async def _beforehand(self, request: Request) -> AsyncIterator[None]:
+    async def _dependants_first(self, request: Request) -> AsyncIterator[None]:
         """Changes dependants before the block changes their predecessors. A crash in between costs at most a rerun."""
         left = await self._carry_out(request)
         yield

@@ -12,8 +12,8 @@ from msgspec import Struct
 from asyncrunner.model.records import BadNode
 from asyncrunner.model.state import AttemptState, JobState
 
-NODE_S_FAULTS = ("node_failure", "transient", "stalled")  # causes after which a job keeps off that node
-MAY_BE_NODE_S = ("error", *NODE_S_FAULTS)
+NODE_FAULTS = ("node_failure", "transient", "stalled")  # causes after which a job keeps off that node
+POSSIBLE_NODE_FAULTS = ("error", *NODE_FAULTS)
 LEAST_FAILURES = 3
 CHANCE = 0.05  # a node is blamed if its run of failures is less likely than this among the attempts seen
 REMEMBERED = 5000  # attempts
@@ -66,7 +66,7 @@ def failed_on(job: JobState) -> set[str]:
     return set(job.plan.unfit_nodes) | {
         each.node
         for each in job.attempts[job.budget_from :]
-        if each.node and each.diagnosis and each.diagnosis.cause in NODE_S_FAULTS
+        if each.node and each.diagnosis and each.diagnosis.cause in NODE_FAULTS
         if not each.was_interrupted and each.placement.destination.backend == backend
     }
 
@@ -187,7 +187,11 @@ class Ledger:
 
 
 def _has_failed(attempt: AttemptState) -> bool:
-    return attempt.diagnosis is not None and attempt.diagnosis.cause in MAY_BE_NODE_S and not attempt.was_interrupted
+    return (
+        attempt.diagnosis is not None
+        and attempt.diagnosis.cause in POSSIBLE_NODE_FAULTS
+        and not attempt.was_interrupted
+    )
 
 
 def _outlives(seconds: float, failed_after: float) -> bool:

@@ -36,7 +36,7 @@ class _Key(Struct, frozen=True):
 
 
 class _Group(Struct):
-    job_s_words: str  # of the group's first job
+    name_and_command: str  # of the group's first job
     jobs: list[tuple[int, str]] = []
     lines: set[str] = set()
 
@@ -100,7 +100,7 @@ def _merge_those_that_name_their_job(found: dict[_Key, _Group]) -> None:
     """Masks a plain word such as `liver` if the job's command has it, and other jobs' lines differ only there."""
     variants: dict[_Key, list[_Key]] = defaultdict(list)
     for key, group in found.items():
-        own = set(re.findall(r"[^\W_]+", group.job_s_words))
+        own = set(re.findall(r"[^\W_]+", group.name_and_command))
         for word in {part for part in key.shape[1::2] if own.issuperset(re.split("[_-]", part))}:
             masked = tuple(MASK if part == word else part for part in key.shape)
             if any(part != MASK for part in masked[1::2]):

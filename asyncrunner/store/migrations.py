@@ -81,10 +81,10 @@ def _to_format_3(connection: sa.Connection) -> None:
         "INSERT INTO counts SELECT coalesce(tool, ''), state, count(*) FROM whole_jobs GROUP BY 1, 2",
     ):
         connection.exec_driver_sql(statement)
-    for rows in _emptying(connection, "single_events", "time, name, state, attempt, cause, reason"):
+    for rows in _read_and_drop(connection, "single_events", "time, name, state, attempt, cause, reason"):
         body = msgspec.json.encode([row[1:] for row in rows])
         insert_many(connection, "events", ("id", "time", "body"), [(rows[-1].id, rows[-1].time, body)])
-    for rows in _emptying(connection, "whole_jobs", "name, tool, body, saved_at"):
+    for rows in _read_and_drop(connection, "whole_jobs", "name, tool, body, saved_at"):
         jobs, statuses = [], []
         for number, name, tool, body, saved_at in rows:
             job, fields = (
@@ -118,7 +118,7 @@ def _to_format_6(connection: sa.Connection) -> None:
     """No table changes. The number keeps out earlier code, which lacks the new causes, `stall` and `checkpoint`."""
 
 
-def _emptying(connection: sa.Connection, table: str, columns: str) -> Iterator[Sequence[Any]]:
+def _read_and_drop(connection: sa.Connection, table: str, columns: str) -> Iterator[Sequence[Any]]:
     """Yields a table's rows a page at a time, and then drops the table."""
     page = sa.text(f"SELECT id, {columns} FROM {table} WHERE id > :last ORDER BY id LIMIT 500")
     last = 0

@@ -75,7 +75,7 @@ class Pruning:
                     connection.execute(
                         batches.update().where(batches.c.key == key).values(pruned=row.pruned + len(indices))
                     )
-                    self._leave(connection, Cleanup(backend=batch.backend, folder=batch.folder, members=indices))
+                    self._note_cleanup(connection, Cleanup(backend=batch.backend, folder=batch.folder, members=indices))
             return [row.name for row in rows]
 
         return await self._database.write(forget)
@@ -101,7 +101,7 @@ class Pruning:
         def note(connection: sa.Connection) -> None:
             connection.execute(schema.cleanups.delete().where(schema.cleanups.c.key.in_(keys)))
             for key, cleanup in left.items():
-                self._leave(connection, cleanup, key)
+                self._note_cleanup(connection, cleanup, key)
 
         await self._database.write(note)
 
@@ -136,9 +136,9 @@ class Pruning:
 
     def _forget_batch(self, connection: sa.Connection, batch: Batch) -> None:
         connection.execute(batches.delete().where(batches.c.key == batch.key))
-        self._leave(connection, Cleanup(backend=batch.backend, folder=batch.folder, cursor=batch.cursor))
+        self._note_cleanup(connection, Cleanup(backend=batch.backend, folder=batch.folder, cursor=batch.cursor))
 
-    def _leave(self, connection: sa.Connection, cleanup: Cleanup, key: str | None = None) -> None:
+    def _note_cleanup(self, connection: sa.Connection, cleanup: Cleanup, key: str | None = None) -> None:
         row = {"key": key or secrets.token_hex(12), "body": msgspec.json.encode(cleanup), "saved_at": self._clock.now()}
         upsert(connection, schema.cleanups, [row])
 

@@ -79,7 +79,7 @@ class Roster:
     async def publish(self, me: Handler) -> None:
         def update(connection: sa.Connection) -> None:
             connection.execute(handlers.update().where(handlers.c.key == me.name).values(body=msgspec.json.encode(me)))
-            _drop_passing_claims(connection, me.name)  # the stopped pipeline can no longer drop them
+            _drop_temporary_claims(connection, me.name)  # the stopped pipeline can no longer drop them
 
         await self._database.write(update)
         self.me = me
@@ -111,7 +111,7 @@ class Roster:
         _check_types(me, connection)
         entry = {"key": me.name, "token": token, "beats": 0, "commits": 0, "saved_at": self._clock.now()}
         upsert(connection, handlers, [entry | {"body": msgspec.json.encode(me)}])
-        _drop_passing_claims(connection, me.name)
+        _drop_temporary_claims(connection, me.name)
         return None
 
     def _look_around(self, moment: float, connection: sa.Connection) -> tuple[list[Handler], list[Handler]]:
@@ -146,13 +146,13 @@ def _check_types(me: Handler, connection: sa.Connection) -> None:
 
 def _depose(connection: sa.Connection, handler: Handler) -> None:
     connection.execute(handlers.update().where(handlers.c.key == handler.name).values(token=None))
-    _drop_passing_claims(connection, handler.name)
+    _drop_temporary_claims(connection, handler.name)
     connection.execute(claims.update().where(claims.c.handler == handler.name).values(handler=None))
     keys = [health_key(handler.name, backend) for backend in handler.backends]
     connection.execute(schema.health.delete().where(schema.health.c.key.in_(keys)))
 
 
-def _drop_passing_claims(connection: sa.Connection, handler: str) -> None:
+def _drop_temporary_claims(connection: sa.Connection, handler: str) -> None:
     """Drops the handler's reserved slots, and its claims on jobs that are not live."""
     connection.execute(claims.delete().where(claims.c.handler == handler, ~IS_LIVE))
     connection.execute(schema.reservations.delete().where(schema.reservations.c.handler == handler))

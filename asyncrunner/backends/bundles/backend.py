@@ -91,7 +91,7 @@ class BundleBackend(QueueBackend):
         cores, memory_mb = self._needs(batch)
         return script.files(batch, members, _OWN_SIZE.format(cores=cores, memory_mb=memory_mb), _OWN_ID)
 
-    def _queue_s_own_files(self, queue: Queue) -> dict[str, bytes]:
+    def _files_of_new_queue(self, queue: Queue) -> dict[str, bytes]:
         return {f"{QUEUES}/{queue.key}/{job.PROGRAM}": job.program_text()}
 
     def _environment(self, batch: Batch, members: Sequence[Member], queue: Queue) -> Sequence[bytes] | None:

@@ -19,7 +19,7 @@ _NOTE_USAGE = """_ar_note_usage() {
     echo " peak=$(cat $1) cpu=$2" >>"$ASYNCRUNNER_EXIT_CODES_FILE"
 }"""
 # A Pod's deadline counts from its sandbox, whose first process is older than the container by the pull of the image.
-_POD_S_AGE = """$(
+_POD_AGE = """$(
     read -r now _ </proc/uptime; set -- $(cat /proc/1/stat)
     if [ "$2" = '(pause)' ]; then echo $((${now%.*} - ${22} / 100)); else echo 0; fi)"""
 
@@ -30,7 +30,7 @@ def container_command(job: Member) -> list[str]:
     if isinstance(job.spec.command, list) and not lines:
         return job.spec.command
     program, arguments = launch.command_line(job)
-    helpers = (script.HELPERS + launch.script_text(job), guard.definitions(job, _POD_S_AGE), _NOTE_USAGE)
+    helpers = (script.HELPERS + launch.script_text(job), guard.definitions(job, _POD_AGE), _NOTE_USAGE)
     text = "\n".join((*helpers, f'set -- {program}"$@"', *lines))
     return ["/bin/sh", "-c", _IN_BASH_IF_THERE_IS_ONE, text, *arguments]
 

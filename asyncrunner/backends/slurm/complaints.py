@@ -55,7 +55,7 @@ def classify(stderr: str) -> Kind:
     return "silence" if _SILENCE.search(stderr) else "final"
 
 
-def is_sbatch_s_own(text: str) -> bool:
+def is_from_sbatch(text: str) -> bool:
     """Whether sbatch wrote this. A wrapper may mention timeouts too, and even begin with `sbatch: error:`."""
     return not text.strip() or bool(_OWN_WORDS.search(text) or _ALSO_OWN.search(text))
 

@@ -157,8 +157,8 @@ def _kind_of(result: Result) -> complaints.Kind:
     kind = complaints.classify(text)
     if result.status == _CANNOT_WRITE or result.status in _DID_NOT_END:
         return "passing" if kind == "passing" else "silence"  # sbatch itself sleeps and retries, until we end it
-    is_a_wrapper_s = kind in ("silence", "passing") and not complaints.is_sbatch_s_own(text)
-    return "unknown" if is_a_wrapper_s or not result.status else kind
+    is_from_wrapper = kind in ("silence", "passing") and not complaints.is_from_sbatch(text)
+    return "unknown" if is_from_wrapper or not result.status else kind
 
 
 def _receipt(result: Result, clusters: Clusters) -> Receipt | None:

@@ -122,10 +122,10 @@ class Watcher(ClusterWatcher[_Watched]):
                 watched.tasks_left.restart()
                 watched.reasons.restart()
             raise
-        await _make_way(answer)  # it may have many megabytes, so each pass over it takes a while
+        await _yield_if_large(answer)  # it may have many megabytes, so each pass over it takes a while
         if b"|RUNNING|" in answer or b"|SUSPENDED|" in answer:
             self._last_ran = asked_at
-        await _make_way(answer)
+        await _yield_if_large(answer)
         if hash(answer) != self._last_answer or any(watched.listing.is_new for watched in batches):
             self._last_answer = None
             known = {(watched.batch.key, watched.job_id): watched.listing for watched in batches}
@@ -134,7 +134,7 @@ class Watcher(ClusterWatcher[_Watched]):
                 watched = self._watched[key]
                 for rows in portions(watched.listing.update(lines, answer), SLICE):
                     self._note_rows(watched, rows)
-                    await _make_way(rows)
+                    await _yield_if_large(rows)
             self._last_answer = hash(answer)
 
     def _note_rows(self, watched: _Watched, rows: Iterable[tuple[int, QueueRow | None]]) -> None:
@@ -166,7 +166,7 @@ class Watcher(ClusterWatcher[_Watched]):
                 if outcome := pending.rejection(row, limits, waited, idle, self._reject_after):
                     hopeless = watched.still_there(watched.listing.tasks_with(mark))
                     self._news.changes += [(watched.batch.key, index, Over(outcome)) for index in hopeless]
-                    await _make_way(hopeless)
+                    await _yield_if_large(hopeless)
 
     async def _find_held_again(self, asked_at: float) -> None:
         """Ends batches whose release was forgotten. Releasing them again could drain a node that had started one."""
@@ -209,7 +209,7 @@ class Watcher(ClusterWatcher[_Watched]):
                         watched.tasks_left.forget(index)  # time without an answer does not count as missing
                     elif outcome := self._if_forgotten(watched, index, account, record, siblings_known):
                         self._report(watched, index, Ended(outcome), record)
-                await _make_way(indices)
+                await _yield_if_large(indices)
             watched.left = dict(watched.left)  # a dict does not shrink by itself
             watched.tasks_left.keep_only(watched.left)
         return problem
@@ -312,7 +312,7 @@ def _need_records(watched: _Watched, accounts: Accounts) -> list[int]:
     return [i for i, row in watched.left.items() if verdict.needs_its_record(row, accounts.get((watched.job_id, i)))]
 
 
-async def _make_way(handled: Sized) -> None:
+async def _yield_if_large(handled: Sized) -> None:
     """Lets the event loop run, after handling many items."""
     if len(handled) > LARGE:
         await asyncio.sleep(0)

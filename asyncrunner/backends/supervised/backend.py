@@ -81,7 +81,7 @@ class QueueBackend(Backend):
             await self._shared_files.write(workdir, files)
             async with self._making:
                 if not queue.exists:
-                    await self._shared_files.write(workdir, self._queue_s_own_files(queue))
+                    await self._shared_files.write(workdir, self._files_of_new_queue(queue))
                     await queue.order()
                     queue.exists = True
         except OSError as error:
@@ -89,7 +89,7 @@ class QueueBackend(Backend):
         self._unreleased.add(batch.key)
         return Receipt(batch.key, cursor=QUEUE_CURSOR + queue.folder)
 
-    def _queue_s_own_files(self, queue: Queue) -> dict[str, bytes]:
+    def _files_of_new_queue(self, queue: Queue) -> dict[str, bytes]:
         return {}
 
     async def find(self, batch: Batch) -> Receipt | None:

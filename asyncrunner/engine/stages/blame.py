@@ -60,7 +60,7 @@ class BlameStage(Worker):
         node, cause = nodes.node_of(job.attempt), diagnosis.cause
         if node and cause is None:
             self._ledger.note_success(job, node)
-        elif node and cause in nodes.MAY_BE_NODE_S and not (job.cancelling or job.attempt.was_interrupted):
+        elif node and cause in nodes.POSSIBLE_NODE_FAULTS and not (job.cancelling or job.attempt.was_interrupted):
             self._ledger.note_failure(job, node)
             self.wake()
             if cause == "error":

@@ -79,7 +79,7 @@ class SizeStage(Worker):
         if job.flying_on:
             self.throttle.note_resumed(job)
         if job.attempts and job.step not in (Step.AFTER, Step.REST) and not self._live.is_dormant(job.id):
-            self._enlist(job)
+            self._add_scout(job)
 
     def learn(self, news: News) -> None:
         self._histories |= news.histories
@@ -89,7 +89,7 @@ class SizeStage(Worker):
         for jobs, work in (
             (news.diagnosed, self._learn_from_attempt),
             (news.rested, self._learn_from_end),
-            (news.withdrawn, self._discharge),
+            (news.withdrawn, self._remove_scout),
             (news.retried, self._release_brake),
             (news.awakened, self.note_resumed),
         ):
@@ -111,7 +111,7 @@ class SizeStage(Worker):
             while missing > self._scouts_out[tool] and held.jobs:  # a scout has failed, and another goes out
                 for job in await held.jobs.take(1):
                     if job.step is Step.DISPATCH:
-                        self._enlist(job)
+                        self._add_scout(job)
                         live.news.moved[job.name] = job
         while self._to_brake:
             await self._brake(self._to_brake[0])
@@ -132,7 +132,7 @@ class SizeStage(Worker):
             self._sizes.pop(tool, None)
 
     def _learn_from_end(self, job: JobState) -> None:
-        self._discharge(job)
+        self._remove_scout(job)
         tool, placement = job.tool, job.plan.placement
         if tool and placement and placement.destination.brake and job.state in ("succeeded", "failed"):
             self._teach(tool, learning.note_end, job)
@@ -172,7 +172,7 @@ class SizeStage(Worker):
         left = min(deadline - self._clock.now(), deadline - job.submitted_at)
         over = self._waited_out.get(tool)
         if left <= INSTANT or (over and job.id <= over.newest and deadline <= over.deadline):
-            self._enlist(job)
+            self._add_scout(job)
             return False
         why = f"waiting for the scouts of tool {tool!r}"
         if job.reason != why:
@@ -187,12 +187,12 @@ class SizeStage(Worker):
             self.wake()
         return True
 
-    def _enlist(self, job: JobState) -> None:
+    def _add_scout(self, job: JobState) -> None:
         tool, scouts = job.tool, job.plan.placement and job.plan.placement.destination.scouts
         if tool and scouts and self._histories[tool].successes < scouts.jobs and job.name not in self._scouts:
             self._scouts[job.name] = tool
             self._scouts_out[tool] += 1
 
-    def _discharge(self, job: JobState) -> None:
+    def _remove_scout(self, job: JobState) -> None:
         if tool := self._scouts.pop(job.name, None):
             self._scouts_out[tool] -= 1

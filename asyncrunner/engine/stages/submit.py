@@ -139,7 +139,11 @@ class SubmitStage(Worker):
             # A batch that the scheduler may have is looked for first, which also starts the watch for duplicates.
             if opened.batch.external_id or (opened.may_be_there and not (self._backend.holds and opened.failures)):
                 continue
-            if key in cancelled or _is_in_vain(opened) or (is_out and any(map(self._has_a_way_out, opened.members))):
+            if (
+                key in cancelled
+                or _is_lane_paused(opened)
+                or (is_out and any(map(self._has_a_way_out, opened.members)))
+            ):
                 del self._waiting[key]
                 await self._give_up(opened, self._send_back)
 
@@ -174,7 +178,7 @@ class SubmitStage(Worker):
         return receipt is not None
 
     async def _submit_or_give_up(self, opened: OpenBatch) -> Receipt | None:
-        if opened.batch.abandoned or opened.has_cancelled_member or _is_in_vain(opened):
+        if opened.batch.abandoned or opened.has_cancelled_member or _is_lane_paused(opened):
             await self._give_up(opened, self._send_back)
         # A backend that cannot hold would run a late arrival. Resubmitting under the same name prevents a second run.
         elif not opened.may_be_there or not self._backend.holds:
@@ -314,6 +318,6 @@ class SubmitStage(Worker):
             self._note_it_answers()
 
 
-def _is_in_vain(opened: OpenBatch) -> bool:
+def _is_lane_paused(opened: OpenBatch) -> bool:
     """Whether its lane was paused for another batch, before this one was sent."""
     return opened.lane is not None and bool(opened.lane.paused_until) and not opened.may_be_there
