@@ -39,7 +39,7 @@ class SlurmBackend(ShellBackend[Watcher]):
         self._configurations: dict[str | None, Configuration] = {}
 
     async def check(self) -> None:
-        await self._commands.queue((await self._commands.default_clusters())[0], f"{NAME_PREFIX}none")
+        await self._commands.queue(await self._commands.default_cluster(), f"{NAME_PREFIX}none")
 
     async def prepare(self, params: dict[str, Any]) -> Site:
         self._folders = self._folders or await workdir.make(

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 from shlex import quote
 
 from asyncrunner.backends.base import Misconfigured, Unreachable
+from asyncrunner.backends.shell import workdir
 from asyncrunner.backends.shell.transport import Result, Transport
 from asyncrunner.backends.slurm import complaints, configuration, limits, output
 from asyncrunner.backends.slurm.configuration import Configuration
@@ -58,6 +59,9 @@ class Commands:
             self._default_clusters = list(names.split(",")) if names else [None]
         return self._default_clusters
 
+    async def default_cluster(self) -> str | None:
+        return (await self.default_clusters())[0]
+
     async def configuration(self, cluster: str | None) -> Configuration:
         result = await self.run(f"{PLAIN} scontrol {on_cluster(cluster)} show config")
         # Where the cluster is unknown, sbatch is left to refuse the jobs.
@@ -100,10 +104,7 @@ class Commands:
         command = f"{PLAIN} sacct {on_cluster(cluster)} --federation --noheader --parsable2 --noconvert"
         command += f" --format={output.ACCOUNT_FORMAT}"
         result = await self.run(" && ".join(f"{command} --jobs={','.join(some)}" for some in chunks(ids)))
-        if result.status == 127 or "accounting storage is disabled" in result.stderr:
-            raise NoAccounting
-        if result.status or (not result.stdout and "error: " in result.stderr):
-            raise Unreachable(f"accounting: {result.complaint}")
+        check_sacct(result)
         return await asyncio.to_thread(output.parse_accounts, result.text, keys, arrays)
 
     async def release(self, cluster: str | None, job_id: str) -> Result:
@@ -127,8 +128,25 @@ class Commands:
         result = await self.run(f"sinfo {on_cluster(cluster)} --all --noheader --nodes={quote(nodes)} --format=%E")
         return next((line.strip() for line in result.text.splitlines() if "prolog" in line.lower()), None)
 
+    async def run_squeue(self, command: str) -> Result:
+        """Raises Misconfigured if squeue is not installed, since `prepare` may not have checked that."""
+        result = await self.run(command)
+        if result.status == 127:
+            raise workdir.not_installed("Slurm", self.transport.where)
+        if result.status:
+            raise Unreachable(f"squeue: {result.complaint}")
+        return result
+
     async def run(self, command: str, *before: str) -> Result:
         return await self.transport.run(command, _AFTER_SETUP, *before)
+
+
+def check_sacct(result: Result) -> None:
+    """Raises NoAccounting or Unreachable, unless sacct has answered."""
+    if result.status == 127 or "accounting storage is disabled" in result.stderr:
+        raise NoAccounting
+    if result.status or (not result.stdout and "error: " in result.stderr):
+        raise Unreachable(f"accounting: {result.complaint}")
 
 
 def _only(name: str | None) -> str:

@@ -12,7 +12,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from asyncrunner.backends.base import Ended, ForeignJob, Queued, Running, Unreachable
-from asyncrunner.backends.shell import workdir
 from asyncrunner.backends.shell.exit_record import NO_RECORD
 from asyncrunner.backends.slurm import output, pending, verdict
 from asyncrunner.backends.slurm.commands import PLAIN, Commands, NoAccounting, chunks, on_cluster
@@ -74,14 +73,11 @@ class SlurmForeign:
         return {each: [member for part in parts for member in found[part]] for each, parts in asked.items()}
 
     async def cancel(self, ids: Collection[str]) -> None:
-        await self._commands.cancel(await self._cluster(), ids, None)
-
-    async def _cluster(self) -> str | None:
-        return (await self._commands.default_clusters())[0]
+        await self._commands.cancel(await self._commands.default_cluster(), ids, None)
 
     async def _labels(self, ids: list[str]) -> dict[str, str]:
         """Labels such as `12_3` and `12+1`, for those ids that are array tasks or heterogeneous components."""
-        on, lines = on_cluster(await self._cluster()), []
+        on, lines = on_cluster(await self._commands.default_cluster()), []
         for some in chunks(ids):
             jobs = f"--jobs={','.join([*some, some[0]])}"
             lines.append(f"squeue {on} --noheader --all --states=all --format='%A|%i' {jobs}")
@@ -97,7 +93,7 @@ class SlurmForeign:
         try:
             with_tasks = {job_id for (job_id, _), each in details.items() if each.is_task}
             accounts = await self._commands.accounts(
-                await self._cluster(), arrays, dict.fromkeys(arrays, ""), with_tasks
+                await self._commands.default_cluster(), arrays, dict.fromkeys(arrays, ""), with_tasks
             )
             if forgotten := {job_id for job_id, _ in accounts.keys() - rows.keys()}:
                 details = await self._accounted(forgotten, details.keys()) | details
@@ -125,16 +121,13 @@ class SlurmForeign:
     async def _queue(self, arrays: Collection[str]) -> tuple[dict[Key, QueueRow], dict[Key, _Details]]:
         gap = f"x{secrets.token_hex(8)}"  # names and paths are printed as they are. A digit first would be a width
         fields = output.QUEUE_FORMAT + gap + "".join(f",{field}:{gap}" for field in _QUEUE_DETAILS)
-        command = f"{PLAIN} squeue {on_cluster(await self._cluster())} --sibling --noheader --all --states=all"
+        on = on_cluster(await self._commands.default_cluster())
+        command = f"{PLAIN} squeue {on} --sibling --noheader --all --states=all"
         command += f" --Format={quote(fields)}"
         # squeue fails on a single unknown id, but skips it in a list. So the first id is given twice.
-        result = await self._commands.run(
+        result = await self._commands.run_squeue(
             " && ".join(f"{command} --jobs={','.join([*s, s[0]])}" for s in chunks(arrays))
         )
-        if result.status == 127:
-            raise workdir.not_installed("Slurm", self._commands.transport.where)
-        if result.status:
-            raise Unreachable(f"squeue: {result.complaint}")
         rows: dict[Key, QueueRow] = {}
         details: dict[Key, _Details] = {}
         for line, *rest in _records(result.text, gap, 1 + len(_QUEUE_DETAILS)):
@@ -147,10 +140,10 @@ class SlurmForeign:
         return rows, details
 
     async def _accounted(self, arrays: Collection[str], known: Collection[Key]) -> dict[Key, _Details]:
-        gap = secrets.token_hex(8)
+        gap, on = secrets.token_hex(8), on_cluster(await self._commands.default_cluster())
         while True:
             fields = _ACCOUNT_DETAILS + self._optional_fields[0]
-            command = f"{PLAIN} sacct {on_cluster(await self._cluster())} --federation --noheader --allocations"
+            command = f"{PLAIN} sacct {on} --federation --noheader --allocations"
             command += f" --parsable --delimiter={gap} --format={fields}"
             result = await self._commands.run(
                 " && ".join(f"{command} --jobs={','.join(some)}" for some in chunks(arrays))

@@ -10,11 +10,10 @@ from contextlib import suppress
 from msgspec import Struct
 from msgspec.structs import replace
 
-from asyncrunner.backends.base import Ended, Foreign, ForeignJob, Unreachable
-from asyncrunner.backends.shell import workdir
+from asyncrunner.backends.base import Ended, Foreign, ForeignJob
 from asyncrunner.backends.shell.rescue import ShellRescue
 from asyncrunner.backends.slurm import output
-from asyncrunner.backends.slurm.commands import Commands, NoAccounting, chunks, on_cluster
+from asyncrunner.backends.slurm.commands import Commands, NoAccounting, check_sacct, chunks, on_cluster
 from asyncrunner.backends.slurm.options import NAME_PREFIX
 from asyncrunner.model.portions import portions
 from asyncrunner.model.records import Submission
@@ -92,13 +91,9 @@ class SlurmRescue(ShellRescue):
     async def _queued(self) -> dict[str, _Row]:
         gap = f"x{secrets.token_hex(8)}"
         fields = ",".join(f"{field}:{gap}" for field in ("ArrayJobID", "WorkDir", "Name", "Command"))
-        result = await self._commands.run(
+        result = await self._commands.run_squeue(
             f'squeue {await self._on_cluster()} --noheader --all --states=all --user="$UID" --Format={fields}'
         )
-        if result.status == 127:
-            raise workdir.not_installed("Slurm", self._transport.where)
-        if result.status:
-            raise Unreachable(f"squeue: {result.complaint}")
         return _rows(re.sub(r"\ACLUSTER: .*\n", "", result.text), gap)
 
     async def _accounted_by_id(self, ids: Iterable[str]) -> dict[str, _Row]:
@@ -115,14 +110,11 @@ class SlurmRescue(ShellRescue):
             result = await self._commands.run(f"{command} {selection} --format=JobID,WorkDir,JobName,{last}")
             if "Invalid field" not in result.stderr:
                 break
-        if result.status == 127 or "accounting storage is disabled" in result.stderr:
-            raise NoAccounting
-        if result.status or (not result.stdout and "error: " in result.stderr):
-            raise Unreachable(f"accounting: {result.complaint}")
+        check_sacct(result)
         return _rows(result.text, gap)
 
     async def _on_cluster(self) -> str:
-        return on_cluster((await self._commands.default_clusters())[0])
+        return on_cluster(await self._commands.default_cluster())
 
 
 def _rows(text: str, gap: str) -> dict[str, _Row]:
