@@ -231,7 +231,9 @@ class Engine:
             await self._live.clear()
             await self._take_up()
         except Exception as error:
-            log.error("cannot take up the jobs again yet: %s", error, exc_info=not isinstance(error, StateError))
+            log.error(
+                "cannot yet resume the jobs from the store: %s", error, exc_info=not isinstance(error, StateError)
+            )
             return False
         return True
 

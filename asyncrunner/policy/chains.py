@@ -29,7 +29,7 @@ def judge(after: Sequence[str], members: Mapping[str, Members]) -> Verdict:
             if state in found:
                 return Verdict("pause", f"{found[state]} {_TROUBLE[state]}; this goes on once that is retried")
         if need == "failed" and found.keys() == {"succeeded"}:
-            return Verdict("cancel", f"it was for the case that {key} fails, and that has succeeded")
+            return Verdict("cancel", f"it was to run only if {key} failed, and {key} has succeeded")
         awaited = next((found[state] for state in LIVE_STATES if state in found), awaited)
     return Verdict("wait", awaited) if awaited else Verdict("start")
 

@@ -171,7 +171,7 @@ class Ledger:
         if (blame := self._blamed.get(node)) is None:
             return None
         blame.victims.add(name)
-        return f"node {node} fails jobs whose like succeed elsewhere"
+        return f"node {node} fails jobs, though similar ones succeed elsewhere"
 
     def is_in_doubt(self, name: str, node: str) -> bool:
         return name in self._failures.get(node, ())

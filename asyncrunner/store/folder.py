@@ -47,7 +47,7 @@ class Folder:
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError as error:
-            raise StateError(f"cannot use the state in {self.path} ({error.strerror}); be its owner") from None
+            raise StateError(f"cannot use the state in {self.path} ({error.strerror}); run this as its owner") from None
         if not re.fullmatch(r"postgres[\w+]*://.*", url):
             raise StateError(f"{self._pointer} is damaged; write the database's URL in it, or give another `--state`")
         return url

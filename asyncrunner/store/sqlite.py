@@ -112,7 +112,7 @@ class Sqlite(Database):
         if folder.database.exists() and folder.is_on_network() and (runner := folder.runner()):
             with open(folder.database, "rb") as file:
                 if file.read(20)[18:] == b"\2\2":  # WAL mode: the runner's local disk is exported to here
-                    raise StateError(f"{folder.path} is on the own disk of its runner ({runner}); run this there")
+                    raise StateError(f"{folder.path} is on a local disk of its runner ({runner}); run this there")
         if not folder.database.exists() or not (found := self.reading(self._format)):
             raise StateError(f"no jobs have been run with the state in {folder.path}; give their `--state`")
         if found != schema.FORMAT:

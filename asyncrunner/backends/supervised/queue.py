@@ -22,7 +22,7 @@ DISMISSAL_S = 2  # for a bundle to read that it is dismissed, and to kill its at
 RECENT = 1000  # attempts whose running times are kept
 CANCELLED = Ended(verdict.never_started("cancelled", "it was taken out of its queue"))
 TAKEN_BACK = Ended(verdict.never_started("rejected", "it was taken out of its queue."), is_false_start=True)
-_FILES_GONE = "the files that tell of it are gone from the workdir"
+_FILES_GONE = "its queue's files are gone from the workdir"
 
 
 class Supervisor:

@@ -150,7 +150,7 @@ class BlameStage(Worker):
         for name in avoided.keys() - self._shown.keys():
             lasting = format_duration(max(1, round(avoided[name].until - self._clock.now())))
             log.warning(
-                "backend %s: node %s fails jobs whose like succeed elsewhere; avoiding it for %s",
+                "backend %s: node %s fails jobs, though similar ones succeed elsewhere; avoiding it for %s",
                 self._name,
                 name,
                 lasting,
