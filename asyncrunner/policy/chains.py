@@ -10,7 +10,7 @@ from asyncrunner.model.state import LIVE_STATES, State
 
 Members = Mapping[State, str]  # for each state in which a key has jobs, the name of the newest
 
-_NAMED = 3  # entries, in a reason
+_NAMED = 3  # entries of `after` that a reason names
 _TROUBLE: dict[State, str] = {"failed": "has failed", "cancelled": "was cancelled", "paused": "is paused"}
 
 
@@ -29,7 +29,7 @@ def judge(after: Sequence[str], members: Mapping[str, Members]) -> Verdict:
             if state in found:
                 return Verdict("pause", f"{found[state]} {_TROUBLE[state]}; this goes on once that is retried")
         if need == "failed" and found.keys() == {"succeeded"}:
-            return Verdict("cancel", f"it was for the case that {key} fails, and that has succeeded")
+            return Verdict("cancel", f"it was to run only if {key} failed, and {key} has succeeded")
         awaited = next((found[state] for state in LIVE_STATES if state in found), awaited)
     return Verdict("wait", awaited) if awaited else Verdict("start")
 
@@ -39,7 +39,7 @@ def pausing_states(need: Need) -> Sequence[State]:
 
 
 def in_words(after: Sequence[str]) -> str:
-    """As the reason for which a job waits."""
+    """The `reason` of a job that waits for these predecessors."""
     parts = []
     for need, key in map(parse_entry, after[:_NAMED]):
         who = f"the jobs of tool {key.removeprefix(TOOL)}" if key.startswith(TOOL) else key

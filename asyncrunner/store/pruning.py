@@ -1,6 +1,6 @@
 """Forgetting what is older than the retention, and the jobs that a user wants forgotten.
 
-A job's rows go first, and leave a note of its files, so that neither a crash nor a backend that is away strands any.
+The transaction that deletes a job's rows records its files for cleanup, so that no crash or outage leaves them behind.
 """
 
 import re
@@ -37,20 +37,20 @@ class Pruning:
         self._codec = codec
 
     async def ended_before(self, cutoff: float) -> list[str]:
-        """Some of them."""
+        """The names of up to ROWS_AT_ONCE jobs that are due to be pruned."""
         query = (
             WHOLE_JOBS.with_only_columns(jobs.c.name).where(_is_due(cutoff)).order_by(statuses.c.id).limit(ROWS_AT_ONCE)
         )
         return await self._database.scan(lambda connection: list(connection.scalars(query)))
 
     async def is_any_claimed(self, names: Sequence[str]) -> bool:
-        """Of those that have ended. A handler lets go of one a moment after its end."""
+        """Whether any of these jobs has ended but is still claimed. A handler drops a claim just after the end."""
         query = WHOLE_JOBS.with_only_columns(jobs.c.id).limit(1)
         query = query.where(jobs.c.name.in_(names), statuses.c.state.in_(ENDED_STATES), _IS_CLAIMED)
         return await self._database.read(lambda connection: connection.scalar(query)) is not None
 
     async def forget_jobs(self, names: Sequence[str], cutoff: float) -> list[str]:
-        """Those that have not been touched meanwhile. Returns their names."""
+        """Deletes those of the jobs that are still due, and returns their names."""
 
         def forget(connection: sa.Connection) -> list[str]:
             members: dict[str, list[int]] = defaultdict(list)
@@ -75,7 +75,7 @@ class Pruning:
                     connection.execute(
                         batches.update().where(batches.c.key == key).values(pruned=row.pruned + len(indices))
                     )
-                    self._leave(connection, Cleanup(backend=batch.backend, folder=batch.folder, members=indices))
+                    self._note_cleanup(connection, Cleanup(backend=batch.backend, folder=batch.folder, members=indices))
             return [row.name for row in rows]
 
         return await self._database.write(forget)
@@ -101,7 +101,7 @@ class Pruning:
         def note(connection: sa.Connection) -> None:
             connection.execute(schema.cleanups.delete().where(schema.cleanups.c.key.in_(keys)))
             for key, cleanup in left.items():
-                self._leave(connection, cleanup, key)
+                self._note_cleanup(connection, cleanup, key)
 
         await self._database.write(note)
 
@@ -136,9 +136,9 @@ class Pruning:
 
     def _forget_batch(self, connection: sa.Connection, batch: Batch) -> None:
         connection.execute(batches.delete().where(batches.c.key == batch.key))
-        self._leave(connection, Cleanup(backend=batch.backend, folder=batch.folder, cursor=batch.cursor))
+        self._note_cleanup(connection, Cleanup(backend=batch.backend, folder=batch.folder, cursor=batch.cursor))
 
-    def _leave(self, connection: sa.Connection, cleanup: Cleanup, key: str | None = None) -> None:
+    def _note_cleanup(self, connection: sa.Connection, cleanup: Cleanup, key: str | None = None) -> None:
         row = {"key": key or secrets.token_hex(12), "body": msgspec.json.encode(cleanup), "saved_at": self._clock.now()}
         upsert(connection, schema.cleanups, [row])
 

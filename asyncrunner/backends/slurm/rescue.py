@@ -10,11 +10,10 @@ from contextlib import suppress
 from msgspec import Struct
 from msgspec.structs import replace
 
-from asyncrunner.backends.base import Ended, Foreign, ForeignJob, Unreachable
-from asyncrunner.backends.shell import workdir
+from asyncrunner.backends.base import Ended, Foreign, ForeignJob
 from asyncrunner.backends.shell.rescue import ShellRescue
 from asyncrunner.backends.slurm import output
-from asyncrunner.backends.slurm.commands import Commands, NoAccounting, chunks, on_cluster
+from asyncrunner.backends.slurm.commands import Commands, NoAccounting, check_sacct, chunks, on_cluster
 from asyncrunner.backends.slurm.options import NAME_PREFIX
 from asyncrunner.model.portions import portions
 from asyncrunner.model.records import Submission
@@ -28,7 +27,7 @@ _NO_LINE = "accounting does not have its sbatch line, so its options and argumen
 
 
 class _Row(Struct):
-    """Of a job, or of any task of an array."""
+    """What squeue or sacct shows of a job, or of any one task of an array."""
 
     folder: str
     name: str
@@ -78,7 +77,7 @@ class SlurmRescue(ShellRescue):
         return [replace(found[_array_id(job)], rescued_by=by) for job, by in zip(jobs, rescuers, strict=True)]
 
     async def _scripts(self, jobs: dict[str, ForeignJob], queued: dict[str, _Row]) -> dict[str, bytes]:
-        """What the controller says of each, or else accounting."""
+        """Each job's script, from the controller or else from accounting."""
         on, answers = await self._on_cluster(), list[bytes]()
         commands = [
             (f"scontrol {on} write batch_script {job_id} - || " if job_id in queued else "")
@@ -92,13 +91,9 @@ class SlurmRescue(ShellRescue):
     async def _queued(self) -> dict[str, _Row]:
         gap = f"x{secrets.token_hex(8)}"
         fields = ",".join(f"{field}:{gap}" for field in ("ArrayJobID", "WorkDir", "Name", "Command"))
-        result = await self._commands.run(
+        result = await self._commands.run_squeue(
             f'squeue {await self._on_cluster()} --noheader --all --states=all --user="$UID" --Format={fields}'
         )
-        if result.status == 127:
-            raise workdir.not_installed("Slurm", self._transport.where)
-        if result.status:
-            raise Unreachable(f"squeue: {result.complaint}")
         return _rows(re.sub(r"\ACLUSTER: .*\n", "", result.text), gap)
 
     async def _accounted_by_id(self, ids: Iterable[str]) -> dict[str, _Row]:
@@ -115,14 +110,11 @@ class SlurmRescue(ShellRescue):
             result = await self._commands.run(f"{command} {selection} --format=JobID,WorkDir,JobName,{last}")
             if "Invalid field" not in result.stderr:
                 break
-        if result.status == 127 or "accounting storage is disabled" in result.stderr:
-            raise NoAccounting
-        if result.status or (not result.stdout and "error: " in result.stderr):
-            raise Unreachable(f"accounting: {result.complaint}")
+        check_sacct(result)
         return _rows(result.text, gap)
 
     async def _on_cluster(self) -> str:
-        return on_cluster((await self._commands.default_clusters())[0])
+        return on_cluster(await self._commands.default_cluster())
 
 
 def _rows(text: str, gap: str) -> dict[str, _Row]:
@@ -156,7 +148,7 @@ def _submission(job: ForeignJob, queued: _Row | None, accounted: _Row | None, is
 
 
 def _without_arguments(command: str, line: str) -> str:
-    """Older versions of squeue give them after the script's path."""
+    """Older versions of squeue print the script's arguments after its path."""
     words = line.split(" ")
     for place, word in enumerate(words[1:_MOST_WORDS], 2):
         arguments = "".join(f" {each}" for each in words[place:])
@@ -174,6 +166,6 @@ def _with_script(submission: Submission, answer: bytes) -> Submission:
 
 
 def _candidates(job: ForeignJob, submission: Submission) -> list[str]:
-    """Which word is the script takes sbatch's own rules to say, so each that is no option is looked at."""
+    """The paths that may be the script: every word of the sbatch line that is not an option."""
     words = [word for word in submission.line.split(" ")[1:] if word and not word.startswith("-")][:_MOST_WORDS]
     return [posixpath.join(job.folder or "/", word) for word in filter(None, (submission.path, *words))]
