@@ -126,6 +126,7 @@ LINES = {
     "run": ["--", "true"],
     "sbatch": ["--config", "remote.yaml", "--wrap=true"],
     "adopt": ["local", "1"],
+    "login": [],
 }
 # `submit` needs a sidecar, and so `serve`. `rescue` needs a scheduler first, and then goes on as `run` does.
 OPEN_NO_STATE = {"scan", "diagnose", "check", "import", "submit", "rescue"}

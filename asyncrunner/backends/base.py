@@ -60,7 +60,7 @@ class LoginNeeded(Unreachable):
 
 
 class FirstLoginNeeded(LoginNeeded, Misconfigured):
-    """Nobody has logged in yet, so perhaps nobody meant to."""
+    """There has been no login yet. That may be a mistake in the settings, so `run` does not wait for one."""
 
 
 class Busy(Exception):
@@ -128,7 +128,7 @@ class Member(Struct, frozen=True, gc=False):
 
     @classmethod
     def of(cls, job: JobState, script: Script | None = None) -> Self:
-        """Its latest attempt."""
+        """The member for the job's latest attempt."""
         attempt = job.attempt
         assert attempt.files
         earlier: tuple[tuple[int, Files], ...] = ()
@@ -165,7 +165,7 @@ class Running(Struct, frozen=True, gc=False):
 
 
 class Over(Struct, frozen=True, gc=False):
-    """Over for us, but still at the scheduler until it is removed."""
+    """Its outcome is known, but the scheduler has it until it is removed, as with a held job."""
 
     outcome: Outcome
 
@@ -181,7 +181,7 @@ Observation = Queued | Running | Over | Ended
 
 
 class PollResult(Struct):
-    """What polls have found. A backend notes it in one that it keeps, so that a poll that fails loses nothing."""
+    """What polls have found. A backend adds to one long-lived result, so that a poll that fails loses nothing."""
 
     changes: list[tuple[str, int, Observation]] = []  # batch key, index, what was seen
     # Held jobs that carry a batch's key but are not being watched: perhaps duplicates left by a lost reply.
@@ -190,7 +190,7 @@ class PollResult(Struct):
     unsettled: bool = False  # more is about to be known
 
     def take(self) -> "PollResult":
-        """All that has been noted so far, which this one then forgets."""
+        """A copy with all that has been noted so far. This one is emptied."""
         taken = replace(self)
         self.changes, self.strays, self.problem, self.unsettled = [], [], None, False
         return taken
@@ -215,11 +215,11 @@ class Logs(Protocol):
     def inspect(self, logs: Sequence[LogFile]) -> AsyncGenerator[tuple[int, Clues], None]:
         """Each log's position and clues, as soon as it is read. One that is missing or unreadable shows nothing.
 
-        Each has a time limit, after which its clues say only that it timed out.
+        Each log has a time limit, after which its clues say only that it timed out.
         """
 
     def read(self, path: str, offset: int) -> AsyncIterator[bytes]:
-        """To its present end. Raises FileNotFoundError or Shrunk."""
+        """The log from `offset` to its present end. Raises FileNotFoundError or Shrunk."""
 
     async def size(self, path: str) -> int:
         """The offset of its present end. Raises FileNotFoundError."""
@@ -229,10 +229,10 @@ class SharedFiles(Protocol):
     """Files that both we and the jobs can reach. Paths are relative to `root`."""
 
     async def write(self, root: str, files: Mapping[str, bytes]) -> None:
-        """They and the folders that are made for them are private. Raises OSError."""
+        """Only the user can read the files, and the folders that are made for them. Raises OSError."""
 
     async def read(self, root: str, paths: Sequence[str]) -> dict[str, bytes]:
-        """Those that exist."""
+        """The content of each path that exists."""
 
     async def remove(self, root: str, paths: Sequence[str]) -> None:
         """Files or folders. Those that are gone already, or that cannot be removed, are no error."""
@@ -263,7 +263,10 @@ class Rescue(Protocol):
     async def submissions(self, jobs: Sequence[ForeignJob]) -> list[Submission]: ...
 
     async def claim(self, claims: Sequence[tuple[ForeignJob, str, str]]) -> list[str | None]:
-        """Each has a key and a description of its rescuer. Gives None, or the description of one that was first."""
+        """Mark each job as rescued, under a key, with a description of who rescues it.
+
+        Gives None for each job that is now ours, and otherwise the description of whoever rescued it first.
+        """
 
 
 class Foreign(Protocol):
@@ -295,12 +298,12 @@ class Backend(ABC):
 
     @property
     def gathering_s(self) -> float:
-        """Between batches that are not full, so that a trickle of jobs is no flood of calls."""
+        """The pause between batches that are not full, so that jobs that come one by one share a call."""
         return 0
 
     @property
     def look_ahead(self) -> int:
-        """Attempts that it takes beyond `max_active` just now, and holds back by itself."""
+        """How many attempts the backend takes beyond `max_active` just now, and holds back by itself."""
         return 0
 
     @abstractmethod
@@ -335,7 +338,7 @@ class Backend(ABC):
         """Ask for these attempts to be ended. Only a poll confirms it."""
 
     async def take_back(self, batch: Batch, indices: Collection[int]) -> None:
-        """Likewise for attempts that were last seen queued. If it can, it lets those finish that have started since."""
+        """`remove`, for attempts that were last seen queued. A backend that can spares those that have started since."""
         await self.remove(batch, indices)
 
     async def leaves_a_node(self, batch: Batch, avoided: tuple[str, ...]) -> bool:
@@ -389,7 +392,7 @@ class SchedulerSettings(BackendSettings, frozen=True, kw_only=True):
 
 
 class ClusterSettings(SchedulerSettings, frozen=True, kw_only=True):
-    """Those of a scheduler that has nodes to choose from."""
+    """The settings of a scheduler that has nodes to choose from."""
 
     avoid_bad_nodes: TimeOrNever = 3600
     max_bad_nodes: Share = 0.2

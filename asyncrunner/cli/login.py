@@ -31,11 +31,12 @@ async def login(backends: tuple[str, ...], close: bool, config: str | None, stat
         return _say(
             {"closed": ended}, [f"Closed the login of {name}." for name in ended] or ["No login is open."], as_json
         )
+    must_resume = await _has_jobs_but_no_runner(state)
     made = await asyncrunner.log_in(backends, find_config(config), state)
     if not made:
         raise InputError("no backend here has `ssh`; name one, or give --config or --state")
     lines = [f"{'Logged in' if is_new else 'Already logged in'} to {name}." for name, is_new in made.items()]
-    if await _has_jobs_but_no_runner(state):
+    if must_resume:
         lines.append(f"To go on with the unfinished jobs: {Place(state).command_line('resume')}")
     return _say({"logged_in": made}, lines, as_json)
 
