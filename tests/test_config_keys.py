@@ -62,7 +62,9 @@ def test_a_destination_is_stored_under_the_key_that_the_first_release_gave_it():
     )  # which had neither
 
 
-@pytest.mark.parametrize("key", [key for key in Destination.__struct_fields__ if key not in ("name", "tags")])
+@pytest.mark.parametrize(
+    "key", [key for key in Destination.__struct_fields__ if key not in ("name", "tags", "resolver")]
+)
 def test_each_key_of_a_destination_changes_what_is_stored(key):
     without = {"backend": {"backend": "a"}, "memory": {"memory": None, "auto": None}}.get(key, {key: None})
     assert stored_key(**without) != stored_key()

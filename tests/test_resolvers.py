@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from asyncrunner import Config, Destination, Job, NotReady, Refused, Resources, Rule, Runner
+from asyncrunner import Config, Destination, InputError, Job, NotReady, Refused, Resources, Rule, Runner
 from tests.support.helpers import column, job, run_all, run_one, until, write
 from tests.support.simulated_slurm import OUT_OF_MEMORY, SUCCESS, Fate
 from tests.support.virtual_time import HUNG
@@ -23,6 +23,20 @@ async def test_three_resolvers_under_one_id_give_three_sizes(slurm):
     assert record.state == "failed"
     assert column(record, "memory_mb") == [task.memory_mb for task in slurm.tasks] == [1024, 1536, 2048]
     assert column(record, "destination") == ["same"] * 3
+
+
+async def test_a_destination_object_may_have_a_resolver(slurm):
+    routed = Destination(resolver=lambda size: Destination(memory=size), params={"size": "3G"}, resubmit=[])
+    slurm.fate = lambda task: OUT_OF_MEMORY
+    record = await run_one(slurm.config(routed=routed))
+    assert (record.state, column(record, "memory_mb")) == ("failed", [3072])
+
+
+def test_a_resolver_is_refused_beside_a_size_and_outside_the_config():
+    with pytest.raises(InputError, match="memory: it has no effect beside `resolver`"):
+        Config(destinations={"d": Destination(resolver=lambda: "d", memory="1G")})
+    with pytest.raises(InputError, match="a dynamic destination belongs in the config"):
+        Config().preview([job(destination=Destination(resolver=lambda: "d"))])
 
 
 def doubling(calls):

@@ -41,7 +41,9 @@ _STATIC = fields.readers_of(
     params=fields.params,
     env=fields.environment,
     tags=fields.list_of(fields.name),
+    resolver=fields.anything,
 )
+del _STATIC["resolver"]  # it makes a destination dynamic
 # Those that a tool, or a dynamic destination, may also have.
 _OF_TOOL = {key: _STATIC[key] for key in ("resubmit", *hints.READERS, *learning.READERS)}
 _OF_DYNAMIC = _OF_TOOL | {key: _STATIC[key] for key in ("limits", "max_attempts", "params", "tags")}
@@ -150,14 +152,23 @@ def by_name(value: Any) -> dict[str, Any]:
     return declared
 
 
+def is_dynamic(value: Any) -> bool:
+    if isinstance(value, Destination):
+        return value.resolver is not None
+    return isinstance(value, Mapping) and "resolver" in value
+
+
 def read_static(value: Any) -> Destination:
-    if isinstance(value, Mapping) and "resolver" in value:
+    if is_dynamic(value):
         raise InputError("a dynamic destination belongs in the config; give its name here", "resolver")
     fields.refuse_bare(value, **_IF_BARE)
     return Destination(**fields.read_fields(value, _STATIC, "{backend: hpc, memory: 4G}", "destination"))
 
 
-def read_dynamic(value: Mapping[str, Any], name: str, loader: ResolverLoader) -> Dynamic:
+def read_dynamic(value: Destination | Mapping[str, Any], name: str, loader: ResolverLoader) -> Dynamic:
+    if isinstance(value, Destination):
+        defaults = Destination(name=name)
+        value = {key: item for key, item in fields.set_in(value).items() if item != getattr(defaults, key)}
     for key in sorted(value.keys() & _STATIC.keys() - _OF_DYNAMIC.keys()):
         raise InputError("it has no effect beside `resolver`; set it in the Destination that the resolver returns", key)
     fields.refuse_bare(value, **_IF_BARE)

@@ -1,7 +1,7 @@
 """A whole config, checked: which backends and destinations there are, and which job goes where."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from asyncrunner.config.destinations import (
     Static,
     Tool,
     by_name,
+    is_dynamic,
     read_dynamic,
     read_static,
     read_tool,
@@ -184,7 +185,7 @@ class Routing:
         destinations: dict[str, Static | Dynamic] = {}
         for name, value in declared.items():
             with under("destinations", name):
-                if isinstance(value, Mapping) and "resolver" in value:
+                if is_dynamic(value):
                     destinations[name] = read_dynamic(value, name, loader)
                     continue
                 spec = read_static({} if fields.is_absent(value) else value)

@@ -62,6 +62,7 @@ class Destination(Struct, frozen=True, kw_only=True, omit_defaults=True):
     bundle: dict[str, Any] | bool | None = None
     stall: str | None = None
     checkpoint: str | None = None
+    resolver: Any = None  # only in a Config, so never stored: a function, or text such as `site_rules.py:route`
 
 
 class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
