@@ -172,6 +172,12 @@ def test_a_backend_that_cannot_work_stops_the_run_and_keeps_the_jobs():
     assert cli_json("run", "--", "true")["jobs"][0]["attempt"] == 1
 
 
+def test_waiting_for_a_misspelt_tool_is_no_success():
+    cli("run", "--tool", "align", "--", "false", status=1)
+    cli("wait", "--tool", "align", status=1)
+    assert "no job has the tool 'algin'" in cli("wait", "--tool", "algin", status=2).stderr
+
+
 def test_scan():
     write("bad.log", "x\nMemoryError\n")
     write("good.log", "fine\n")

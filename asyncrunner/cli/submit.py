@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from asyncrunner import JobRecord, UnknownJob
+from asyncrunner import InputError, JobRecord, UnknownJob
 from asyncrunner.cli import accounts, naming
 from asyncrunner.cli.asking import yes_option
 from asyncrunner.cli.common import asynchronous
@@ -72,7 +72,10 @@ async def wait(names: tuple[str, ...], tool: str | None, is_agreed: bool, place:
     async def chosen(jobs: JobSource) -> Chosen:
         if names:
             return await _named(jobs, names, is_agreed)
-        if sum((await jobs.counts(tool=tool)).values()) <= PAGE:
+        total = sum((await jobs.counts(tool=tool)).values())
+        if tool is not None and not total:  # a script would take the status 0 for its jobs' success
+            raise InputError(f"no job has the tool {tool!r}; `asyncrunner status` lists the tools")
+        if total <= PAGE:
             return await jobs.jobs(tool=tool)
         return {job.name: job.state async for job in each_job(jobs, tool=tool)}
 
