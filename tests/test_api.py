@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import os
+import pickle
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -18,6 +19,11 @@ from tests.support.simulated_slurm import FOREVER, OUT_OF_MEMORY, SUCCESS, Fate
 @pytest.fixture(params=[Runner, through_a_client], ids=["runner", "client"])
 def door(request, either_database):
     return request.param
+
+
+def test_an_unknown_job_keeps_its_message_when_pickled():
+    copy = pickle.loads(pickle.dumps(error := UnknownJob("j")))
+    assert (copy.name, str(copy)) == ("j", str(error))
 
 
 def test_a_client_has_the_runners_methods():

@@ -41,6 +41,9 @@ class UnknownJob(AsyncrunnerError, LookupError):
         super().__init__(message or f"there is no job named {name!r}; `asyncrunner status` lists the names")
         self.name = name
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.name, str(self)), vars(self)  # by default the message would be passed as the name
+
 
 class Unavailable(AsyncrunnerError):
     """The sidecar, or the host of a `Workdir`, does not answer. What was asked may or may not have been done."""
