@@ -152,6 +152,10 @@ async def test_the_dry_run_gives_the_attempts_that_the_engine_gives(slurm):
     assert column(dry, "memory_mb") == [1024, 2048, 16384, 16384]
 
 
+async def test_a_dry_run_takes_one_failure_without_a_list():
+    assert column(await dry_run(job(memory="1G"), "memory"), "memory_mb") == [1024, 2048]
+
+
 def of_tool(*rules, **destination):
     return Config(destinations={"d": destination}, tools={"t": {"resubmit": list(rules)}})
 

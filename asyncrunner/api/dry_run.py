@@ -33,6 +33,7 @@ async def dry_run(
     A failure is a cause, an exit code, or both as in `memory:50660`. The job's tool is taken to have no history.
     """
     routing = routing_of(config)
+    failures = [failures] if isinstance(failures, str) else failures
     with of_one_job():
         [(name, spec)] = check_jobs([job], routing)
     return record_of(await rehearse(routing, name, spec, [outcome_of(str(failure)) for failure in failures]))
