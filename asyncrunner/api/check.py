@@ -30,7 +30,7 @@ from asyncrunner.policy import reachability
 from asyncrunner.policy.rules import DEFAULT_MAX_ATTEMPTS, DEFAULT_RULES
 
 LONGEST_REHEARSAL = 200  # attempts. A job that is still going after those is taken to be in a loop
-_A_DEFAULT = Resources(memory_mb=1024, walltime_s=3600, disk_mb=1024)  # that a scheduler may grant
+_ASSUMED_GRANT = Resources(memory_mb=1024, walltime_s=3600, disk_mb=1024)  # that a scheduler may grant
 
 
 async def check_config(path: str | os.PathLike[str], *, connect: bool = False) -> ConfigReport:
@@ -139,7 +139,7 @@ async def _loops(routing: Routing) -> AsyncIterator[InputError]:
         conditions = [rule.condition for rule in rules if rule.condition and "exit_code" in rule.condition]
         codes = {n for each in conditions for n in reachability.constants_of(each) if type(n) is int and 0 < n < 10**9}
         for failure in (*(cause for cause in CAUSES if cause != "checkpointed"), *map(str, sorted(codes))):
-            job = await rehearse(routing, "", start, [outcome_of(failure, _A_DEFAULT)] * LONGEST_REHEARSAL)
+            job = await rehearse(routing, "", start, [outcome_of(failure, _ASSUMED_GRANT)] * LONGEST_REHEARSAL)
             if keys := _looping_rule(routing, job):
                 yield InputError(
                     f"only max_attempts ends the retries of a job that keeps failing with {failure}; "

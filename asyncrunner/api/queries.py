@@ -15,6 +15,7 @@ from asyncrunner.backends.base import Backend
 from asyncrunner.config import fields
 from asyncrunner.model.clock import Clock
 from asyncrunner.model.errors import AsyncrunnerError, InputError, UnknownJob, suggest, under
+from asyncrunner.model.folder_files import DEFAULT_STATE
 from asyncrunner.model.job_source import JobSource
 from asyncrunner.model.names import GENERATED_NAME
 from asyncrunner.model.portions import portions
@@ -48,7 +49,7 @@ TOOLS_SAMPLED = 20
 class Queries(JobSource):
     """The methods that only read. JobSource says what each does."""
 
-    def __init__(self, state: str | os.PathLike[str] = ".asyncrunner") -> None:
+    def __init__(self, state: str | os.PathLike[str] = DEFAULT_STATE) -> None:
         self._state = state
         self._clock = Clock()
         self._opened: Store | None = None

@@ -23,7 +23,7 @@ from asyncrunner.engine.changes import Resubmission
 from asyncrunner.engine.engine import Engine
 from asyncrunner.engine.ownership import Ownership, SharedOwnership
 from asyncrunner.model.errors import AsyncrunnerError, InputError, located, of_one_job, under
-from asyncrunner.model.folder_files import ConfigUse
+from asyncrunner.model.folder_files import DEFAULT_STATE, ConfigUse
 from asyncrunner.model.handler import DEFAULT_HANDLER
 from asyncrunner.model.portions import portions
 from asyncrunner.model.records import JobRecord, check_within_limits, record_of
@@ -49,7 +49,7 @@ class Runner(Queries):
     def __init__(
         self,
         config: Config | str | os.PathLike[str] | None = None,
-        state: str | os.PathLike[str] = ".asyncrunner",
+        state: str | os.PathLike[str] = DEFAULT_STATE,
         *,
         resume: bool = True,
         handler: str | None = None,

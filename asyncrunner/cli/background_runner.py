@@ -74,12 +74,12 @@ class BackgroundRunner:
             log.info("%s sees the jobs through, with %s", this_process(), in_words(config))
             stack.callback(asyncio.create_task(log_troubles(runner)).cancel)
             while not files.takeover.holder():
-                if await self._has_run_out(runner, remaining):
+                if await self._is_finished(runner, remaining):
                     return
                 await self._pause(until=files.takeover.holder)
             log.info("making way for another runner")
 
-    async def _has_run_out(self, runner: JobSource, remaining: Remaining) -> bool:
+    async def _is_finished(self, runner: JobSource, remaining: Remaining) -> bool:
         """Raises AsyncrunnerError if all that is left waits for someone to mend a backend."""
         try:
             if await self._may_end(runner):

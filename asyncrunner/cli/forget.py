@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from asyncrunner.cli import groups, naming
+from asyncrunner.cli.act import AT_ONCE
 from asyncrunner.cli.asking import yes_option
 from asyncrunner.cli.common import SOME_FAILED, asynchronous
 from asyncrunner.cli.remote import place_options
@@ -12,8 +13,6 @@ from asyncrunner.cli.text import plural, print_json
 from asyncrunner.handover.place import Place, each_job
 from asyncrunner.model.portions import portions
 from asyncrunner.model.state import ENDED_STATES, STATES
-
-_AT_ONCE = 10_000  # jobs in one request
 
 
 @click.command()
@@ -52,7 +51,7 @@ async def forget(
             states = {job.name: job.state async for job in found if alike is None or job.name in alike}
         ended = [name for name, state in states.items() if state in ENDED_STATES]
         # The newest first, since a job stays while another comes after it.
-        gone = [name for some in portions(reversed(ended), _AT_ONCE) for name in await folder.forget(some[::-1])]
+        gone = [name for some in portions(reversed(ended), AT_ONCE) for name in await folder.forget(some[::-1])]
     if as_json:
         print_json({"names": gone})
     else:

@@ -12,6 +12,7 @@ import msgspec
 from asyncrunner import Job, Route
 from asyncrunner.cli.text import plural, print_json, print_lines
 from asyncrunner.model.folder_files import DEFAULT_CONFIGS
+from asyncrunner.model.names import as_line
 from asyncrunner.model.printable import printable
 from asyncrunner.model.resources import format_amount
 
@@ -58,7 +59,7 @@ def show_dry_run(planned: Planned, as_json: bool) -> None:
 
 
 def _lines(job: Job, routes: Sequence[Route]) -> Iterator[str]:
-    yield f"{job.name}: {job.command if isinstance(job.command, str) else shlex.join(job.command)}"
+    yield f"{job.name}: {as_line(job.command)}"
     for route in routes:
         params = (key if value is True else f"{key} {value}" for key, value in route.params.items())
         yield f"  {', '.join([*_amounts([route]), *params, _place(route)])}"

@@ -7,7 +7,8 @@ from typing import Any
 import click
 
 from asyncrunner.cli.common import combined, shared_options
-from asyncrunner.handover.place import TOKEN_VARIABLE, Place
+from asyncrunner.handover.place import Place
+from asyncrunner.model.handler import TOKEN_VARIABLE
 
 
 def url_options(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -13,7 +13,7 @@ from asyncrunner.cli.text import CsvWriter, plural, print_json, table
 from asyncrunner.handover.place import Place
 from asyncrunner.model.outcome import CAUSES
 from asyncrunner.model.printable import printable
-from asyncrunner.model.units import format_duration, format_size
+from asyncrunner.model.units import format_duration, format_exact_size, format_size
 
 _TITLES = (
     *("TOOL", "JOBS", "FAILED"),
@@ -81,7 +81,7 @@ def _advice(each: ToolReport) -> Iterator[str]:
     )
     more = _need_more(each.jobs_needing_more_memory, _size(each.max_needed_memory_mb))
     if size := each.recommended_memory_mb:
-        yield f"#SBATCH --mem={f'{size}M' if size % 1024 else f'{size // 1024}G'}{more and f'  # {more}'}"
+        yield f"#SBATCH --mem={format_exact_size(size)}{more and f'  # {more}'}"
     elif more or each.succeeded:
         yield f"# No --mem, since no peak of a successful job was measured{more and f'. {more}'}"
     more = _need_more(each.jobs_needing_more_time, _time(each.max_needed_walltime_s))

@@ -68,7 +68,7 @@ async def sbatch(words: list[str]) -> int:
         try:
             await asyncrunner.dry_run(replace(jobs[0], after=None), [], config)
         except InputError as error:
-            raise submitting.in_sbatch_s_words(error, call) from None
+            raise submitting.as_sbatch_error(error, call) from None
         click.echo(f"{printable(call.path)} would be {plural(len(jobs), 'job')}. Nothing is submitted.", err=True)
         return 0
     if config and can_ask():

@@ -6,8 +6,9 @@ from typing import Any
 import click
 
 from asyncrunner.cli.common import asynchronous, shared_options, verbose_option
-from asyncrunner.handover.place import TOKEN_VARIABLE, read_token
+from asyncrunner.handover.place import read_token
 from asyncrunner.model.folder_files import find_config
+from asyncrunner.model.handler import TOKEN_VARIABLE
 
 
 @click.command()

@@ -140,15 +140,15 @@ class Script(Work):
         try:
             yield
         except InputError as error:
-            raise submitting.in_sbatch_s_words(error, self._call) from None
+            raise submitting.as_sbatch_error(error, self._call) from None
 
     def fit_to(self, types_for: Callable[[Job], set[str | None]]) -> None:
         """Sent elsewhere than to Slurm, it runs without Slurm's own options. A dependency is not left out."""
         job, options = self.jobs()[0], self._call.options
-        slurm_s = [option for option in job.params or () if option in options and option != "dependency"]
-        if slurm_s and not types_for(replace(job, params=None)) & {"slurm", None}:
-            self._call = replace(self._call, options={key: options[key] for key in options if key not in slurm_s})
-            warn(f"{self.path}: it does not go to Slurm, so these have no effect: --{', --'.join(slurm_s)}")
+        slurm_only = [option for option in job.params or () if option in options and option != "dependency"]
+        if slurm_only and not types_for(replace(job, params=None)) & {"slurm", None}:
+            self._call = replace(self._call, options={key: options[key] for key in options if key not in slurm_only})
+            warn(f"{self.path}: it does not go to Slurm, so these have no effect: --{', --'.join(slurm_only)}")
 
     async def submit(self, runner: "Runner | Client", again: bool) -> list[JobRecord]:
         if count := await submitting.left_with_an_earlier_text(self._call, runner, self._fields, again):

@@ -24,7 +24,7 @@ MAX_WORD = 131_071  # bytes: Linux starts no program with a longer argument or v
 MAX_WORDS = 2 * 2**20 - 32 * 1024
 _NULLS = ("", "~", "null", "Null", "NULL")
 _VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_BASH_S_OWN = re.compile(
+_RESERVED_BY_BASH = re.compile(
     r"PPID|SHELLOPTS|BASHOPTS|BASHPID|PIPESTATUS|BASH|BASH_(?!ENV$|XTRACEFD$|COMPAT$)[A-Z0-9_]+|_ar_\w*"
 )
 _DECIMAL = re.compile(r"-?(?:[0-9]{1,18}\.[0-9]*|\.[0-9]+|[0-9]{1,18})(?:[eE][-+]?[0-9]{1,2})?")
@@ -232,7 +232,7 @@ def _variable_name(value: Any) -> str:
     result = text(value)
     if not _VARIABLE_NAME.fullmatch(result):
         raise InputError("a variable's name has only letters, digits and _, and does not start with a digit")
-    if _BASH_S_OWN.fullmatch(result):
+    if _RESERVED_BY_BASH.fullmatch(result):
         raise InputError("the shell that starts the job sets this variable itself; use another name")
     return result
 

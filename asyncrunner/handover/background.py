@@ -87,7 +87,7 @@ async def keep_going(files: StateFiles, jobs: JobSource) -> None:
         await _start(files, shell.as_it_is_now())
     while not _has_runner(files) and await count_live(jobs):
         if not files.background.holder():
-            raise StateError(f"the jobs are stored, but their runner has stopped: {_last_words(files, logged)}")
+            raise StateError(f"the jobs are stored, but their runner has stopped: {_last_logged_error(files, logged)}")
         await asyncio.sleep(_POLL_S)
 
 
@@ -208,6 +208,6 @@ def _size_of_log(files: StateFiles) -> int:
     return os.path.getsize(files.log) if os.path.exists(files.log) else 0
 
 
-def _last_words(files: StateFiles, start: int) -> str:
+def _last_logged_error(files: StateFiles, start: int) -> str:
     lines = files.log.read_bytes()[start:].decode(errors="replace").splitlines() if _size_of_log(files) else []
     return lines[-1].split(" error ", 1)[-1] if lines else f"see {files.log}, and `resume`"

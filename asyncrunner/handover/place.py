@@ -13,6 +13,7 @@ import asyncrunner
 from asyncrunner import JobRecord
 from asyncrunner.model.errors import InputError
 from asyncrunner.model.folder_files import DEFAULT_STATE
+from asyncrunner.model.handler import TOKEN_VARIABLE
 from asyncrunner.model.job_source import JobSource
 from asyncrunner.model.printable import printable
 
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
 
     _SOURCES: tuple[type[JobSource], ...] = (Client, Runner, StateFolder)  # for mypy to check that each is one
 
-TOKEN_VARIABLE = "ASYNCRUNNER_TOKEN"
 STARTING_S = 5  # for which a command waits for a sidecar, as after `asyncrunner serve &`
 RESTARTING_S = 120  # for which one that follows jobs does
 PAGE = 500  # jobs, whose commands may be long

@@ -8,11 +8,10 @@ from typing import Self
 from msgspec import Struct
 from msgspec.structs import replace
 
-from asyncrunner.handover.place import TOKEN_VARIABLE
-from asyncrunner.model.handler import DATABASE_VARIABLE
+from asyncrunner.model.handler import SECRET_VARIABLES
 
-_OF_A_LOGIN = ("SSH_AUTH_SOCK", "KRB5CCNAME", "SLURM_JWT")  # credentials, of which the newest are the best
-_OF_NO_MATTER = (*_OF_A_LOGIN, "_", "*PWD", "SHLVL", "SSH_*", "XDG_*", "DBUS_*", "TERM*", "TMUX*", "STY", "DISPLAY")
+_CREDENTIALS = ("SSH_AUTH_SOCK", "KRB5CCNAME", "SLURM_JWT")  # credentials, of which the newest are the best
+_NOT_COMPARED = (*_CREDENTIALS, "_", "*PWD", "SHLVL", "SSH_*", "XDG_*", "DBUS_*", "TERM*", "TMUX*", "STY", "DISPLAY")
 
 
 class Shell(Struct, frozen=True):
@@ -26,11 +25,10 @@ class Shell(Struct, frozen=True):
         folder = "/"
         with suppress(OSError):
             folder = os.getcwd()
-        hidden = (TOKEN_VARIABLE, DATABASE_VARIABLE)
-        return cls(folder, {name: value for name, value in os.environ.items() if name not in hidden}, umask)
+        return cls(folder, {name: value for name, value in os.environ.items() if name not in SECRET_VARIABLES}, umask)
 
     def with_this_login(self) -> Self:
-        fresh = {name: os.environ[name] for name in _OF_A_LOGIN if name in os.environ}
+        fresh = {name: os.environ[name] for name in _CREDENTIALS if name in os.environ}
         return replace(self, environment=self.environment | fresh)
 
     def as_it_is_now(self) -> Self:
@@ -51,4 +49,4 @@ class Shell(Struct, frozen=True):
     def differences(self, other: "Shell") -> list[str]:
         """The names of the variables."""
         names = {name for name, _ in self.environment.items() ^ other.environment.items()}
-        return sorted(name for name in names if not any(fnmatchcase(name, each) for each in _OF_NO_MATTER))
+        return sorted(name for name in names if not any(fnmatchcase(name, each) for each in _NOT_COMPARED))

@@ -4,6 +4,8 @@ from msgspec import Struct
 
 DEFAULT_HANDLER = "main"
 DATABASE_VARIABLE = "ASYNCRUNNER_DATABASE"
+TOKEN_VARIABLE = "ASYNCRUNNER_TOKEN"
+SECRET_VARIABLES = (DATABASE_VARIABLE, TOKEN_VARIABLE)  # jobs must not inherit them
 
 
 class Handler(Struct, frozen=True, kw_only=True):

@@ -72,6 +72,11 @@ def format_size(mib: int) -> str:
     return f"{mib}M"
 
 
+def format_exact_size(mib: int) -> str:
+    """Not rounded, as a config or an #SBATCH line needs it."""
+    return f"{mib}M" if mib % 1024 else f"{mib // 1024}G"
+
+
 def format_duration(seconds: float) -> str:
     if seconds < 10:
         return f"{round(seconds, 1):g}s"

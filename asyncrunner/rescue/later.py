@@ -58,7 +58,7 @@ class Later:
         goes_by_name = not work[0] or any(b"JOB_NAME" in text for text in texts)
         # Until accounting hears of a job, the queue gives only its script, and on some versions its arguments.
         script, arguments = str(work[0]), call.arguments if call else []
-        as_queued = {script, " ".join([script, *arguments])} if line.is_sbatch_s(command) else ()
+        as_queued = {script, " ".join([script, *arguments])} if line.is_sbatch_line(command) else ()
         unheard = [job for each in as_queued for job in self._by_command.get(each, ())]
         theirs = [
             job
@@ -101,7 +101,7 @@ class Later:
 def _work(job: JobRecord, command: str) -> tuple[Hashable, ...]:
     """What runs, and then all else that decides what it does. Sizes and the list of tasks are left out."""
     folder = job.job.cwd or ""
-    if not line.is_sbatch_s(command):
+    if not line.is_sbatch_line(command):
         return command, folder, job.attempts[0].stdout
     before, *wrapped = line.WRAP.split(command, 1)
     try:

@@ -21,13 +21,13 @@ class Line(Struct, frozen=True):
     wrapped: bytes | None = None  # the script that sbatch made of --wrap
 
 
-def is_sbatch_s(line: str) -> bool:
+def is_sbatch_line(line: str) -> bool:
     return posixpath.basename(line.partition(" ")[0]).startswith("sbatch")
 
 
 def read(line: str, job_name: str, stored: bytes | None, unquoted: bool) -> Line:
     """`stored` is Slurm's copy of the script. Raises InputError if the line can be read in two ways."""
-    if not is_sbatch_s(line):
+    if not is_sbatch_line(line):
         raise InputError(f"it was started by `{line.partition(' ')[0]}` and not by sbatch, so it has no script")
     if "\ufffd" in line:
         raise InputError("its sbatch line is not UTF-8; submit it again yourself")

@@ -124,7 +124,7 @@ def _jobs(call: Call, tasks: Sequence[JobRecord], destination: str | None) -> li
         (script := Script.of(call.text, **jobs.script_settings(call))).check()
         every = jobs.jobs_of(call, script.key, f"{tool_of(tasks[0])}-{array_id}", array_id, fields)
     except InputError as error:
-        raise submitting.in_sbatch_s_words(error, call) from None
+        raise submitting.as_sbatch_error(error, call) from None
     by_name, chosen = {job.name: job for job in every}, []
     for task in tasks:
         if not (job := by_name.get(rescuer_of(task))):

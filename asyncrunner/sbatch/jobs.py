@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from asyncrunner.model.errors import InputError
+from asyncrunner.model.handler import SECRET_VARIABLES
 from asyncrunner.model.script import Script
 from asyncrunner.model.spec import Job
 from asyncrunner.sbatch import values
@@ -43,8 +44,8 @@ _RESOURCES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "gpus": ("gpus", lambda text: text if text.isdecimal() else None),
 }
 OPTION_OF = {key: option for option, (key, _) in _RESOURCES.items()} | {"after": "dependency", "cwd": "chdir"}
-_NOT_FOR_JOBS = ("SLURM_", "SLURMD_", "ASYNCRUNNER_DATABASE", "ASYNCRUNNER_TOKEN")
-_SLURM_S_SETTINGS = ("SLURM_CONF", "SLURM_JWT", "SLURM_MPI_TYPE", "SLURM_TIME_FORMAT")
+_NOT_FOR_JOBS = ("SLURM_", "SLURMD_", *SECRET_VARIABLES)
+_SLURM_SETTINGS = ("SLURM_CONF", "SLURM_JWT", "SLURM_MPI_TYPE", "SLURM_TIME_FORMAT")
 
 
 def new_array_id() -> str:
@@ -73,7 +74,7 @@ def passed_on(environment: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value
         for name, value in environment.items()
-        if name.startswith(_SLURM_S_SETTINGS) or not name.startswith(_NOT_FOR_JOBS)
+        if name.startswith(_SLURM_SETTINGS) or not name.startswith(_NOT_FOR_JOBS)
     }
 
 

@@ -23,7 +23,7 @@ def preview(call: Call, fields: Mapping[str, Any]) -> list[Job]:
         Script.of(call.text, **jobs.script_settings(call)).check()
         return jobs.jobs_of(call, _NO_KEY, fields.get("name") or call.name, jobs.new_array_id(), fields)
     except InputError as error:
-        raise in_sbatch_s_words(error, call) from None
+        raise as_sbatch_error(error, call) from None
 
 
 async def resume(
@@ -78,10 +78,10 @@ async def _submit(
             jobs.jobs_of(call, script, name, array_id, fields), again=again, replace=known is not None
         )
     except InputError as error:
-        raise in_sbatch_s_words(error, call) from None
+        raise as_sbatch_error(error, call) from None
 
 
-def in_sbatch_s_words(error: InputError, call: Call) -> InputError:
+def as_sbatch_error(error: InputError, call: Call) -> InputError:
     """With the option in place of the job's position and key."""
     keys = [str(key) for key in error.keys if not isinstance(key, int)]
     option = keys[1] if keys[:1] == ["params"] and keys[1:] else jobs.OPTION_OF.get("".join(keys[:1]))

@@ -10,6 +10,8 @@ import msgspec
 
 import asyncrunner
 from asyncrunner.model.errors import InputError, Unavailable, UnknownJob, located, of_one_job
+from asyncrunner.model.folder_files import DEFAULT_STATE
+from asyncrunner.model.handler import TOKEN_VARIABLE
 from asyncrunner.model.job_source import JobSource
 from asyncrunner.model.names import GENERATED_NAME
 from asyncrunner.model.portions import portions
@@ -42,13 +44,13 @@ class Client(JobSource):
     def __init__(
         self,
         url: str | None = None,
-        state: str | os.PathLike[str] = ".asyncrunner",
+        state: str | os.PathLike[str] = DEFAULT_STATE,
         *,
         token: str | None = None,
         ca_file: str | None = None,
         patience: float | None = 60,
     ) -> None:
-        self._connection = Connection(url, state, token or os.environ.get("ASYNCRUNNER_TOKEN"), ca_file, patience)
+        self._connection = Connection(url, state, token or os.environ.get(TOKEN_VARIABLE), ca_file, patience)
         self._waiting = Waiting(self)
 
     async def __aenter__(self) -> Self:

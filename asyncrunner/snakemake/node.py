@@ -20,7 +20,7 @@ MODULE = "asyncrunner.snakemake.node"
 
 def main() -> None:
     plan, arguments = json.loads(os.environ[PLAN]), sys.argv[3:]
-    _leave_the_verdict_to_us(plan["token"])
+    _disable_finalisation(plan["token"])
     if arguments[arguments.index("--mode") + 1] == "remote":  # and not a Snakemake that this one has started
         for output, backup in plan["backups"].items():
             updates.begin_attempt(output, backup)
@@ -33,7 +33,7 @@ def main() -> None:
         sys.exit(exit.code and first_error.tell())
 
 
-def _leave_the_verdict_to_us(token: str) -> None:
+def _disable_finalisation(token: str) -> None:
     """An attempt with which this Snakemake is content may yet be retried, as when a step of it ran out of memory.
 
     So what cannot be undone is left to the main Snakemake: unmarking outputs, protecting them, and dropping backups.

@@ -37,8 +37,8 @@ _REPLACED_BY = {
 def fields_of(job: Any, route: Route) -> dict[str, Any]:
     """`route` is where it would go with no request of its own. Raises InputError."""
     memory, runtime, cores = _amount(job, "mem_mb"), _amount(job, "runtime"), _amount(job, "cpus_per_task")
-    disk = _amount(job, "disk_mb") if _states(job, "disk") else None
-    if route.request.memory_mb and not _states(job, "mem"):
+    disk = _amount(job, "disk_mb") if _is_declared(job, "disk") else None
+    if route.request.memory_mb and not _is_declared(job, "mem"):
         memory = None
     fields = {
         "cores": cores or job.threads,
@@ -104,7 +104,7 @@ def _amount(job: Any, name: str) -> int | None:
     return value if isinstance(value, int) and value > 0 else None
 
 
-def _states(job: Any, kind: str) -> bool:
+def _is_declared(job: Any, kind: str) -> bool:
     """Whether the Snakefile or a profile gives `mem` or `disk`. Snakemake's own default for the disk is up to 50 GB."""
     default = job.dag.workflow.resource_settings._parsed_default_resources.get(f"{kind}_mb")
     is_built_in = default.raw is None  # it was not typed

@@ -127,7 +127,12 @@ class Run:
         asked = self._workflow.dag_settings
         if asked.forceall or asked.forcetargets or asked.forcerun:
             return False
-        needed = [path for member in members(job) for path in member.output if path in job.output or not _passes(path)]
+        needed = [
+            path
+            for member in members(job)
+            for path in member.output
+            if path in job.output or not _is_intermediate(path)
+        ]
         return all(self._workflow.async_run(path.exists()) for path in needed)
 
     def _free_name(self, job: Any, taken: dict[str, Any]) -> str:
@@ -200,7 +205,7 @@ def _for_snakemake(error: Exception) -> Exception:
     return shown
 
 
-def _passes(path: Any) -> bool:
+def _is_intermediate(path: Any) -> bool:
     """From one member of a group to the next, and then goes."""
     return any(is_flagged(path, flag) for flag in ("temp", "pipe", "service"))
 

@@ -13,9 +13,10 @@ from submitit.core.job_environment import SignalHandler
 from submitit.core.utils import DelayedSubmission, JobPaths
 from submitit.slurm.slurm import SlurmJobEnvironment
 
+from asyncrunner.model.outcome import CHECKPOINTED
+
 STARTED_AT, SIGNAL_DELAY = "ASYNCRUNNER_SUBMITIT_STARTED_AT", "ASYNCRUNNER_SUBMITIT_SIGNAL_DELAY_S"
-CHECKPOINTED = "asyncrunner: checkpointed before the time limit"  # the catalogue of messages knows it
-_EXIT_CODE = 85  # as is customary after a checkpoint
+_CHECKPOINT_MESSAGE = "asyncrunner: checkpointed before the time limit"  # the catalogue of messages knows it
 
 
 class AsyncrunnerJobEnvironment(SlurmJobEnvironment):
@@ -71,8 +72,8 @@ class AsyncrunnerJobEnvironment(SlurmJobEnvironment):
 
     def _requeue(self, countdown: int) -> None:
         """The job's rules do that."""
-        print(CHECKPOINTED, file=sys.stderr)
-        sys.exit(_EXIT_CODE)
+        print(_CHECKPOINT_MESSAGE, file=sys.stderr)
+        sys.exit(CHECKPOINTED)
 
 
 def is_checkpointable(submission: DelayedSubmission) -> bool:

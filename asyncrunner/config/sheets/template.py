@@ -13,7 +13,7 @@ Row = Sequence[str]
 Fill = Callable[[Row], str]
 
 PLACEHOLDER = re.compile(r"(?<!\$)\{(?P<doubled>\{)?(?P<name>\w[\w .()/#%+-]*)(?(doubled)\})\}")
-_AWK_S = {"print", "printf", "next", "nextfile", "exit", "getline", "break", "continue"}
+_AWK_KEYWORDS = {"print", "printf", "next", "nextfile", "exit", "getline", "break", "continue"}
 # As in curl's %{http_code}, git's @{upstream}, a regex's \p{Lu}, and bash's {fd}>file.
 _OTHERS_BEFORE, _OTHERS_AFTER = re.compile(r"(?:[%@^]|\\[pPNgkx]?)$"), re.compile("[<>]")
 _FILE_NAME, _EXTENSION = re.compile(r"""[\w./:=,+~{}"'<>-]*"""), re.compile(r"[\w-]*\.\w")
@@ -79,7 +79,7 @@ class Templates:
     def _is_meant_as_a_column(self, match: re.Match[str], place: Place) -> bool:
         """Braces in a command may also be another language's."""
         name, before, after = match["name"], match.string[: match.start()], match.string[match.end() :]
-        if name in _AWK_S or not re.fullmatch(r"[^\W\d][\w -]*", name) or _OTHERS_BEFORE.search(before):
+        if name in _AWK_KEYWORDS or not re.fullmatch(r"[^\W\d][\w -]*", name) or _OTHERS_BEFORE.search(before):
             return False
         if place.quote == "" and _OTHERS_AFTER.match(after):
             return False

@@ -20,7 +20,7 @@ from asyncrunner.galaxy.job_conf.lint import examine
 from asyncrunner.galaxy.job_conf.printing import comments, entry
 from asyncrunner.galaxy.job_conf.runners import backend_for, inherited_params
 from asyncrunner.model.errors import InputError
-from asyncrunner.model.units import format_duration
+from asyncrunner.model.units import format_duration, format_exact_size
 
 _Backends = dict[str, tuple[dict[str, Any], list[str]]]  # by name: its keys, and comments
 
@@ -116,7 +116,7 @@ def _static(conf: JobConf, each: Environment, found: _Backends, notes: list[str]
 
 
 def _size(mib: int | None) -> str | None:
-    return None if mib is None else f"{mib}M" if mib % 1024 else f"{mib // 1024}G"
+    return None if mib is None else format_exact_size(mib)
 
 
 def _dynamic(conf: JobConf, each: Environment, notes: list[str]) -> dict[str, Any]:
