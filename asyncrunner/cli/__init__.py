@@ -43,12 +43,19 @@ def _version(context: click.Context, _: click.Parameter, is_asked: bool) -> None
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.option(
-    "--version", is_flag=True, is_eager=True, expose_value=False, callback=_version, help="Show it, and the scanner's."
+    "--version",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_version,
+    help="Show the version, and which log scanner is in use.",
 )
 def commands() -> None:
     """Run batch jobs, find out why they failed, and resubmit them with more of what ran out.
 
-    Exit status: 0 if all succeeded, 1 if some did not, 2 for bad usage or input.
+    To begin, try `asyncrunner run job.sbatch` or `asyncrunner run -- echo hello`. Every command has --help.
+
+    Exit status: 0 if all jobs succeeded, 1 if some did not, 2 for bad usage or any other error.
     """
 
 

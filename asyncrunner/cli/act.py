@@ -22,13 +22,13 @@ from asyncrunner.model.state import RETRIABLE_STATES, State
 T = TypeVar("T")
 
 AT_ONCE = 10_000  # jobs in one request
-CONFIRMING_S = 60  # for which `cancel` waits for the scheduler
-AFTER_SILENCE_S = 2  # the same, once it has waited in vain
-_NAMED = 5  # jobs that are left unchanged
+CONFIRMING_S = 60  # how long `cancel` waits for the scheduler to confirm
+AFTER_SILENCE_S = 2  # the shorter wait, once an earlier request has timed out
+_NAMED = 5  # the most unchanged jobs that are listed by name
 
 
 class _Answer:
-    """What one request has done to its jobs."""
+    """What one cancel or retry request did to its jobs."""
 
     def __init__(self, jobs: list[JobRecord], affected: set[str], under_way: Container[State] = ()) -> None:
         self.affected = sum(job.name in affected for job in jobs)
@@ -45,8 +45,8 @@ class _Answer:
 
 _selection = combined(
     click.argument("names", nargs=-1),
-    click.option("--tool", metavar="TOOL", help="Every such job of this tool."),
-    click.option("--all", "everything", is_flag=True, help="Every job that this applies to."),
+    click.option("--tool", metavar="TOOL", help="Select the jobs of this tool."),
+    click.option("--all", "everything", is_flag=True, help="Select every job that this command applies to."),
     yes_option,
     place_options,
 )
@@ -59,7 +59,10 @@ _selection = combined(
 async def cancel(
     names: tuple[str, ...], tool: str | None, everything: bool, is_agreed: bool, place: Place, as_json: bool
 ) -> int:
-    """Cancel jobs, and wait until they are gone. No rule reruns them. An array's name stands for its tasks."""
+    """Cancel jobs, and wait until they are gone.
+
+    NAMES are jobs or arrays. A cancelled job is not resubmitted, unless you `retry` it by name.
+    """
     unfinished: tuple[State, ...] = ("waiting", "queued", "running", "paused")
     _check_selection(names, tool, everything)
     answers: list[_Answer] = []
@@ -81,7 +84,7 @@ async def cancel(
     if left:
         click.echo(
             f"The scheduler has not confirmed the end of {plural(left, 'job')} yet. The request is stored, "
-            "and any runner on this state carries it on; so does repeating this line.",
+            "and the next runner on this state folder will finish it. You can also repeat this command.",
             err=True,
         )
     return SOME_FAILED if left else 0
@@ -89,9 +92,20 @@ async def cancel(
 
 @click.command()
 @_selection
-@click.option("--like", metavar="JOB", help="Every job of this one's group in `status --failed`.")
-@click.option("--cause", type=click.Choice(CAUSES), multiple=True, help="Every such job whose last attempt failed so.")
-@click.option("--exit-code", type=int, multiple=True, metavar="N", help="Likewise, with this among its codes.")
+@click.option("--like", metavar="JOB", help="Select JOB's whole group in `status --failed`.")
+@click.option(
+    "--cause",
+    type=click.Choice(CAUSES),
+    multiple=True,
+    help="Select jobs whose last attempt failed with this cause. May be repeated.",
+)
+@click.option(
+    "--exit-code",
+    type=int,
+    multiple=True,
+    metavar="N",
+    help="Select jobs whose last attempt had this exit code. May be repeated.",
+)
 @resource_options
 @verbose_option
 @asynchronous
@@ -107,10 +121,12 @@ async def retry(
     as_json: bool,
     **resources: Any,
 ) -> int:
-    """Give paused or failed jobs a new attempt. It has new budgets. Cancelled ones can be retried by name.
+    """Run failed or paused jobs again.
 
-    An array's name stands for its tasks. Filters must all hold. Resources that are given replace the jobs' own.
-    If no runner is alive, one is started in the background.
+    NAMES are jobs or arrays, and may also be cancelled ones. Instead of NAMES, give --all or filters; a job must match
+    every filter. The rules count each job's attempts from the start again.
+
+    --memory and the like replace the jobs' own requests. If no runner is alive, one is started in the background.
     """
     from asyncrunner.cli.resuming import check_may_join, check_within_their_limits
     from asyncrunner.handover.state_files import StateFiles
@@ -162,7 +178,7 @@ def _check_selection(names: tuple[str, ...], tool: str | None, everything: bool,
 
 
 async def _in_requests(named: Sequence[T] | None, found: AsyncIterator[T]) -> AsyncIterator[Sequence[T]]:
-    """The jobs that are named, or else those that are found. With none, there is still a request to be checked."""
+    """The named jobs, or else those found, in portions. Yields once even if empty, so that the request is checked."""
     if named is not None:
         yield named
         return

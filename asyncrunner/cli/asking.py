@@ -1,4 +1,4 @@
-"""Asking before doing what may not be meant."""
+"""Asking the user to confirm what may be a mistake."""
 
 import signal
 import sys
@@ -8,7 +8,7 @@ import click
 from asyncrunner.model.errors import InputError
 from asyncrunner.model.printable import printable
 
-yes_option = click.option("--yes", "-y", "is_agreed", is_flag=True, help="Go ahead where it would ask.")
+yes_option = click.option("--yes", "-y", "is_agreed", is_flag=True, help="Do not ask for confirmation.")
 
 
 def can_ask() -> bool:
@@ -16,10 +16,10 @@ def can_ask() -> bool:
 
 
 def confirm(problem: str, question: str, cure: str) -> None:
-    """Raises InputError unless the user agrees. A script cannot."""
+    """Raises InputError unless the user agrees, and always if there is no terminal."""
     if not can_ask():
         raise InputError(f"{problem}; {cure}")
-    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # asyncio's would wait for the answer
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # asyncio's handler would hold Ctrl-C back
     try:
         is_agreed = click.confirm(printable(f"{problem[0].upper()}{problem[1:]}. {question}"), err=True)
     finally:

@@ -23,10 +23,14 @@ from asyncrunner.model.printable import printable
 
 @click.command()
 @click.argument("file", type=PATH, metavar="[CONFIG]", required=False)
-@click.option("--connect", is_flag=True, help="Also try each backend, from the login to a test submission.")
-@click.option("--failures", metavar="LIST", help="Show a job that fails so, as in memory,memory,walltime or 50660.")
-@click.option("--tool", metavar="TOOL", help="That job's.")
-@click.option("--destination", metavar="NAME", help="That job's.")
+@click.option("--connect", is_flag=True, help="Also test each backend, from the login to a test submission.")
+@click.option(
+    "--failures",
+    metavar="LIST",
+    help="Simulate the rules on a job with these causes or exit codes, as in memory,memory,42.",
+)
+@click.option("--tool", metavar="TOOL", help="The simulated job's tool.")
+@click.option("--destination", metavar="NAME", help="The simulated job's destination.")
 @resource_options
 @shared_options(uses=("config", "as_json"))
 @verbose_option
@@ -34,9 +38,12 @@ from asyncrunner.model.printable import printable
 async def check(
     file: str | None, connect: bool, failures: str | None, config: str | None, as_json: bool, **fields: Any
 ) -> int:
-    """Find what is wrong with a config or Galaxy's job_conf. It can try a config's rules, and submits nothing.
+    """Check a config, or Galaxy's job_conf, for mistakes.
 
-    Exit status: 2 for errors, 1 for warnings alone.
+    It runs no job. With --failures it shows the attempts that the rules would give a job; --tool, --destination,
+    --memory and the like describe that job.
+
+    Exit status: 2 if there are errors, 1 if there are only warnings.
     """
     if failures is None and any(fields.values()):
         raise click.UsageError("a job's options need --failures, as in `--failures memory,memory`")
@@ -69,7 +76,7 @@ async def check(
             click.echo(f"\n{accounts.rehearsal(job)}")
             if (unused := len(words) - len(job.attempts)) > 0:
                 cure = "--memory, --walltime, --tool and --destination describe another job"
-                click.echo(f"{plural(unused, 'more failure')} of the list would not come about; {cure}.")
+                click.echo(f"{plural(unused, 'more failure')} in the list would not be reached; {cure}.")
     return BAD_INPUT if errors else SOME_FAILED if report.problems else 0
 
 

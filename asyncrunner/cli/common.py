@@ -14,7 +14,7 @@ from asyncrunner.model.folder_files import DEFAULT_STATE
 from asyncrunner.model.printable import printable
 
 LISTED = 20  # jobs named in a message, at most
-PATH = click.Path(readable=False)  # for the shell to complete. Whoever opens it has the better message
+PATH = click.Path(readable=False)  # enables shell completion, and leaves errors to the code that opens it
 SOME_FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -29,24 +29,28 @@ class _ToStderr(logging.Handler):
 
 
 def combined(*decorators: Decorator) -> Decorator:
-    """As if they were written one below the other."""
+    """One decorator that applies these, as if they were written one below the other."""
     return lambda function: reduce(lambda inner, decorate: decorate(inner), reversed(decorators), function)
 
 
 def shared_options(
     *,
     uses: tuple[str, ...],
-    json_help: str = "Print JSON.",
-    config_help: str = "Default: asyncrunner.yaml, or else this machine.",
+    json_help: str = "Print JSON instead of text.",
+    config_help: str = "The config file. Default: asyncrunner.yaml. Without one, jobs run on this machine.",
 ) -> Decorator:
-    """Every subcommand takes all three, so that one alias serves them all, but gets only those that it uses."""
+    """Every subcommand accepts --config, --state and --json, so that one shell alias serves them all.
+
+    Those that are not in `uses` are hidden and ignored.
+    """
 
     def option(flag: str, name: str, **settings: Any) -> Decorator:
         return click.option(flag, name, hidden=name not in uses, expose_value=name in uses, **settings)
 
+    state_help = f"The state folder, where the jobs are recorded. Default: {DEFAULT_STATE}."
     return combined(
         option("--config", "config", type=PATH, metavar="FILE", help=config_help),
-        option("--state", "state", type=PATH, metavar="DIR", default=DEFAULT_STATE, help=f"Default: {DEFAULT_STATE}."),
+        option("--state", "state", type=PATH, metavar="DIR", default=DEFAULT_STATE, help=state_help),
         option("--json", "as_json", is_flag=True, help=json_help),
     )
 
@@ -57,15 +61,20 @@ def _log_commands(_context: click.Context, _option: click.Parameter, is_asked: b
 
 
 verbose_option = click.option(
-    "--verbose", "-v", is_flag=True, expose_value=False, callback=_log_commands, help="Log the scheduler's commands."
+    "--verbose",
+    "-v",
+    is_flag=True,
+    expose_value=False,
+    callback=_log_commands,
+    help="Log each command that is sent to the scheduler.",
 )
 
 resource_options = combined(
-    click.option("--cores", metavar="N"),
-    click.option("--memory", metavar="SIZE", help="As in 500M or 4G."),
-    click.option("--walltime", metavar="TIME", help="As in 90m or 2:00:00."),
-    click.option("--disk", metavar="SIZE"),
-    click.option("--gpus", metavar="N"),
+    click.option("--cores", metavar="N", help="CPU cores for each job."),
+    click.option("--memory", metavar="SIZE", help="Memory for each job, as in 500M or 4G."),
+    click.option("--walltime", metavar="TIME", help="Time limit for each job, as in 90m or 2:00:00."),
+    click.option("--disk", metavar="SIZE", help="Local disk space for each job, as in 20G."),
+    click.option("--gpus", metavar="N", help="GPUs for each job."),
 )
 
 

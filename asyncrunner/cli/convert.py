@@ -12,7 +12,10 @@ from asyncrunner.cli.text import print_json
 @shared_options(uses=("as_json",))
 @asynchronous
 async def import_(job_conf: str, as_json: bool) -> int:
-    """Print Galaxy's job_conf as a config. Whatever is not carried over gets a comment."""
+    """Convert Galaxy's job_conf to a config, and print that.
+
+    JOB_CONF is XML or YAML. A comment marks each part that could not be converted.
+    """
     text = asyncrunner.import_job_conf(job_conf)
     if as_json:
         print_json({"config": text})

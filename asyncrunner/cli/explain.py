@@ -15,9 +15,10 @@ from asyncrunner.handover.place import Place
 @place_options
 @asynchronous
 async def explain(name: str, place: Place, as_json: bool) -> int:
-    """Tell a job's story. That is each attempt, why it failed, and what was done about it.
+    """Show a job's attempts, and why each one failed.
 
-    NAME may also be a part of the job's name or command that no other job has.
+    For each attempt it gives the request, the peak memory, the evidence, and the rule that applied. NAME is the job's
+    name, or a part of its name or command that no other job has.
     """
     async with place.view() as folder:
         job = await naming.one_job(folder, name)

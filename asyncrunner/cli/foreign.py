@@ -17,7 +17,7 @@ from asyncrunner.cli.text import plural, print_json, tally
 from asyncrunner.handover.place import RESTARTING_S, Place
 from asyncrunner.model.folder_files import find_config
 
-IN_FULL = 5  # jobs; more are listed
+IN_FULL = 5  # the most jobs that are explained in full. More get a table
 
 
 @click.command()
@@ -27,10 +27,12 @@ IN_FULL = 5  # jobs; more are listed
 @verbose_option
 @asynchronous
 async def diagnose(backend: str, ids: tuple[str, ...], since: float | None, config: str | None, as_json: bool) -> int:
-    """Say why a scheduler's jobs failed. It changes nothing.
+    """Say why jobs submitted without asyncrunner failed.
 
-    BACKEND is a name in the config, or slurm, htcondor or kubernetes, as in: asyncrunner diagnose slurm 12345
-    With --since in place of ids it takes all your jobs, but for those that asyncrunner submitted.
+    For example: asyncrunner diagnose slurm 12345
+
+    BACKEND is slurm, htcondor, kubernetes, or a backend's name in the config. With --since instead of ids, it covers
+    all your jobs except those that asyncrunner submitted. It changes nothing.
     """
     if since is not None:
         jobs = await asyncrunner.diagnose_since(backend, since, find_config(config))
@@ -63,10 +65,11 @@ async def diagnose(backend: str, ids: tuple[str, ...], since: float | None, conf
 @verbose_option
 @asynchronous
 async def adopt(backend: str, ids: tuple[str, ...], config: str | None, place: Place, as_json: bool) -> int:
-    """Watch a scheduler's jobs until they end, and diagnose them. None is resubmitted.
+    """Watch jobs submitted without asyncrunner until they end.
 
-    BACKEND is a name in the config, or slurm, htcondor or kubernetes. Each job gets the name BACKEND-ID.
-    A sidecar or a `run` that is alive takes them on, under its own config.
+    Each is recorded as BACKEND-ID and diagnosed, but never resubmitted. BACKEND is slurm, htcondor, kubernetes, or a
+    backend's name in the config. If `serve` or `run` is using the state folder, that process watches the jobs, with its
+    own config.
     """
     from asyncrunner.cli.watching import watch
     from asyncrunner.handover.foreground import being_the_runner
@@ -101,4 +104,4 @@ async def _show(jobs: list[JobRecord]) -> None:
         await listing.add(others)
         listing.show()
         click.echo()
-    click.echo(f"{plural(len(jobs), 'job')}: {tally(Counter(job.state for job in jobs))}. Give one's id for more.")
+    click.echo(f"{plural(len(jobs), 'job')}: {tally(Counter(job.state for job in jobs))}. Give one id for details.")

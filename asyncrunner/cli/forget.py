@@ -17,10 +17,12 @@ from asyncrunner.model.state import ENDED_STATES, STATES
 
 @click.command()
 @click.argument("names", nargs=-1)
-@click.option("--tool", metavar="TOOL", help="Every ended job of this tool.")
-@click.option("--only", type=click.Choice(ENDED_STATES), multiple=True, help="Every job in this state.")
-@click.option("--like", metavar="JOB", help="Every job of this one's group in `status --failed`.")
-@click.option("--all", "everything", is_flag=True, help="Every job that has ended.")
+@click.option("--tool", metavar="TOOL", help="Select the ended jobs of this tool.")
+@click.option(
+    "--only", type=click.Choice(ENDED_STATES), multiple=True, help="Select the jobs in this state. May be repeated."
+)
+@click.option("--like", metavar="JOB", help="Select JOB's whole group in `status --failed`.")
+@click.option("--all", "everything", is_flag=True, help="Select every job that has ended.")
 @yes_option
 @place_options
 @asynchronous
@@ -34,9 +36,11 @@ async def forget(
     place: Place,
     as_json: bool,
 ) -> int:
-    """Remove jobs that have ended from the state. Their files stay. If submitted again, they are new jobs.
+    """Delete the records of jobs that have ended.
 
-    An array's name stands for its tasks. Filters must all hold.
+    Their files stay. A forgotten job that is submitted again runs as a new job.
+
+    NAMES are jobs or arrays. Instead of NAMES, give --all or filters; a job must match every filter.
     """
     if bool(names) == (tool is not None or like is not None or bool(only) or everything):
         raise click.UsageError("give either the jobs' names, or --tool, --only, --like or --all")
@@ -50,14 +54,14 @@ async def forget(
             found = each_job(folder, state=only or (ENDED_STATES if like is None else ("failed", "paused")), tool=tool)
             states = {job.name: job.state async for job in found if alike is None or job.name in alike}
         ended = [name for name, state in states.items() if state in ENDED_STATES]
-        # The newest first, since a job stays while another comes after it.
+        # The newest first, since a job cannot be forgotten while another names it in `after`.
         gone = [name for some in portions(reversed(ended), AT_ONCE) for name in await folder.forget(some[::-1])]
     if as_json:
         print_json({"names": gone})
     else:
         click.echo(f"Forgot {plural(len(gone), 'job')}.")
     if unfinished := len(states) - len(ended):
-        click.echo(f"Kept {plural(unfinished, 'unfinished job')}; `cancel` comes first.", err=True)
+        click.echo(f"Kept {plural(unfinished, 'unfinished job')}; `cancel` them first.", err=True)
     if awaited := len(ended) - len(gone):
         click.echo(f"Kept {plural(awaited, 'job')} that other jobs come after; forget those first.", err=True)
     return SOME_FAILED if len(gone) < len(states) else 0

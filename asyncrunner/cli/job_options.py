@@ -19,7 +19,7 @@ from asyncrunner.model.printable import printable
 from asyncrunner.model.state import State
 from asyncrunner.sbatch import values
 
-# Options of sbatch's, each with the field that it sets.
+# sbatch's options, each with the field that it sets and its parser.
 AS_SBATCH_READS = {"mem": ("memory", values.size), "time": ("walltime", values.walltime)}
 
 
@@ -38,33 +38,68 @@ class JobsCommand(click.Command):
 
 job_options = combined(
     click.argument("files", nargs=-1, type=PATH),
-    click.option("--each", metavar="SHEET", type=PATH, help="A job for each row, whose cells fill each {column}."),
+    click.option(
+        "--each",
+        metavar="SHEET",
+        type=PATH,
+        help="Make a job for each row of this CSV or TSV file, filling each {column} in the command.",
+    ),
     click.option("--name", metavar="NAME", help="The job's name. Default: a hash of its command."),
-    click.option("--tool", metavar="TOOL", help="Groups it with jobs that behave alike."),
-    click.option("--on", "backend", metavar="BACKEND", help="slurm, htcondor, kubernetes, local, or a backend's name."),
-    click.option("--destination", metavar="NAME", help="A destination or tag of the config."),
+    click.option(
+        "--tool",
+        metavar="TOOL",
+        help="A name for jobs that behave alike, such as bwa. Memory needs are learned per tool.",
+    ),
+    click.option(
+        "--on",
+        "backend",
+        metavar="BACKEND",
+        help="Where to run: slurm, htcondor, kubernetes, local, or a backend's name in the config.",
+    ),
+    click.option("--destination", metavar="NAME", help="The destination or tag in the config to run on."),
     resource_options,
-    click.option("--mem", metavar="SIZE", help="--memory, as sbatch reads it: a bare number is MiB."),
-    click.option("--time", metavar="TIME", help="--walltime, as sbatch reads it: a bare number is minutes."),
-    click.option("--partition", metavar="NAME", help="Slurm's."),
-    click.option("--account", metavar="NAME", help="Slurm's."),
-    click.option("--param", metavar="KEY=VALUE", multiple=True, help="An option of the scheduler. May be repeated."),
-    click.option("--cwd", metavar="DIR", help="Where it runs, on the backend's file system."),
-    click.option("--env", metavar="NAME=VALUE", multiple=True, help="May be repeated."),
+    click.option("--mem", metavar="SIZE", help="Like --memory, in sbatch's format: 4000 means 4000 MiB."),
+    click.option("--time", metavar="TIME", help="Like --walltime, in sbatch's format: 90 means 90 minutes."),
+    click.option("--partition", metavar="NAME", help="The Slurm partition."),
+    click.option("--account", metavar="NAME", help="The Slurm account."),
     click.option(
-        "--after", metavar="NAME", multiple=True, help="A job, array or tool:NAME to wait for. May be repeated."
+        "--param",
+        metavar="KEY=VALUE",
+        multiple=True,
+        help="Any other scheduler option, as in qos=long. May be repeated.",
     ),
-    click.option("--outputs", metavar="FILE", multiple=True, help="It is set aside before a retry. May be repeated."),
-    click.option("--scouts", metavar="N", help="Run only N jobs until N have succeeded."),
+    click.option("--cwd", metavar="DIR", help="The job's working directory, on the backend's file system."),
     click.option(
-        "--brake", metavar="SHARE[/N]", help="As in 50%/20: pause the rest once half of the last 20 have failed."
+        "--env", metavar="NAME=VALUE", multiple=True, help="Set an environment variable for the job. May be repeated."
     ),
-    click.option("--bundle", is_flag=True, default=None, help="Run many short jobs in each scheduler job."),
-    click.option("--stall", metavar="TIME", help="End an attempt that is silent and idle for so long."),
     click.option(
-        "--checkpoint", metavar="SIGNAL@TIME", help="As in USR1@2m: signal it before its limit, then continue it."
+        "--after",
+        metavar="NAME",
+        multiple=True,
+        help="Start only after this job, array or tool:NAME has succeeded. May be repeated.",
     ),
-    click.option("--pipefail", is_flag=True, default=None, help="Fail if any member of a pipeline fails."),
+    click.option(
+        "--outputs",
+        metavar="FILE",
+        multiple=True,
+        help="An output file or folder, to be renamed to FILE.attemptN before a retry. May be repeated.",
+    ),
+    click.option("--scouts", metavar="N", help="Run N jobs first, and hold the rest until N have succeeded."),
+    click.option(
+        "--brake", metavar="SHARE[/N]", help="Pause the rest when too many jobs fail. 50%/20 means half of the last 20."
+    ),
+    click.option("--bundle", is_flag=True, default=None, help="Pack many short jobs into each scheduler job."),
+    click.option(
+        "--stall",
+        metavar="TIME",
+        help="Stop an attempt that writes nothing and uses almost no CPU for this long, as in 30m.",
+    ),
+    click.option(
+        "--checkpoint",
+        metavar="SIGNAL@TIME",
+        help="Signal the job this long before its time limit, as in USR1@2m, and resubmit it to continue.",
+    ),
+    click.option("--pipefail", is_flag=True, default=None, help="Fail the job if any command of its pipeline fails."),
     click.option("--again", is_flag=True, help="Also rerun the jobs that have ended or paused."),
 )
 
@@ -75,7 +110,7 @@ def command_of(words: list[str]) -> str | list[str]:
 
 
 def fields_of(options: dict[str, Any]) -> dict[str, Any]:
-    """Those that are given, as a Job has them. But `mem` and `time` are left for `as_sbatch_reads`."""
+    """The options that were given, as a Job's fields. `mem` and `time` are left for `as_sbatch_reads`."""
     fields: dict[str, Any] = {
         key: list(value) if isinstance(value, tuple) else value
         for key, value in options.items()
@@ -105,7 +140,7 @@ def as_sbatch_reads(fields: dict[str, Any]) -> dict[str, Any]:
         if option in fields:
             with under(f"--{option}"):
                 fields[key] = read(fields.pop(option))
-            if fields[key] is None:  # all that there is, which only Slurm can be asked for
+            if fields[key] is None:  # 0 means all the node's memory or no time limit, which only Slurm offers
                 fields["params"] = (fields.get("params") or {}) | {option: "0"}
     return fields
 
@@ -118,7 +153,7 @@ def _pairs(settings: list[str], usage: str) -> dict[str, str]:
 
 
 def _typed(value: str) -> Any:
-    """A switch takes `true`, and Kubernetes also takes numbers, lists and objects."""
+    """The value of a --param: JSON if it is true, false, a whole number, a list or an object, and otherwise text."""
     if re.fullmatch(r"true|false|0|[1-9][0-9]{0,17}|[\[{].*", value, re.S):
         with suppress(ValueError, RecursionError):
             return json.loads(value)
@@ -139,7 +174,7 @@ def say_what_is_skipped(states: dict[str, State], place: Place, to_stderr: bool)
         "succeeded": ("had succeeded", "--again reruns every job that has ended."),
         "failed": ("had failed", f"To retry: {retry}"),
         "paused": ("had been paused", f"To go on: {retry}"),
-        "cancelled": ("had been cancelled", "`retry` takes those by name."),
+        "cancelled": ("had been cancelled", "To rerun them, give `retry` their names."),
     }
     for state, (past, cure) in words.items():
         if counts[state]:

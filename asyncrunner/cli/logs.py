@@ -18,19 +18,24 @@ from asyncrunner.model.state import LIVE_STATES
 
 @click.command()
 @click.argument("name")
-@click.option("--attempt", type=int, metavar="N", help="Default: the last that ran.")
-@click.option("--stdout", is_flag=True, help="Only standard output.")
-@click.option("--stderr", is_flag=True, help="Only standard error.")
-@click.option("--follow", "-f", is_flag=True, help="Go on as it grows, until the job (or that attempt) has ended.")
-@click.option("--raw", is_flag=True, help="Keep the scheduler's noise.")
+@click.option("--attempt", type=int, metavar="N", help="Show this attempt. Default: the last that ran.")
+@click.option("--stdout", is_flag=True, help="Show only standard output.")
+@click.option("--stderr", is_flag=True, help="Show only standard error.")
+@click.option(
+    "--follow", "-f", is_flag=True, help="Keep showing new output until the job, or the given attempt, has ended."
+)
+@click.option("--raw", is_flag=True, help="Do not hide slurmstepd's harmless messages.")
 @place_options
 @verbose_option
 @asynchronous
 async def logs(name: str, stdout: bool, stderr: bool, place: Place, as_json: bool, **how: Any) -> int:
-    """Show an attempt's standard output, then its standard error."""
+    """Show a job's standard output and standard error.
+
+    NAME is the job's name, or a part of its name or command that no other job has.
+    """
     streams: list[Any] = ["stdout", "stderr"] if stdout == stderr else ["stdout" if stdout else "stderr"]
     if as_json and how["follow"]:
-        raise click.UsageError("--json gives one answer, so it cannot --follow")
+        raise click.UsageError("give --json or --follow, not both")
     async with place.view() as folder:
         name = (await naming.one_job(folder, name)).name
         if as_json:
@@ -67,7 +72,7 @@ async def _show(folder: JobSource, name: str, streams: list[Any], how: dict[str,
 
 
 class _Screen:
-    """A pipe gets a log's bytes as they are. A terminal would obey them."""
+    """Writes a log unchanged to a pipe, and with its control characters escaped to a terminal."""
 
     def __init__(self, has_headings: bool) -> None:
         self._has_headings = has_headings

@@ -12,7 +12,10 @@ from asyncrunner.model.folder_files import find_config
 @shared_options(uses=("config", "state", "as_json"))
 @asynchronous
 async def migrate(config: str | None, state: str, as_json: bool) -> int:
-    """Move a state from SQLite to the config's `database`. Stop its runner first; jobs may keep running."""
+    """Move the job records from SQLite to PostgreSQL.
+
+    The target is `database` in the config, which must be empty. Stop the runner first; jobs may keep running.
+    """
     moved = await asyncrunner.migrate(find_config(config), state)
     if as_json:
         print_json({"jobs": moved})

@@ -12,10 +12,15 @@ from asyncrunner.model.handler import TOKEN_VARIABLE
 
 
 def url_options(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Turns `state` and these into `place`."""
+    """Adds --url and --token-file, and passes them to the command with --state as one `place`."""
 
-    @click.option("--url", metavar="URL", envvar="ASYNCRUNNER_URL", help="A sidecar's, in place of the state folder.")
-    @click.option("--token-file", metavar="FILE", help=f"With its token. Default: the value of {TOKEN_VARIABLE}.")
+    @click.option(
+        "--url",
+        metavar="URL",
+        envvar="ASYNCRUNNER_URL",
+        help="Use the sidecar (`serve`) at this URL instead of a state folder. Default: $ASYNCRUNNER_URL.",
+    )
+    @click.option("--token-file", metavar="FILE", help=f"A file with the token for --url. Default: ${TOKEN_VARIABLE}.")
     @wraps(function)
     def command(state: str, url: str | None, token_file: str | None, **arguments: Any) -> Any:
         source = click.get_current_context().get_parameter_source

@@ -24,12 +24,15 @@ _TITLES = (
 
 
 @click.command()
-@click.option("--tool", metavar="TOOL", help="Only this tool.")
-@click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+@click.option("--tool", metavar="TOOL", help="Report only this tool.")
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV instead of a table.")
 @place_options
 @asynchronous
 async def report(tool: str | None, as_csv: bool, place: Place, as_json: bool) -> int:
-    """Sum up each tool's jobs. It shows the memory, time and cores that they had and used, and what to ask for."""
+    """Compare what each tool's jobs requested with what they used.
+
+    It covers memory, time and cores, and recommends #SBATCH lines for the next run.
+    """
     if as_csv and as_json:
         raise click.UsageError("give --csv or --json, not both")
     async with place.view() as folder:
@@ -72,7 +75,7 @@ def _row(each: ToolReport) -> list[str]:
 
 
 def _advice(each: ToolReport) -> Iterator[str]:
-    """All of it can be pasted into a script."""
+    """Lines that can be pasted into a script: #SBATCH lines and comments."""
     failures = ", ".join(f"{count:,} {printable(cause)}" for cause, count in each.failures.items())
     if not (failures or each.succeeded):
         return
@@ -109,7 +112,7 @@ def _size(mib: int | None) -> str:
 
 
 def _time(seconds: float | None) -> str:
-    """Its two largest units are enough."""
+    """Rounded down to its two largest units, as in 2h5m."""
     if seconds is None:
         return "-"
     step = 3600 if seconds >= 86400 else 60 if seconds >= 3600 else 0

@@ -23,12 +23,31 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("backend")
 @ids_or_since
-@click.option("--cause", "causes", multiple=True, type=click.Choice(CAUSES), metavar="CAUSE", help="As in memory.")
-@click.option("--name", "names", multiple=True, metavar="NAME", help="The scheduler's job name. It may have a *.")
+@click.option(
+    "--cause",
+    "causes",
+    multiple=True,
+    type=click.Choice(CAUSES),
+    metavar="CAUSE",
+    help="Only jobs that failed with this cause, such as memory or walltime. May be repeated.",
+)
+@click.option(
+    "--name",
+    "names",
+    multiple=True,
+    metavar="NAME",
+    help="Only jobs with this name at the scheduler, as in 'align*'. May be repeated.",
+)
 @click.option("--destination", metavar="NAME", help="The destination or tag of the config whose rules apply.")
 @click.option("--dry-run", is_flag=True, help="Say what would be done, and change nothing.")
-@click.option("--force", is_flag=True, help="Also take jobs whose script or variables may have changed since.")
-@click.option("--unquoted", is_flag=True, help="You vouch that no word of their sbatch lines had a space in it.")
+@click.option(
+    "--force", is_flag=True, help="Also rerun jobs whose script or variables may have changed since submission."
+)
+@click.option(
+    "--unquoted",
+    is_flag=True,
+    help="Confirm that no argument on the jobs' sbatch lines contained a space. Slurm does not keep quotes.",
+)
 @running_options
 @verbose_option
 @asynchronous
@@ -42,10 +61,12 @@ async def rescue(
     running: Running,
     **choices: Any,
 ) -> int:
-    """Take over failed jobs that were submitted by other means, and rerun them with more of what ran out.
+    """Rerun failed jobs that were submitted without asyncrunner.
 
-    BACKEND is a name in the config, or slurm or htcondor, as in: asyncrunner rescue slurm --since yesterday
-    It takes those that the rules would retry. The same line resumes, and never rescues a job twice.
+    For example: asyncrunner rescue slurm --since yesterday
+
+    Each job that the rules would retry is rerun with more of what ran out. BACKEND is slurm, htcondor, or a backend's
+    name in the config. Repeating the command resumes, and never rescues a job twice.
     """
     from asyncrunner.rescue.plan import Choices, Planner
 

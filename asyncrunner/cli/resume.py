@@ -14,16 +14,19 @@ from asyncrunner.model.state import LIVE_STATES, STATES, State
 
 
 @click.command()
-@click.option("--detach", is_flag=True, help="Return at once, and do not follow the jobs.")
+@click.option("--detach", is_flag=True, help="Start the background runner and return, without following the jobs.")
 @notify_option
-@shared_options(uses=("config", "state", "as_json"), config_help="Default: the one that the jobs were run with.")
+@shared_options(
+    uses=("config", "state", "as_json"),
+    config_help="Move the jobs to this config. Default: the config that they were run with.",
+)
 @verbose_option
 @asynchronous
 async def resume(detach: bool, notify: str | None, config: str | None, state: str, as_json: bool) -> int:
-    """Carry on with every unfinished job, under the config and environment that it was run with.
+    """Continue all unfinished jobs, as after a logout or a reboot.
 
-    It starts a background runner, and follows the jobs until each has ended or paused. If a runner is alive or nothing
-    is left, it returns at once with the status 0, so cron may call it.
+    It starts a background runner with the jobs' original config and environment, and follows the jobs until each has
+    ended or paused. If a runner is alive or no job is left, it exits 0 at once, so it is safe to call from cron.
     """
     from asyncrunner.cli.notices import Notices
     from asyncrunner.cli.resuming import carry_on, move_to

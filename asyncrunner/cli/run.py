@@ -38,13 +38,15 @@ async def run(
     running: Running,
     **options: Any,
 ) -> int:
-    """Run jobs until each has ended or paused.
+    """Run jobs and wait for them, resubmitting as the rules say.
 
-    SCRIPT has #SBATCH lines or a #!, and the options go over its own. Put arguments that begin with - after `--`.
+    SCRIPT is a file with #SBATCH lines or a #! line. Options given here override its #SBATCH lines. Put script
+    arguments that begin with - after `--`.
 
-    JOBS_FILE is .jsonl, .yaml, or text with one command a line; the options then fill in what its jobs leave out.
+    JOBS_FILE is .jsonl, .yaml, or text with one command per line. Options given here are defaults for its jobs.
 
-    Ctrl-C leaves the jobs running, and the same line resumes. It also reruns the failed jobs that you have edited.
+    Ctrl-C leaves the jobs running. Repeat the command to resume: it skips the jobs that have ended, but reruns failed
+    ones that you have edited.
     """
     from asyncrunner.cli.repeats import check_is_meant
     from asyncrunner.cli.work import work_given
@@ -65,13 +67,13 @@ async def run(
 
 
 def _begin(work: "Work", running: Running, dry_run: bool) -> None:
-    """Says where the jobs go. A mistake that is found here leaves no state folder behind."""
+    """Prints where the jobs go. It runs before the state folder is made, so that a mistake leaves none behind."""
     from asyncrunner.cli import opening
 
     def say(text: str) -> None:
         click.echo(printable(f"{work.path}: {text}" if work.path else text), err=running.as_json)
 
-    if running.config and not dry_run and _is_a_pipe(running.config):  # which only the runner may read
+    if running.config and not dry_run and _is_a_pipe(running.config):  # a pipe can be read only once
         say(f"jobs go where the config in {running.config} says")
         return
     with redirect_stdout(sys.stderr):  # a resolver's file may print
@@ -92,7 +94,7 @@ def _begin(work: "Work", running: Running, dry_run: bool) -> None:
 
 
 def _unless_refused(stand_in: Job, config: "Config") -> "Planned":
-    """The file's jobs may have what it lacks. If they do not, the error comes with a line."""
+    """Empty if the stand-in is refused: the file's own jobs may have what it lacks, such as a destination."""
     try:
         return config.preview([stand_in])
     except InputError:

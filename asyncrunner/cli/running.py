@@ -1,4 +1,4 @@
-"""How a command that submits jobs sees them through."""
+"""The options of a command that submits jobs and then follows them or detaches."""
 
 from collections.abc import Awaitable, Callable
 from functools import wraps
@@ -19,6 +19,8 @@ Submit = Callable[["Runner | Client"], Awaitable[dict[str, State]]]  # returns t
 
 
 class Running(Struct, frozen=True):
+    """The config, the state folder and the options --json, --detach and --notify."""
+
     config: str | None  # the file, if there is one
     place: Place
     as_json: bool
@@ -40,14 +42,19 @@ def _command(_context: click.Context, _option: click.Parameter, command: str | N
 
 
 notify_option = click.option(
-    "--notify", metavar="COMMAND", callback=_command, help="Run it at the end, with the summary on its input."
+    "--notify",
+    metavar="COMMAND",
+    callback=_command,
+    help="Run this shell command when the jobs have ended, with the summary on its standard input.",
 )
 
 
 def running_options(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Turns them into `running`."""
+    """Adds the options of `Running`, and passes them to the command as one `running`."""
 
-    @click.option("--detach", is_flag=True, help="Leave the jobs to a background runner, which outlives the login.")
+    @click.option(
+        "--detach", is_flag=True, help="Leave the jobs to a background runner and return, so that you can log out."
+    )
     @notify_option
     @shared_options(uses=("config", "state", "as_json"))
     @wraps(function)

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from asyncrunner.sbatch.options import Options
 
 OURS = ("config", "state", "destination")
-ANSWER_S, LOOK_S = 3, 0.05  # for which it waits to pass on a refusal of Slurm's
+ANSWER_S, LOOK_S = 3, 0.05  # how long to wait for Slurm to refuse the job, and how often to check
 
 
 class _Unparsed(click.Command):
@@ -42,12 +42,13 @@ class _Unparsed(click.Command):
 @click.command(cls=_Unparsed)
 @asynchronous
 async def sbatch(words: list[str]) -> int:
-    """Submit a script as sbatch does. Its tasks are retried with more of what they run out of.
+    """Submit a script as sbatch does, with automatic retries.
 
-    It takes sbatch's own options, also --wrap, --wait and --parsable, and reads standard input if there is no SCRIPT.
-    It prints a name that --dependency takes, and starts a runner in the background if none is alive.
+    Tasks that run out of memory or time are resubmitted with more. It takes sbatch's options, including --wrap, --wait
+    and --parsable, and reads standard input if there is no SCRIPT. It prints a job name that you can give to
+    --dependency, and starts a background runner if none is alive.
 
-    Its own options are --config FILE, --state DIR and --destination NAME.
+    It adds the options --config FILE, --state DIR and --destination NAME, as in `asyncrunner run`.
     """
     from asyncrunner.handover.background import background_client
     from asyncrunner.sbatch import options, submitting
@@ -85,7 +86,7 @@ async def sbatch(words: list[str]) -> int:
 
 
 async def _offer_login_for(job: asyncrunner.Job, config: str) -> None:
-    with suppress(InputError):  # which the submission reports, in sbatch's words
+    with suppress(InputError):  # the submission reports it, with sbatch's option names
         [(_, routes)] = asyncrunner.Config.load(config).preview([job])
         remote = {
             route.backend for route in routes if route.backend and route.address and route.backend_type == "slurm"
@@ -108,7 +109,7 @@ def _read_call(given: "Options", rest: list[str]) -> "Call":
 
 
 async def _refusal(source: JobSource, name: str) -> str | None:
-    """A misspelt partition should show here, as it does with sbatch, and not only in `status`."""
+    """Why Slurm refused the job, if it did. A misspelt partition should show at once, as it does with sbatch."""
     import asyncio
 
     for _ in range(round(ANSWER_S / LOOK_S)):
@@ -124,7 +125,7 @@ async def _refusal(source: JobSource, name: str) -> str | None:
 
 
 async def _wait(source: JobSource, name: str) -> int:
-    """As with sbatch, the status is the highest of the jobs'."""
+    """Returns the highest of the jobs' exit codes, as `sbatch --wait` does."""
     from asyncrunner.cli.progress import Progress
 
     after = await source.last_event_id()

@@ -14,7 +14,10 @@ from asyncrunner.model.printable import printable
 @click.argument("files", nargs=-1, required=True, type=PATH)
 @shared_options(uses=("as_json",))
 def scan(files: tuple[str, ...], as_json: bool) -> None:
-    """Say what the last 16 MiB of each log show about why it failed."""
+    """Search log files for the cause of a failure.
+
+    It reads the last 16 MiB of each file, and needs no scheduler or state folder.
+    """
     status = 0
     for path in files:
         try:

@@ -12,21 +12,28 @@ from asyncrunner.model.handler import TOKEN_VARIABLE
 
 
 @click.command()
-@click.option("--handler", metavar="NAME", help="Its name among the sidecars on one `database`. Default: main.")
-@click.option("--listen", metavar="HOST:PORT", help="Also listen here, for the dashboard and --url. It needs a token.")
-@click.option("--token-file", metavar="FILE", help=f"With that token. Default: the value of {TOKEN_VARIABLE}.")
+@click.option(
+    "--handler", metavar="NAME", help="This sidecar's name, when several share a PostgreSQL database. Default: main."
+)
+@click.option(
+    "--listen",
+    metavar="HOST:PORT",
+    help="Also serve the dashboard and API here, as in 127.0.0.1:8642. It needs a token.",
+)
+@click.option("--token-file", metavar="FILE", help=f"A file with the token for --listen. Default: ${TOKEN_VARIABLE}.")
 @click.option("--tls-cert", metavar="FILE", help="Serve https with this certificate (PEM).")
-@click.option("--tls-key", metavar="FILE", help="Its key, unless that is in the same file.")
-@click.option("--allow-plain-http", is_flag=True, help="Listen off loopback without TLS.")
-@shared_options(uses=("config", "state", "as_json"), json_help="Log a JSON object a line.")
+@click.option("--tls-key", metavar="FILE", help="The certificate's private key, unless the --tls-cert file has it.")
+@click.option("--allow-plain-http", is_flag=True, help="Allow --listen without TLS on an address other than loopback.")
+@shared_options(uses=("config", "state", "as_json"), json_help="Write the log as one JSON object per line.")
 @verbose_option
 @asynchronous
 async def serve(
     handler: str | None, listen: str | None, config: str | None, state: str, as_json: bool, **access: Any
 ) -> int:
-    """Be the sidecar. It sees jobs through, and takes more on a socket in the state folder.
+    """Run as a long-lived service, called the sidecar.
 
-    SIGHUP reloads the config. SIGTERM and Ctrl-C stop it, and leave the jobs running.
+    It submits, watches and resubmits jobs, and accepts new ones from `asyncrunner submit` on a socket in the state
+    folder. SIGHUP reloads the config. SIGTERM and Ctrl-C stop it, and leave the jobs running.
     """
     from asyncrunner.cli import service, service_log
     from asyncrunner.sidecar.access import open_port

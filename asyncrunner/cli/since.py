@@ -15,7 +15,7 @@ _EXAMPLES = "write yesterday, today, 3h, 2d, 2025-03-14 or '2025-03-14 18:00'"
 
 
 def moment(text: str, now: datetime) -> float:
-    """In this machine's time zone, unless it names one. Raises InputError."""
+    """The time as seconds since the epoch, in this machine's time zone unless the text names one. Raises InputError."""
     word = text.strip().lower()
     try:
         if word in _DAYS_AGO:
@@ -28,13 +28,15 @@ def moment(text: str, now: datetime) -> float:
         raise InputError(f"{text!r} is not a time; {_EXAMPLES}") from None
     if found > now.timestamp():
         raise InputError(f"{text!r} is in the future; {_EXAMPLES}")
-    return max(found, 86400)  # to Slurm, 0 is no time
+    return max(found, 86400)  # Slurm reads the time 0 as unset
 
 
 def ids_or_since(function: Callable[..., Any]) -> Callable[..., Any]:
     @click.argument("ids", metavar="[ID]...", nargs=-1)
     @click.option(
-        "--since", metavar="WHEN", help="In place of ids: yesterday, today, 3h, 2d, a date, or date and time."
+        "--since",
+        metavar="WHEN",
+        help="Take your jobs since this time, instead of ids: yesterday, today, 3h, 2d or '2025-03-14 18:00'.",
     )
     @wraps(function)
     def command(ids: tuple[str, ...], since: str | None, **arguments: Any) -> Any:

@@ -19,7 +19,7 @@ from asyncrunner.model.printable import printable
 from asyncrunner.model.state import LIVE_STATES, STATES, State
 
 LISTED = 50
-IN_BRIEF = 10  # of a larger run, so that its failures and progress stay on the screen
+IN_BRIEF = 10  # jobs listed for a large run, so that its failures and progress stay on the screen
 _MOST_PRESSING: tuple[State, ...] = ("paused", "running", "queued", "waiting")
 _OF_THE_JOB = ("name", "command", "tool", "state", "cause", "error_line", "attempts")
 _OF_ITS_LAST_ATTEMPT = ("memory_mb", "peak_memory_mb", "elapsed_s", "external_id", "stderr")
@@ -30,18 +30,18 @@ def complete_state(_context: click.Context, _option: click.Parameter, typed: str
 
 
 @click.command()
-@click.option("--tool", metavar="TOOL", help="Only this tool's jobs.")
+@click.option("--tool", metavar="TOOL", help="Show only this tool's jobs.")
 @click.option(
     "--only",
     metavar="STATE",
     shell_complete=complete_state,
     multiple=True,
-    help="List only jobs in this state. May be repeated.",
+    help="List only jobs in this state, such as running or failed. May be repeated.",
 )
 @click.option("--failed", is_flag=True, help="Group the failed jobs by cause and error line.")
-@click.option("--like", metavar="JOB", help="List the jobs of this one's group.")
+@click.option("--like", metavar="JOB", help="List the jobs in JOB's group of failures.")
 @click.option("--all", "everything", is_flag=True, help="List every job or group, however many.")
-@click.option("--csv", "as_csv", is_flag=True, help="Print a row for each job.")
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV, with a row for each job.")
 @place_options
 @asynchronous
 async def status(
@@ -54,7 +54,10 @@ async def status(
     place: Place,
     as_json: bool,
 ) -> int:
-    """Show how far the jobs have come and why some failed, whether or not a runner is alive."""
+    """Show the jobs' progress, and why some failed.
+
+    It works whether or not a runner is alive.
+    """
     if as_csv and as_json:
         raise click.UsageError("give --csv or --json, not both")
     if only and (failed or like is not None):

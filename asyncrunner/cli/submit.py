@@ -27,11 +27,14 @@ _NOT_SLURM = ("local", "htcondor", "kubernetes")
 async def submit(
     files: tuple[str, ...], command: list[str], again: bool, place: Place, as_json: bool, **options: Any
 ) -> int:
-    """Give jobs to the sidecar, and return once it has stored them. Submitting a job again adds nothing.
+    """Hand jobs to a running `serve` or `run`, without waiting.
 
-    SCRIPT has #SBATCH lines or a #!, and the options go over its own. Put arguments that begin with - after `--`.
+    It returns once the jobs are stored. Submitting the same job again does not add a second one.
 
-    JOBS_FILE is .jsonl, .yaml, or text with one command a line; the options then fill in what its jobs leave out.
+    SCRIPT is a file with #SBATCH lines or a #! line. Options given here override its #SBATCH lines. Put script
+    arguments that begin with - after `--`.
+
+    JOBS_FILE is .jsonl, .yaml, or text with one command per line. Options given here are defaults for its jobs.
     """
     from asyncrunner.cli.work import work_given
 
@@ -58,12 +61,17 @@ async def submit(
 
 @click.command()
 @click.argument("names", nargs=-1)
-@click.option("--tool", metavar="TOOL", help="Every job of this tool.")
+@click.option("--tool", metavar="TOOL", help="Wait for all the jobs of this tool.")
 @yes_option
 @place_options
 @asynchronous
 async def wait(names: tuple[str, ...], tool: str | None, is_agreed: bool, place: Place, as_json: bool) -> int:
-    """Wait until jobs, or the tasks of arrays, have ended or paused. Without names, that is all that there are now."""
+    """Wait until jobs have ended or paused.
+
+    NAMES are jobs or arrays. Without NAMES or --tool, it waits for all the jobs that exist now.
+
+    Exit status: 0 if all of them succeeded, 1 if some did not.
+    """
     from asyncrunner.cli.watching import Chosen, watch
 
     if names and tool is not None:
@@ -83,7 +91,7 @@ async def wait(names: tuple[str, ...], tool: str | None, is_agreed: bool, place:
 
 
 async def _named(jobs: JobSource, names: tuple[str, ...], is_agreed: bool) -> list[JobRecord] | dict[str, State]:
-    """A script goes on if these have succeeded, so `step10` must not pass for a `step1` that was never submitted."""
+    """A partial name needs confirming, or `wait step1` could report the success of `step10` to a script."""
     records: list[JobRecord] = []
     tasks: dict[str, State] = {}
     for name in names:

@@ -25,8 +25,8 @@ def _setting(help: str, metavar: str) -> Any:
 class ExecutorSettings(ExecutorSettingsBase):  # type: ignore[misc]
     """Snakemake's reader of these types takes only Optional."""
 
-    config: Optional[str] = _setting("The config. Default: asyncrunner.yaml.", "FILE")  # noqa: UP045
-    on: Optional[str] = _setting("slurm, htcondor, local, or a backend of the config.", "BACKEND")  # noqa: UP045
+    config: Optional[str] = _setting("asyncrunner's config file. Default: asyncrunner.yaml.", "FILE")  # noqa: UP045
+    on: Optional[str] = _setting("Where to run: slurm, htcondor, local or a backend's name.", "BACKEND")  # noqa: UP045
     state: Optional[str] = _setting("The state folder. Default: .asyncrunner in the working folder.", "DIR")  # noqa: UP045
 
 
