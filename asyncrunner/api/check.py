@@ -34,9 +34,10 @@ _ASSUMED_GRANT = Resources(memory_mb=1024, walltime_s=3600, disk_mb=1024)  # tha
 
 
 async def check_config(path: str | os.PathLike[str], *, connect: bool = False) -> ConfigReport:
-    """Resolvers are imported, but not called. With `connect`, each scheduler is asked if it would take a job.
+    """Check a config file, or Galaxy's job_conf, and return its errors and warnings.
 
-    The file may also be Galaxy's job_conf, of which nothing is imported.
+    A config's resolvers are imported but not called. Nothing of a job_conf is imported. With `connect`, each backend is
+    also tested, from the login to a test submission.
     """
     file = TextFile(path)
     if is_job_conf(file):

@@ -24,9 +24,12 @@ from asyncrunner.policy import lifecycle
 async def diagnose(
     backend: str, ids: adopted.Ids, config: Config | str | os.PathLike[str] | None = None
 ) -> list[JobRecord]:
-    """What became of these jobs of a scheduler, and why. It changes nothing, and needs no state folder.
+    """Say how jobs that were submitted without asyncrunner ended, and why.
 
-    `backend` is a name in the config, or a type. An array's id gives a record for each member. Raises UnknownJob.
+    For example, `await diagnose("slurm", 12345)`. `backend` is a type, or a backend's name in the config. An array's id
+    gives a record for each task. It changes nothing, and needs no state folder.
+
+    Raises UnknownJob for an id that the scheduler does not know.
     """
     async with scheduler_of(routing_of(config), backend) as (name, scheduler):
         return await diagnosed(scheduler, await adopted.find(name, scheduler, ids, Clock().now()))
@@ -35,7 +38,10 @@ async def diagnose(
 async def diagnose_since(
     backend: str, since: float, config: Config | str | os.PathLike[str] | None = None
 ) -> list[JobRecord]:
-    """As `diagnose`, for the user's jobs that had not ended by that time. asyncrunner's own are left out."""
+    """Like `diagnose`, for all your jobs that had not ended by `since`, in seconds since the epoch.
+
+    Jobs that asyncrunner submitted are left out.
+    """
     async with scheduler_of(routing_of(config), backend) as (name, scheduler):
         found = await adopted.rescue_of(name, scheduler).recent(since, now := Clock().now())
         return await diagnosed(scheduler, adopted.as_adopted(name, found, now))

@@ -28,9 +28,10 @@ from asyncrunner.policy import learning, lifecycle
 async def dry_run(
     job: Job, failures: Iterable[str | int], config: Config | str | os.PathLike[str] | None = None
 ) -> JobRecord:
-    """The attempts that the job would get if it failed so and then succeeded. Resolvers are called, and nothing runs.
+    """Return the record that `job` would get if its attempts failed as listed in `failures`, and the next succeeded.
 
-    A failure is a cause, an exit code, or both as in `memory:50660`. The job's tool is taken to have no history.
+    Each failure is a cause such as "memory", an exit code, or both, as in "memory:50660". Nothing runs, but resolvers
+    are called. The job's tool is treated as having no history.
     """
     routing = routing_of(config)
     failures = [failures] if isinstance(failures, str) else failures

@@ -1,4 +1,4 @@
-"""The public face of moving a state to PostgreSQL."""
+"""Moving the job records from SQLite to PostgreSQL."""
 
 import os
 

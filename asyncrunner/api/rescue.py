@@ -20,20 +20,26 @@ from asyncrunner.policy import chains, lifecycle
 async def submissions(
     backend: str, ids: adopted.Ids, config: Config | str | os.PathLike[str] | None = None
 ) -> dict[str, Submission]:
-    """How these jobs were submitted, by the id of each member. It takes the same arguments as `diagnose`."""
+    """Return how these jobs were submitted, by the id of each job or array task.
+
+    The arguments are as for `diagnose`.
+    """
     async with scheduler_of(routing_of(config), backend) as (name, scheduler):
         rescue, jobs = adopted.rescue_of(name, scheduler), await adopted.look_up(name, scheduler, ids)
         return {job.id: each for job, each in zip(jobs, await rescue.submissions(jobs), strict=True)}
 
 
 async def dry_run_rescue(jobs: Iterable[Job], config: Config | str | os.PathLike[str] | None = None) -> list[JobRecord]:
-    """Each job as it would be once its rules had judged the attempt that it `rescues`. Raises UnknownJob."""
+    """Return the record that each job would have once the rules had judged the failed job that it `rescues`.
+
+    Nothing is submitted or stored. Raises UnknownJob.
+    """
     routing, now = routing_of(config), Clock().now()
     by_backend: dict[str, list[JobState]] = defaultdict(list)
     checked = check_jobs(jobs, routing)
     for position, (name, spec) in enumerate(checked):
         if not (spec.rescues and spec.backend):
-            raise InputError("it needs `rescues` and `backend`; give the failed job's id, and whose that is", position)
+            raise InputError("it needs `rescues` and `backend`; give the failed job's id and its backend", position)
         destination = next(each for each in routing.route(spec) if isinstance(each, Static))
         job = lifecycle.admitted(name, spec, "", now)
         lifecycle.judged(job, now, chains.Verdict("start"))

@@ -40,10 +40,12 @@ MAX_HANDLER = 100
 
 
 class Runner(Queries):
-    """Sees jobs through for as long as its `async with` block lasts. Leaving the block leaves them running.
+    """Submits, watches and resubmits jobs while its `async with` block lasts. Leaving the block leaves them running.
 
-    With `resume=False`, jobs that an earlier runner left get no new attempt until they are submitted again.
-    With a `database` in the config it is one of several handlers, and `handler` is its name.
+    `config` is a path or a Config. Without one, jobs run on this machine. `state` is the folder where jobs are
+    recorded. With `resume=False`, an earlier runner's jobs get no new attempt until they are submitted again.
+
+    If the config has a `database`, several runners can share the jobs, and `handler` is this runner's name.
     """
 
     def __init__(
@@ -94,7 +96,7 @@ class Runner(Queries):
             await self._logins.keep_open({})
 
     async def submit(self, job: Job, *, again: bool = False, replace: bool = False) -> JobRecord:
-        """As `submit_many`."""
+        """Submit one job, and return its record once it is stored. See `submit_many` for the keywords."""
         with of_one_job():
             return (await self.submit_many([job], again=again, replace=replace))[0]
 
@@ -106,11 +108,14 @@ class Runner(Queries):
         origin: str | None = None,
         replace: bool = False,
     ) -> list[JobRecord]:
-        """Returns once the jobs are stored, with their records as of submission. On InputError, none is submitted.
+        """Submit Jobs or dicts, and return their records once they are stored. On an InputError, none is submitted.
 
-        A job that is already known is not added twice; with `again` it runs again if it has ended or paused.
-        With `replace`, one that has changed is run as it is now, but not while in flight, nor after a success unless
-        `again`. `origin` stands for the current folder, when the jobs are another process's.
+        A job that is already known is not added twice. With `again`, it is rerun if it has ended or paused.
+
+        With `replace`, a known job that you have changed runs in its new form. If its command, cwd or env has changed,
+        that is an InputError while the job is at the scheduler, and also after a success unless `again` is set.
+
+        `origin` is the absolute path of the folder that the jobs count as submitted from. Default: the current folder.
         """
         engine = self._engine
         with under("origin"):
@@ -134,7 +139,10 @@ class Runner(Queries):
     async def submit_file(
         self, path: str | os.PathLike[str], *, again: bool = False, replace: bool = False, **defaults: Any
     ) -> dict[str, State]:
-        """As `submit_many(load_jobs(path, **defaults))`, in little memory. Returns each job's state, by its name."""
+        """Submit a jobs file, and return each job's state by its name.
+
+        Like `submit_many(load_jobs(path, **defaults))`, but it needs far less memory.
+        """
         engine, states = self._engine, dict[str, State]()
         check = partial(CheckedFile, path, defaults, self._routing, engine.ownership.others)
         jobs = await in_a_thread(check, None)  # it may be a pipe, for which Ctrl-C must not wait
@@ -148,9 +156,9 @@ class Runner(Queries):
         return states
 
     async def add_script(self, text: str | bytes, *, environment: Mapping[str, str] | None = None) -> str:
-        """Store a script, and return the key that jobs give as their `script`.
+        """Store a script, and return the key to give as a Job's `script`.
 
-        On this machine, and on Slurm without `ssh`, they get `environment` in place of the runner's.
+        On this machine, and on Slurm without `ssh`, the script's jobs get `environment` instead of the runner's.
         """
         (script := Script.of(text, environment)).check()
         self._store.save_script(script)
@@ -158,9 +166,10 @@ class Runner(Queries):
         return script.key
 
     async def adopt(self, backend: str, ids: str | int | Iterable[str | int]) -> list[JobRecord]:
-        """Watch and diagnose jobs that were submitted by other means, each named `BACKEND-ID`. None is resubmitted.
+        """Watch and diagnose jobs that were submitted without asyncrunner. They are never resubmitted.
 
-        `backend` is a name in the config, or a type. An array's id stands for its members. Raises UnknownJob.
+        `backend` is a type, or a backend's name in the config. Each job is named BACKEND-ID, and an array's id stands
+        for all its tasks. Raises UnknownJob for an id that the scheduler does not know.
         """
         engine, (name, settings) = self._engine, self._routing.backend(backend)
         async with engine.lend(name, settings) as scheduler:
@@ -168,7 +177,10 @@ class Runner(Queries):
         return await engine.requests.adopt([job for job, _ in found])
 
     async def wait(self, name: str) -> JobRecord:
-        """Returns when the job has ended or paused."""
+        """Wait until the job has ended or paused, and return its record.
+
+        Check its `state`: a failure raises nothing.
+        """
         while True:
             await self._engine.until_at_rest(name)
             record = await self.get(name)
@@ -196,7 +208,7 @@ class Runner(Queries):
         return await self._gone(await self._order(Request("forget", as_list(names))))
 
     async def reload(self, config: Config | str | os.PathLike[str] | None) -> None:
-        """Go on under another config. After an InputError, the old one stands. Running jobs are not disturbed."""
+        """Switch to another config, without disturbing running jobs. After an InputError, the old config stays."""
         routing = await _loaded(config)
         if (routing.database or self._usual_database) != self._database:
             raise InputError("it cannot change while the runner runs; put it back, or restart", "database")
@@ -206,7 +218,7 @@ class Runner(Queries):
         self._store.folder.note_config(self._config_use, self._clock.now())
 
     async def metrics(self) -> str:
-        """In Prometheus' text format."""
+        """Return the metrics in Prometheus' text format."""
         return await self._engine.metrics()
 
     def _resubmission(self, again: bool, replace: bool) -> Resubmission:

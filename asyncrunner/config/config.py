@@ -17,9 +17,10 @@ _NEVER = "0 + 0"  # never holds, and nothing is claimed of it
 
 
 class Config:
-    """Backends, destinations and rules, checked when made. The arguments are the keys of `asyncrunner.yaml`.
+    """A checked config. The keywords are the top-level keys of `asyncrunner.yaml`; `Config.load` reads that file.
 
-    A `resolver` may also be the function itself. With no arguments, jobs run on this machine under the default rules.
+    A destination is a dict or a Destination, and its `resolver` may be the function itself. With no arguments, jobs run
+    on this machine under the default rules. Raises InputError.
     """
 
     def __init__(
@@ -40,7 +41,7 @@ class Config:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Raises InputError, with the file and line."""
+        """Read a config file. Raises InputError, with the file and line of the first mistake."""
         from asyncrunner.config.galaxy.detection import is_job_conf
         from asyncrunner.config.yaml_file import read_yaml
 
@@ -55,9 +56,10 @@ class Config:
         return config
 
     def preview(self, jobs: Iterable[Job | Mapping[str, Any]]) -> list[tuple[Job, tuple[Route, ...]]]:
-        """Each job, checked and named as at submission, with where it may go. It stores nothing and calls no resolver.
+        """Check and name the jobs as a submission would, and return each with the routes that it may take.
 
-        A tag gives a route for each member. With a `database`, a job that is for another handler has none.
+        It stores nothing and calls no resolver. A tag gives a route for each of its destinations. With a `database`, a
+        job whose destination only another handler has gets no route.
         """
         return preview(jobs, self._routing)
 

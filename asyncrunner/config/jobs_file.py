@@ -44,7 +44,10 @@ class JobsFile(list[Job]):
 
 
 def load_jobs(path: str | os.PathLike[str], **defaults: Any) -> list[Job]:
-    """The jobs in a file, with `defaults` for the fields that they leave out. Raises InputError with file and line."""
+    """Read a jobs file: .jsonl, .json, .yaml, or text with one command per line.
+
+    `defaults` fill the fields that its jobs leave out, as in `memory="4G"`. Raises InputError with the file and line.
+    """
     file = TextFile(path)
     return JobsFile(file, _jobs(file, defaults))
 

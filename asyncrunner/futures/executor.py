@@ -37,10 +37,14 @@ _NOT_TAKEN = {
 
 
 class Executor(concurrent.futures.Executor):
-    """Runs each call as a job. Further keywords are the fields of a Job, and `name` begins each job's name.
+    """A `concurrent.futures.Executor` that runs each call as a batch job, and retries it under the rules.
 
-    `config` is by default asyncrunner.yaml, if there is one. `on` is a backend's name or type. `python` is the
-    interpreter on the nodes, or the words that start it.
+    `config` is a path or a Config. Default: asyncrunner.yaml, if there is one. `on` is a backend's type or name, such
+    as "slurm". `state` is the folder where jobs are recorded. `python` is the interpreter on the nodes, or a command
+    such as ["apptainer", "exec", "torch.sif", "python"].
+
+    Other keywords are fields of a Job, such as `memory="4G"`, and apply to every call. `name` is the prefix of the
+    jobs' names, and `at_once` limits how many calls are at the scheduler at a time.
     """
 
     def __init__(
@@ -70,18 +74,21 @@ class Executor(concurrent.futures.Executor):
         _executors.add(self)
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> JobFuture[T]:
-        """Returns at once. Raises what pickling raises."""
+        """Submit `fn(*args, **kwargs)` as a job, and return its future at once. A pickling error is raised here."""
         return self._submit(fn, [(args, kwargs)])[0]
 
     def map(
         self, fn: Callable[..., T], *iterables: Iterable[Any], timeout: float | None = None, chunksize: int = 1
     ) -> Iterator[T]:
-        """All the calls are submitted together. Each is a job, whatever the `chunksize`."""
+        """Submit all the calls together, and yield their results in order. Each is one job: `chunksize` is ignored."""
         deadline = None if timeout is None else time.monotonic() + timeout
         return _results(self._submit(fn, [(args, {}) for args in zip(*iterables, strict=False)]), deadline)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """`cancel_futures` cancels the calls that are not running. Ctrl-C while it waits cancels all."""
+        """Accept no more calls and, with `wait`, wait for the unfinished ones.
+
+        `cancel_futures` cancels the calls that are not running. Ctrl-C during the wait cancels all of them.
+        """
         self._is_shut_down = True
         loop.shared_loop().call_soon_threadsafe(self._calls.close_when_idle)
         for future in list(self._unfinished) if cancel_futures else ():

@@ -17,7 +17,10 @@ _NOT_FOUND = 127  # the shell's exit code
 
 
 class JobFailed(AsyncrunnerError):
-    """A call's job ended without a result or an exception of the function's. The message is the diagnosis."""
+    """A call's job ended without the function returning or raising, as when it was killed.
+
+    The message is the diagnosis, and `record` is the job's JobRecord.
+    """
 
     def __init__(self, message: str, record: JobRecord) -> None:
         super().__init__(message, record)
@@ -48,11 +51,11 @@ class JobFuture(Future[T]):
 
     @property
     def name(self) -> str:
-        """Its job's."""
+        """The job's name, as `asyncrunner logs` takes it."""
         return self._call.name
 
     def record(self) -> JobRecord:
-        """Its job as it is now. It waits until the job is submitted, and raises UnknownJob if it never was."""
+        """Return the job's current record. It waits for the submission, and raises UnknownJob if there was none."""
         return self._call.look_up()
 
     def running(self) -> bool:

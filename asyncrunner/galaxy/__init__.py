@@ -9,5 +9,5 @@ __all__ = ["JobDestination", "JobMappingException", "JobNotReadyException", "ref
 
 
 def refuse(reason: str) -> NoReturn:
-    """A resolver that holds the place of a destination which `asyncrunner import` could not carry over."""
+    """A resolver that fails every job. `asyncrunner import` uses it for a destination that it cannot convert."""
     raise Refused(reason)

@@ -11,7 +11,11 @@ class AsyncrunnerError(Exception):
 
 
 class InputError(AsyncrunnerError, ValueError):
-    """A config, job or argument is wrong. The message says where, what, and what would be right."""
+    """A config, job or argument is wrong.
+
+    `problem` says what is wrong, and `keys` is the path to the wrong value. `file` and `line` are set if it came from a
+    file.
+    """
 
     def __init__(self, problem: str, *keys: str | int, file: str | None = None, line: int | None = None) -> None:
         super().__init__(problem)
@@ -35,7 +39,7 @@ class Deposed(StateError):
 
 
 class UnknownJob(AsyncrunnerError, LookupError):
-    """No job has that name."""
+    """No job has that name, or the scheduler knows none with that id. `name` is what was asked for."""
 
     def __init__(self, name: str, message: str | None = None) -> None:
         super().__init__(message or f"there is no job named {name!r}; `asyncrunner status` lists the names")
@@ -46,7 +50,7 @@ class UnknownJob(AsyncrunnerError, LookupError):
 
 
 class Unavailable(AsyncrunnerError):
-    """The sidecar, or the host of a `Workdir`, does not answer. What was asked may or may not have been done."""
+    """The sidecar, or the host of a `Workdir`, does not answer. The request may or may not have been carried out."""
 
 
 class NotReady(Exception):

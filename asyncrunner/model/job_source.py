@@ -18,15 +18,15 @@ from asyncrunner.model.state import State
 
 
 class JobSource(Protocol):
-    """Whatever can be asked about jobs, and told to cancel, retry and forget them, inside its `async with` block."""
+    """The methods for looking at jobs, and for cancelling, retrying and forgetting them. Use inside `async with`."""
 
     async def get(self, name: str) -> JobRecord:
-        """Raises UnknownJob."""
+        """Return the record of the job with this name. Raises UnknownJob."""
 
     async def jobs(
         self, *, state: State | Iterable[State] | None = None, tool: str | None = None, limit: int | None = None
     ) -> list[JobRecord]:
-        """In the order of their submission."""
+        """Return the records of the jobs that match the filters, in the order of submission."""
 
     async def page(
         self,
@@ -38,37 +38,47 @@ class JobSource(Protocol):
         limit: int = 100,
         oldest_first: bool = False,
     ) -> JobPage:
-        """The newest first. `search` is any part of a name, tool or command. New jobs do not shift the later pages."""
+        """Return one page of jobs, by default the newest first. Pass its `next` as `cursor` for the following page.
+
+        `search` matches any part of a name, tool or command. New jobs do not shift the later pages.
+        """
 
     async def tasks(self, array: str) -> dict[str, State]:
-        """The state of each job of an array, by its name. Empty if there is no such array."""
+        """Return the state of each job of an array, by the job's name. Empty if there is no such array."""
 
     async def counts(self, *, tool: str | None = None) -> dict[State, int]:
-        """Every state is a key."""
+        """Return the number of jobs in each state, including states that have none."""
 
     async def report(self, *, tool: str | None = None) -> list[ToolReport]:
-        """One for each tool, the most wasteful first."""
+        """Return requested and used resources for each tool. The tool that wasted the most memory comes first."""
 
     async def failure_groups(self, *, tool: str | None = None) -> list[FailureGroup]:
-        """The jobs that have failed, or that a rule has paused, by cause and error line. The largest group first."""
+        """Group the failed jobs, and those that a rule has paused, by cause and error line. The largest is first."""
 
     async def overview(self, *, tool: str | None = None) -> Overview:
-        """Counts and running times for each tool, why jobs wait, and the time left."""
+        """Return counts and running times for each tool, why jobs are waiting, and an estimate of the time left."""
 
     async def labels(self, names: Iterable[str]) -> dict[str, str]:
-        """What to show for each: for a job that was given no name, the part of its command that sets it apart."""
+        """Return the text to display for each job, by its name.
+
+        That is the name itself or, if the name was generated, the part of the command that sets the job apart. It has
+        nothing to do with `Job.labels`.
+        """
 
     async def failures(self, *, since: float = 0, step: float = 3600) -> list[FailureCount]:
-        """Failed attempts by cause, in periods of `step` seconds. Periods without any are left out."""
+        """Count failed attempts by cause, in periods of `step` seconds. Periods with no failure are left out.
+
+        `since` is in seconds since the epoch.
+        """
 
     async def backends(self) -> list[BackendHealth]:
-        """As a runner last found them. One that has had no job shows no problem."""
+        """Return each backend's health, as a runner last saw it. A backend that has had no job shows no problem."""
 
     async def last_event_id(self) -> int:
-        """Pass it to `events` to hear only of what happens from now on."""
+        """Return the id of the latest event. Pass it to `events` to get only what happens from now on."""
 
     def events(self, after: int = 0) -> AsyncIterator[Event]:
-        """Every event with a higher id, once and in order, stored ones first. It ends with the `async with` block."""
+        """Yield every event with an id above `after`, once and in order, until the `async with` block ends."""
 
     def logs(
         self,
@@ -80,20 +90,28 @@ class JobSource(Protocol):
         raw: bool = False,
         tail: int | None = None,
     ) -> AsyncIterator[bytes]:
-        """The output of an attempt, by default the last that ran. Unless `raw`, without the scheduler's noise.
+        """Yield the bytes of an attempt's log, by default of the last attempt that ran.
 
-        With `follow` it goes on as the log grows: until that attempt has ended, or else through the job's last.
-        With `tail`, each attempt's log begins at most that many bytes before its end, and the rest is not read.
+        `raw` keeps the scheduler's harmless messages, which are otherwise left out. `follow` keeps yielding as the log
+        grows, until the given attempt or else the whole job has ended. `tail` starts that many bytes before the end of
+        each attempt's log.
         """
 
     async def cancel(self, names: str | Iterable[str], *, timeout: float = 60) -> list[JobRecord]:
-        """Returns when the jobs are gone, or after `timeout` seconds. The wish is stored and stands either way."""
+        """Cancel jobs, and return their records once they are gone or after `timeout` seconds.
+
+        The request is stored, so it is still carried out after a timeout.
+        """
 
     async def retry(self, names: str | Iterable[str], **resources: str | int | None) -> list[JobRecord]:
-        """Give paused, failed or cancelled jobs a new attempt, and new budgets. Others are left as they are.
+        """Give paused, failed or cancelled jobs a new attempt, and return the records. Other jobs are left unchanged.
 
-        `cores`, `memory`, `walltime`, `disk` and `gpus` replace the jobs' own.
+        The rules count each job's attempts from the start again. The keywords `cores`, `memory`, `walltime`, `disk` and
+        `gpus` replace the jobs' own requests, as in `memory="8G"`.
         """
 
     async def forget(self, names: str | Iterable[str]) -> list[str]:
-        """Remove jobs that have ended, unless a job that stays comes after them. Returns the names that are gone."""
+        """Delete the records of ended jobs, and return the names that are gone.
+
+        A job is kept while another job that remains waits for it through `after`.
+        """

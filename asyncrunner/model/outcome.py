@@ -51,6 +51,8 @@ IN_WORDS: dict[Cause, str] = {
 
 
 class Evidence(Struct, frozen=True, gc=False):
+    """One fact behind a diagnosis. `source` says where `text` came from, such as "sacct" or "stderr"."""
+
     source: str
     text: str
 
@@ -127,7 +129,11 @@ class Diagnosis(Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class Decision(Struct, frozen=True, kw_only=True):
-    """What followed a failed attempt. `rule` is the condition that matched; `notes` say why others did not serve."""
+    """What the rules decided after a failed attempt.
+
+    `rule` is the condition that matched, and `notes` say why other rules were passed over. `changes` is what differs in
+    the next attempt, as in {"memory_mb": {"from": 100, "to": 200}}.
+    """
 
     action: Open[Action]
     rule: str | None = None

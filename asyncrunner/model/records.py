@@ -18,7 +18,11 @@ _NO_OUTCOME, _NO_DIAGNOSIS = Outcome(), Diagnosis()
 
 
 class AttemptRecord(Struct, frozen=True, kw_only=True, gc=False):
-    """One submission of a job. Times are seconds since the epoch, `_mb` is MiB, and unknown is None."""
+    """One attempt of a job: its request, where it ran, how it ended and why.
+
+    Times are seconds since the epoch, `_mb` is MiB, and None means unknown. `cause` is None unless the attempt failed.
+    `external_id` is the scheduler's id, and `stdout` and `stderr` are paths on the backend's file system.
+    """
 
     number: int
     destination: str
@@ -54,7 +58,7 @@ class AttemptRecord(Struct, frozen=True, kw_only=True, gc=False):
 
 
 class JobRecord(Struct, frozen=True, kw_only=True, gc=False):
-    """A job and its attempts. `reason` says why it waits, or how it came to fail."""
+    """A snapshot of a job and its attempts. `job` is what was submitted, and `reason` says why it waits or failed."""
 
     name: str
     tool: str | None
@@ -69,17 +73,17 @@ class JobRecord(Struct, frozen=True, kw_only=True, gc=False):
 
 
 class Submission(Struct, frozen=True, kw_only=True):
-    """What a scheduler still knows of how a job was submitted by other means."""
+    """What a scheduler still knows about how a job was submitted without asyncrunner."""
 
     problem: str | None = None  # why it cannot be run again
-    rescued_by: str | None = None  # in words
-    is_here: bool = True  # and not over SSH
-    line: str = ""  # Slurm's: sbatch's words, joined by spaces
-    script: bytes | None = None  # Slurm's own copy
+    rescued_by: str | None = None  # a description of the job that has already rerun it
+    is_here: bool = True  # the scheduler is reached without SSH
+    line: str = ""  # on Slurm: the sbatch command line, without its quotes
+    script: bytes | None = None  # Slurm's copy of the script
     script_from: Literal["controller", "accounting"] | None = None
     path: str | None = None  # of the script or program, if the scheduler says
-    files: dict[str, "FileNow"] = {}  # that may be the script or program, by their paths
-    job: Job | None = None  # HTCondor's, whose ad tells all
+    files: dict[str, "FileNow"] = {}  # files that may be the script or program, by path
+    job: Job | None = None  # on HTCondor: the job, rebuilt from its ClassAd
 
 
 class FileNow(Struct, frozen=True, kw_only=True):
@@ -90,27 +94,27 @@ class FileNow(Struct, frozen=True, kw_only=True):
 
 
 class Route(Struct, frozen=True, kw_only=True):
-    """A destination to which a job's first attempt may go. It has no `backend` if a resolver is yet to say."""
+    """A destination to which a job's first attempt may go. `backend` is None if a resolver will choose it."""
 
     destination: str
     backend: str | None = None
     backend_type: str | None = None
     address: str | None = None  # in words, if the backend is not on this machine
-    request: Resources  # before anything is learned of the job's tool
+    request: Resources  # before any adjustment from the tool's history
     limits: Resources = NOTHING
     params: dict[str, Any] = {}
     has_bundles: bool = False
 
 
 class JobPage(Struct, frozen=True, kw_only=True):
-    """`next` is the cursor of the page after this one, or None on the last."""
+    """One page of jobs. `next` is the `cursor` for the following page, or None on the last."""
 
     jobs: list[JobRecord]
     next: str | None
 
 
 class FailureCount(Struct, frozen=True, kw_only=True):
-    """The attempts that failed of one cause, in the period that begins at `start`."""
+    """The number of attempts that failed with one cause, in the period that begins at `start`."""
 
     start: float
     cause: Open[Cause]
@@ -118,7 +122,7 @@ class FailureCount(Struct, frozen=True, kw_only=True):
 
 
 class FailureGroup(Struct, frozen=True, kw_only=True):
-    """Jobs that failed alike, by their names. `message` has a `*` for each part in which their error lines differ."""
+    """Jobs that failed the same way. `jobs` has their names, and `message` has a `*` where their error lines differ."""
 
     count: int
     cause: Open[Cause] | None
@@ -127,7 +131,7 @@ class FailureGroup(Struct, frozen=True, kw_only=True):
 
 
 class ToolProgress(Struct, frozen=True, kw_only=True):
-    """`typical_s` is the median running time of the tool's latest successes."""
+    """One tool's jobs, counted by state. `typical_s` is the median running time of its latest successes."""
 
     tool: str | None
     counts: dict[Open[State], int]
@@ -136,12 +140,15 @@ class ToolProgress(Struct, frozen=True, kw_only=True):
 
 
 class Overview(Struct, frozen=True, kw_only=True):
-    """`seconds_left` is an estimate, or None while there can be none. Reasons are counted among the first 2,000."""
+    """The progress of all jobs. `seconds_left` is an estimate, or None if there is no basis for one yet.
+
+    `queued_for` and `waiting_for` count jobs by reason, among the first 2,000 in each state.
+    """
 
     seconds_left: float | None
     tools: list[ToolProgress]
     queued_for: dict[str, int]  # the scheduler's reasons
-    waiting_for: dict[str, int]  # ours
+    waiting_for: dict[str, int]  # asyncrunner's reasons
 
 
 class Event(Struct, frozen=True, kw_only=True):
@@ -157,7 +164,7 @@ class Event(Struct, frozen=True, kw_only=True):
 
 
 class BadNode(Struct, frozen=True, kw_only=True):
-    """A node that is avoided, since it had failed so many jobs whose like succeed elsewhere."""
+    """A node that is avoided until `until`, because `failed_jobs` jobs failed there while similar ones succeeded."""
 
     name: str
     since: float
@@ -166,22 +173,26 @@ class BadNode(Struct, frozen=True, kw_only=True):
 
 
 class BackendHealth(Struct, frozen=True, kw_only=True):
-    """`problem` is None while the backend answers. One that `needs_repair` will not pass by itself.
+    """Whether a backend works. `problem` is None while it does, and `since` is when the problem began.
 
-    One that `needs_login` passes once the user has logged in, as `problem` says.
+    `needs_repair` means that the problem will not go away by itself. `needs_login` means that it will once you have
+    logged in, as `problem` explains.
     """
 
     name: str
     problem: str | None = None
     since: float | None = None
     needs_repair: bool = False
-    handler: str | None = None  # each reports for itself
+    handler: str | None = None  # each handler reports its own view of a backend
     bad_nodes: list[BadNode] = []
     needs_login: bool = False
 
 
 class ToolReport(Struct, frozen=True, kw_only=True):
-    """A tool's jobs, or with no `tool` those that name none. Requests and peaks are medians; a GB is 2**30 bytes."""
+    """What one tool's jobs requested and used. `tool` is None for the jobs that have no tool.
+
+    Requests, peaks and times are medians unless they are named `max_`. A GB is 2**30 bytes.
+    """
 
     tool: str | None
     jobs: int
@@ -195,7 +206,7 @@ class ToolReport(Struct, frozen=True, kw_only=True):
     reserved_gb_hours: float
     wasted_gb_hours: float
     recommended_memory_mb: int | None
-    peaks_at_limit: int = 0  # successes whose peak, which may be page cache, shows only that their limit sufficed
+    peaks_at_limit: int = 0  # successes that peaked at their limit, which page cache may explain
     jobs_needing_more_memory: int = 0  # than is recommended
     max_needed_memory_mb: int | None = None  # a peak, or a size at which a job ran out
     requested_walltime_s: int | None = None
@@ -206,12 +217,12 @@ class ToolReport(Struct, frozen=True, kw_only=True):
     max_needed_walltime_s: int | None = None
     cores: int | None = None  # as allocated, or else as requested
     used_cores: float | None = None  # CPU time over running time
-    cpu_efficiency: float | None = None  # as seff's, but 1 is all
-    filled_in: list[str] = []  # which of memory, walltime and cores above the scheduler chose
+    cpu_efficiency: float | None = None  # as in seff, but from 0 to 1
+    filled_in: list[str] = []  # which of memory, walltime and cores were the scheduler's defaults
 
 
 class Problem(Struct, frozen=True, kw_only=True):
-    """An error keeps a config from loading, or a backend from working. A warning does not."""
+    """One finding of `check_config`. An error stops the config from loading or a backend from working."""
 
     severity: Literal["error", "warning"]
     file: str
@@ -220,15 +231,17 @@ class Problem(Struct, frozen=True, kw_only=True):
 
 
 class ConfigReport(Struct, frozen=True, kw_only=True):
+    """The result of `check_config`: how many destinations and rules the config has, and its problems."""
+
     destinations: int
     rules: int
     problems: list[Problem]
     default_rules: int = 0  # not among `rules`. They apply where a destination has no `resubmit`
-    steps_passed: dict[str, list[str]] = {}  # of connecting, by backend
+    steps_passed: dict[str, list[str]] = {}  # with `connect`: the tests that each backend passed
 
 
 def check_within_limits(request: Resources, routes: Sequence[Route]) -> None:
-    """Raises InputError if it is too much wherever the job may go."""
+    """Raises InputError if the request is over the limits of every route."""
     if routes and all(excess(request, route.limits) for route in routes):
         raise InputError(
             f"{excess(request, routes[0].limits)} on destination {routes[0].destination!r}; "

@@ -13,7 +13,7 @@ KEY_OF = {field: key for key, field in FIELD_OF.items()}
 
 
 class Resources(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
-    """None is unset: neither requested nor enforced. `_mb` is MiB."""
+    """Amounts of resources. `_mb` is MiB and `_s` is seconds. None means neither requested nor enforced."""
 
     cores: int | None = None
     memory_mb: int | None = None

@@ -18,7 +18,12 @@ AUTO = "auto"  # as a destination's memory
 
 
 class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """What to do about a failed attempt when `condition` holds. Growth reads `{"multiply": 2, "max": "64G"}`."""
+    """What to do about a failed attempt when `condition` holds.
+
+    For example, Rule(condition="memory_limit_reached", memory={"multiply": 2, "max": "64G"}). `action` is "retry",
+    "pause" or "fail". `destination` moves the next attempt, `delay` postpones it, and `times` limits how often the rule
+    applies to one job.
+    """
 
     condition: str | None = None
     action: Open[Action] = "retry"
@@ -33,7 +38,13 @@ class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Destination(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Where an attempt runs, with what, and what follows if it fails. `resubmit=None` means the default rules."""
+    """Where attempts run, with which resources, and the rules for when they fail.
+
+    The fields are the keys of a destination in the config, as in Destination(backend="hpc", memory="4G").
+    `resubmit=None` means the default rules, and `[]` means none.
+
+    `resolver` is allowed only in a Config. To set its `debounce` or `timeout`, give the destination as a dict.
+    """
 
     name: str | None = None
     backend: str | None = None
@@ -66,7 +77,12 @@ class Destination(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
-    """What the user wants done. A list as `command` runs as it is, and a string in bash."""
+    """A command to run and the resources that it needs, as in Job(command="bwa mem ref.fa s1.fq", memory="4G").
+
+    A string as `command` runs in bash, and a list runs without a shell. `name` identifies the job, and defaults to a
+    hash of `command`, `cwd` and `env`. `tool` groups jobs that behave alike, so that their memory needs can be learned.
+    Sizes and times need a unit, as in "4G" and "90m". The fields are checked at submission.
+    """
 
     command: str | list[str]
     name: str | None = None
@@ -84,15 +100,15 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     stderr: str | None = None
     scan: list[str] = []
     labels: dict[str, str] = {}
-    pipefail: bool | None = None  # by default the destination's
+    pipefail: bool | None = None  # None means the destination's setting
     after: list[str] | None = None
     array: str | None = None
-    at_once: int | None = None  # of its array
+    at_once: int | None = None  # the most jobs of its array that may be in flight at a time
     outputs: list[str] | None = None
     script: str | None = None  # a key from `add_script`. It runs in place of the command's first word
-    backend: str | None = None  # a name or a type, to which it is confined
-    rescues: str | None = None  # the id, on its `backend`, of a job from elsewhere that counts as its first attempt
-    params: dict[str, Any] | None = None  # these six go over its destination's
+    backend: str | None = None  # the name or type of the only backend on which it may run
+    rescues: str | None = None  # the scheduler's id of a failed job, which counts as its first attempt
+    params: dict[str, Any] | None = None  # this and the next five override the destination's
     scouts: int | dict[str, Any] | None = None
     brake: dict[str, Any] | bool | None = None
     bundle: dict[str, Any] | bool | None = None
@@ -101,7 +117,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     resubmit: list[Rule] | None = None  # tried before its tool's and its destination's
 
 
-# Shared by the engine's jobs, where they would be a tenth of the memory. So users get only copies of those jobs.
+# The engine's jobs share these, which saves a tenth of their memory. So users are only given copies of jobs.
 EMPTY: dict[str, Any] = {"env": {}, "scan": [], "labels": {}}
 
 
@@ -145,10 +161,10 @@ def _own_env(job: Job) -> dict[str, str]:
 
 
 def routing_keys(job: Job) -> tuple[object, ...]:
-    """All that its placement depends on, apart from the config."""
+    """The fields that a job's placement depends on."""
     return job.destination, job.tool, job.backend, *overlay_keys(job)
 
 
 def overlay_keys(job: Job) -> tuple[object, ...]:
-    """Those that go over its destination's."""
+    """The fields of a job that override its destination's."""
     return job.params, job.scouts, job.brake, job.bundle, job.stall, job.checkpoint, job.resubmit

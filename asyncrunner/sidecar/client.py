@@ -36,9 +36,11 @@ from asyncrunner.sidecar.waiting import Waiting
 
 
 class Client(JobSource):
-    """Talks to the sidecar at `url`, or else to the one whose socket is in the state folder.
+    """A Runner's methods, against a sidecar (`asyncrunner serve`). Use it inside `async with`.
 
-    While the sidecar is away, each call keeps trying for `patience` seconds (None: for ever), then raises Unavailable.
+    It connects to `url`, or else to the socket in the `state` folder. `token` defaults to $ASYNCRUNNER_TOKEN, and
+    `ca_file` names a private certificate authority. While the sidecar does not answer, each call keeps trying for
+    `patience` seconds (None: for ever), and then raises Unavailable.
     """
 
     def __init__(
@@ -63,7 +65,7 @@ class Client(JobSource):
         await self._connection.close()
 
     async def submit(self, job: Job, *, again: bool = False, replace: bool = False) -> JobRecord:
-        """As `submit_many`."""
+        """Submit one job, and return its record once it is stored. See `Runner.submit_many` for the keywords."""
         with of_one_job():
             return (await self.submit_many([job], again=again, replace=replace))[0]
 
@@ -75,7 +77,10 @@ class Client(JobSource):
         origin: str | None = None,
         replace: bool = False,
     ) -> list[JobRecord]:
-        """As `Runner.submit_many`. Through the socket, `origin` is the current folder; else it is the sidecar's."""
+        """Submit Jobs or dicts, and return their records once they are stored. See `Runner.submit_many`.
+
+        `origin` defaults to this process's current folder through the socket, and to the sidecar's through a URL.
+        """
         protocol.check_batch(listed := list(jobs))
         query = {"again": again, "origin": origin or (_current_folder() if self._connection.is_local else None)}
         with located(jobs):  # an earlier sidecar would refuse even a false `replace`
@@ -84,20 +89,24 @@ class Client(JobSource):
     async def submit_file(
         self, path: str | os.PathLike[str], *, again: bool = False, replace: bool = False, **defaults: Any
     ) -> dict[str, State]:
-        """As `Runner.submit_file`. The file is read here and sent in one request, whose limits apply."""
+        """Submit a jobs file, and return each job's state by its name.
+
+        The file is read on this machine and sent as one request, so it may have at most 100,000 jobs.
+        """
         jobs = await asyncio.to_thread(asyncrunner.load_jobs, path, **defaults)
         return {job.name: job.state for job in await self.submit_many(jobs, again=again, replace=replace)}
 
     async def add_script(self, text: str | bytes, *, environment: Mapping[str, str] | None = None) -> str:
-        """As `Runner.add_script`."""
+        """Store a script, and return the key to give as a Job's `script`. See `Runner.add_script`."""
         script = msgspec.to_builtins(Script.of(text, environment))  # with its bytes in base64
         return (await self._connection.call(protocol.StoredScript, "POST", "/v1/scripts", body=script)).key
 
     async def adopt(self, backend: str, ids: str | int | Iterable[str | int]) -> list[JobRecord]:
+        """Watch and diagnose jobs that were submitted without asyncrunner. See `Runner.adopt`."""
         return await self._post("/v1/adopt", {"backend": backend, "ids": _as_list(ids)})
 
     async def wait(self, name: str) -> JobRecord:
-        """Returns when the job has ended or paused. Any number of waits share one connection."""
+        """Wait until the job has ended or paused, and return its record. All waits share one connection."""
         return await self._waiting.until_at_rest(name)
 
     async def cancel(self, names: str | Iterable[str], *, timeout: float = 60) -> list[JobRecord]:
@@ -174,10 +183,11 @@ class Client(JobSource):
         return (await self._connection.call(protocol.Failures, "GET", "/v1/failures", query=query)).failures
 
     async def metrics(self) -> str:
+        """Return the sidecar's metrics in Prometheus' text format."""
         return await self._connection.call(str, "GET", "/metrics")
 
     async def events(self, after: int = 0) -> AsyncGenerator[Event, None]:
-        """As `Runner.events`, however often the sidecar restarts."""
+        """Yield every event with an id above `after`, once and in order, even across restarts of the sidecar."""
         connection, patience = self._connection, Patience(self._connection.patience)
         while True:
             trouble: object = "the stream has ended"
@@ -209,7 +219,7 @@ class Client(JobSource):
         raw: bool = False,
         tail: int | None = None,
     ) -> AsyncGenerator[bytes, None]:
-        """As `Runner.logs`. A log that is cut off raises Unavailable, since starting again would repeat its text."""
+        """Yield the bytes of an attempt's log. See `Runner.logs`. Raises Unavailable if the connection breaks."""
         connection = self._connection
         query = {"stream": stream, "attempt": attempt, "follow": follow, "raw": raw, "tail": tail}
         path, patience, silence = f"{_path_of(name)}/logs", Patience(connection.patience), None if follow else ANSWER_S

@@ -10,7 +10,7 @@ from asyncrunner.model.errors import InputError, NotReady, Refused
 
 @dataclass(kw_only=True)
 class JobDestination:
-    """A destination in Galaxy's terms. It is read once it is returned, so until then it may be changed."""
+    """A destination in Galaxy's terms, for a rule function to return. It may be changed until it is returned."""
 
     id: str | None = None
     runner: str | None = None

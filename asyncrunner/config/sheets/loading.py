@@ -20,9 +20,10 @@ _OPTIONAL = {*fields.RESOURCES, "destination", "after", "outputs", "params"}
 
 
 def load_sheet(path: str | os.PathLike[str], job: Job) -> list[Job]:
-    """A job for each row of a CSV or TSV file: `job`, with each `{column}` in its fields filled from that row.
+    """Return a copy of `job` for each row of a CSV or TSV file, with each `{column}` replaced by that row's cell.
 
-    In the command, a cell is always one word of data. An InputError has the file and line, also at submission.
+    In the command, a cell is quoted so that the shell takes it as one word. An InputError has the file and line, even
+    if it is only raised when the returned list is submitted.
     """
     file, given = TextFile(path), fields.set_in(job)
     with under("command"):

@@ -26,7 +26,10 @@ _Backends = dict[str, tuple[dict[str, Any], list[str]]]  # by name: its keys, an
 
 
 def import_job_conf(path: str | os.PathLike[str]) -> str:
-    """The text of an `asyncrunner.yaml` that does what Galaxy's job_conf does. Raises InputError."""
+    """Convert Galaxy's job_conf, and return the text of an `asyncrunner.yaml`.
+
+    Comments in it mark what could not be converted. Raises InputError.
+    """
     conf = examine(TextFile(path))
     if not conf.environments:
         first = conf.problems[0]
