@@ -29,8 +29,8 @@ from asyncrunner.model.state import JobState
 from asyncrunner.policy import reachability
 from asyncrunner.policy.rules import DEFAULT_MAX_ATTEMPTS, DEFAULT_RULES
 
-LONGEST_REHEARSAL = 200  # attempts. A job that is still going after those is taken to be in a loop
-_ASSUMED_GRANT = Resources(memory_mb=1024, walltime_s=3600, disk_mb=1024)  # that a scheduler may grant
+LONGEST_REHEARSAL = 200  # attempts. A job that is still retried after this many counts as looping
+_ASSUMED_GRANT = Resources(memory_mb=1024, walltime_s=3600, disk_mb=1024)  # stands for a scheduler's defaults
 
 
 async def check_config(path: str | os.PathLike[str], *, connect: bool = False) -> ConfigReport:
@@ -50,7 +50,7 @@ async def check_config(path: str | os.PathLike[str], *, connect: bool = False) -
         return _report(problems)
     doubts = [*_unexpanded(routing), *_stray_params(routing), *_never_firing(routing)]
     doubts += [doubt async for doubt in _loops(routing)]
-    # The first for each place.
+    # Only the first warning for each key.
     problems += [_problem("warning", file, doubt) for doubt in {doubt.keys: doubt for doubt in doubts[::-1]}.values()]
     passed = {}
     if connect:
@@ -85,7 +85,7 @@ def _problem(severity: Literal["error", "warning"], file: TextFile, error: Input
 
 
 def _rule_lists(routing: Routing) -> Iterator[tuple[tuple[str, str, str], list[Rule], int]]:
-    """With the most attempts that a job under them can have."""
+    """Each `resubmit` list: its keys in the config, its rules, and the most attempts that a job can have under it."""
     usual = routing.top.get("max_attempts", DEFAULT_MAX_ATTEMPTS)
     most = max(usual, *(destination.spec.max_attempts or 0 for destination in routing.destinations.values()))
     for name, destination in routing.destinations.items():
@@ -103,7 +103,7 @@ def _unexpanded(routing: Routing) -> Iterator[InputError]:
 
 
 def _stray_params(routing: Routing) -> Iterator[InputError]:
-    """No errors, since a site's plug-in or a submit file's variable may have any name."""
+    """These are only warnings, since a site's plug-in or a submit file's variable may have any name."""
     for name, destination in routing.destinations.items():
         kind = routing.settings_of(destination).type_name if isinstance(destination, Static) else None
         for key in destination.spec.params if kind in ("slurm", "htcondor") else ():
@@ -123,7 +123,7 @@ def _never_firing(routing: Routing) -> Iterator[InputError]:
 
 
 async def _loops(routing: Routing) -> AsyncIterator[InputError]:
-    """By rehearsing jobs that always fail alike. A resolver is taken to answer with nothing of its own."""
+    """Finds endless retries by a dry run of a job that always fails the same way. Resolvers are replaced by a stub."""
     answer = Destination(backend=next(iter(routing.backends)))
     for destination in routing.destinations.values():
         if isinstance(destination, Dynamic):

@@ -52,7 +52,7 @@ def outcome_of(failure: str, granted: Resources = NOTHING) -> Outcome:
 
 
 class _SteadyCoordinator(ResubmitCoordinator):
-    """It picks a tag's first member, so that a dry run can be repeated."""
+    """Always picks a tag's first destination, so that a dry run gives the same result each time."""
 
     @staticmethod
     def _pick(equals: list[Static | Dynamic]) -> Static | Dynamic:
@@ -60,11 +60,11 @@ class _SteadyCoordinator(ResubmitCoordinator):
 
 
 async def rehearse(routing: Routing, name: str, spec: Job, failures: Sequence[Outcome]) -> JobState:
-    """Stops when the job rests, or when a resolver is not ready. Delays are not waited out."""
+    """Runs until the job has ended or paused, or a resolver is not ready. Delays are skipped."""
     live = LiveJobs(NoJournal(), Clock())
     coordinator = _SteadyCoordinator(live, routing, lambda backend: True, lambda destination, askers: None)
     task = asyncio.create_task(coordinator.run())
-    await asyncio.sleep(0)  # once begun, it ends its calls to resolvers when it is cancelled
+    await asyncio.sleep(0)  # lets the task start, so that cancelling it also ends its calls to resolvers
     job, script = lifecycle.admitted(name, replace(spec, rescues=None), "", live.clock.now()), iter(failures)
     try:
         while job.step is not Step.REST and not (job.step is Step.RESOLVE and job.plan.deferrals):

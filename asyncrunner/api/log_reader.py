@@ -33,7 +33,7 @@ class LogReader(Struct, frozen=True):
                     async for chunk in chunks:
                         yield chunk
             except OSError as error:
-                if isinstance(error, FileNotFoundError) and attempt.bundle:  # in which an empty log leaves no file
+                if isinstance(error, FileNotFoundError) and attempt.bundle:  # there, an empty log has no file
                     return
                 why = error.strerror or (
                     "there is no such regular file" if attempt.started_at else "the attempt has not started"
@@ -64,7 +64,7 @@ class LogReader(Struct, frozen=True):
             while True:
                 job = await self.job()
                 attempt = job.attempts[attempt.number - 1]
-                # Once it has been diagnosed, it is known whether a warning was noise.
+                # Only after the diagnosis is it known whether a warning was noise.
                 has_ended = attempt.cause is not None or job.state not in LIVE_STATES
                 try:
                     with suppress(FileNotFoundError):
@@ -101,7 +101,7 @@ class _Position(Struct):
     stream: Stream
     noise: NoiseFilter | None
     tail: int | None
-    offset: int | None = None  # until the first look
+    offset: int | None = None  # None until the first read
 
     async def advance(self, backend: Backend, attempt: AttemptRecord, is_last: bool) -> AsyncGenerator[bytes, None]:
         has_succeeded = attempt.ended_at is not None and attempt.cause is None and attempt.exit_code == 0
@@ -115,7 +115,7 @@ class _Position(Struct):
                     if shown := self.noise.feed(data, has_succeeded) if self.noise else data:
                         yield shown
                 break
-            except Shrunk:  # as by `> /dev/stderr`
+            except Shrunk:  # truncated, as by `> /dev/stderr`
                 self.offset = None
         if is_last and self.noise and (rest := self.noise.finish()):
             yield rest
@@ -128,5 +128,5 @@ def _checked(job: JobRecord, number: int) -> int:
 
 
 def _is_submitted(job: JobRecord, number: int) -> bool:
-    """Before that, an attempt may still be taken back."""
+    """Until it is submitted, an attempt may still be withdrawn."""
     return len(job.attempts) >= number and bool(job.attempts[number - 1].external_id or job.attempts[number - 1].cause)

@@ -1,4 +1,4 @@
-"""Looking at jobs: the part of the public API that a runner and a mere state folder share."""
+"""The read-only methods that Runner and StateFolder share."""
 
 import asyncio
 import math
@@ -39,7 +39,7 @@ from asyncrunner.store import searching
 from asyncrunner.store.store import Listing, Store, is_storable
 
 EVENT_POLL_S = 0.25
-EVENT_GATHERING_S = 0.05  # or each reader would cost a query for each commit
+EVENT_GATHERING_S = 0.05  # without this pause, each reader would make a query for each commit
 EVENTS_PER_QUERY = 1000
 NAMES_PER_QUERY = 1000
 SAMPLE = 2000  # jobs, from which labels and the time left are worked out
@@ -135,12 +135,12 @@ class Queries(JobSource):
 
     async def failures(self, *, since: float = 0, step: float = 3600) -> list[FailureCount]:
         if not 1 <= step < math.inf:
-            raise InputError("it is in seconds, and at least 1", "step")
+            raise InputError("give a number of seconds, at least 1", "step")
         return await (await self._current()).failures(since, step)
 
     async def backends(self) -> list[BackendHealth]:
         now, stored = time.time(), await (await self._current()).health()
-        # With no runner, nothing takes out those that have expired.
+        # Without a runner, nothing removes the bad nodes that have expired.
         return [replace(each, bad_nodes=[node for node in each.bad_nodes if node.until > now]) for each in stored]
 
     async def last_event_id(self) -> int:
@@ -204,7 +204,7 @@ class Queries(JobSource):
         return self._opened
 
     async def _current(self) -> Store:
-        """Nothing is shown that a crash could take back."""
+        """The store, once its pending writes are committed, so that nothing is shown that a crash could undo."""
         await self._store.flush()
         return self._store
 

@@ -129,7 +129,7 @@ class Runner(Queries):
         with located(jobs):
             listed, check = list(jobs), partial(check_jobs, routing=self._routing, others=engine.ownership.others)
             specs = check(listed) if len(listed) <= _CHECKED_ON_THE_LOOP else await asyncio.to_thread(check, listed)
-            if origin is None:  # else the person who submits is not at our terminal
+            if origin is None:  # otherwise the submitter is another process, and cannot answer on this terminal
                 await self._logins.offer_for(specs, self._routing)
             await engine.requests.submit(
                 specs, any(job.after for _, job in specs), origin, self._resubmission(again, replace), note
@@ -145,7 +145,7 @@ class Runner(Queries):
         """
         engine, states = self._engine, dict[str, State]()
         check = partial(CheckedFile, path, defaults, self._routing, engine.ownership.others)
-        jobs = await in_a_thread(check, None)  # it may be a pipe, for which Ctrl-C must not wait
+        jobs = await in_a_thread(check, None)  # the file may be a pipe, whose read must not block Ctrl-C
         await self._logins.offer_for(jobs, self._routing)
 
         def note(job: JobState) -> None:
@@ -231,7 +231,7 @@ class Runner(Queries):
 
     @property
     def _routing(self) -> Routing:
-        """The engine's alone, so that a reload that is cancelled midway cannot leave two."""
+        """Kept only in the engine, so that a reload that is cancelled midway cannot leave two configs in use."""
         return self._engine.routing or self._first_routing
 
     @property
@@ -245,7 +245,7 @@ class Runner(Queries):
 
 
 async def _loaded(config: Config | str | os.PathLike[str] | None) -> Routing:
-    """It runs the resolvers' files, which may hang."""
+    """Loads in a thread with a time limit, since importing a resolver's file may hang."""
     try:
         return await in_a_thread(lambda: routing_of(config), _LOAD_S, "asyncrunner-config")
     except TimeoutError:

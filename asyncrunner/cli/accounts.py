@@ -33,7 +33,7 @@ def summary(job: JobRecord) -> dict[str, Any]:
 
 
 def running_time(job: JobRecord) -> float | None:
-    """Of its last attempt."""
+    """The seconds that the job's last attempt has run."""
     last = job.attempts[-1] if job.attempts else None
     if last is None or not last.started_at or not (last.ended_at or job.state == "running"):
         return None
@@ -44,7 +44,7 @@ class Listing:
     """A table of any number of jobs. Its columns' widths are known only once all have been added."""
 
     def __init__(self, source: JobSource | None) -> None:
-        """The source gives the labels."""
+        """`source` supplies the jobs' labels. Without one, their names are shown."""
         self._source = source
         self._rows = PackedList(list[str])
         self._rows.append([click.style(title, bold=True) for title in _TITLES])
@@ -124,7 +124,7 @@ def _details(attempt: AttemptRecord, adopted: bool) -> Iterator[tuple[str, str]]
     if attempt.command:
         yield "command", as_line(attempt.command)
     request = format_resources(Resources(**{field: getattr(attempt, field) for field in KEY_OF}))
-    yield "asked", f"{request or 'for nothing in particular'} on {attempt.destination}"
+    yield "asked", f"{request or 'for the defaults'} on {attempt.destination}"
     filled_in = {field: getattr(attempt.granted, field) for field in KEY_OF if getattr(attempt, field) is None}
     if given := format_resources(Resources(**filled_in)):
         yield "given", f"{given} by the scheduler"

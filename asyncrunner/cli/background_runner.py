@@ -1,4 +1,4 @@
-"""The background runner's process. It makes way for any other runner, and stands by to go on when that one has left."""
+"""The background runner's process. It stops for any other runner, and takes the jobs back when that one has left."""
 
 import asyncio
 import logging
@@ -23,8 +23,8 @@ from asyncrunner.model.job_source import JobSource
 
 log = logging.getLogger("asyncrunner")
 
-_LOCKS_S = 0.1  # between looks at them
-_LOOKS_AT_LOCKS = 5  # for each at the jobs
+_LOCKS_S = 0.1  # between checks of the lock files
+_LOOKS_AT_LOCKS = 5  # checks of the locks for each check of the jobs
 
 
 class BackgroundRunner:
@@ -34,7 +34,7 @@ class BackgroundRunner:
         self.notices = Notices(files)
 
     async def see_through(self) -> None:
-        """Returns with the turn, which keeps callers out until this process counts as gone."""
+        """Returns holding the turn lock, so that no command hands over jobs while this process exits."""
         try:
             while (config := await self._stand_by()) is not None:
                 await self._run(config)
@@ -46,7 +46,7 @@ class BackgroundRunner:
             log.info("the work is over")
 
     async def _stand_by(self) -> str | None:
-        """Returns the config to go on with, or None when the work is over."""
+        """Waits until no other runner is alive. Returns the config to run with, or None if no job is left."""
         self._check_folder()
         async with asyncrunner.StateFolder(self._files.path) as jobs:
             while not await self._may_end(jobs):
@@ -84,7 +84,7 @@ class BackgroundRunner:
         try:
             if await self._may_end(runner):
                 return True
-            # Asked again with the turn, since a caller may just have brought other work.
+            # Checked again under the turn lock, since a command may just have added other jobs.
             is_blocked = await remaining.blocking_backends(runner) and self._files.turn.try_to_take()
             if is_blocked and (broken := await remaining.blocking_backends(runner)):
                 raise AsyncrunnerError(f"{needs_mending(broken[0])}. The jobs are kept for `asyncrunner resume`")
@@ -96,7 +96,7 @@ class BackgroundRunner:
         return False
 
     async def _may_end(self, jobs: JobSource) -> bool:
-        """It never waits for the turn, whose holder may be waiting for it to make way."""
+        """Only tries the turn lock, since its holder may be waiting for this runner to stop."""
         self._check_folder()
         may_end = not await count_live(jobs) and self._files.turn.try_to_take() and not await count_live(jobs)
         if not may_end:

@@ -1,4 +1,4 @@
-"""Many jobs that were submitted by other means, in a few lines."""
+"""A short summary of many jobs that were submitted without asyncrunner."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,7 +12,7 @@ from asyncrunner.model.outcome import IN_WORDS
 from asyncrunner.model.printable import printable
 from asyncrunner.rescue.records import Id, grouped, id_of, name_of
 
-_KINDS = 5  # of failure, in the summary and for each array
+_KINDS = 5  # kinds of failure that are shown, in the summary and for each array
 _RANGES = 12
 _LONGEST_QUOTE = 80
 
@@ -39,7 +39,7 @@ def summary(jobs: Sequence[JobRecord]) -> str:
 
 
 def in_brief(ids: Iterable[Id]) -> str:
-    """Of one array, as in `12_[3,7-9]`."""
+    """The ids of one array's tasks, as in `12_[3,7-9]`."""
     first, *others = listed = sorted(ids, key=lambda each: each.task or 0)
     if not others:
         return first.text
@@ -64,7 +64,7 @@ def _rows(tasks: Sequence[JobRecord]) -> Iterator[list[str]]:
 
 
 def _by_kind(jobs: Sequence[JobRecord]) -> list[tuple[str, list[JobRecord]]]:
-    """The most common first, and of equals those with a known cause."""
+    """The failed jobs by kind of failure, the most common first. In a tie, plain errors come last."""
     kinds = grouped((job for job in jobs if job.state == "failed"), _kind)
     return sorted(kinds.items(), key=lambda each: (-len(each[1]), each[1][0].attempts[0].cause == "error"))
 

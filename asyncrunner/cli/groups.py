@@ -1,4 +1,4 @@
-"""Failed jobs in groups, with the lines that retry one."""
+"""Showing groups of failed jobs, and the commands that retry a group."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -46,9 +46,9 @@ async def hints(
     tool: str | None = None,
     wholes: Mapping[str, int] = {},
 ) -> list[tuple[str, str]]:
-    """What to type for the largest group, and for the largest that needs more of something.
+    """Retry commands for the largest group, and for the largest that ran out of memory or time.
 
-    The groups may be of one `tool`, or be parts of larger ones, whose sizes `wholes` has by the part's first job.
+    If the groups hold only this run's jobs, `wholes` has each one's full size, by the name of its first job.
     """
 
     async def retrying(group: FailureGroup, *more: str, note: str = "") -> str:
@@ -82,7 +82,7 @@ def of_tool(tool: str | None) -> list[str]:
 
 
 async def of_the_job_named(jobs: JobSource, text: str, verb: str, is_agreed: bool) -> set[str]:
-    """For commands that change the jobs of its group."""
+    """The names in the group of the job that the user means. It asks before relying on a partial name."""
     named = await naming.jobs_named(jobs, [text], ("failed", "paused"), f"{verb} the group of", is_agreed)
     return set(await like(jobs, named[0].name if named else text))
 

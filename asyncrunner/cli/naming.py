@@ -1,4 +1,4 @@
-"""From what a user types for a job to the job: its name, its label, or a part of its name or command."""
+"""Finding the job that a user means by a name, a label, or a part of a name or command."""
 
 import re
 from collections.abc import Container, Iterable
@@ -19,17 +19,17 @@ from asyncrunner.model.state import State
 _MOST_MATCHES = 5000  # beyond which a text is too vague to look further
 _SHOWN = 5
 _CERTAIN_FITS = 2
-_SURE_HASH = 8  # characters. Among thousands of jobs, some hash begins with any `2024` or `a113`
+_SURE_HASH = 8  # characters. Among thousands of jobs, a shorter text such as `2024` begins some hash
 _QUICK_TO_SEARCH = 50_000  # jobs
 
 
 class Match(Struct, frozen=True):
     job: JobRecord
-    is_certain: bool  # the text is how we show the job, or begins its hash. Else it may be a slip for another job
+    is_certain: bool  # the text is the job's label or the start of its hash, so it is no slip for another
 
 
 async def one_job(jobs: JobSource, text: str) -> JobRecord:
-    """For commands that only look. Raises UnknownJob or InputError."""
+    """For read-only commands, which accept a partial match without asking. Raises UnknownJob or InputError."""
     try:
         return await jobs.get(text)
     except UnknownJob:
@@ -42,7 +42,7 @@ async def one_job(jobs: JobSource, text: str) -> JobRecord:
 async def jobs_named(
     jobs: JobSource, texts: Iterable[str], tasks_in: Container[State], verb: str, is_agreed: bool
 ) -> list[JobRecord]:
-    """For commands that change jobs. Each once; an array's name stands for its tasks that are in these states."""
+    """For commands that change jobs. An array's name stands for those of its tasks whose state is in `tasks_in`."""
     found: dict[str, JobRecord] = {}
     for text in texts:
         try:
@@ -57,7 +57,7 @@ async def jobs_named(
 
 
 async def job_meant(jobs: JobSource, text: str, verb: str, is_agreed: bool) -> JobRecord:
-    """For a text that is no job's name, where taking another job would do harm."""
+    """The job that a partial name fits. The user must confirm an uncertain match."""
     match = await _search(jobs, text)
     if not (match.is_certain or is_agreed):
         problem = f"there is no job named {text!r}, but it is a part of {_described(match.job)}"
@@ -66,7 +66,7 @@ async def job_meant(jobs: JobSource, text: str, verb: str, is_agreed: bool) -> J
 
 
 async def to_type(jobs: JobSource, name: str) -> str:
-    """For a line to copy: the job's label if that finds it, and else its name."""
+    """How to name the job in a command to copy: by its label if that finds it, and otherwise by its name."""
     label = (await jobs.labels([name]))[name]
     if label == name or sum((await jobs.counts()).values()) > _QUICK_TO_SEARCH or not re.fullmatch(r"\w[\w./]*", label):
         return name
@@ -80,7 +80,7 @@ async def to_type(jobs: JobSource, name: str) -> str:
 
 
 async def _candidates(jobs: JobSource, text: str) -> list[JobRecord]:
-    """A label may have a number and gaps, which are in no command."""
+    """Searches for the text's longest literal part, since a label's `#2` and `...` are not in the command."""
     part = max(re.sub(r" #\d+$", "", text).split(GAP), key=len).strip()
     if not (part and part.isprintable()):
         return []
@@ -110,7 +110,7 @@ async def _search(jobs: JobSource, text: str) -> Match:
 
 
 def _fit(job: JobRecord, label: str, wanted: str) -> int | None:
-    """0 is the best. The first `_CERTAIN_FITS` leave no doubt."""
+    """How well the text fits the job: 0 is best, and None is not at all. Ranks below `_CERTAIN_FITS` are certain."""
     name, hashed = ("", job.name) if GENERATED_NAME.fullmatch(job.name) else (folded(job.name), "")
     label, command = folded(label), folded(as_line(job.job.command))
     unquoted = command if isinstance(job.job.command, str) else folded(" ".join(job.job.command))
@@ -132,7 +132,7 @@ def _fit(job: JobRecord, label: str, wanted: str) -> int | None:
 
 
 def _has_words(text: str, words: str) -> bool:
-    """Whole, so `S1` is not in `S10`."""
+    """Matches whole words only, so `S1` is not in `S10`."""
     return words in text and bool(re.search(rf"(?<![^\W_]){re.escape(words)}(?![^\W_])", text))
 
 

@@ -1,4 +1,4 @@
-"""--notify. Each wish is a file in the state folder, so that whichever process sees its jobs end can meet it."""
+"""--notify. Each request is a file in the state folder, so that whichever process sees the jobs end can run it."""
 
 import asyncio
 import hashlib
@@ -41,7 +41,7 @@ class Notices:
         self._commands: list[asyncio.Task[None]] = []
 
     def add(self, command: str, names: list[str], as_json: bool, is_for_all: bool = False) -> Path:
-        """The same line again adds none, even if it is for all live jobs and those have become fewer."""
+        """Stores a request. Repeating it adds no second one, even if it `is_for_all` live jobs and fewer are left."""
         line = json.dumps([command, None if is_for_all else sorted(names)])
         path = self._folder / f"{hashlib.sha256(line.encode()).hexdigest()[:24]}.json"
         if not path.exists():
@@ -52,7 +52,7 @@ class Notices:
         return sorted(self._folder.glob("*.json"))
 
     async def send_due(self, jobs: JobSource) -> None:
-        """It starts their commands, and `finish` waits for them."""
+        """Starts the command of each request whose jobs are over. `finish` waits for those commands."""
         pending = self.pending()
         self._known = {path: known for path, known in self._known.items() if path in pending}
         for path in pending:
@@ -60,14 +60,14 @@ class Notices:
                 await self._send(path, jobs)
 
     async def send_what_is_left(self) -> None:
-        """For a command that is about to end, perhaps as the last to see the jobs."""
+        """Called before a command exits, since no other process may be left to send the notices."""
         if self.pending():
             async with asyncrunner.StateFolder(self._files.path) as jobs:
                 await self.send_due(jobs)
         await self.finish()
 
     async def send_trouble(self, paths: list[Path], trouble: str) -> None:
-        """The jobs have not ended, but nothing more will happen until someone hears of this."""
+        """Notifies although the jobs have not ended, because they cannot go on until someone acts."""
         async with asyncrunner.StateFolder(self._files.path) as jobs:
             for path in paths:
                 await self._send(path, jobs, trouble)
@@ -86,7 +86,7 @@ class Notices:
             summary.show(notice.as_json)
         del self._known[path]
         with suppress(FileNotFoundError):
-            path.unlink()  # which only one process can do
+            path.unlink()  # only one process can succeed, so the command runs once
             self._commands.append(asyncio.create_task(_run(notice, text.getvalue().lstrip())))
 
     def _read(self, path: Path) -> tuple[_Notice, Remaining] | None:
@@ -96,7 +96,7 @@ class Notices:
 
 
 async def _run(notice: _Notice, summary: str) -> None:
-    """What it prints goes to stderr, since stdout may be JSON."""
+    """The command's output goes to stderr, since stdout may be JSON."""
     shell = notice.shell.as_it_is_now()
     try:
         result = await asyncio.to_thread(

@@ -35,7 +35,7 @@ def description(planned: Planned) -> str:
 
 
 def warnings(planned: Planned, has_config: bool) -> Iterator[str]:
-    """A thousand jobs on a login node are a mistake that other people notice."""
+    """Warns if jobs would run on this machine by mistake, perhaps a login node, or if sbatch is missing."""
     unasked = (routes for job, routes in planned if not (job.backend or job.destination))
     if any(route.backend_type == "local" for routes in unasked for route in routes):
         above = (folder / name for folder in Path.cwd().parents for name in DEFAULT_CONFIGS)

@@ -31,7 +31,7 @@ def time_left(seconds: float | None) -> str:
 
 
 def tools(overview: Overview) -> Iterator[str]:
-    """A table, with the tools that are at work first."""
+    """The lines of a table of tools. Those with unfinished jobs come first."""
     rows = [[click.style(title, bold=True) for title in ("TOOL", "A JOB TAKES", "OLDEST RUNNING", "JOBS")]]
     for each in sorted(overview.tools, key=lambda each: not any(map(each.counts.get, LIVE_STATES)))[:_TOOLS]:
         times = (

@@ -1,4 +1,4 @@
-"""Following a run's jobs until they rest: a live display on a terminal, plain lines otherwise."""
+"""Showing jobs until they have ended or paused: a live display on a terminal, and plain lines otherwise."""
 
 import asyncio
 import sys
@@ -19,7 +19,7 @@ from asyncrunner.model.printable import printable
 from asyncrunner.model.state import LIVE_STATES, STATES, State
 from asyncrunner.model.units import format_duration
 
-FEW = 10  # jobs: so few that each one's every step is of interest
+FEW = 10  # with at most this many jobs, each one's progress is shown
 REFRESH_S = 0.25
 OUTLOOK_S = 2
 
@@ -43,9 +43,9 @@ class Progress:
         self._give_up_at = self._began + STARTING_S  # unless there is a runner by then
 
     async def follow(self, after: int, known_to: int) -> list[BackendHealth]:
-        """Returns early, with the backends at fault, if all that is left waits for someone to mend one.
+        """Returns the broken backends if all remaining jobs wait for their repair, and otherwise [] at the end.
 
-        The jobs were looked at between the two events, so those up to the second may be older than what was seen.
+        `states` was read between the events `after` and `known_to`, so events up to `known_to` may be older than it.
         """
         with self._display():
             reader = asyncio.create_task(self._read_events(after, known_to))
@@ -129,9 +129,8 @@ class Progress:
             await self._look_ahead()
             troubled = (needs_mending(each) for each in await self._runner.backends() if each.problem)
             self._outages = [click.style(f"  {printable(text)}", fg="yellow") for text in troubled]
-            self._outlook_due = now + max(
-                OUTLOOK_S, 20 * (time.monotonic() - now)
-            )  # so that it takes little from the jobs
+            # A slow overview is made less often, so that the display takes little time from the runner.
+            self._outlook_due = now + max(OUTLOOK_S, 20 * (time.monotonic() - now))
         so_far = format_duration(round(now - self._began))
         lines = [f"{outlook.bar(self._counts)}  {tally(self._counts)}  {so_far}, {self._time_left}", *self._outlook]
         lines += self._outages
@@ -146,7 +145,7 @@ class Progress:
         self._live.update(self._rich("\n".join(lines)), refresh=True)
 
     async def _look_ahead(self) -> None:
-        """An overview is of all the jobs in the state, so it says little of these if others are unfinished too."""
+        """The overview covers the whole state folder, so it is shown only if nearly all live jobs are this run's."""
         overview = await self._runner.overview()
         unfinished = sum(each.counts[state] for each in overview.tools for state in LIVE_STATES)
         is_ours = unfinished <= 1.1 * self._unfinished

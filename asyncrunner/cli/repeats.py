@@ -1,6 +1,7 @@
-"""Comparing a file with its earlier run. A job without a name is known by its command, cwd and env.
+"""Comparing a jobs file with its earlier run.
 
-So a line that is edited is a new job, and all lines are if an earlier --cwd is left out.
+A job without a name is identified by its command, cwd and env. So an edited line is a new job, and every line is a new
+job if an earlier --cwd is left out.
 """
 
 import shlex
@@ -23,10 +24,10 @@ _NAMED = 10
 
 
 async def check_is_meant(work: Work, place: Place, is_agreed: bool) -> None:
-    """Raises InputError if all its jobs would be new by what seems a slip."""
+    """Asks, or raises InputError, if a forgotten --cwd or --env would make all the file's jobs new ones."""
     if not (work.can_be_compared and StateFiles(place.state).is_used()):
         return
-    with suppress(StateError):  # the runner will say it better, or migrate it
+    with suppress(StateError):  # the runner will report the problem, or migrate the state
         async with asyncrunner.StateFolder(place.state) as stored:
             pages = [await stored.page(limit=LARGEST_PAGE, oldest_first=order) for order in (True, False)]
             ends = pages[0].jobs + pages[1].jobs[::-1]
@@ -54,7 +55,7 @@ async def _new_and_old(jobs: dict[str, Job], earlier: list[JobRecord], stored: J
 
 
 def _ask(work: Work, new: Job, old: Job, is_agreed: bool) -> None:
-    """Another folder or value is given on purpose, as by a loop. One that is left out is probably forgotten."""
+    """A changed --cwd or --env is deliberate, as in a loop, and gets a warning. A missing one needs confirming."""
     left_out = [f"--cwd {shlex.quote(old.cwd)}"] if old.cwd and not new.cwd else []
     left_out += [f"--env {name}=..." for name in old.env if name not in new.env]
     if left_out and not is_agreed:
@@ -68,7 +69,7 @@ def _ask(work: Work, new: Job, old: Job, is_agreed: bool) -> None:
 async def _warn_of_lines_that_are_gone(
     work: Work, jobs: dict[str, Job], earlier: list[JobRecord], stored: JobSource, place: Place
 ) -> None:
-    """`retry --all` and `resume` would still run them. Jobs that were stored at one moment are from one file."""
+    """`retry --all` and `resume` would still run their jobs. Jobs with the same submission time came from one file."""
     moments = {each.submitted_at for each in earlier if _identity_of(each) in jobs}
     gone = [each for each in earlier if each.submitted_at in moments and _identity_of(each) not in jobs]
     for verb, what, states in (

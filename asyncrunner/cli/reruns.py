@@ -1,4 +1,4 @@
-"""The jobs that a submission has set going again: because they have changed, or come after one that it reruns."""
+"""The jobs that a submission has restarted, because they were edited or because they come after a rerun job."""
 
 from collections import defaultdict
 from contextlib import suppress
@@ -16,11 +16,11 @@ _NAMED = 5
 
 
 async def rerun_dependants(jobs: JobSource, own: dict[str, State], rerun: list[str]) -> dict[str, State]:
-    """Those that are not among its `own`."""
+    """The states of the jobs that restart because they come after one in `rerun`, except those in `own`."""
     if not rerun:
         return {}
     found = {job.name: job for job in await _records(jobs, [name for name in rerun if name not in own])}
-    # One that had not finished is begun anew as well, without an event to show it.
+    # An unfinished dependant restarts too, but no event shows that.
     waiting_on: dict[str, list[JobRecord]] = defaultdict(list)
     async for job in each_job(jobs, state=LIVE_STATES):
         for key in keys_in(job.job.after or ()) if job.name not in own else ():
@@ -52,7 +52,7 @@ async def say_what_has_changed(jobs: JobSource, reruns: list[Event], to_stderr: 
     for name, reason in changed[:_NAMED]:
         click.echo(printable(f"{labels[name]} {reason.removeprefix('it ')}"), err=to_stderr)
     if changed[_NAMED:]:
-        click.echo(f"... and likewise {len(changed) - _NAMED:,} more", err=to_stderr)
+        click.echo(f"... and {len(changed) - _NAMED:,} more", err=to_stderr)
 
 
 async def _records(jobs: JobSource, names: list[str]) -> list[JobRecord]:

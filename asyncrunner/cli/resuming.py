@@ -20,7 +20,10 @@ from asyncrunner.model.spec import own_request, routing_keys
 
 
 async def carry_on(files: StateFiles, jobs: JobSource) -> None:
-    """Raises NotRemembered, unless a runner is alive. One that is may end before the jobs do, so it gets a follower."""
+    """Starts a background runner, even beside a live runner, which may exit before the jobs end.
+
+    Raises NotRemembered if none can be started and no runner is alive.
+    """
     try:
         if files.is_on_postgres():
             raise needs_a_sidecar(files)
@@ -46,7 +49,9 @@ async def move_to(config: str, files: StateFiles, jobs: JobSource) -> None:
             raise InputError(f"the runner ({holder}) has {in_words(earlier_runs.latest.path)}; stop it first")
         elif path not in earlier_runs.shells:
             asyncrunner.Config.load(config)
-        if path not in earlier_runs.shells:  # the jobs' own is better than this one, which may be cron's
+        if (
+            path not in earlier_runs.shells
+        ):  # prefer the jobs' original environment to the current one, which may be cron's
             earlier = [
                 earlier_runs.shells[each]
                 for each in await earlier_runs.configs_in_use(jobs)
@@ -57,7 +62,10 @@ async def move_to(config: str, files: StateFiles, jobs: JobSource) -> None:
 
 
 async def check_may_join(files: StateFiles, jobs: JobSource, retried: Iterable[JobRecord]) -> None:
-    """A `run` or a background runner would start them under its own config, perhaps on the login node."""
+    """Raises InputError if the live runner has another config than these jobs had.
+
+    It would start them under its own config, perhaps on the login node.
+    """
     earlier_runs = EarlierRuns(files)
     latest, remembered = earlier_runs.latest.path, earlier_runs.shells
     has_background = files.background.holder()
@@ -78,7 +86,7 @@ async def check_may_join(files: StateFiles, jobs: JobSource, retried: Iterable[J
 
 
 def check_within_their_limits(files: StateFiles, retried: Iterable[JobRecord], resources: dict[str, Any]) -> None:
-    """A runner would find out only after this command has ended. The config may have changed since the jobs ran."""
+    """Checks `resources` against the config's `limits` now, since a runner would do so only after `retry` exits."""
     if not (given := {key: value for key, value in resources.items() if value is not None}):
         return
     earlier_runs = EarlierRuns(files)
@@ -89,6 +97,6 @@ def check_within_their_limits(files: StateFiles, retried: Iterable[JobRecord], r
                 config = asyncrunner.Config.load(path) if path not in (NO_CONFIG, NO_FILE) else asyncrunner.Config()
             [(_, routes)] = config.preview([job.job])
             [(sized, _)] = asyncrunner.Config().preview([Job(command="true", **given)])
-        except InputError:  # whoever has a better config, or the words for this mistake, will tell
+        except InputError:  # the runner, or the retry request itself, will report it
             continue
         check_within_limits(own_request(sized), routes)

@@ -1,4 +1,4 @@
-"""A command's jobs, from their submission to their end or to a background runner."""
+"""Submitting a command's jobs, and then following them or leaving them to a background runner."""
 
 import asyncio
 import sys
@@ -41,7 +41,7 @@ class Submission:
         self._notice: Path | None = None
 
     async def follow(self, again: bool) -> int:
-        """As their runner. Returns the exit status."""
+        """Submits the jobs, and is their runner until they have ended or paused. Returns the exit status."""
         running = self._running
 
         async def begin(runner: "Runner") -> dict[str, State]:
@@ -54,11 +54,11 @@ class Submission:
         status = await watch(runner, begin, running.place, running.as_json, again)
         if status == BAD_INPUT and self._notice:
             await self._notices.send_trouble([self._notice], "a backend needs mending; `asyncrunner status` says how")
-        await self._notices.send_what_is_left()  # also for earlier lines, whose jobs this one has seen to their end
+        await self._notices.send_what_is_left()  # also those of earlier commands, whose jobs may have ended meanwhile
         return status
 
     async def detach(self) -> int:
-        """Returns the exit status."""
+        """Submits the jobs, and leaves them to a background runner. Returns the exit status."""
         running = self._running
         with redirect_stdout(sys.stderr) if running.as_json else nullcontext():  # a resolver may print
             async with handing_over(running.config, running.place.state, as_run=True) as runner:
@@ -88,7 +88,7 @@ class Submission:
         return states
 
     async def _note(self, runner: "Runner | Client", states: dict[str, State]) -> None:
-        """For whoever goes on with the jobs. The caller has the turn."""
+        """Stores the jobs' config and the --notify request for a later runner. The caller holds the turn lock."""
         await EarlierRuns(self._files).move(runner, self._config, states)
         if self._running.notify:
             self._notice = self._notices.add(self._running.notify, list(states), self._running.as_json)

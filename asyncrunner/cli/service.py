@@ -55,7 +55,7 @@ async def _reload_on(hang_up: asyncio.Event, runner: Runner, config: str | None)
 
 
 async def log_troubles(runner: Runner) -> None:
-    """Successes are left to the events: there may be thousands a second. Raises Deposed."""
+    """Logs failures and pauses, but not successes, of which there may be thousands a second. Raises Deposed."""
     while True:
         try:
             async for event in runner.events(await runner.last_event_id()):

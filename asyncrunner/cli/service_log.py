@@ -10,7 +10,7 @@ from asyncrunner.model.printable import printable
 
 
 class _Lines(logging.Formatter):
-    """Gives a record its time and level, and keeps users' text in it from acting."""
+    """Adds the time and level to a record, and escapes control characters in it."""
 
     def __init__(self, as_json: bool) -> None:
         super().__init__()
@@ -29,7 +29,7 @@ class _Lines(logging.Formatter):
 
 @contextmanager
 def logging_to_stderr(as_json: bool) -> Iterator[None]:
-    """Libraries' warnings too, so that every line has the same form."""
+    """Also captures other libraries' warnings, so that every line has the same form."""
     ours, handler = logging.getLogger("asyncrunner"), logging.StreamHandler()
     handler.setFormatter(_Lines(as_json))
     usual, ours.handlers = ours.handlers, []

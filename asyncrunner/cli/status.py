@@ -141,7 +141,7 @@ async def _outages(source: JobSource) -> list[str]:
         for node in backend.bad_nodes:
             until, jobs = time.strftime("%H:%M", time.localtime(node.until)), plural(node.failed_jobs, "job")
             text = f"Avoiding node {node.name} of {backend.name} until {until}"
-            text += f": it failed {jobs} whose like succeed elsewhere."
+            text += f": {jobs} failed there, while similar jobs succeed elsewhere."
             lines.append(click.style(printable(text), fg="yellow"))
     return lines
 

@@ -34,7 +34,7 @@ _PRUNED = JobRecord(
 async def _final_records(
     jobs: JobSource, first: Mapping[str, JobRecord], states: dict[str, Any]
 ) -> AsyncIterator[JobRecord]:
-    """In the order of `states`, which it empties. That is mostly the order of the pages, which are far quicker."""
+    """The jobs' records in the order of `states`, which it empties. It reads pages ahead, since `get` is far slower."""
     is_most = len(states) > LISTED and 50 * len(states) > sum((await jobs.counts()).values())
     ahead: dict[str, JobRecord] = {}
     stored = each_job(jobs)
@@ -65,7 +65,7 @@ class Summary:
         self._totals: Counter[str] = Counter()
         self._first: dict[str, list[JobRecord]] = defaultdict(list)
         self._groups: list[FailureGroup] = []
-        self._wholes: dict[str, int] = {}  # the groups' sizes with other runs' jobs, by the first of ours
+        self._wholes: dict[str, int] = {}  # each group's size with other runs' jobs, by its first job of this run
         self._lines: list[str] = []
         self._hints: list[tuple[str, str]] = []
 
@@ -73,7 +73,10 @@ class Summary:
     async def of(
         cls, jobs: JobSource, states: dict[str, Any], place: Place, first: Mapping[str, JobRecord] = {}
     ) -> Self:
-        """It empties `states`. Those, and the `first` records, stand in for jobs that are pruned, unless None."""
+        """Empties `states`.
+
+        A job that was pruned is rebuilt from its state and `first`, or left out if that is None.
+        """
         summary = cls()
         if any(state != "succeeded" for state in states.values()):
             own = [(each, [name for name in each.jobs if name in states]) for each in await jobs.failure_groups()]

@@ -33,7 +33,7 @@ def tally(counts: Mapping[Any, int]) -> str:
 
 
 def table(rows: Iterable[Sequence[str]], indent: str = "") -> Iterator[str]:
-    """Its lines. The rows are gone through twice. Nothing is cut: a name must be fit to copy."""
+    """The table's lines. `rows` is iterated twice. No cell is shortened, so that names can be copied."""
     widths: list[int] = []
     for row in rows:
         lengths = [min(_length(cell), _WIDEST_COLUMN) for cell in row]
@@ -53,7 +53,7 @@ def print_lines(lines: Iterator[str]) -> None:
 
 
 def print_hints(hints: Sequence[tuple[str, str]]) -> None:
-    """Each a purpose, and the line to type for it."""
+    """Each hint is a purpose and the command to type for it."""
     print_lines(table([[f"{purpose}:", line] for purpose, line in hints]))
 
 
@@ -74,7 +74,7 @@ def _inert(cell: str) -> str:
 
 
 def print_json(document: Mapping[str, Any]) -> None:
-    """In ASCII, so no character in it is live. An iterator among its values is printed as a list, bit by bit."""
+    """Prints ASCII only, which is safe on a terminal. A value that is an iterator is streamed as a list."""
     for position, (key, value) in enumerate(document.items()):
         click.echo(f"{', ' if position else '{'}{json.dumps(key)}: ", nl=False)
         if isinstance(value, Iterator):

@@ -1,4 +1,4 @@
-"""Following some jobs until they rest, as their runner or not."""
+"""Following jobs until they have ended or paused, whether or not this process is their runner."""
 
 import asyncio
 from collections.abc import Awaitable, Callable

@@ -31,25 +31,28 @@ class Work:
     """Jobs that have not been submitted yet. Making one stores nothing."""
 
     path: str | None = None
-    is_dry_run = False  # by its own word
-    can_be_compared = False  # with earlier jobs: its own may lack names, and can be read once more
+    is_dry_run = False  # a script may ask for one, with --test-only
+    can_be_compared = False  # with an earlier run: its jobs may be unnamed, and can be read again
 
     def jobs(self) -> list[Job]:
         raise NotImplementedError
 
     def stand_in(self) -> Job | None:
-        """If `jobs` would cost too much merely to say where they go, one with what they have in common."""
+        """A job with only the command line's options, if reading all jobs just to say where they go costs too much."""
         return None
 
     def counted(self, count: int) -> str:
         return plural(count, "job")
 
     def explaining(self) -> AbstractContextManager[None]:
-        """Puts an error in one of its jobs in the user's own terms."""
+        """Rewords an InputError about one of the jobs in terms of what the user typed."""
         return nullcontext()
 
     def fit_to(self, types_for: Callable[[Job], set[str | None]]) -> None:
-        """`types_for` gives the types of backend that a job may go to, with None for one that is not known."""
+        """Drops options that the jobs' backend lacks.
+
+        `types_for` gives a job's backend types, with None for unknown.
+        """
 
     async def submit(self, runner: "Runner | Client", again: bool) -> list[JobRecord]:
         with self.explaining():
@@ -75,7 +78,7 @@ class Sheet(Work):
 
     def __init__(self, path: str, command: str | list[str], fields: dict[str, Any]) -> None:
         self.path = path
-        # These are read only once they are filled in, and wait meanwhile in the fields that they stand for.
+        # A --mem or --time with a {column} is parsed after it is filled, and until then kept in the job's field.
         later = {option: key for option, (key, _) in AS_SBATCH_READS.items() if "{" in fields.get(option, "")}
         fields = as_sbatch_reads({later.get(key, key): value for key, value in _with_a_tool(fields, path).items()})
         self._jobs = asyncrunner.load_sheet(path, Job(command=command, **fields))
@@ -143,7 +146,7 @@ class Script(Work):
             raise submitting.as_sbatch_error(error, self._call) from None
 
     def fit_to(self, types_for: Callable[[Job], set[str | None]]) -> None:
-        """Sent elsewhere than to Slurm, it runs without Slurm's own options. A dependency is not left out."""
+        """Drops Slurm's own options if the script goes to another backend. --dependency is never dropped."""
         job, options = self.jobs()[0], self._call.options
         slurm_only = [option for option in job.params or () if option in options and option != "dependency"]
         if slurm_only and not types_for(replace(job, params=None)) & {"slurm", None}:
@@ -176,7 +179,7 @@ def work_given(subcommand: str, files: tuple[str, ...], command: list[str], opti
 
 
 def _with_a_tool(fields: dict[str, Any], path: str) -> dict[str, Any]:
-    """Scouts and the brake count the jobs of a tool, so the file's jobs are made one."""
+    """Scouts and the brake count a tool's jobs, so the file's name becomes the default tool."""
     if "scouts" in fields or "brake" in fields:
         return {"tool": os.path.splitext(os.path.basename(path))[0]} | fields
     return fields

@@ -1,4 +1,4 @@
-"""`bundle`, of a destination or a job."""
+"""The `bundle` key of a destination or a job."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -22,7 +22,7 @@ def read_bundle(value: Any) -> dict[str, Any] | bool:
 
 
 def compile_bundle(given: dict[str, Any] | bool | None, backend: BackendSettings) -> Resources | None:
-    """What it leaves unset is chosen for each job."""
+    """The bundle's size, or None for no bundles. Amounts that are left unset are chosen later, to fit the jobs."""
     if given is None or given is False:
         return None
     if backend.why_no_bundles:

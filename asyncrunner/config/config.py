@@ -13,7 +13,7 @@ from asyncrunner.model.records import Route
 from asyncrunner.model.spec import Destination, Job
 
 MOST_ERRORS = 50
-_NEVER = "0 + 0"  # never holds, and nothing is claimed of it
+_NEVER = "0 + 0"  # a condition that is never true, and that `check` does not warn about
 
 
 class Config:
@@ -71,7 +71,7 @@ def routing_of(config: Config | str | os.PathLike[str] | None) -> Routing:
 
 
 def read_despite_errors(file: TextFile) -> tuple[Routing | None, list[InputError]]:
-    """So that all errors are told at once, each is taken out or made harmless, and the rest is read again."""
+    """Finds several errors in one go: each faulty key is removed or replaced, and the config is read again."""
     from asyncrunner.config.yaml_file import read_yaml
 
     errors: list[InputError] = []
@@ -83,7 +83,7 @@ def read_despite_errors(file: TextFile) -> tuple[Routing | None, list[InputError
                 return Routing.of_file(file, value), errors
         except InputError as error:
             if any(_is_within(error.keys, earlier.keys) or _is_within(earlier.keys, error.keys) for earlier in errors):
-                break  # it comes of what was taken out
+                break  # this error is caused by an earlier removal
             errors.append(error)
             if not _take_out_error(value, error.keys):
                 break
@@ -110,7 +110,7 @@ def _take_out_error(value: Any, keys: Keys) -> bool:
 
 
 def _put(value: Any, keys: Keys, item: Any) -> bool:
-    """None removes."""
+    """Sets the value at `keys`, or removes it if `item` is None. Returns whether that was possible."""
     try:
         for key in keys[:-1]:
             value = value[key]

@@ -12,7 +12,7 @@ LONGEST_KEY = 2000  # bytes: PostgreSQL indexes little more
 
 
 def database_url(value: Any) -> str:
-    """The error does not repeat it, since it may have a password."""
+    """The error does not quote the URL, which may have a password."""
     url = fields.filled(value).strip()
     if url.partition("://")[0].partition("+")[0] not in ("postgresql", "postgres") or "://" not in url:
         raise InputError("write it as in postgresql://USER@HOST:5432/NAME, or leave it out for SQLite")

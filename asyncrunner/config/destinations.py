@@ -44,7 +44,7 @@ _STATIC = fields.readers_of(
     resolver=fields.anything,
 )
 del _STATIC["resolver"]  # it makes a destination dynamic
-# Those that a tool, or a dynamic destination, may also have.
+# The keys that a tool, or a dynamic destination, may also have.
 _OF_TOOL = {key: _STATIC[key] for key in ("resubmit", *hints.READERS, *learning.READERS)}
 _OF_DYNAMIC = _OF_TOOL | {key: _STATIC[key] for key in ("limits", "max_attempts", "params", "tags")}
 _TIMING = {"debounce": fields.seconds, "timeout": fields.interval}
@@ -71,7 +71,7 @@ class Dynamic(Struct, frozen=True, kw_only=True, eq=False):
     name: str
     function: Callable[..., Any]
     arguments: tuple[str, ...]
-    is_galaxys: bool  # so its `job` is as Galaxy's
+    is_galaxys: bool  # it is one of Galaxy's rule functions, so its `job` argument imitates Galaxy's
     spec: Destination  # its params and tags, and what its answers may inherit
     debounce: float = 0.2
     timeout: float = 30
@@ -93,7 +93,7 @@ class Static:
         auto = None
         if spec.memory == AUTO:
             if request.memory_mb or params.memory_per_core_mb:
-                raise InputError("one of them sets memory, and so does `memory: auto`; remove one", "params")
+                raise InputError("a param sets memory, and so does `memory: auto`; remove one", "params")
             auto, start = learning.compile_auto(spec.auto or {}, parse_resources(**spec.limits or {}).memory_mb)
             request = replace(request, memory_mb=start)
         elif spec.auto is not None:
@@ -119,7 +119,7 @@ class Static:
         self._placements: dict[tuple[tuple[Dynamic, ...], Tool], Placement] = {}
 
     def placement(self, via: tuple[Dynamic, ...] = (), tool: Tool = ANY_TOOL) -> Placement:
-        """The tool's keys win, then its own, then those of each dynamic destination passed, then the config's."""
+        """In order of precedence: the tool's keys, this destination's, those of the resolvers `via`, the config's."""
         if (via, tool) not in self._placements:
             specs = (tool.overrides, self.spec, *(dynamic.spec for dynamic in reversed(via)))
             given = ChainMap(*map(fields.set_in, specs), dict(self._top))
@@ -186,7 +186,7 @@ def read_dynamic(value: Destination | Mapping[str, Any], name: str, loader: Reso
 
 
 def read_tool(value: Any) -> Tool:
-    """A name alone is its destination."""
+    """A bare name is short for `{destination: NAME}`."""
     if not isinstance(value, Mapping):
         return Tool(destination=fields.name(value))
     given = fields.read_fields(value, _OF_TOOL | {"destination": fields.name}, "{destination: large}", "tool")
@@ -216,6 +216,6 @@ def _combined(own: Resources, params: Params) -> Resources:
         mine, theirs = getattr(own, field), getattr(params.request, field)
         per_core = key == "memory" and params.memory_per_core_mb
         if mine is not None and (per_core or theirs not in (None, mine)):
-            raise InputError(f"one of them sets {key}, and so does `{key}`; remove one")
+            raise InputError(f"a param sets {key}, and so does `{key}`; remove one")
         amounts[field] = theirs if mine is None else mine
     return Resources(**amounts)

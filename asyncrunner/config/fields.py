@@ -1,4 +1,4 @@
-"""Readers of single values. Each returns what a file or a program gave in one form, or says what is wrong."""
+"""Readers of single values. Each returns the value in a standard form, or raises InputError."""
 
 import math
 import os
@@ -43,7 +43,7 @@ def is_absent(value: Any) -> bool:
 def read_fields(
     value: Any, readers: Mapping[str, Reader[Any]], example: str, section: Section | None = None
 ) -> dict[str, Any]:
-    """The keys that are present, each through its reader. With `section`, a stray key is told where it belongs."""
+    """Reads each key that is present with its reader. With `section`, an unknown key's error says where it belongs."""
     if isinstance(value, msgspec.Struct):
         value = set_in(value)
     elif not isinstance(value, Mapping):
@@ -67,7 +67,7 @@ def require(fields: Mapping[str, Any], key: str, example: str) -> None:
 
 
 def refuse_bare(value: Any, **cures: str) -> None:
-    """For keys whose absence has a meaning, which one typed with nothing under it is unlikely to have."""
+    """Refuses a key with nothing under it, where reading that as absent is unlikely to be what the user meant."""
     for key, cure in cures.items():
         if isinstance(value, Mapping) and type(value.get(key)) is Unquoted and not value[key]:
             raise InputError(f"it is empty; {cure}", key)
@@ -172,7 +172,7 @@ def seconds(value: Any) -> float:
 def interval(value: Any) -> float:
     result = seconds(value)
     if result <= 0:
-        raise InputError("it must be more than no time, as in 10s")
+        raise InputError("it must be longer than 0, as in 10s")
     return result
 
 
@@ -246,7 +246,7 @@ def environment(value: Any) -> dict[str, str]:
 
 
 def check_room(variables: Mapping[str, str], words: Sequence[str] = ()) -> None:
-    """Beside its own bytes, each takes a NUL and a pointer."""
+    """Checks Linux's limit on arguments and variables. Each takes a NUL and a pointer beside its own bytes."""
     texts = [*words, *map("=".join, variables.items())]
     size = len("".join(texts).encode()) + 9 * len(texts)
     if size > MAX_WORDS:
@@ -292,7 +292,7 @@ def readers_of(struct: type[msgspec.Struct], **special: Reader[Any]) -> dict[str
 
 
 def carried_over(source: msgspec.Struct, target: type[S], /, **converted: Any) -> S:
-    """One with these fields, and with the others that `source` has under the same name."""
+    """A `target` with the `converted` fields, and the others copied from `source`'s fields of the same name."""
     return target(**{key: getattr(source, key) for key in target.__struct_fields__ if hasattr(source, key)} | converted)
 
 

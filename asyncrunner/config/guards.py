@@ -7,7 +7,7 @@ from asyncrunner.model.errors import InputError, suggest
 from asyncrunner.model.placement import SIGNAL_NUMBERS, Checkpoint
 from asyncrunner.model.units import parse_walltime
 
-NEVER = "never"  # by which a job turns its destination's off
+NEVER = "never"  # lets a job turn off its destination's setting
 
 
 def read_stall(value: Any) -> str:

@@ -20,13 +20,13 @@ from asyncrunner.model.names import GENERATED_NAME, identity
 from asyncrunner.model.resources import Resources, parse_resources
 from asyncrunner.model.spec import EMPTY, Destination, Job
 
-_FEW_WORDS = 100_000  # whose pointers cannot take up the room that Linux has for arguments
+_FEW_WORDS = 100_000  # the pointers of fewer words cannot exceed Linux's limit on arguments
 _read_entries = fields.list_of(fields.filled)
 _read_words = fields.list_of(fields.argument)
 
 
 def _is_plain(text: str) -> bool:
-    """As nearly every command is, which then needs no closer look."""
+    """A quick test that nearly every command passes, and that makes the full check unnecessary."""
     return text.isascii() and len(text) <= fields.MAX_WORD and "\0" not in text and text.strip() != ""
 
 
@@ -100,7 +100,7 @@ def _read(value: Any) -> dict[str, Any]:
 
 
 def _read_next(previous: Job, value: Any) -> Job:
-    """Most jobs differ from the one before them only in command and name. The rest has then been read already."""
+    """Most jobs differ from the previous one only in command and name, so their other fields are not read again."""
     is_alike = (
         type(value) is Job
         and value == replace(previous, command=value.command, name=value.name)
@@ -116,7 +116,7 @@ def _read_next(previous: Job, value: Any) -> Job:
             name = None if value.name is None else fields.name(value.name)
             return replace(previous, command=_command(value.command), name=name)
         except InputError:
-            pass  # it comes again below, with its key
+            pass  # raised again below, with the key
     return Job(**EMPTY | _read(value))
 
 
@@ -142,7 +142,7 @@ def read_resources(given: Mapping[str, Any]) -> Resources:
 def check_jobs(
     jobs: Iterable[Job | Mapping[str, Any]], routing: Routing, others: Collection[Handler] | None = None
 ) -> list[tuple[str, Job]]:
-    """Each job with its name. An error's first key is the job's position. With PostgreSQL, there are `others`."""
+    """Returns each job with its name. An error's first key is the job's position. `others` are the other handlers."""
     return check_each(jobs, Checker(routing, others))
 
 
@@ -169,11 +169,11 @@ class Checker:
         self._others = others
         self._unnamed: dict[str, int] = {}  # how many have each identity
         self._named: dict[str, int] = {}  # a hash of what runs under each name
-        self._writers: dict[tuple[str | None, str], str] = {}  # of logs, by folder and path
-        self._makers: dict[tuple[str | None, str], str] = {}  # likewise of outputs
+        self._writers: dict[tuple[str | None, str], str] = {}  # the job that writes each log, by folder and path
+        self._makers: dict[tuple[str | None, str], str] = {}  # the job that makes each output
 
     def check(self, job: Job) -> Job:
-        """Its own fields have been read. Returns it with a name."""
+        """Checks a job whose fields have already been read, and returns it with a name."""
         routing = self._routing
         if job.at_once and not job.array:
             raise InputError("it counts the jobs of an array; give them one under `array`", "at_once")
@@ -193,7 +193,7 @@ class Checker:
         for destination in destinations:
             if (job.params or job.resubmit or job.bundle not in (None, False)) and isinstance(destination, Static):
                 routing.placement(destination, (), job)
-            if destination.spec.env or job.env:  # its arguments alone have been found to fit
+            if destination.spec.env or job.env:  # the arguments alone were checked when they were read
                 words = [job.command] if isinstance(job.command, str) else job.command
                 fields.check_room(destination.spec.env | job.env, words)
         name = job.name

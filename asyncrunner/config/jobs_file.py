@@ -28,7 +28,7 @@ _DATA_NOT_COMMANDS = re.compile(
 _BEFORE_ITEM = re.compile(r"\s*[\[,]\s*")
 _SHEBANG = re.compile(r"#! ?/")
 _SCRIPT = re.compile(r"#(SBATCH|PBS|BSUB) +-")
-# Of schedulers and of tools that run lists of commands. By name, since `#STAR --runMode` is only a comment.
+# Directives of schedulers and of list runners. Each is named, since `#STAR --runMode` is only a comment.
 _DIRECTIVE = re.compile(
     r"[ \t]*(#(?:(?i:DISBATCH)|SBATCH|SLURM|PBS|BSUB|MSUB|QSUB|SWARM|COBALT|OAR|PJM|HQ|CONDOR|FLUX:|flux:|DW|BB)"
     r"(?=\s|$)|#\$(?= +-)|# ?@(?= *\w+ *=| *queue\b))"
@@ -101,7 +101,7 @@ def _jobs(file: TextFile, defaults: dict[str, Any]) -> Iterator[Job]:
 
 
 def _items(file: TextFile, suffix: str) -> tuple[Iterable[Any], Callable[[Any], Any]]:
-    """One for each job, and what turns it into the job's keys and values."""
+    """An item for each job, and the function that turns an item into the job's keys and values."""
     if suffix in (".yaml", ".yml", ".json"):
         return _from_json_list(file) if suffix == ".json" else _from_yaml(file), fields.anything
     is_json = suffix in (".jsonl", ".ndjson")
@@ -109,7 +109,7 @@ def _items(file: TextFile, suffix: str) -> tuple[Iterable[Any], Callable[[Any], 
 
 
 def _lines(file: TextFile, is_json: bool) -> Iterator[str]:
-    """Those that are neither blank nor comments."""
+    """The lines that are neither blank nor comments."""
     first = ""
     for number, line in enumerate(file.read_lines(), 1):
         if line.lstrip("\ufeff").lstrip()[:1] not in ("", "#"):

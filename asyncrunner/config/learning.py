@@ -56,7 +56,7 @@ def compile_brake(given: Mapping[str, Any] | None) -> Brake | None:
 
 
 def compile_auto(given: Mapping[str, str], limit_mb: int | None) -> tuple[Auto, int]:
-    """With the start value. The defaults give way to what is given."""
+    """The bounds of `memory: auto`, and its start value. A default is adjusted to fit the values that are given."""
     sizes = {key: parse_size(text) for key, text in given.items()}
     usual = {key: parse_size(text) for key, text in DEFAULT_AUTO.items()}
     start = sizes.get("start") or min(

@@ -1,4 +1,4 @@
-"""The keys of a job that go over those of its destination, such as `params` and `resubmit`."""
+"""The keys of a job that override its destination's, such as `params` and `resubmit`."""
 
 from typing import Any
 
@@ -55,7 +55,7 @@ def overlaid_by(job: Job, destination: ResolvedDestination, backend: BackendSett
 
 
 def _check_are_for(backend: BackendSettings, params: dict[str, Any]) -> None:
-    """HTCondor would take any word, and ignore it."""
+    """Refuses params that the backend lacks. HTCondor would accept any of them, and ignore it."""
     kind = backend.type_name
     for key in params:
         if key == "self-requeue" and kind != "slurm":
@@ -67,6 +67,6 @@ def _check_are_for(backend: BackendSettings, params: dict[str, Any]) -> None:
 
 
 def _merged(usual: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-    """Kubernetes' are nested, and a job that sets one field of the pod keeps the others."""
+    """Merges nested params too, so that a job that sets one field of a Kubernetes pod keeps the others."""
     nested = [key for key in own if isinstance(own[key], dict) and isinstance(usual.get(key), dict)]
     return usual | own | {key: _merged(usual[key], own[key]) for key in nested}

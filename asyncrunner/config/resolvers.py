@@ -42,7 +42,7 @@ class ResolverLoader:
         finally:
             sys.path.remove(str(self._base))
         if str(self._base) not in sys.path:
-            sys.path.append(str(self._base))  # for those that it imports only when called; last, so as to hide nothing
+            sys.path.append(str(self._base))  # for imports made during a call; last, so that it hides no module
         functions: dict[str, Callable[..., Any]] = {key: item for key, item in vars(module).items() if callable(item)}
         if name not in functions:
             raise InputError(f"{where} has no function {name!r}; {suggest(name, functions)}")

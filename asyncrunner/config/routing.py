@@ -47,7 +47,7 @@ class Routing:
         }
         given = fields.read_fields(value, readers, "backends: {hpc: {type: slurm}}", "config")
         self.backends: dict[str, BackendSettings] = given.get("backends") or {DEFAULT.type_name: DEFAULT}
-        # Those that a job may ask for by type, although the config does not name them.
+        # The backends that a job may ask for by type, if the config lists none.
         self.implied = {} if given.get("backends") else {name: kind() for name, kind in TYPES.items()}
         self._all_backends = self.implied | self.backends
         self.shares_files = not any(each.in_containers for each in self.backends.values())
@@ -58,7 +58,7 @@ class Routing:
         self.tools: dict[str, Tool] = given.get("tools", {})
         self._inline: dict[str, Static] = {}
         self._overlays: dict[str, Placement] = {}
-        self._routes: dict[object, list[Static | Dynamic]] = {}  # of jobs that name their backend
+        self._routes: dict[object, list[Static | Dynamic]] = {}  # a cache, for jobs that name their backend
 
         # With no destinations, each backend is one.
         declared = given.get("destinations") or {name: {"backend": name} for name in self.backends}
@@ -130,13 +130,13 @@ class Routing:
         return names
 
     def _route_to(self, wanted: str, own: object, usual: list[Static | Dynamic]) -> list[Static | Dynamic]:
-        """The usual destinations that are on that backend. If there are none, the one other that is."""
+        """The job's usual destinations that are on the wanted backend, or else that backend's only destination."""
         names = self._backends_meant_by(wanted)
 
         def fitting(members: Iterable[Static | Dynamic]) -> list[Static | Dynamic]:
             return [each for each in members if isinstance(each, Static) and each.backend in names]
 
-        may_ask_a_resolver = own or self.backends.keys() <= set(names)  # else it may well answer with another backend
+        may_ask_a_resolver = own or self.backends.keys() <= set(names)  # or it might choose another backend
         if found := fitting(usual) + [each for each in usual if isinstance(each, Dynamic) and may_ask_a_resolver]:
             return found
         if own:
@@ -148,7 +148,10 @@ class Routing:
         return found
 
     def placement(self, static: Static, via: tuple[Dynamic, ...], job: Job) -> Placement:
-        """With what the job's tool, and then the job itself, put over it. Raises InputError if the job does not fit."""
+        """The destination with the tool's and then the job's overrides.
+
+        Raises InputError if the job cannot go there.
+        """
         if job.backend and static.backend not in self._backends_meant_by(job.backend):  # a rule may send it anywhere
             name = static.placement().destination.name
             raise InputError(f"the job is confined to {job.backend}, and destination {name!r} is elsewhere", "backend")
@@ -220,6 +223,6 @@ class Routing:
 
     def _check_targets(self, rules: list[Rule] | None) -> None:
         for position, rule in enumerate(rules or ()):
-            if rule.destination and not rule.handler:  # which may have other destinations
+            if rule.destination and not rule.handler:  # another handler may have other destinations
                 with under("resubmit", position, "destination"):
                     self.members(rule.destination)

@@ -47,7 +47,7 @@ def read_rule(value: Any) -> Rule:
 
 
 def compile_rules(rules: list[Rule]) -> tuple[ResubmitRule, ...]:
-    """Of rules that `read_rule` returned."""
+    """The stored form of rules that `read_rule` has returned."""
     return tuple(
         fields.carried_over(
             rule,

@@ -26,12 +26,12 @@ class TextFile:
     def __init__(self, path: str | os.PathLike[str], text: str | None = None) -> None:
         """With a `text`, no file is read."""
         self.name = os.fsdecode(path)
-        self.lines: dict[Keys, int] = {}  # filled in by whoever parses the text
-        self.item_lines = array("I")  # likewise, by position, for a list that may have a million items
+        self.lines: dict[Keys, int] = {}  # the line of each key, filled in by the parser
+        self.item_lines = array("I")  # the line of each item of a list, which may have a million
         self._text = text
 
     def read(self) -> str:
-        """With `\\n` ending every line. It is read only once, since it may be a pipe."""
+        """The whole text, with plain newlines. The file is read only once, since it may be a pipe."""
         if self._text is None:
             self._text = "".join(self.read_lines())
         return self._text
@@ -43,7 +43,7 @@ class TextFile:
         return text
 
     def read_lines(self) -> Iterator[str]:
-        """One at a time, so that a large file is never held. Each but the last ends in `\\n`."""
+        """Yields one line at a time, so that a large file is never in memory. Each but the last ends in a newline."""
         size = number = 0
         try:
             with open(os.path.expanduser(self.name), "rb") as file, _as_text(file) as text:

@@ -36,7 +36,7 @@ _OTHER_WORDS = {
     "user": "username",
     "key": "identityfile identity_file",
 }
-# The usual ones, and those that look like a slip for a key of ours. Any other gets a hint with the list of keys.
+# Schedulers' common options, and those that resemble a key of ours. For any other, the error lists our keys.
 _OPTIONS = {
     "Slurm": "partition account qos constraint gres.* nodes nodelist exclude exclusive reservation licenses clusters? "
     "ntasks.* mem_.* gpus_per.* cpus_per.* cores_per.* core_spec mail_.* time_min comment nice begin deadline export",

@@ -25,7 +25,7 @@ _HASH_IN_TEXT = re.compile(r"(?: *:)?[ \t]+#[^\s#]")  # a comment usually has a 
 
 
 def read_yaml(file: TextFile, free_text: Collection[str] = ()) -> Any:
-    """Under the keys in `free_text`, what YAML would cut short or in two, probably unasked, is refused."""
+    """Under the keys in `free_text`, it refuses text that YAML would cut at a ` #` or split at a comma by surprise."""
     text = file.read_document()
     yaml = YAML(typ="base", pure=True)
     yaml.Scanner = _ShallowScanner

@@ -28,8 +28,8 @@ from asyncrunner.sbatch.jobs import passed_on
 from asyncrunner.synchronous import loop
 from asyncrunner.synchronous.follower import Follower
 
-IDLE_S = 3  # after which the state folder is let go of
-RESULT_S = 60  # for which a network file system may hide a result
+IDLE_S = 3  # without calls, after which the state folder is released
+RESULT_S = 60  # how long a network file system may hide a result
 RESULTS_AT_ONCE = 200
 _LOOK_S = 0.5
 _SCRIPT = "call.py"
@@ -73,7 +73,7 @@ class Setup(Struct, frozen=True):
 
 
 class Calls:
-    """It has a runner only while there are calls, so that an idle notebook keeps nobody from the state folder."""
+    """Runs an Executor's calls. It has a runner only while there are calls, so an idle notebook locks no folder."""
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
@@ -81,7 +81,7 @@ class Calls:
         self._submitted: dict[str, Call] = {}
         self._ended: list[Call] = []
         self._to_cancel: list[str] = []
-        self._users = Counter[str]()  # of each file of functions or arguments
+        self._users = Counter[str]()  # how many calls need each file of functions or arguments
         self._has_news = asyncio.Event()
         self._is_closing = False
         self._task: asyncio.Task[None] | None = None
@@ -115,7 +115,7 @@ class Calls:
         self._has_news.set()
 
     async def until_closed(self) -> None:
-        """Every future is done by now."""
+        """Waits for the runner to stop. The caller has made sure that every future is done."""
         self.close_when_idle()
         if self._task and not self._follower:  # it is still trying to reach the backend
             self._new.clear()
@@ -162,7 +162,7 @@ class Calls:
                     await workdir.remove(self._folder)
 
     async def _has_work(self) -> bool:
-        """Waits for some."""
+        """Waits a while for news, and returns whether any call is unfinished."""
         is_busy = bool(self._new or self._submitted)
         if is_busy or not self._is_closing:
             with suppress(TimeoutError):
@@ -172,7 +172,7 @@ class Calls:
         return bool(self._new or self._submitted)
 
     async def _submit(self, runner: Runner, follower: Follower, workdir: Workdir) -> None:
-        """All that have gathered, with their arguments in one file. They stay among the new ones meanwhile."""
+        """Submits the new calls, with their arguments in one file. They stay in `_new` until that is done."""
         count, wanted = len(self._new), [call for call in self._new if not call.future.cancelled()]
         for origin, alike in groupby(wanted, key=attrgetter("origin")):
             calls = list(alike)
@@ -198,7 +198,7 @@ class Calls:
         return {self._path(name): content for name, content in files.items()}
 
     def _release_files(self, calls: Iterable[Call]) -> list[str]:
-        """The paths of those that no call needs any more."""
+        """Counts these calls out of their files, and returns the paths of the files that no call needs any more."""
         used = Counter(name for call in calls for name in (call.function.file, call.arguments_file))
         self._users -= used
         return [self._path(name) for name in used if not self._users[name]]
@@ -280,7 +280,7 @@ def _fail(calls: Iterable[Call], error: Exception) -> None:
 
 @contextmanager
 def _running_users_code(call: Call) -> Iterator[None]:
-    """Unpickling and a future's callbacks do, so not on the event loop. What they raise concerns that call alone."""
+    """For unpickling and callbacks, which run the user's code. Whatever they raise affects only this call."""
     token = is_in_callback.set(True)
     try:
         yield

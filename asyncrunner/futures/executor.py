@@ -94,7 +94,7 @@ class Executor(concurrent.futures.Executor):
         for future in list(self._unfinished) if cancel_futures else ():
             if not future.running():
                 future.cancel()
-        if wait and not is_in_callback.get():  # where it would wait for itself
+        if wait and not is_in_callback.get():  # a callback would wait for itself
             try:
                 concurrent.futures.wait(list(self._unfinished))
             finally:
@@ -134,13 +134,13 @@ class Executor(concurrent.futures.Executor):
 
     def _finished(self, future: Any) -> None:
         if future.cancelled():
-            future.set_running_or_notify_cancel()  # by which `wait` and `as_completed` hear of it
+            future.set_running_or_notify_cancel()  # this wakes `wait` and `as_completed`
             loop.shared_loop().call_soon_threadsafe(self._calls.cancel, future.name)
         self._unfinished.discard(future)
 
 
 def _job_for(config: Config | str | None, python: list[str], fields: dict[str, Any]) -> Job:
-    """What every call's job is made from. It is confined to the backend to which the pickles go."""
+    """The template for every call's job. It is confined to the backend that gets the pickles."""
     for key in sorted(_NOT_TAKEN.keys() & fields.keys()):
         raise InputError(_NOT_TAKEN[key], key)
     checked = config if isinstance(config, Config) else Config.load(config) if config else Config()

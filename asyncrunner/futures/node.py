@@ -1,7 +1,7 @@
 """Makes one call, on a node:  python call.py FUNCTION_FILE ARGUMENTS_FILE OFFSET
 
-This file is copied to the workdir, so the node needs no asyncrunner. Even Python 3.6 can read it, and say that it is
-the wrong one.
+This file is copied to the workdir, so the node needs no asyncrunner. It must parse on Python 3.6, so that an old
+interpreter can report the mismatch of versions.
 """
 
 import json
@@ -15,7 +15,7 @@ RETURNED, RAISED = b"returned\n", b"raised\n"
 
 
 def result_file(arguments: str, offset: int, attempt: int) -> str:
-    """Each attempt has its own, so what an earlier one left is never taken for the last one's."""
+    """Each attempt has its own file, so that an earlier attempt's result is never taken for the last one's."""
     return f"{arguments}-{offset}-result-{attempt}"
 
 
@@ -48,7 +48,7 @@ def main(function_file: str, arguments_file: str, offset: int) -> int:
             raise
         trace = traceback.format_exc()
         if isinstance(error, MemoryError) and type(error) is not MemoryError:
-            sys.stderr.write(trace + "MemoryError\n")  # by which the attempt is diagnosed
+            sys.stderr.write(trace + "MemoryError\n")  # the diagnosis looks for this word
         else:
             sys.stderr.write(trace)
         try:

@@ -27,7 +27,7 @@ async def own_runner(config: Config | str | None, state: str) -> AsyncIterator[t
             try:
                 runner = await stack.enter_async_context(Runner(config, files.path, resume=False))
             except StateError:
-                if files.runner.holder():  # a sidecar, which takes no turn, was quicker
+                if files.runner.holder():  # a sidecar, which ignores the turn lock, was quicker
                     continue
                 raise
             await stack.enter_async_context(taking_jobs(runner, files, ConfigUse.of(config).path))

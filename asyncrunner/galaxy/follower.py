@@ -29,13 +29,13 @@ class Follower:
         self._to_look_at: set[str] = set()
         self._after: int | None = None  # the last event that was seen; None makes the next turn list all live jobs
         self._next_listing = 0.0
-        # For the caller to take from.
+        # Results, which the caller removes as it handles them.
         self.started: set[str] = set()
         self.ended: dict[str, End] = {}
         self.unfollowed: set[str] = set()  # live jobs that have the prefix, but are not followed here
 
     def submit(self, job: Job) -> None:
-        """The sidecar may have it already."""
+        """Queues the job for the next turn. It does no harm if the sidecar has it already."""
         self._unsent[str(job.name)] = job
 
     def follow(self, name: str) -> None:
@@ -44,7 +44,7 @@ class Follower:
         self._after = None
 
     def cancel(self, name: str) -> None:
-        if self._unsent.pop(name, None):  # it may have arrived all the same
+        if self._unsent.pop(name, None):  # the sidecar may have it all the same, if an answer was lost
             self._followed.add(name)
         self._to_cancel.add(name)
 
@@ -112,7 +112,7 @@ class Follower:
                 position = error.keys[0] if error.keys else None
                 if not isinstance(position, int):
                     raise  # it is about the connection, and no job's fault
-                name, at_once = str(jobs[position].name), max(1, at_once // 2)  # its neighbours may be as wrong
+                name, at_once = str(jobs[position].name), max(1, at_once // 2)  # the next jobs may be wrong too
                 self._followed.add(name)
                 self._end(name, InputError(error.problem, *error.keys[1:]))
                 del self._unsent[name]

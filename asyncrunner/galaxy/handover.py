@@ -68,7 +68,10 @@ def destination_for(name: str | None, params: dict[str, Any], backend: str | Non
 
 
 def fit_for_arrays(script: str) -> str:
-    """Galaxy's job script, reading only its own task's memory from Slurm. Before 26 it asks even if it was told."""
+    """Patches Galaxy's job script to read only its own array task's memory from Slurm.
+
+    Before version 26, the script asks Slurm even if GALAXY_MEMORY_MB is set.
+    """
     question = 'scontrol -do show job "$SLURM_JOB_ID"'
     return script.replace(f"`{question} |", f'`{question} | grep "^JobId=$SLURM_JOB_ID " |', 1)
 
@@ -88,7 +91,7 @@ def job_for(name: str, tool_id: str, user: str | None, destination: Destination,
 
 
 def verdict_on(end: End, has_exit_code: bool) -> Verdict | None:
-    """None leaves it to the tool's own checks, which would take a missing exit code for 0."""
+    """None leaves the verdict to the tool's own checks. That needs an exit code, or they would assume 0."""
     if isinstance(end, UnknownJob):
         return Verdict("unknown_error", "This job was lost: the service that ran it no longer knows of it.")
     if isinstance(end, InputError):

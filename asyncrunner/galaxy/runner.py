@@ -45,7 +45,7 @@ class _Job(AsynchronousJobState):  # type: ignore[misc]
         user = None if stored.user_id is None else str(stored.user_id)
         self.spec = handover.job_for(name, stored.tool_id, user, destination, self.files)
         self.has_started = False
-        self.over_limit: Verdict | None = None  # one of Galaxy's own
+        self.over_limit: Verdict | None = None  # set if it broke one of Galaxy's own limits
         self.end: End | None = None
         self.ended_at = 0.0
 
@@ -172,7 +172,7 @@ class SidecarRunner(AsynchronousJobRunner):  # type: ignore[misc]
 
     def _check_running(self, job: _Job) -> None:
         job.job_wrapper.check_for_entry_points()
-        if job.check_limits():  # it fails once it is gone, or a resubmission would run beside it
+        if job.check_limits():  # it is failed only once it is gone, or a resubmission could run beside it
             job.over_limit = Verdict(job.runner_state, job.fail_message)
             self._follower.cancel(job.job_id)
 
@@ -189,7 +189,7 @@ class SidecarRunner(AsynchronousJobRunner):  # type: ignore[misc]
         return True
 
     def _cancel_the_deleted(self) -> None:
-        """Those whose cancellation had not reached the sidecar when Galaxy last stopped."""
+        """Cancels the jobs whose cancellation had not reached the sidecar when Galaxy last stopped."""
         while self._follower.unfollowed:
             name = self._follower.unfollowed.pop()
             number = name.removeprefix(self._prefix).partition("-")[0]

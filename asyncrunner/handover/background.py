@@ -1,7 +1,7 @@
 """Handing jobs to a runner that outlives the command, and starting that runner.
 
-With no runner to talk to, the command is the runner itself until its jobs are stored. So it meets any mistake in the
-config or the state at first hand, and the background runner only ever resumes.
+If no runner is alive, the command is itself the runner until its jobs are stored. So it reports any mistake in the
+config or the state directly, and the background runner only ever resumes.
 """
 
 import asyncio
@@ -31,15 +31,15 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("asyncrunner")
 
-SILENT_RUNNER_S = 30  # for which a runner that does not listen may be starting, ending, or a `cancel`
+SILENT_RUNNER_S = 30  # how long to wait for a runner that does not listen: it may be starting or ending
 _POLL_S = 0.05
 
 
 @asynccontextmanager
 async def background_client(config: str | None, state: str) -> AsyncIterator["Client"]:
-    """What is submitted inside is seen through after the command has ended.
+    """A client whose jobs keep being run after this command has ended.
 
-    Callers take turns, so do not wait for jobs inside. `config` is as `find_config` gives it.
+    The turn lock is held inside the block, so do not wait for jobs there. `config` is as `find_config` returns it.
     """
     async with handing_over(config, state) as runner, AsyncExitStack() as stack:
         if not isinstance(runner, asyncrunner.Client):
@@ -52,7 +52,10 @@ async def background_client(config: str | None, state: str) -> AsyncIterator["Cl
 
 @asynccontextmanager
 async def handing_over(config: str | None, state: str, *, as_run: bool = False) -> AsyncIterator["Runner | Client"]:
-    """With `as_run`, the jobs need this shell's environment, so it takes over from a background runner."""
+    """A runner to submit to, whose jobs are left with a live or a background runner afterwards.
+
+    With `as_run`, the jobs need this shell's environment, so this process takes over from a background runner.
+    """
     files, use = StateFiles(state), ConfigUse.of(config)
     if config:
         check_can_be_read_again(config)
@@ -75,9 +78,9 @@ async def handing_over(config: str | None, state: str, *, as_run: bool = False) 
 
 
 async def keep_going(files: StateFiles, jobs: JobSource) -> None:
-    """Returns once the live jobs have a runner, with a background one to follow it. The caller has the turn.
+    """Starts a background runner if need be, and returns once the live jobs have a runner.
 
-    Raises NotRemembered.
+    The caller holds the turn lock. Raises NotRemembered.
     """
     earlier_runs, logged = EarlierRuns(files), _size_of_log(files)
     if (config := await earlier_runs.config_to_resume(jobs)) is None:
@@ -131,7 +134,7 @@ async def _reach_runner(stack: AsyncExitStack, files: StateFiles, use: ConfigUse
 
 
 async def _become_runner(stack: AsyncExitStack, files: StateFiles, config: str) -> "Runner | None":
-    """None if another was quicker."""
+    """Returns None if another process became the runner first."""
     if files.is_on_postgres() or os.environ.get(DATABASE_VARIABLE):
         raise needs_a_sidecar(files)
     runner = asyncrunner.Runner(config or None, files.state, resume=False)
@@ -141,7 +144,7 @@ async def _become_runner(stack: AsyncExitStack, files: StateFiles, config: str) 
         if files.runner.holder() and not files.is_run_in_background():
             return None
         raise
-    if files.is_on_postgres():  # by the config
+    if files.is_on_postgres():  # the config has a `database`
         raise needs_a_sidecar(files)
     return runner
 
@@ -153,11 +156,11 @@ def _check_config_of(holder: str | None, files: StateFiles, theirs: ConfigUse, o
             f"{in_words(ours.path)}; give the same config, or another `--state`"
         )
     if theirs.modified_ns != ours.modified_ns:
-        log.warning("%s has changed since the runner (%s) read it; it goes by what it read", ours.path, holder)
+        log.warning("%s has changed since the runner (%s) read it; it still uses the old version", ours.path, holder)
 
 
 async def _join_earlier_jobs(files: StateFiles, jobs: JobSource, config: str, as_run: bool, is_ours: bool) -> None:
-    """One runner will have them all, with one config and one environment."""
+    """Checks that the new jobs can share a runner, and so a config and an environment, with the unfinished ones."""
     earlier_runs = EarlierRuns(files)
     configs = await earlier_runs.configs_in_use(jobs)
     if others := configs - {config}:
@@ -175,7 +178,7 @@ async def _join_earlier_jobs(files: StateFiles, jobs: JobSource, config: str, as
 
 
 async def _start(files: StateFiles, shell: Shell) -> None:
-    """It inherits its lock, so that it counts as alive from this moment. It forks, and so is nobody's child."""
+    """Starts the background runner, which forks to detach. It inherits its lock, so it counts as alive at once."""
     async with files.background.held():
         lock = files.background.fd
         assert lock is not None

@@ -1,6 +1,6 @@
-"""What a state folder remembers of the lines that filled it: each job's config, and the shell that used each config.
+"""What a state folder remembers of earlier commands: each job's config, and the shell in which each config was used.
 
-A job that is carried on under another config than its own could start on the login node, so none is guessed.
+A job that is resumed under the wrong config could start on the login node, so a config is never guessed.
 """
 
 from bisect import bisect_right
@@ -28,7 +28,7 @@ class _Kept(Struct):
 
 
 class EarlierRuns:
-    """As of when it is made. A config is its path, as in ConfigUse."""
+    """A snapshot, read when it is made. A config is given by its path, as in ConfigUse."""
 
     def __init__(self, files: StateFiles) -> None:
         self._files = files
@@ -63,7 +63,7 @@ class EarlierRuns:
         return self._kept.moved.get(job.name, use.path)
 
     async def configs_in_use(self, jobs: JobSource) -> set[str]:
-        """By live jobs."""
+        """The configs of the live jobs."""
         if await self._are_all_recent(jobs, self.latest.path, LIVE_STATES):
             return {self.latest.path} if await jobs.jobs(state=LIVE_STATES, limit=1) else set()
         return {self.config_of(job) async for job in each_job(jobs, state=LIVE_STATES)}
@@ -84,7 +84,7 @@ class EarlierRuns:
         )
 
     async def _are_all_recent(self, jobs: JobSource, config: str, states: Iterable[State]) -> bool:
-        """The usual case, which takes no look at every job."""
+        """Whether all such jobs were submitted under the latest config. That is usual, and saves reading every job."""
         if config != self.latest.path or set(self._kept.moved.values()) - {config}:
             return False
         return all(job.submitted_at >= self.latest.since for job in await jobs.jobs(state=states, limit=1))

@@ -27,7 +27,7 @@ _NAMED = 5  # variables
 
 @asynccontextmanager
 async def being_the_runner(config: str | None, state: str, as_json: bool) -> AsyncIterator["Runner"]:
-    """It listens as a sidecar does, so that other commands can hand it jobs meanwhile."""
+    """A Runner that also listens on the socket, as a sidecar does, so that other commands can hand it jobs."""
     files, path = StateFiles(state), ConfigUse.of(config).path
     async with AsyncExitStack() as stack:
         if as_json:
@@ -43,7 +43,7 @@ async def being_the_runner(config: str | None, state: str, as_json: bool) -> Asy
 
 @asynccontextmanager
 async def taking_jobs(runner: "Runner", files: StateFiles, config: str) -> AsyncIterator[None]:
-    """The caller has the turn before, and again afterwards, until its runner is gone."""
+    """Listens on the socket. The turn lock is held on entry, released inside the block, and taken again on exit."""
     from asyncrunner.sidecar.server import serving
 
     async with AsyncExitStack() as stack:
@@ -58,7 +58,7 @@ async def taking_jobs(runner: "Runner", files: StateFiles, config: str) -> Async
 
 
 def warn_of_environment(files: StateFiles, config: str, consequence: str) -> None:
-    """A runner has one environment for all its plain jobs."""
+    """Warns if this shell's environment differs from the stored one: a runner has only one for all its jobs."""
     earlier = EarlierRuns(files).shells.get(config)
     if names := earlier and earlier.differences(Shell.here()):
         listed = ", ".join(names[:_NAMED]) + (" and more" if names[_NAMED:] else "")
@@ -77,7 +77,7 @@ async def _let_callers_finish(files: StateFiles) -> None:
 
 
 async def _inherits_work(files: StateFiles, config: str) -> bool:
-    """Whether it sees a background runner's jobs through as well as its own."""
+    """Whether this command should also run a background runner's jobs, which it does if they have its config."""
     if not os.path.exists(files.background.path) or not files.background.holder():
         return False
     async with asyncrunner.StateFolder(files.path) as jobs:

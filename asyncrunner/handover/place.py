@@ -1,4 +1,4 @@
-"""Finding whom to ask: the sidecar at --url, or what there is in the state folder."""
+"""Where a command finds its jobs: at the sidecar that --url names, or in the state folder."""
 
 import os
 import shlex
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 
     _SOURCES: tuple[type[JobSource], ...] = (Client, Runner, StateFolder)  # for mypy to check that each is one
 
-STARTING_S = 5  # for which a command waits for a sidecar, as after `asyncrunner serve &`
-RESTARTING_S = 120  # for which one that follows jobs does
+STARTING_S = 5  # how long a command waits for a sidecar, as after `asyncrunner serve &`
+RESTARTING_S = 120  # how long a command that follows jobs waits for the sidecar to come back
 PAGE = 500  # jobs, whose commands may be long
 
 
@@ -36,7 +36,7 @@ class Place(Struct, frozen=True):
 
     @classmethod
     def from_here(cls, state: str | os.PathLike[str], here: str | None = None) -> "Place":
-        """Of an absolute path, so that the lines to copy are short. They are typed `here`, or in the current folder."""
+        """With the path made relative to `here`, or to the current folder, so that suggested commands are short."""
         with suppress(OSError, ValueError):
             return cls(str(Path(state).relative_to(here or Path.cwd())))
         return cls(os.fspath(state))
@@ -50,7 +50,7 @@ class Place(Struct, frozen=True):
         return self.client(patience) if self.url else asyncrunner.StateFolder(self.state)
 
     def command_line(self, subcommand: str, *words: str, options: Sequence[str] = ()) -> str:
-        """For the user to copy."""
+        """An asyncrunner command for the user to copy, with the options that name this place."""
         if self.url:
             place = ["--url", self.url, *(["--token-file", self.token_file] if self.token_file else [])]
         else:
@@ -64,7 +64,7 @@ async def has_runner(jobs: JobSource) -> bool:
 
 
 async def each_job(jobs: JobSource, oldest_first: bool = True, **filters: Any) -> AsyncIterator[JobRecord]:
-    """A page at a time, since there may be a million."""
+    """Yields the matching jobs, reading a page at a time since there may be a million."""
     cursor = None
     while True:
         page = await jobs.page(cursor=cursor, limit=PAGE, oldest_first=oldest_first, **filters)

@@ -1,4 +1,4 @@
-"""What is left of some jobs, asked again and again at little cost."""
+"""Cheap, repeated checks of whether some jobs are finished or blocked."""
 
 from collections.abc import Container
 from contextlib import suppress
@@ -19,23 +19,23 @@ def needs_mending(backend: BackendHealth) -> str:
 
 
 class Remaining:
-    """Of the jobs with these names, or else of all."""
+    """Watches the jobs with these names, or all jobs if there are no names."""
 
     def __init__(self, names: Container[str] | None = None) -> None:
         self._names = names
-        self._going_on: str | None = None  # a job that was last seen to, which spares looking among a million
+        self._going_on: str | None = None  # a job last seen in progress. Checking it first saves a search
 
     async def is_over(self, jobs: JobSource) -> bool:
         return await self._waiting_for(jobs, ()) is not None
 
     async def blocking_backends(self, jobs: JobSource) -> list[BackendHealth]:
-        """Those at fault, if all that is left waits for someone to mend one."""
+        """The broken backends, if every remaining job waits for one of them to be repaired."""
         broken = {health.name: health for health in await jobs.backends() if health.needs_repair}
         needed = await self._waiting_for(jobs, broken) if broken else None
         return [health for name, health in broken.items() if name in (needed or ())]
 
     async def _waiting_for(self, jobs: JobSource, broken: Container[str | None]) -> set[str | None] | None:
-        """The broken backends that live jobs need. None if some job goes on."""
+        """The broken backends that live jobs need, or None if some job can still make progress."""
         if self._going_on:
             with suppress(UnknownJob):
                 job = await jobs.get(self._going_on)

@@ -1,4 +1,4 @@
-"""What a command has from the shell that it was typed in, kept for a process that comes later."""
+"""The folder, environment and umask of a command, saved for a runner that starts later."""
 
 import os
 from contextlib import suppress
@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from asyncrunner.model.handler import SECRET_VARIABLES
 
-_CREDENTIALS = ("SSH_AUTH_SOCK", "KRB5CCNAME", "SLURM_JWT")  # credentials, of which the newest are the best
+_CREDENTIALS = ("SSH_AUTH_SOCK", "KRB5CCNAME", "SLURM_JWT")  # these expire, so the current login's are used
 _NOT_COMPARED = (*_CREDENTIALS, "_", "*PWD", "SHLVL", "SSH_*", "XDG_*", "DBUS_*", "TERM*", "TMUX*", "STY", "DISPLAY")
 
 
@@ -32,7 +32,7 @@ class Shell(Struct, frozen=True):
         return replace(self, environment=self.environment | fresh)
 
     def as_it_is_now(self) -> Self:
-        """Folders may have gone since, as a login's own TMPDIR does."""
+        """Without the folders that have since been removed, as a login's own TMPDIR is."""
         environment = dict(self.environment)
         for name in ("TMPDIR", "XDG_RUNTIME_DIR"):
             if not os.path.isdir(environment.get(name, "/")):
@@ -47,6 +47,6 @@ class Shell(Struct, frozen=True):
         os.environ.update(shell.environment)
 
     def differences(self, other: "Shell") -> list[str]:
-        """The names of the variables."""
+        """The names of the variables that differ, apart from those that change with every login."""
         names = {name for name, _ in self.environment.items() ^ other.environment.items()}
         return sorted(name for name in names if not any(fnmatchcase(name, each) for each in _NOT_COMPARED))

@@ -1,6 +1,6 @@
-"""The locks and small files through which commands and the background runner agree.
+"""The locks and small files through which commands and the background runner coordinate.
 
-Each wish or claim is a lock, so that none outlives a process that is killed.
+Each claim is a held lock, so that it ends when its process is killed.
 """
 
 import asyncio
@@ -29,13 +29,13 @@ _SILENT_WAIT_S = 10
 
 class Lock:
     def __init__(self, path: Path, *, is_handed_down: bool = False) -> None:
-        """If it `is_handed_down`, a child that has inherited it keeps it."""
+        """With `is_handed_down`, a child process that inherited the lock keeps it when this one releases it."""
         self.path = path
         self.fd: int | None = None  # while it is ours
         self._is_handed_down = is_handed_down
 
     def holder(self) -> str | None:
-        """In words."""
+        """Who holds the lock, as in `process 12 on login1`, or None if it is free."""
         with _using(self.path), suppress(FileNotFoundError), open(self.path, errors="replace") as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -99,7 +99,7 @@ class StateFiles:
         self.runner = Lock(self.path / folder_files.RUNNER_LOCK)
         self.background = Lock(self.path / folder_files.BACKGROUND_LOCK, is_handed_down=True)
         self.takeover = Lock(self.path / folder_files.TAKEOVER_LOCK)
-        # Held to hand jobs over, to start a runner and to end one, so that no job arrives as its runner leaves.
+        # The turn lock: held to hand jobs over and to start or end a runner, so no job arrives as its runner leaves.
         self.turn = Lock(self.path / "turn.lock")
 
     def make(self) -> None:
@@ -132,14 +132,14 @@ class StateFiles:
 
 
 def read(path: Path, kind: type[T]) -> T | None:
-    """Not by msgspec's own JSON, since paths and variables need not be UTF-8."""
+    """Uses `json` and not msgspec's parser, since paths and variables need not be UTF-8."""
     with _using(path), suppress(FileNotFoundError, ValueError):
         return msgspec.convert(json.loads(path.read_bytes()), kind)
     return None
 
 
 def write(path: Path, value: object) -> None:
-    """Privately, since an environment may have secrets."""
+    """Only the owner can read the file, since an environment may have secrets."""
     draft = path.with_suffix(f".{os.getpid()}.new")
     with _using(path):
         path.parent.mkdir(mode=0o700, exist_ok=True)

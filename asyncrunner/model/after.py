@@ -25,5 +25,5 @@ def keys_in(after: Iterable[str] | None) -> list[str]:
 
 
 def keys_of(name: str, tool: str | None, array: str | None) -> list[str]:
-    """Those that stand for a job."""
+    """The keys by which an `after` can refer to this job."""
     return [key for key in (name, tool and TOOL + tool, array) if key]

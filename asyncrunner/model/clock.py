@@ -6,7 +6,7 @@ import time
 
 class Clock:
     def now(self) -> float:
-        """Seconds since the epoch, for what is stored or shown. It can jump either way, so it times nothing."""
+        """Seconds since the epoch, for what is stored or shown. It can jump, so do not use it for delays."""
         return time.time()
 
     def monotonic(self) -> float:

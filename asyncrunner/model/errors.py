@@ -63,7 +63,7 @@ class Refused(Exception):
 
 @contextmanager
 def under(*keys: str | int) -> Iterator[None]:
-    """Note that input errors raised inside concern something under these keys."""
+    """Prefixes these keys to the path of any InputError that is raised inside."""
     try:
         yield
     except InputError as error:
@@ -79,7 +79,7 @@ def located(jobs: object) -> AbstractContextManager[None]:
 
 @contextmanager
 def of_one_job() -> Iterator[None]:
-    """Input errors raised inside concern a list of one job, whose position says nothing."""
+    """Removes the position `[0]` from an InputError about a list of one job."""
     try:
         yield
     except InputError as error:

@@ -12,7 +12,7 @@ SQLITE = "state.sqlite"
 DATABASE_URL = "database"
 RUNNER_LOCK = "runner.lock"
 BACKGROUND_LOCK = "background.lock"  # held by the background runner, also while it stands by
-TAKEOVER_LOCK = "takeover.lock"  # held by whoever waits for it to make way. A signal would not reach another host
+TAKEOVER_LOCK = "takeover.lock"  # held to ask the background runner to stop; a signal reaches only one host
 CONFIGS = "configs.json"
 
 NO_CONFIG = ""
@@ -32,7 +32,7 @@ class ConfigUse(Struct, frozen=True):
             return cls(NO_CONFIG if config is None else NO_FILE)
         folder, name = os.path.split(os.path.expanduser(config))
         try:
-            path = os.path.join(os.path.realpath(folder), name)  # a link to a config has its own neighbours
+            path = os.path.join(os.path.realpath(folder), name)  # a symlinked config's paths are relative to the link
             if path.startswith(("/dev/", "/proc/")):  # /dev/stdin is something else to another process
                 path = os.path.realpath(path)
             return cls(path, os.stat(path).st_mtime_ns) if os.path.isfile(path) else cls(NO_FILE)

@@ -14,9 +14,9 @@ class Handler(Struct, frozen=True, kw_only=True):
     folder: str  # its state folder
     backends: dict[str, str]  # the type of each
     destinations: frozenset[str]  # with the tags
-    types: frozenset[str] = frozenset()  # of backend. It can follow an adopted job on any, with the default settings
+    types: frozenset[str] = frozenset()  # the backend types on which it can follow an adopted job
 
 
 def pool_of(backend: str, host: str | None) -> str:
-    """What `max_active` bounds. A local backend is another one on each host."""
+    """The name of the pool that `max_active` limits. A local backend has a pool for each host."""
     return f"{backend} on {host}" if host else backend

@@ -24,7 +24,7 @@ Cause = Literal[
     "checkpointed",
 ]
 Certainty = Literal["certain", "probable"]
-GuardAct = Literal["checkpoint", "stalled"]  # it has sent the signal, or it has ended the command
+GuardAct = Literal["checkpoint", "stalled"]  # the guard has sent the checkpoint signal, or ended the command
 CAUSES: tuple[Cause, ...] = get_args(Cause)
 IDLE_SHARE = 0.02  # of one core
 HEAP_IS_CAPPED = "the heap is capped; use $ASYNCRUNNER_MEMORY_MB"
@@ -76,11 +76,11 @@ class Outcome(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     bundle: str | None = None
     peak_memory_mb: int | None = None
     cpu_s: float | None = None  # on all its cores together
-    unsampled_share: float = 0  # of its running time, the most that can have followed the last sample of its memory
+    unsampled_share: float = 0  # the largest share of its running time that may follow the last memory sample
     granted: Resources = NOTHING
     site_limits: Resources = NOTHING  # with a refusal: the most that the site takes of what was too much
     has_no_stderr: bool = False  # it was empty, and has been removed
-    # How, after an end that was of our making: it shared a bundle, or it was withdrawn for the nodes that it could get.
+    # How to rerun it, if we caused its end: by putting it in a bundle, or by withdrawing it to change its nodes.
     rerun: Literal["bundled", "apart", "elsewhere", "anywhere"] | None = None
 
     @property
@@ -89,10 +89,10 @@ class Outcome(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
 
     @property
     def hidden_exit_code(self) -> int | None:
-        """That of the last member of a pipeline to fail, if the command exited 0 all the same."""
+        """The exit code of the last failed member of a pipeline, if the command exited 0 all the same."""
         if not self.pipeline_codes:
             return None
-        # After its signal, the guard has made an exit 0 into this.
+        # After the checkpoint signal, the guard turns an exit 0 into CHECKPOINTED.
         harmless = (0, CHECKPOINTED) if self.guard_s_act == "checkpoint" else (0,)
         failures = (code for code in reversed(self.pipeline_codes) if code not in (*harmless, _BY_SIGPIPE))
         return next(failures, None) if self.exit_code in harmless else None
@@ -122,7 +122,7 @@ class Diagnosis(Struct, frozen=True, omit_defaults=True, gc=False):
 
     @property
     def error_line(self) -> str | None:
-        """The most telling of the evidence. Of a plain error, a scheduler says only that there was one."""
+        """The most useful line of evidence. For a plain error the scheduler's is skipped, as it gives no detail."""
         if self.cause != "error":
             return self.evidence[0].text if self.cause and self.evidence else None
         return next((each.text for each in reversed(self.evidence) if each.source not in _SCHEDULERS), None)

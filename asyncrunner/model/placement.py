@@ -41,7 +41,7 @@ class Hints(Struct, frozen=True, kw_only=True, omit_defaults=True):
     scan: tuple[str, ...] = ()
 
     def over(self, other: "Hints") -> "Hints":
-        """Both, with ours where they disagree."""
+        """Both sets of hints merged. Where they disagree, this one wins."""
         return Hints(
             markers=tuple((dict(other.markers) | dict(self.markers)).items()),
             exit_codes=tuple((dict(other.exit_codes) | dict(self.exit_codes)).items()),
@@ -78,7 +78,10 @@ class Checkpoint(Struct, frozen=True):
     lead_s: int  # before the time limit
 
     def due_s(self, walltime_s: int) -> int:
-        """After the start. Never in the first half, or a short attempt would get nothing done."""
+        """Seconds from the start to the signal.
+
+        At least half the walltime, or a short attempt would get nothing done.
+        """
         return max(walltime_s - self.lead_s, walltime_s // 2)
 
 
@@ -99,12 +102,12 @@ class ResolvedDestination(Struct, frozen=True, kw_only=True, omit_defaults=True)
     tolerate_oom: bool = False
     pipefail: bool = False
     hints: Hints = field(default=NO_HINTS, name="lore")  # the name under which it is stored
-    is_answer: bool = False  # a resolver's
+    is_answer: bool = False  # a resolver returned it
     learn: bool = True
     auto: Auto | None = None
     scouts: Scouts | None = None
     brake: Brake | None = None
-    bundle: Resources | None = None  # as far as it is given
+    bundle: Resources | None = None  # the bundles' size, in which some amounts may be unset
     stall_s: int | None = None
     checkpoint: Checkpoint | None = None
 

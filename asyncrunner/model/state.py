@@ -32,7 +32,7 @@ def in_bundles(backend: str) -> str:
 
 
 def shared_path(cursor: str | None) -> str | None:
-    """The event log or the queue that a batch with this cursor shares with others. None joins it once it is idle."""
+    """The event log or queue that a batch with this cursor shares with others. No batch joins one that is idle."""
     return (cursor or "").partition(":")[2] or None
 
 
@@ -66,9 +66,9 @@ class Plan(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     answered: bool = False  # a resolver gave the placement, and must not be asked again
     deferrals: int = 0
     false_starts: int = 0  # how often the scheduler could not start its script, for a reason that may pass
-    unfit_nodes: tuple[str, ...] = ()  # on which that happened
-    takes_any_node: bool = False  # since avoiding some has left it none
-    turned_away: int = 0  # 1 once the scheduler has not taken its batch, and 1 more for each time that it was alone
+    unfit_nodes: tuple[str, ...] = ()  # the nodes of those false starts
+    takes_any_node: bool = False  # because avoiding bad nodes left it none
+    turned_away: int = 0  # 1 once its batch was turned away, plus 1 for each time it was turned away alone
     choices: int = 1  # the destinations among which its placement was chosen
     alternatives: tuple[Placement, ...] = ()  # its tag's members on other backends, in case of an outage
     is_apart: bool = False  # it goes as a plain job, although its destination has bundles
@@ -79,7 +79,7 @@ class Plan(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
 
     @property
     def pool(self) -> str:
-        """In which its attempt takes a slot. A scheduler's own slots count bundles, and not what is in them."""
+        """The pool in which the attempt takes a slot. A scheduler's own pool counts bundles, not their attempts."""
         assert self.placement
         backend = self.placement.destination.backend
         return in_bundles(backend) if self.is_bundled else backend
@@ -93,7 +93,7 @@ class Files(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     make_cwd: bool = False
     stdout: str | None = None  # only where the job names a file of its own
     stderr: str | None = None
-    patterns: tuple[str, str] | None = None  # of their names, if the node completes those. The two are then links
+    patterns: tuple[str, str] | None = None  # of the two names, if the node completes them. The two above are links
     submitted_from: str | None = None  # for a script
     scan: tuple[str, ...] = ()
     scans_stdout: bool = False
@@ -124,8 +124,8 @@ class Batch(Struct, kw_only=True, omit_defaults=True):
     failed_on: tuple[str, ...] | None = ()  # nodes that its members should keep off. With None, they take any
     avoided: tuple[str, ...] = ()  # the nodes that the scheduler has been told to keep it off
     released: bool = False
-    abandoned: bool = False  # refused, or given up in an outage; its members have gone their ways
-    ended: bool = False  # every member has
+    abandoned: bool = False  # refused, or given up in an outage; its members no longer belong to it
+    ended: bool = False  # every member has ended
 
     @property
     def queue(self) -> str | None:
@@ -166,7 +166,7 @@ class AttemptState(Struct, kw_only=True, omit_defaults=True, gc=False):
 
     @property
     def was_interrupted(self) -> bool:
-        """By what befell its bundle, or by its being withdrawn just as it started."""
+        """Whether it ended because its bundle did, or because it was withdrawn just as it started."""
         return self.outcome is not None and self.outcome.rerun is not None
 
     @property
@@ -184,7 +184,7 @@ class AttemptState(Struct, kw_only=True, omit_defaults=True, gc=False):
 
     @property
     def external_id(self) -> str | None:
-        """The scheduler's, once it has accepted the attempt."""
+        """The scheduler's id, once the scheduler has accepted the attempt."""
         batch = self.batch
         if self.own_id or batch is None or self.queued_at is None:
             return self.own_id
@@ -216,15 +216,15 @@ class JobState(Progress, kw_only=True, gc=False):
     """A job as the engine has it: what was submitted, and how far it has come."""
 
     name: str
-    tool: str | None  # the spec's
-    array: str | None = None  # likewise
+    tool: str | None  # copied from the spec
+    array: str | None = None  # copied from the spec
     spec_or_json: Job | bytes  # as JSON it takes less than half the room, and the garbage collector skips it
     origin: str  # the folder from which it was submitted
     submitted_at: float
     state: State
     step: Step
     id: int = 0  # its place in the order of submission, which the store gives it
-    # Under which the store counts it.
+    # The state and tool under which the store has counted it.
     counted_state: State | None = None
     counted_tool: str | None = None
 
@@ -237,7 +237,7 @@ class JobState(Progress, kw_only=True, gc=False):
         self.spec_or_json, self.tool, self.array = spec, spec.tool, spec.array
 
     def pack_spec(self) -> None:
-        """For the long time in flight, in which it is seldom needed."""
+        """Keeps the spec as JSON, to save memory while the job is in flight and seldom needs it."""
         if not isinstance(self.spec_or_json, bytes):
             self.spec_or_json = bytes(memoryview(json.encode(self.spec_or_json)))  # a copy, without room to grow
 
@@ -247,7 +247,7 @@ class JobState(Progress, kw_only=True, gc=False):
 
     @property
     def attempts_spent(self) -> int:
-        """Of `max_attempts`."""
+        """The attempts that count against `max_attempts`."""
         return sum(not each.has_checkpointed for each in self.attempts[self.budget_from :])
 
     @property
@@ -261,13 +261,13 @@ class JobState(Progress, kw_only=True, gc=False):
 
     @property
     def wanted_handler(self) -> str | None:
-        """As named by the rule that called for the next attempt."""
+        """The handler named by the rule that called for the next attempt."""
         basis, rule = self.basis, self.plan.rule
         return basis.placement.destination.rules[rule].handler if basis and rule is not None else None
 
     @property
     def further_logs(self) -> list[str]:
-        """To scan after a failure, as the job and its destination name them. One may be STDOUT."""
+        """The extra files to scan after a failure, from the job and its destination. One may be STDOUT."""
         hinted = self.plan.placement.destination.hints.scan if self.plan.placement else ()
         return list(dict.fromkeys((*self.spec.scan, *hinted))) if hinted or self.spec.scan else []
 

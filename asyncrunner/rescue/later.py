@@ -35,10 +35,13 @@ class Successor(Struct, frozen=True):
 
 
 class Later:
-    """Only what was submitted after the failure counts. A loop that differs only in a variable makes equal lines."""
+    """Finds a later job that did a failed job's work.
+
+    Only jobs submitted after the failure count, since a loop that varies only a variable makes equal sbatch lines.
+    """
 
     def __init__(self, theirs: Sequence[JobRecord], ours: Sequence[JobRecord], folder: str) -> None:
-        """`folder` is where ours are taken to have been submitted, which their records do not say."""
+        """`folder` is where our jobs are assumed to have been submitted, since their records do not say."""
         standing = [job for job in theirs if job.state != "cancelled"]
         self._theirs = grouped(standing, lambda job: _work(job, str(job.job.command)))
         self._by_script = grouped(theirs, lambda job: _work(job, str(job.job.command))[0])
@@ -50,7 +53,7 @@ class Later:
         self._folder = folder
 
     def successor(self, failed: JobRecord, submission: Submission, rerun: Rerun | None) -> Successor | None:
-        """The surest, and of those the furthest on."""
+        """The best match: a certain one first, then one that has succeeded, then one that is live."""
         ended, call = failed.attempts[0].ended_at or float("inf"), rerun.call if rerun else None
         command = submission.line or str(failed.job.command)
         work = _work(failed, command)
@@ -92,7 +95,7 @@ class Later:
         return None if ours.script == rerun.job.script or (is_a_file and len(paths) == 1) else "its script may differ"
 
     def shares_its_file(self, failed: JobRecord, command: str) -> bool:
-        """With a job of the same second, as in a loop that writes each job's script to one file."""
+        """Whether a later job of the same second had the same script file, as in a loop that rewrites one file."""
         own, submitted = id_of(failed).array, failed.attempts[0].queued_at
         others = self._by_script.get(_work(failed, command)[0], ())
         return any(int(id_of(job).array) > int(own) and job.attempts[0].queued_at == submitted for job in others)

@@ -47,7 +47,7 @@ def read(line: str, job_name: str, stored: bytes | None, unquoted: bool) -> Line
 
 
 def words_of(line: str, job_name: str) -> list[str]:
-    """Slurm keeps the job's name apart, so that one value is known to be a single word."""
+    """Splits the line at spaces, except in the job's name, which Slurm also stores separately."""
     named = rf"(?<= )(-J ?|--job-name[ =]){re.escape(job_name)}(?= |$)"
     line = re.sub(named, lambda match: match[1] + job_name.replace(" ", "\0"), line, count=1)
     return [word.replace("\0", " ") for word in line.split(" ")[1:]]

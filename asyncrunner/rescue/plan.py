@@ -53,7 +53,7 @@ class Plan(Struct):
 
 
 class Planner:
-    """It changes nothing, and makes no state folder."""
+    """Decides what to rescue. It changes nothing, and makes no state folder."""
 
     def __init__(self, config: str | None, state: str, choices: Choices) -> None:
         self._config = config
@@ -120,7 +120,7 @@ class Planner:
         return [job for job in failed if job.name not in known]
 
     def _reruns(self, failed: Sequence[JobRecord], submissions: dict[str, Submission]) -> dict[str, Rerun | str]:
-        """For each, by its name, the rerun or the reason for none."""
+        """For each failed job, by name: its rerun, or why there can be none."""
         found: dict[str, Rerun | str] = {}
         destination, unquoted = self._choices.destination, self._choices.unquoted
         for tasks in grouped(failed, lambda job: id_of(job).text.partition("_")[0]).values():
@@ -138,7 +138,10 @@ class Planner:
         return found
 
     async def _judged(self, failed: Sequence[JobRecord], found: dict[str, Rerun | str]) -> list[JobRecord]:
-        """By the rules. A stand-in shows whether a job that cannot be rerun would have been."""
+        """Applies the rules to each failure.
+
+        A job that cannot be rerun gets a stand-in, to see if it would be retried.
+        """
         while True:
             jobs = [each.job if isinstance(each := found[job.name], Rerun) else self._stand_in(job) for job in failed]
             try:
@@ -149,7 +152,7 @@ class Planner:
                 if not isinstance(position, int):
                     raise
                 if not isinstance(unfit := found[failed[position].name], Rerun):
-                    raise problem from None  # so it is the config's
+                    raise problem from None  # even the stand-in is refused, so the config is at fault
                 for name, each in found.items():  # the tasks of an array share their call
                     if each is unfit or (isinstance(each, Rerun) and unfit.call and each.call is unfit.call):
                         found[name] = str(problem)

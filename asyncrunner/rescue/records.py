@@ -29,12 +29,12 @@ def id_of(job: JobRecord) -> Id:
 
 
 def name_of(job: JobRecord) -> str:
-    """The scheduler's. On HTCondor most jobs have none, and go by their program."""
+    """The job's name at the scheduler. On HTCondor most jobs have none, so the program's name is used."""
     return job.job.labels.get("name") or posixpath.basename(str(job.job.command).partition(" ")[0])
 
 
 def tool_of(job: JobRecord) -> str:
-    """That name without a script's extension, and fit to type."""
+    """The scheduler's name for the job, without a script's extension or characters that need quoting."""
     stem = re.sub(r"(?<=.)\.[A-Za-z]\w*$", "", name_of(job))
     return re.sub(r"[^\w.+=@-]+", "-", stem)[:_LONGEST_NAME].strip("-") or "job"
 

@@ -16,7 +16,7 @@ from asyncrunner.rescue.records import id_of, name_of, rescuer_of, tool_of
 from asyncrunner.sbatch import jobs, submitting, values
 from asyncrunner.sbatch.call import Call
 
-_SATISFIED = ("dependency", "kill-on-invalid-dep", "begin", "hold")  # or it would not have started
+_SATISFIED = ("dependency", "kill-on-invalid-dep", "begin", "hold")  # already met, since the job has run
 # With these, what a node had is no amount to ask for: it may depend on how the tasks were spread.
 _NO_PLAIN_MEMORY = {"mem", "mem-per-cpu", "mem-per-gpu", "ntasks"}
 _SOURCES = {"controller": "as the controller has it", "accounting": "as accounting has it"}
@@ -98,7 +98,7 @@ def identity(failed: JobRecord, destination: str | None) -> dict[str, Any]:
 
 
 def sizes(failed: JobRecord) -> dict[str, Any]:
-    """What it really had, which a variable, a site's default or `scontrol update` may have set."""
+    """The memory and time that the job really had, which a variable, a default or `scontrol update` may have set."""
     attempt = failed.attempts[0]
     return {
         "memory": f"{attempt.memory_mb}M" if attempt.memory_mb else None,

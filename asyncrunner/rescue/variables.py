@@ -19,7 +19,7 @@ _IN_OTHERS = re.compile(r"""(?:environ\[|environ\.get\(|getenv\(|ENV[\[{])["']?(
 
 
 def missing(text: bytes, known: Collection[str]) -> list[str]:
-    """Those that it reads, that it does not seem to set, and that a rerun would not have."""
+    """The variables that the script reads, does not seem to set, and would not have in a rerun."""
     code, words = os.fsdecode(text), Script(text=text).interpreter
     read, own = _IN_OTHERS.findall(code), set[str]()
     if any(re.match(r"(ba|da|k|z|t?c)?sh\b", posixpath.basename(word)) for word in words):

@@ -36,7 +36,10 @@ class Call(Struct, frozen=True, kw_only=True):
         environment: Mapping[str, str],
         is_for_slurm: bool = True,
     ) -> Self:
-        """`given` are the command line's, which beat the variables, which beat the script. Raises InputError."""
+        """`given`, the command line's options, override SBATCH_* variables, which override the script's.
+
+        Raises InputError.
+        """
         text = _as_on_unix(text)
         has_directives = any(map(directives.DIRECTIVE.match, os.fsdecode(text).split("\n")))
         inherited = options.from_variables(environment) if is_for_slurm or has_directives else {}
@@ -64,12 +67,12 @@ class Call(Struct, frozen=True, kw_only=True):
 
     @property
     def job_name(self) -> str:
-        """Slurm's."""
+        """The job's name in Slurm."""
         return self.value("job-name") or os.path.basename(self.path)
 
     @property
     def name(self) -> str:
-        """Ours, which `--dependency` can take and cannot mistake for an id."""
+        """The job's name in asyncrunner, made so that `--dependency` can take it and cannot mistake it for an id."""
         name = re.sub(r"[\s:,?]+", "-", self.value("job-name") or os.path.splitext(self.job_name)[0])
         return f"job{name}" if re.fullmatch(r"[\d_+]*|singleton|-.*", name) else name
 

@@ -46,7 +46,7 @@ def requeues_itself(text: str) -> bool:
 
 
 def check_commands(text: str, file: str, may_requeue: bool) -> list[str]:
-    """Warnings, or InputError, for what works only under plain sbatch. The script would go on as if it had."""
+    """Returns warnings, or raises InputError, for commands that would fail silently outside plain sbatch."""
     warnings, is_bash = [], "bash" in text.lstrip().partition("\n")[0]
     for number, line in _commands(text):
         names_its_array = "SLURM_ARRAY_JOB_ID" in line and _NAMES_ITS_ARRAY.search(line)

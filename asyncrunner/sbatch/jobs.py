@@ -34,7 +34,7 @@ _REFUSED = {
 _OBEYED = {
     *("array", "chdir", "dependency", "error", "export", "ignore-pbs", "job-name", "open-mode", "output", "wrap"),
     *("requeue", "no-requeue"),  # Slurm's own restarts are off, and the rules rerun what it would have
-    *("help", "parsable", "quiet", "test-only", "usage", "verbose", "version", "wait"),  # by the command
+    *("help", "parsable", "quiet", "test-only", "usage", "verbose", "version", "wait"),  # handled in cli/sbatch.py
 }
 _RESOURCES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "cpus-per-task": ("cores", str),
@@ -49,7 +49,7 @@ _SLURM_SETTINGS = ("SLURM_CONF", "SLURM_JWT", "SLURM_MPI_TYPE", "SLURM_TIME_FORM
 
 
 def new_array_id() -> str:
-    """It stays the same over all attempts, which Slurm's own do not. It is above those, so it is no job's there."""
+    """A SLURM_ARRAY_JOB_ID that stays the same over all attempts. It is above Slurm's ids, so it names no job there."""
     return str(random.randrange(10**8, 10**9))
 
 
@@ -70,7 +70,7 @@ def script_settings(call: Call) -> dict[str, Any]:
 
 
 def passed_on(environment: Mapping[str, str]) -> dict[str, str]:
-    """Without our secrets, and without what describes a job that the submitter runs in."""
+    """The environment without our secrets, and without the variables of a Slurm job that the submitter runs in."""
     return {
         name: value
         for name, value in environment.items()
@@ -79,12 +79,12 @@ def passed_on(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def version_of(call: Call) -> str:
-    """Of the script's text alone. Its key also covers the environment, which differs from login to login."""
+    """A hash of the script's text alone. The script's key also covers the environment, which varies by login."""
     return Script(text=call.text).key
 
 
 def jobs_of(call: Call, script: str, name: str, array_id: str, fields: Mapping[str, Any]) -> list[Job]:
-    """`script` is its key. `fields` are a Job's, and go over what the call says. Raises InputError."""
+    """`script` is the stored script's key. `fields` are Job fields, and override the call's. Raises InputError."""
     job, array, dependency = _common(call, script, fields), array_of(call), _dependency(call)
     after = [*dependency.after, *(job.after or ())]
     if array is None:
@@ -130,7 +130,7 @@ def _common(call: Call, script: str, fields: Mapping[str, Any]) -> Job:
         params[option] = values.moment(params[option], datetime.now())
     if for_slurm := _dependency(call).for_slurm:
         params["dependency"] = ",".join(for_slurm)
-    # With both options, a program that the script runs is likely to, as PyTorch Lightning does.
+    # With --requeue and --signal, a program in the script probably requeues itself, as PyTorch Lightning does.
     if call.is_for_slurm and (requeues_itself(os.fsdecode(call.text)) or {"requeue", "signal"} <= call.options.keys()):
         params["self-requeue"] = True
     if not _exports_all(call):
@@ -163,7 +163,7 @@ def _exports_all(call: Call) -> bool:
 
 
 def _exported(call: Call) -> dict[str, str]:
-    """Those that --export names. srun reads the option's value from a variable."""
+    """The variables that --export names, and SLURM_EXPORT_ENV, from which srun reads the option."""
     if (text := call.value("export")) is None or text.upper() == "ALL":
         return {}
     variables = {"SLURM_EXPORT_ENV": text}

@@ -19,7 +19,7 @@ _WITH_A_VALUE = """
     output:o partition:p power prefer priority profile qos:q reservation segment signal sockets-per-node switches
     thread-spec threads-per-core time:t time-min tmp tres-bind tres-per-task uid wait-all-nodes wckey wrap
 """
-# These take none, or only one that is joined to them.
+# These take no value, or only one that is attached, as in --nice=5.
 _WITHOUT = """
     contiguous exclusive get-user-env help:h hold:H ignore-pbs nice no-kill:k no-requeue oom-kill-step overcommit:O
     oversubscribe:s parsable propagate quiet:Q reboot requeue resv-ports spread-job stepmgr test-only usage
@@ -54,7 +54,7 @@ _MEMORY = ("mem", "mem-per-cpu", "mem-per-gpu")
 
 
 def from_words(words: Sequence[str], ours: Collection[str] = ()) -> tuple[Options, list[str]]:
-    """The options, and the words from the first that is none. `ours` are further ones that take a value."""
+    """Returns the leading options, and the words after them. `ours` names extra options that take a value."""
     options: Options = {}
     left = list(words)
     while left and left[0].startswith("-") and left[0] != "-":
@@ -108,7 +108,7 @@ def add(options: Options, later: Options) -> None:
 
 
 def _long_name(typed: str) -> str:
-    """Any beginning will do that only one option has. An unknown name may be a plug-in's, which sbatch will know."""
+    """Expands a unique prefix. An unknown name is kept, since it may belong to one of sbatch's plug-ins."""
     if typed in _TAKES_A_VALUE or typed in _ALIASES:
         return _ALIASES.get(typed, typed)
     if not re.fullmatch(r"[a-z][a-z0-9-]*", typed):

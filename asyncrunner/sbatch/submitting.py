@@ -29,13 +29,13 @@ def preview(call: Call, fields: Mapping[str, Any]) -> list[Job]:
 async def resume(
     call: Call, runner: "Runner | Client", fields: Mapping[str, Any], again: bool = False
 ) -> list[JobRecord]:
-    """As `run` does: the same call is the same jobs."""
+    """Submits as `run` does: repeating the call gives the same jobs, and not new ones."""
     name = fields.get("name") or call.name
     return await _submit(call, runner, name, await _first_job(name, runner), fields, again)
 
 
 async def left_with_an_earlier_text(call: Call, source: JobSource, fields: Mapping[str, Any], again: bool) -> int:
-    """If the script has been edited since it was last run: how many of its jobs are in flight, or have succeeded.
+    """If the script was edited since its last run, the number of its jobs that are in flight or have succeeded.
 
     Raises InputError if that is all of them, since nothing would run, and yet the new script would pass for a success.
     """
@@ -55,7 +55,7 @@ async def left_with_an_earlier_text(call: Call, source: JobSource, fields: Mappi
 
 
 async def submit_anew(call: Call, runner: "Runner | Client", fields: Mapping[str, Any]) -> tuple[str, list[JobRecord]]:
-    """As sbatch does: each call is a new job or array, whose name this returns. Calls must take turns."""
+    """Submits as sbatch does, as a new job or array, and returns its name too. The caller holds the turn lock."""
     name = await _free_name(call.name, runner)
     return name, await _submit(call, runner, name, None, fields, False)
 
@@ -82,7 +82,7 @@ async def _submit(
 
 
 def as_sbatch_error(error: InputError, call: Call) -> InputError:
-    """With the option in place of the job's position and key."""
+    """The error with sbatch's option in place of the job's position and key."""
     keys = [str(key) for key in error.keys if not isinstance(key, int)]
     option = keys[1] if keys[:1] == ["params"] and keys[1:] else jobs.OPTION_OF.get("".join(keys[:1]))
     problem = f"--{option}: {error.problem}" if option else error.problem

@@ -109,7 +109,7 @@ class Dependency(Struct):
 
 
 def log_name(pattern: str, known: Mapping[str, str]) -> str:
-    """With what is `known` filled in, by its letter. It may be given as another placeholder, which the node fills."""
+    """Fills the placeholders of a log's name from `known`, by letter. %j, %N and %u are left for the node to fill."""
 
     def filled(match: re.Match[str]) -> str:
         width, letter = match.groups()

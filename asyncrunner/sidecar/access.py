@@ -35,7 +35,7 @@ class Port(Struct, frozen=True):
 
 
 def open_port(listen: str, token: str | None, cert: str | None, key: str | None, allow_plain: bool) -> Port:
-    """Raises InputError for one that would be unsafe."""
+    """Checks the --listen options, and raises InputError if they are wrong or unsafe. It does not listen yet."""
     host, _, number = listen.rpartition(":")
     if not (host := host.strip("[]")) or not (number.isascii() and number.isdecimal() and 0 <= int(number[:6]) < 2**16):
         raise InputError(f"--listen takes HOST:PORT, as in 127.0.0.1:8642, not {listen!r}")
@@ -65,19 +65,19 @@ def check_token(request: web.Request, token: str | None) -> None:
 
 
 def check_origin(request: web.Request) -> None:
-    """Browsers say where a request comes from. Behind a proxy, only their own verdict can be relied on."""
+    """Refuses a browser's cross-origin request. Sec-Fetch-Site comes first, since a proxy may change the Host."""
     site, origin = request.headers.get("Sec-Fetch-Site"), request.headers.get("Origin")
     if site not in ("same-origin", "none") and (site or (origin and origin.partition("://")[2] != request.host)):
         raise Refusal("forbidden", "a page of another origin may not use the sidecar; open its own dashboard")
 
 
 def check_host(request: web.Request) -> None:
-    """The socket has no token, and may be forwarded to a port. Any site could point a name of its own at that."""
+    """Guards against DNS rebinding: the socket has no token, and may have been forwarded to a port."""
     if not _is_local(request.headers.get("Host", "")):
         raise Refusal("forbidden", "through the socket, the host's name must be local; use http://localhost")
 
 
-@lru_cache(maxsize=16)  # it took a tenth of the server's time for a submission
+@lru_cache(maxsize=16)  # parsing the header is otherwise a tenth of the server's time for a submission
 def _is_local(header: str) -> bool:
     host = "."
     with suppress(ValueError):

@@ -77,7 +77,7 @@ async def logs(request: web.Request, query: protocol.LogChoice) -> web.StreamRes
 
 
 async def cancel(request: web.Request, body: protocol.Cancellation) -> Jobs:
-    """Cancel jobs. The answer comes when they are gone, or after `timeout` seconds; the wish stands either way."""
+    """Cancel jobs. The answer comes when they are gone, or after `timeout` seconds; the request stands even so."""
     check_batch(body.names)
     return _listed(await request.app[RUNNER].cancel(body.names, timeout=body.timeout))
 
@@ -200,5 +200,5 @@ def _without_secrets(job: Job) -> Job:
 
 
 def _without_variables(params: dict[str, Any]) -> dict[str, Any]:
-    """They hold some on Kubernetes, and in sbatch's --export."""
+    """Hides the params that may hold variables: Kubernetes' `env` and `container`, and sbatch's `export`."""
     return params | dict.fromkeys(params.keys() & {"env", "export", "container"}, HIDDEN)

@@ -1,4 +1,4 @@
-"""A client's way to its sidecar, which it keeps trying while the sidecar is away."""
+"""A client's connection to its sidecar, with retries while the sidecar does not answer."""
 
 import asyncio
 import json
@@ -32,7 +32,7 @@ _quoted = lru_cache(maxsize=64)(quote_plus)  # each submission names the same fo
 
 
 class Patience:
-    """For one run of failures."""
+    """The back-off and the deadline for one series of failed requests."""
 
     def __init__(self, seconds: float | None) -> None:
         self._seconds = math.inf if seconds is None else seconds
@@ -83,7 +83,7 @@ class Connection:
         self._held.close()
 
     async def call(self, kind: type[T], method: str, path: str, **how: Any) -> T:
-        """With `once`, for what must not be done twice, it is not sent again after it may have arrived."""
+        """With `once`, the request is not sent again if it may already have arrived."""
         patience = Patience(self.patience)
         while True:
             try:
@@ -154,7 +154,7 @@ class Connection:
         return Unavailable(f"no sidecar answers at {self._where} ({why}); {cure}")
 
     def _session(self, is_fresh: bool) -> aiohttp.ClientSession:
-        """A kept connection may have died unnoticed, and then nobody knows whether a request arrived."""
+        """`is_fresh` avoids a kept-alive connection. If one had died, nobody could tell whether the request arrived."""
         if not self.is_open:
             raise AsyncrunnerError("this Client is not open; use it inside `async with`")
         if not self._sessions:

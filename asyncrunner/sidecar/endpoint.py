@@ -25,7 +25,7 @@ class Endpoint(msgspec.Struct, frozen=True):
     answer: Any  # a type, or the media type of a response that the handler makes itself
     query: type[msgspec.Struct] | None = None
     body: Any = None
-    checks_body: bool = False  # the handler does, with better messages than the type would give
+    checks_body: bool = False  # the handler checks the body itself, with better messages
     is_open: bool = False  # it tells nothing about jobs, so it needs no token
 
     async def handle(self, request: web.Request) -> web.StreamResponse:

@@ -34,7 +34,7 @@ async def readiness(request: web.Request) -> Health:
 
 
 async def metrics(request: web.Request) -> web.Response:
-    """For Prometheus."""
+    """The metrics, in Prometheus' text format."""
     text = (await request.app[RUNNER].metrics()).encode() + generate_latest(request.app[_REGISTRY])
     return web.Response(body=text, headers={"Content-Type": METRICS})
 

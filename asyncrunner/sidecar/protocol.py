@@ -176,7 +176,7 @@ class Error(Struct):
 
 
 class Refusal(InputError):
-    """With one of the codes of STATUS_OF."""
+    """An InputError with one of the codes in STATUS_OF."""
 
     def __init__(self, code: str, problem: str, *keys: str | int) -> None:
         super().__init__(problem, *keys)
@@ -189,7 +189,7 @@ def check_size(size: int) -> None:
 
 
 def check_values(body: bytes) -> None:
-    """Before it is parsed, since an empty object takes twenty times its size."""
+    """Limits the number of values before parsing, since a parsed empty object takes twenty times its text's size."""
     if len(body) > MAX_VALUES and sum(map(body.count, b"{[,")) > MAX_VALUES:
         raise Refusal("too_large", f"a request may have {MAX_VALUES:,} commas and opening brackets; split it")
 

@@ -25,7 +25,10 @@ _log.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_inf
 
 @asynccontextmanager
 async def serving(runner: Runner, state: str | os.PathLike[str], port: Port | None = None) -> AsyncIterator[list[str]]:
-    """Gives the addresses. Raises StateError if the folder cannot have a socket, and InputError for the port."""
+    """Listens, and yields the addresses.
+
+    Raises StateError if the socket cannot be made, and InputError for the port.
+    """
     server = web.AppRunner(
         make_app(runner, port.token if port else None),
         access_log=None,

@@ -27,7 +27,7 @@ def address_of(path: str) -> Iterator[str]:
 
 
 def bind(path: str) -> socket.socket:
-    """For the folder's runner alone, who knows that any socket there is a dead runner's."""
+    """Replaces any socket there. Only the folder's runner may call this, so that socket is a dead runner's."""
     remove(path)
     listener = socket.socket(socket.AF_UNIX)
     try:

@@ -1,4 +1,4 @@
-"""Answers that go on for as long as there is more. Each reads at its own client's pace, and buffers nothing."""
+"""Streamed responses. Each goes at its own client's pace, and buffers nothing."""
 
 import asyncio
 from collections.abc import AsyncGenerator

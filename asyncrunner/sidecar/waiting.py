@@ -13,7 +13,7 @@ Waiter = asyncio.Future[Exception | None]
 
 
 class Waiting:
-    """Wakes whoever waits for a job when an event shows it at rest."""
+    """Wakes whoever waits for a job when an event shows that it has ended or paused."""
 
     def __init__(self, source: JobSource) -> None:
         self._source = source

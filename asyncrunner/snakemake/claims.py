@@ -35,7 +35,7 @@ class Claims:
         self._folder.mkdir(parents=True, exist_ok=True)
 
     def make(self, job: Any, name: str, token: str) -> None:
-        outside = set(job.input)  # of a group, what it does not make itself
+        outside = set(job.input)  # for a group, only the inputs that it does not make itself
         for member in members(job):
             paths = [*(str(path) for path in member.input if path in outside), *_script_of(member)]
             sources = {path: _changed_at(path) for path in paths}
@@ -49,11 +49,14 @@ class Claims:
                 file.unlink(missing_ok=True)
 
     def on(self, job: Any) -> list[Claim]:
-        """Their jobs may still be writing its outputs."""
+        """The claims on the job's outputs. The jobs that made those claims may still be writing."""
         return [claim for member in members(job) for claim in map(_read, self._files(member)) if claim]
 
     def standing(self, job: Any) -> Claim | None:
-        """If one job has claimed all its outputs, nothing else has made any since, and it would be run the same now."""
+        """The claim of an earlier job that can be taken up.
+
+        That job must have claimed all the outputs, nothing else may have made one since, and it must be up to date.
+        """
         first = next(iter(self.on(job)), None)
         for member in members(job) if first else ():
             for claim in map(_read, self._files(member)):
@@ -66,7 +69,7 @@ class Claims:
         return first
 
     def is_marked(self, output: Any, claim: Claim) -> bool:
-        """As incomplete, for that submission. Any other run of the rule changes or removes the mark."""
+        """Whether the output is marked incomplete for that submission. Any other run of the rule changes the mark."""
         return bool(self._persistence.external_jobids(SimpleNamespace(output=[output])) == [claim.token])
 
     def _files(self, member: Any) -> list[Path]:
@@ -74,7 +77,7 @@ class Claims:
         return [self._folder / f"{key}.json" for key in keys]
 
     def _recipe(self, member: Any) -> str:
-        """With all that Snakemake itself compares, to tell whether a finished job must run again."""
+        """A hash of all that Snakemake itself compares to tell whether a finished job must run again."""
         known, rule = self._persistence, member.rule
         code = known._code(rule), str(rule.script), str(rule.notebook), str(rule.wrapper)
         compared = known._params(member), known._input(member), known._software_stack_hash(member)

@@ -29,11 +29,13 @@ class FirstError(logging.Filter):
         return True
 
     def tell(self) -> int:
-        """Returns the code to exit with."""
+        """Prints the rule's own error, and returns the code to exit with."""
         error = self._error
-        if error and type(error) in (RuleException, SpawnedJobError) and error.__context__:  # around the rule's own
+        if (
+            error and type(error) in (RuleException, SpawnedJobError) and error.__context__
+        ):  # wrappers of the rule's error
             error = error.__context__
-        if isinstance(error, subprocess.CalledProcessError):  # the command has spoken for itself
+        if isinstance(error, subprocess.CalledProcessError):  # the command has printed its own error
             return (error.returncode if error.returncode > 0 else 128 - error.returncode) % 256 or 1
         if error and type(error).__module__.startswith("snakemake"):
             print(f"{type(error).__name__}: {' '.join(str(error).split())}", file=sys.stderr)

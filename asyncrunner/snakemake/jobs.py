@@ -39,7 +39,7 @@ def names_for(job: Any) -> tuple[str, str]:
 
 
 def job_for(job: Any, executor: "Executor", config: Config, backend: str | None, token: str) -> Job:
-    """Without a name. Raises InputError."""
+    """The asyncrunner job, still without a name. Raises InputError."""
     fields: dict[str, Any] = {"command": ["snakemake"], "tool": tool_of(job), "backend": backend}
     with of_one_job():
         [(_, routes)] = config.preview([Job(**fields)])
@@ -54,7 +54,7 @@ def job_for(job: Any, executor: "Executor", config: Config, backend: str | None,
 
 
 def script_for(job: Any, executor: "Executor") -> str:
-    """It is the same for every job of a run."""
+    """The script that starts Snakemake on the node. It is the same for every job of a run."""
     workflow = executor.workflow
     folder = f" --directory {shlex.quote(workflow.workdir_init)}" if workflow.overwrite_workdir else ""
     return f"#!/bin/bash\n{executor.format_job_exec(job)}{folder}\n"

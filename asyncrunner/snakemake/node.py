@@ -34,7 +34,7 @@ def main() -> None:
 
 
 def _disable_finalisation(token: str) -> None:
-    """An attempt with which this Snakemake is content may yet be retried, as when a step of it ran out of memory.
+    """An attempt that this Snakemake counts as a success may still be retried, as when a step ran out of memory.
 
     So what cannot be undone is left to the main Snakemake: unmarking outputs, protecting them, and dropping backups.
     """
@@ -59,7 +59,7 @@ def _set_resources(plan: dict[str, Any]) -> list[str]:
 
 
 def _amounts(resources: list[dict[str, Any]], environment: Mapping[str, str]) -> Iterator[tuple[str, int]]:
-    """Each rule's changes as the whole job's has."""
+    """Scales each rule's amount by the factor by which the whole job's request has changed."""
     for each in resources:
         given = int(environment[each["variable"]] or each["asked"])
         for rule, amounts in each["rules"].items():

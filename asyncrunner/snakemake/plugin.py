@@ -23,7 +23,7 @@ def _setting(help: str, metavar: str) -> Any:
 
 @dataclass
 class ExecutorSettings(ExecutorSettingsBase):  # type: ignore[misc]
-    """Snakemake's reader of these types takes only Optional."""
+    """The --asyncrunner-* options. Snakemake understands `Optional[str]`, but not `str | None`."""
 
     config: Optional[str] = _setting("asyncrunner's config file. Default: asyncrunner.yaml.", "FILE")  # noqa: UP045
     on: Optional[str] = _setting("Where to run: slurm, htcondor, local or a backend's name.", "BACKEND")  # noqa: UP045
@@ -31,7 +31,7 @@ class ExecutorSettings(ExecutorSettingsBase):  # type: ignore[misc]
 
 
 class Executor(RealExecutor):  # type: ignore[misc]
-    """Not a RemoteExecutor: that one polls for itself, and its jobs need a folder that goes with its process."""
+    """Not a RemoteExecutor, which does its own polling, and whose jobs need a folder that is removed when it exits."""
 
     def __post_init__(self) -> None:
         from asyncrunner.snakemake.run import Run

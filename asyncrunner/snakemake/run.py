@@ -111,7 +111,7 @@ class Run:
         loop.run(self._jobs.close())
 
     def _take_up(self, job: Any) -> bool:
-        """A job of a run that was killed. It may have succeeded since."""
+        """Follows the job that a killed run submitted, if it is still valid. It may have succeeded since."""
         claim = self._claims.standing(job)
         record = claim and loop.run(self._jobs.find(claim.name))
         if not (claim and record and record.job.labels.get(jobs.TOKEN) == claim.token):
@@ -142,7 +142,7 @@ class Run:
         return longer if is_anothers else plain
 
     def _undo_earlier_updates(self, job: Any) -> None:
-        """Those of a job of which Snakemake never heard the end. Any other backup is out of date."""
+        """Restores the update() outputs of a job whose end Snakemake never saw. Any other backup is out of date."""
         persistence, claims = self._workflow.persistence, self._claims.on(job)
         for path in updates.updates(job):
             claim = next((each for each in claims if self._claims.is_marked(path, each)), None)
@@ -151,14 +151,14 @@ class Run:
             persistence.cleanup_backup(Path(path))
 
     def _stop_earlier(self, names: set[str]) -> None:
-        """They would write the same outputs, from what has changed since."""
+        """Cancels an earlier run's jobs, which would write the same outputs from outdated inputs or code."""
         records = [loop.run(self._jobs.find(name)) for name in names]
         while live := [record.name for record in records if record and record.state not in ENDED_STATES]:
             self._logger.info(f"Cancelling jobs of an earlier run that are out of date: {printable(', '.join(live))}")
             records = list(loop.run(self._jobs.cancel(live)))
 
     def _await(self, job: Any, name: str, token: str) -> None:
-        """Its outputs are marked as incomplete before it can write any."""
+        """Registers the job before it is submitted, so that its outputs are marked incomplete before it can write."""
         self._executor.report_job_submission(SubmittedJobInfo(job, token))
         self._waiting[name].append(job)
 
@@ -196,7 +196,7 @@ class Run:
 
 
 def _for_snakemake(error: Exception) -> Exception:
-    """It shows a WorkflowError without a traceback."""
+    """Wraps our errors in WorkflowError, which Snakemake shows without a traceback."""
     if not isinstance(error, AsyncrunnerError):
         return error
     shown: Exception = WorkflowError(
@@ -206,7 +206,7 @@ def _for_snakemake(error: Exception) -> Exception:
 
 
 def _is_intermediate(path: Any) -> bool:
-    """From one member of a group to the next, and then goes."""
+    """Whether the file only passes from one member of a group to the next, and is then removed."""
     return any(is_flagged(path, flag) for flag in ("temp", "pipe", "service"))
 
 

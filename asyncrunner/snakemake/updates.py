@@ -22,7 +22,7 @@ def absent_updates(job: Any) -> list[str]:
 
 
 def backups(job: Any, persistence: Any) -> dict[str, str | None]:
-    """Of each output, by absolute paths. None for one that does not exist."""
+    """The backup's path for each update() output, both absolute. None for an output that does not exist."""
     return {
         os.path.abspath(path): os.path.abspath(persistence._get_backup_path(Path(path)))
         if os.path.lexists(path)

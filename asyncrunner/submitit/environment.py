@@ -35,13 +35,13 @@ class AsyncrunnerJobEnvironment(SlurmJobEnvironment):
         return self.raw_job_id.partition("_")[2] or None
 
     def _handle_signals(self, paths: JobPaths, submission: DelayedSubmission) -> None:
-        """The warning comes from a timer of our own, since only Slurm could send one."""
+        """A timer in this process sends the warning before the time limit, since only Slurm could send one itself."""
         if not is_checkpointable(submission):
             return
         handler = SignalHandler(self, paths, submission)
 
         def checkpoint_and_end(number: int) -> None:
-            """Whether it goes on depends on why the scheduler has sent that."""
+            """Whether the job is resubmitted depends on why the scheduler sent SIGTERM."""
             with suppress(SystemExit):
                 handler.checkpoint_and_exit(number)
             print("It has checkpointed and stopped, since it got SIGTERM.", file=sys.stderr)
@@ -71,7 +71,7 @@ class AsyncrunnerJobEnvironment(SlurmJobEnvironment):
         return once
 
     def _requeue(self, countdown: int) -> None:
-        """The job's rules do that."""
+        """Exits instead of requeueing: the job's rules resubmit it."""
         print(_CHECKPOINT_MESSAGE, file=sys.stderr)
         sys.exit(CHECKPOINTED)
 

@@ -38,7 +38,7 @@ class AsyncrunnerExecutor(core.Executor):
 
     @classmethod
     def affinity(cls) -> int:
-        """Only an AutoExecutor that names it gets it."""
+        """0, so that AutoExecutor picks this executor only when it is named."""
         return 0
 
     @classmethod

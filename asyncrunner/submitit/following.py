@@ -17,7 +17,7 @@ from asyncrunner.synchronous.detached import DetachedJobs
 
 
 class Whereabouts(msgspec.Struct, frozen=True):
-    """Of an array. It is saved in submitit's folder, so that a job's id is all that another process needs."""
+    """Where an array's jobs are. It is saved in submitit's folder, so that another process needs only a job's id."""
 
     config: str | None
     state: str
@@ -55,7 +55,7 @@ class Following:
         await (await self._opened(to_submit=True)).submit(script, jobs)
 
     def state_of(self, name: str) -> State:
-        """From any thread. A job that has failed is looked up each time, since someone may have retried it."""
+        """Callable from any thread. A failed job is looked up each time, since someone may have retried it."""
         known = self._jobs and not self._error and self._jobs.follower.states.get(name)
         return "succeeded" if name in self._succeeded else known or loop.run(self._follow(name))
 
@@ -72,7 +72,7 @@ class Following:
         return f"{workdir.path}/{where.remote_folder}"
 
     async def fetch(self, where: Whereabouts, paths: Sequence[Path]) -> None:
-        """Those of their remote namesakes that exist."""
+        """Copies the remote files of the same names to these paths, where they exist."""
         remote = {f"{where.remote_folder}/{path.name}": path for path in paths}
         for name, content in (await (await self._workdir(where)).read(remote)).items():
             draft = remote[name].with_suffix(f".{secrets.token_hex(4)}.new")

@@ -29,7 +29,7 @@ class AsyncrunnerJob(core.Job[core.R]):
         return record
 
     def done(self, force_check: bool = False) -> bool:
-        """A result file does not say so: an attempt that is retried writes one too."""
+        """Goes by the job's state and not by the result file, which an attempt that is retried also writes."""
         return self._following.state_of(self.job_id) in ENDED_STATES
 
     @property
@@ -78,7 +78,7 @@ class AsyncrunnerJob(core.Job[core.R]):
         raise utils.UncompletedJobError(diagnosis)
 
     def _get_logs_string(self, name: str) -> str | None:
-        """Of all its attempts, as submitit appends those of a job that is requeued."""
+        """The logs of all attempts, joined, as submitit appends those of a requeued job."""
         last: Path = getattr(self.paths, name)
         paths = [*(Path(kept_log(str(last), attempt.number)) for attempt in self.record().attempts), last]
         self._fetch(paths)

@@ -41,7 +41,7 @@ class Parameters:
         self.fields = {key: value for key, value in (fields | own | {"params": params}).items() if value}
 
     def _take_fields(self, left: dict[str, Any]) -> dict[str, Any]:
-        """What is then left is for sbatch."""
+        """Removes from `left` the parameters that are Job fields. The rest are sbatch options."""
         gigabytes, gpus = left.pop("mem_gb", None), left.pop("num_gpus", None) or left.pop("gpus_per_node", None)
         fields = {"tool": left.pop("job_name", None), "cores": left.pop("cpus_per_task", None)}
         if gigabytes is not None:

@@ -77,7 +77,7 @@ class Submitter:
         return [AsyncrunnerJob(self._folder, each, tasks=range(parameters.tasks)) for each in ids]
 
     def _probe(self, given: dict[str, Any]) -> Job:
-        """With all that decides where a job goes."""
+        """A dummy job with the fields that decide where the real ones go."""
         tool = given.get("tool") or given.get("name")
         return Job(command="true", backend=self._on, destination=given.get("destination"), tool=tool)
 
@@ -118,5 +118,5 @@ class Submitter:
 
 
 def _literal(path: Path) -> str:
-    """The name of a script's log is a pattern."""
+    """Escapes %, since the name of a script's log is a pattern."""
     return str(path).replace("%", "%%")

@@ -21,7 +21,7 @@ _RUNNER_S = 2  # between looks at whether there is one
 
 
 class DetachedJobs:
-    """`on_error` hears why the jobs can be followed no longer. They are kept. `place` is for messages."""
+    """Submits and follows jobs. `on_error` is called if they can no longer be followed. `place` is for messages."""
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class DetachedJobs:
         self._stack = AsyncExitStack()
         self._database: int | None = None  # its inode
         self._tasks: list[asyncio.Task[None]] = []
-        self._has_had_runner = False  # so a backend's problem is not one from before the user mended it
+        self._has_had_runner = False  # until then, a stored backend problem may already have been repaired
 
     async def open(self, *, to_submit: bool) -> None:
         """`to_submit` makes the state folder, and gives a background runner this program's environment."""
@@ -61,7 +61,7 @@ class DetachedJobs:
         await self._stack.aclose()
 
     async def submit(self, script: str, jobs: Sequence[Job]) -> None:
-        """They run the script, in this program's environment. One that has ended under the same name runs again."""
+        """Submits jobs that run `script` in this program's environment. An ended job of the same name runs again."""
         async with self.follower.adding:
             async with handing_over(self._config, str(self._files.path)) as runner:
                 key = await runner.add_script(script, environment=passed_on(os.environ))
@@ -71,7 +71,7 @@ class DetachedJobs:
             self.follower.add(records)
 
     async def follow(self, name: str) -> JobRecord:
-        """A job from earlier. Raises UnknownJob."""
+        """Follows a job that was submitted earlier. Raises UnknownJob."""
         async with self.follower.adding:
             self.follower.add([record := await self._folder.get(name)])
         return record
@@ -91,7 +91,7 @@ class DetachedJobs:
         return None
 
     async def cancel(self, names: Iterable[str], timeout: float = 60) -> list[JobRecord]:
-        """Those that are known. A submission that is under way comes first."""
+        """Cancels those of the jobs that exist, after any submission that is under way."""
         async with self.follower.adding:
             known = [name for name in names if name in self.follower.states or await self.find(name)]
         return await self._folder.cancel(known, timeout=timeout) if known else []

@@ -17,7 +17,7 @@ _HEALTH_S = 2
 
 
 class Follower:
-    """It warns of whatever keeps the jobs waiting for a person: a pause, or a backend's problem."""
+    """Calls `on_end` as each job ends. It warns when jobs wait for a person: for a pause, or a backend's problem."""
 
     def __init__(self, source: Runner | StateFolder, place: Place, on_end: Callable[[JobRecord], None]) -> None:
         self._source = source
@@ -33,7 +33,7 @@ class Follower:
             self._note(record)
 
     async def run(self, after: int) -> None:
-        """Until it is cancelled. `after` is an event from before the first job is added."""
+        """Follows events until it is cancelled. `after` is an event id from before the first job is added."""
         telling = asyncio.create_task(self._tell_of_problems())
         try:
             await self._read_events(after)
@@ -75,7 +75,7 @@ class Follower:
 
 
 def has_own_error(record: JobRecord) -> bool:
-    """Whether an exception of its last attempt is why it failed, and did not come of its being stopped."""
+    """Whether the job failed because its last attempt raised an exception, and not because it was stopped."""
     causes = [attempt.cause for attempt in record.attempts[-1:]]
     return record.state == "failed" and any(each in (*OWN_FAILURES, "memory", "gpu_memory", "disk") for each in causes)
 

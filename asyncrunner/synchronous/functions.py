@@ -20,7 +20,7 @@ def absolute_config(given: str | os.PathLike[str] | None) -> str | None:
 
 
 def workdir_for(config: Config, job: Job) -> Workdir:
-    """That of the one backend to which the job goes. It must then be confined to that, where its pickles are."""
+    """The Workdir of the job's one backend. The caller must confine the job to that backend, which has its pickles."""
     with of_one_job():
         [(_, routes)] = config.preview([job])
     backends = {route.backend for route in routes}

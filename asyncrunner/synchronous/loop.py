@@ -27,7 +27,7 @@ def start(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
 
 
 def run(coroutine: Coroutine[Any, Any, T], timeout: float | None = None) -> T:
-    """Ctrl-C cancels it, and so does the timeout."""
+    """Runs the coroutine on the shared loop and waits for it. Ctrl-C or the timeout cancels it."""
     future = start(coroutine)
     try:
         return future.result(timeout)
@@ -36,5 +36,5 @@ def run(coroutine: Coroutine[Any, Any, T], timeout: float | None = None) -> T:
 
 
 def at_exit(handler: Callable[[], None]) -> None:
-    """Not by atexit, by which time the threads that the loop's work needs take no more."""
+    """Runs earlier than `atexit` handlers, by which time the thread pool that the loop needs accepts no work."""
     threading._register_atexit(handler)  # type: ignore[attr-defined]

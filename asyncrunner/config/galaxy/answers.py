@@ -56,7 +56,7 @@ class JobNotReadyException(NotReady):
 
 
 def as_ours(answer: JobDestination) -> dict[str, Any]:
-    """The keys of one of our destinations, for `read_static`."""
+    """The answer as the keys of an asyncrunner destination, for `read_static`."""
     readers = dict.fromkeys(JobDestination.__dataclass_fields__, fields.anything) | {
         "env": fields.list_of(read_env_entry),
         "resubmit": fields.list_of(read_resubmit),

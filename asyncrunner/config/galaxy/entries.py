@@ -63,7 +63,7 @@ def read_env_entry(value: Any) -> EnvEntry:
 
 
 def env_and_setup(entries: list[EnvEntry]) -> dict[str, Any]:
-    """Galaxy runs them in order, and `env` comes before `setup`. So all from the first that needs a shell are setup."""
+    """Keeps Galaxy's order: `env` comes before `setup`, so once an entry needs a shell, the rest go in `setup`."""
     first = next((position for position, entry in enumerate(entries) if not entry.plain), len(entries))
     env = {name: text for entry in entries[:first] for name, text in entry.plain.items()}
     return {"env": env, "setup": [entry.line for entry in entries[first:]]}

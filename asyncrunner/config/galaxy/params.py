@@ -19,7 +19,7 @@ TYPE_OF_RUNNER = {
 
 
 def translate(settings: BackendSettings, params: Mapping[str, Any]) -> Translation:
-    """Raises InputError only for a value that was meant for the scheduler, and that it could not take either."""
+    """Raises InputError only for a value that is meant for the scheduler, and that the scheduler would refuse too."""
     # The CLI runner's `job_--exclusive` needs no value.
     given = {key: value for key, value in params.items() if value not in (None, "") or key.startswith("job_-")}
     match settings:

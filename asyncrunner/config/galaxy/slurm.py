@@ -39,7 +39,7 @@ def translate(params: dict[str, Any]) -> Translation:
 
 
 def _of_cli_runner(params: dict[str, Any]) -> Translation:
-    """It writes a line of #SBATCH for each `job_-x` or `job_--xyz`, and for three names of its own."""
+    """Galaxy's CLI runner writes an #SBATCH line for each `job_-x` or `job_--xyz`, and for those in `_CLI_OPTIONS`."""
     result = Translation()
     for key, value in params.items():
         name = key.removeprefix("job_")
@@ -66,7 +66,7 @@ def _add_option(result: Translation, name: str, value: str | bool) -> None:
 
 
 def _options(line: str) -> Iterator[tuple[str, str | bool]]:
-    """By their long names."""
+    """The options in the line, each as its long name and its value."""
     try:
         words = deque(shlex.split(line))
     except ValueError:

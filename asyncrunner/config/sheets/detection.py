@@ -12,7 +12,7 @@ _NOT_ON_PATH = ("cd", "export", "source", "set", "exit", "module", "conda", "tim
 
 
 def is_sheet(first: str, second: str) -> bool:
-    """By its first two lines: a header of plain words, and as many cells below that do not begin with a program."""
+    """Judges by the first two lines: a header of plain words, then as many cells, of which the first is no program."""
     starts = [re.split(r"[\s;]", line.strip())[0] for line in (first, second)]
     if starts[0] == starts[1] or starts[1] in _NOT_ON_PATH:
         return False

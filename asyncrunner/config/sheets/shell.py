@@ -46,7 +46,7 @@ _CASE = re.compile(r"case\s")
 
 
 class Place(Struct, frozen=True):
-    quote: str | None = None  # that is open: ' or " or none. None where no shell reads the text
+    quote: str | None = None  # the open quote: ', " or empty. None where no shell reads the text
     risk: str | None = None  # in words, why quotes would not help
     ends_at: str = ""  # the line that would end its here-document
 
@@ -61,14 +61,17 @@ class _Level(Struct):
 
 
 def risk_after(words: str) -> str | None:
-    """Of the word that follows these in a command."""
+    """Why quoting would not protect the word that follows these words, or None if it would."""
     if found := _READS_AGAIN.search(words):
         return f"in what `{found[1]}` hands to a shell"
     return "in the text of a second shell" if BEFORE_A_SCRIPT.search(words) or _BEFORE_INPUT.search(words) else None
 
 
 def places_in(text: str, holes: Mapping[int, int]) -> dict[int, Place]:
-    """By position. A `{` in a comment or behind a backslash has none. `holes` has the end of each that is filled."""
+    """The Place of each `{` by its position, except in a comment or after a backslash.
+
+    `holes` maps the start of each placeholder that will be filled to its end.
+    """
     return _Reader(text, holes).read()
 
 
@@ -77,7 +80,7 @@ class _Reader:
         self._text, self._holes = text, holes
         self._levels = [_Level("", None, 0, 0)]
         self._places: dict[int, Place] = {}
-        self._documents: list[tuple[str, bool]] = []  # that begin on the next line: the last line, and whether <<-
+        self._documents: list[tuple[str, bool]] = []  # pending here-documents: the end word, and whether <<-
         self._doubt = next((risk for risk, sign in _FAR_RISKS.items() if sign.search(text)), None)
 
     def read(self) -> dict[int, Place]:
@@ -89,7 +92,7 @@ class _Reader:
         return self._places
 
     def _step(self, at: int) -> int:
-        """Returns where to go on."""
+        """Returns the position of the next character to read."""
         text, level = self._text, self._levels[-1]
         if text[at] == "{":
             self._places[at] = Place(level.opener if level.opener in ("'", '"') else "", self._doubt or self._risk(at))

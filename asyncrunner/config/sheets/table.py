@@ -52,7 +52,7 @@ class Table:
         self._keys = list(map(key_of, self.columns))
 
     def position(self, name: str) -> int | None:
-        """Of the column that is meant by `{name}`."""
+        """The index of the column that `{name}` refers to."""
         key = key_of(name)
         alike = [position for position, other in enumerate(self._keys) if key and other == key]
         found = [position for position in alike if self.columns[position] == name] or alike
@@ -62,7 +62,7 @@ class Table:
         return found[0] if found else None
 
     def rows(self) -> Iterator[list[str]]:
-        """Each has a cell for every named column. The file remembers their lines."""
+        """Each row has a cell for every named column. Its line number is noted in the file, for errors."""
         width = max(position for position, column in enumerate(self.columns, 1) if column)
         for line, cells in self._rows:
             is_comment = cells[0].startswith("#") and len(cells) < width

@@ -54,7 +54,7 @@ class Templates:
         return lambda row: [fill(row) for fill in words]
 
     def _compile(self, text: str, everywhere: Place | None, is_command: bool = False) -> Fill:
-        """Without a place that holds `everywhere`, the text is shell."""
+        """`everywhere` is the Place of every placeholder. If it is None, the text is parsed as shell to find each."""
         found = [(match, self._table.position(match["name"])) for match in PLACEHOLDER.finditer(text)]
         holes = {match.start(): match.end() for match, column in found if column is not None}
         places = shell.places_in(text, holes) if found and not everywhere else {}

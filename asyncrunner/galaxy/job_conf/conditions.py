@@ -42,7 +42,7 @@ def check_expression(text: str) -> None:
 
 
 def holds_for_ever(condition: str, failure: str) -> bool:
-    """For a job that has failed so, and at once, any number of times."""
+    """Whether the condition still holds for a job that has failed this way, at once, any number of times."""
     with suppress(InputError, EvaluationError):
         values = _AFTER_MANY_ATTEMPTS | {each: each == failure for each in FAILURES}
         return bool(Expression(condition.strip() or "any_failure", _VARIABLES).evaluate(values))

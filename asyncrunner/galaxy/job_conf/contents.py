@@ -25,12 +25,12 @@ class Runner(Struct, frozen=True):
 
     @property
     def module(self) -> str:
-        """Of a stock runner, as in `slurm` or `cli`."""
+        """The module's name if it is a stock runner, as in `slurm` or `cli`."""
         return re.sub(r"^galaxy\.jobs\.runners\.|:.*", "", self.load)
 
     @property
     def backend_type(self) -> str | None:
-        """If it is a stock runner for a scheduler that we have."""
+        """The matching type of backend, if it is a stock runner for a scheduler that we support."""
         return TYPE_OF_RUNNER.get(self.module)
 
 

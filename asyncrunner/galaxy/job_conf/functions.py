@@ -17,7 +17,7 @@ class Module(Struct, frozen=True):
 
     path: Path
     names: dict[str, list[str]]  # with the arguments that each needs, where they can be seen
-    needs_galaxy: bool  # or its package around it, so it cannot be loaded as it is
+    needs_galaxy: bool  # it imports from galaxy or from its own package, so it cannot be loaded as it is
 
 
 def function_of(conf: JobConf, each: Environment) -> tuple[str, str] | None:
@@ -28,7 +28,7 @@ def function_of(conf: JobConf, each: Environment) -> tuple[str, str] | None:
 
 
 def modules_of(conf: JobConf, package: str) -> list[Module] | None:
-    """In the order in which Galaxy searches them. None if the package is not found."""
+    """The package's modules, in the order in which Galaxy searches them. None if the package is not found."""
     home = Path(conf.file.name).expanduser().absolute().parent
     parts = package.split(".")
     if all(map(str.isidentifier, parts)):

@@ -72,7 +72,7 @@ def _destinations(conf: JobConf, found: _Backends) -> Iterator[str]:
 
 
 def _add_backend(conf: JobConf, each: Environment, found: _Backends) -> str:
-    """Its name, which is the runner's. The CLI runner may lead to several hosts, so those are numbered."""
+    """Returns the backend's name, which is the runner's. The CLI runner may reach several hosts, which are numbered."""
     backend, notes = backend_for(conf, each.runner, each.params)
     numbered = (f"{each.runner}-{n}" for n in count(2) if f"{each.runner}-{n}" not in conf.runners)
     name = each.runner
@@ -145,7 +145,7 @@ def _dynamic(conf: JobConf, each: Environment, notes: list[str]) -> dict[str, An
 
 
 def _refusing(why: str, notes: list[str], params: dict[str, Any] | None = None) -> dict[str, Any]:
-    """So that the config loads, and yet no job runs with the wrong resources."""
+    """A destination that refuses every job, so that the config loads but no job runs with the wrong resources."""
     notes.append("NOT CARRIED OVER: until this is replaced, it refuses every job.")
     return {"resolver": "asyncrunner.galaxy:refuse", "params": (params or {}) | {"reason": why}}
 

@@ -19,7 +19,7 @@ _SBATCH_OPTION = re.compile(r"(^|\s)(--[a-z]|-p\s+[A-Za-z])")
 
 
 def backend_for(conf: JobConf, name: str, params: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """Its keys and comments, for a destination with these params. Raises InputError if we have no such backend."""
+    """The backend's keys and comments, for a destination with these params. Raises InputError if none fits."""
     runner = conf.runners.get(name, Runner(name, {}))
     if runner.module == "cli":
         return _backend_of_cli_runner(params)
@@ -93,7 +93,7 @@ def _leads_to_slurm(conf: JobConf, name: str) -> bool:
 
 
 def _guess(conf: JobConf, name: str) -> str | None:
-    """Behind Pulsar, say, the params show which scheduler it is. Never local: that would run a cluster's jobs here."""
+    """Guesses the scheduler from the params, as behind Pulsar. Never local, which would run a cluster's jobs here."""
     keys = {key for key, _ in _all_params(conf, name)}
     if _leads_to_slurm(conf, name):
         return "slurm"

@@ -14,7 +14,7 @@ _ENV = {"id": "name", "exec": "execute"}
 
 
 def read_as_yaml(file: TextFile) -> dict[str, Any]:
-    """Fills in the file's lines."""
+    """Also notes each key's line in `file.lines`."""
     root = read_xml(file)
     if root.tag != "job_conf" and not any(root.all("destinations")):
         raise file.error(f"this is no job_conf: it starts with <{root.tag}>, and not <job_conf>", root.line)
