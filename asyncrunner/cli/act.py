@@ -96,8 +96,9 @@ async def cancel(
 @click.option(
     "--cause",
     type=click.Choice(CAUSES),
+    metavar="CAUSE",
     multiple=True,
-    help="Select jobs whose last attempt failed with this cause. May be repeated.",
+    help="Select jobs whose last attempt failed with this cause, such as memory or walltime. May be repeated.",
 )
 @click.option(
     "--exit-code",

@@ -37,7 +37,7 @@ def shared_options(
     *,
     uses: tuple[str, ...],
     json_help: str = "Print JSON instead of text.",
-    config_help: str = "The config file. Default: asyncrunner.yaml. Without one, jobs run on this machine.",
+    config_help: str = "The config file. Default: asyncrunner.yaml, if there is one.",
 ) -> Decorator:
     """Every subcommand accepts --config, --state and --json, so that one shell alias serves them all.
 

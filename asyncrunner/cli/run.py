@@ -45,6 +45,8 @@ async def run(
 
     JOBS_FILE is .jsonl, .yaml, or text with one command per line. Options given here are defaults for its jobs.
 
+    With no config and no --on, a script with #SBATCH lines goes to Slurm, and other jobs run on this machine.
+
     Ctrl-C leaves the jobs running. Repeat the command to resume: it skips the jobs that have ended, but reruns failed
     ones that you have edited.
     """

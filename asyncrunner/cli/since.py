@@ -36,7 +36,7 @@ def ids_or_since(function: Callable[..., Any]) -> Callable[..., Any]:
     @click.option(
         "--since",
         metavar="WHEN",
-        help="Take your jobs since this time, instead of ids: yesterday, today, 3h, 2d or '2025-03-14 18:00'.",
+        help="Instead of ids, select all your jobs from this time on: yesterday, today, 3h, 2d or '2025-03-14 18:00'.",
     )
     @wraps(function)
     def command(ids: tuple[str, ...], since: str | None, **arguments: Any) -> Any:
