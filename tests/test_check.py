@@ -109,7 +109,7 @@ def test_the_command_its_exit_status_and_its_dry_run():
         (4096, 7200),
     ]
     assert "memory 8G -> 16G" in cli("check", "--failures", "memory", "--memory", "8G").stdout
-    assert "2 more failures of the list would not" in cli("check", "--failures", "error,memory,memory").stdout
+    assert "2 more failures in the list would not" in cli("check", "--failures", "error,memory,memory").stdout
     assert "did you mean 'memory'" in cli("check", "--failures", "memroy", status=2).stderr
     write("c.yaml", "tools: {t: {resubmit: [{}]}}")
     assert "c.yaml:1: warning" in cli("check", "c.yaml", status=1).stdout
