@@ -13,10 +13,9 @@ from submitit.core.job_environment import SignalHandler
 from submitit.core.utils import DelayedSubmission, JobPaths
 from submitit.slurm.slurm import SlurmJobEnvironment
 
-from asyncrunner.model.outcome import CHECKPOINTED
-
 STARTED_AT, SIGNAL_DELAY = "ASYNCRUNNER_SUBMITIT_STARTED_AT", "ASYNCRUNNER_SUBMITIT_SIGNAL_DELAY_S"
 _CHECKPOINT_MESSAGE = "asyncrunner: checkpointed before the time limit"  # the catalogue of messages knows it
+_EXIT_CODE = 85  # model.outcome.CHECKPOINTED, not imported since every program that uses submitit loads this file
 
 
 class AsyncrunnerJobEnvironment(SlurmJobEnvironment):
@@ -73,7 +72,7 @@ class AsyncrunnerJobEnvironment(SlurmJobEnvironment):
     def _requeue(self, countdown: int) -> None:
         """Exits instead of requeueing: the job's rules resubmit it."""
         print(_CHECKPOINT_MESSAGE, file=sys.stderr)
-        sys.exit(CHECKPOINTED)
+        sys.exit(_EXIT_CODE)
 
 
 def is_checkpointable(submission: DelayedSubmission) -> bool:
