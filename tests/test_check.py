@@ -109,7 +109,7 @@ def test_the_command_its_exit_status_and_its_dry_run():
         (4096, 7200),
     ]
     assert "memory 8G -> 16G" in cli("check", "--failures", "memory", "--memory", "8G").stdout
-    assert "2 more failures of the list would not" in cli("check", "--failures", "error,memory,memory").stdout
+    assert "2 more failures in the list would not" in cli("check", "--failures", "error,memory,memory").stdout
     assert "did you mean 'memory'" in cli("check", "--failures", "memroy", status=2).stderr
     write("c.yaml", "tools: {t: {resubmit: [{}]}}")
     assert "c.yaml:1: warning" in cli("check", "c.yaml", status=1).stdout
@@ -150,6 +150,10 @@ async def test_the_dry_run_gives_the_attempts_that_the_engine_gives(slurm):
     for field in ("destination", "memory_mb", "walltime_s", "cause", "decision", "sized_by"):
         assert column(dry, field) == column(real, field)
     assert column(dry, "memory_mb") == [1024, 2048, 16384, 16384]
+
+
+async def test_a_dry_run_takes_one_failure_without_a_list():
+    assert column(await dry_run(job(memory="1G"), "memory"), "memory_mb") == [1024, 2048]
 
 
 def of_tool(*rules, **destination):

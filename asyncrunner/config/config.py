@@ -13,13 +13,14 @@ from asyncrunner.model.records import Route
 from asyncrunner.model.spec import Destination, Job
 
 MOST_ERRORS = 50
-_NEVER = "0 + 0"  # never holds, and nothing is claimed of it
+_NEVER = "0 + 0"  # a condition that is never true, and that `check` does not warn about
 
 
 class Config:
-    """Backends, destinations and rules, checked when made. The arguments are the keys of `asyncrunner.yaml`.
+    """A checked config. The keywords are the top-level keys of `asyncrunner.yaml`; `Config.load` reads that file.
 
-    A `resolver` may also be the function itself. With no arguments, jobs run on this machine under the default rules.
+    A destination is a dict or a Destination, and its `resolver` may be the function itself. With no arguments, jobs run
+    on this machine under the default rules. Raises InputError.
     """
 
     def __init__(
@@ -40,7 +41,7 @@ class Config:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Raises InputError, with the file and line."""
+        """Read a config file. Raises InputError, with the file and line of the first mistake."""
         from asyncrunner.config.galaxy.detection import is_job_conf
         from asyncrunner.config.yaml_file import read_yaml
 
@@ -55,9 +56,10 @@ class Config:
         return config
 
     def preview(self, jobs: Iterable[Job | Mapping[str, Any]]) -> list[tuple[Job, tuple[Route, ...]]]:
-        """Each job, checked and named as at submission, with where it may go. It stores nothing and calls no resolver.
+        """Check and name the jobs as a submission would, and return each with the routes that it may take.
 
-        A tag gives a route for each member. With a `database`, a job that is for another handler has none.
+        It stores nothing and calls no resolver. A tag gives a route for each of its destinations. With a `database`, a
+        job whose destination only another handler has gets no route.
         """
         return preview(jobs, self._routing)
 
@@ -69,7 +71,7 @@ def routing_of(config: Config | str | os.PathLike[str] | None) -> Routing:
 
 
 def read_despite_errors(file: TextFile) -> tuple[Routing | None, list[InputError]]:
-    """So that all errors are told at once, each is taken out or made harmless, and the rest is read again."""
+    """Finds several errors in one go: each faulty key is removed or replaced, and the config is read again."""
     from asyncrunner.config.yaml_file import read_yaml
 
     errors: list[InputError] = []
@@ -81,7 +83,7 @@ def read_despite_errors(file: TextFile) -> tuple[Routing | None, list[InputError
                 return Routing.of_file(file, value), errors
         except InputError as error:
             if any(_is_within(error.keys, earlier.keys) or _is_within(earlier.keys, error.keys) for earlier in errors):
-                break  # it comes of what was taken out
+                break  # this error is caused by an earlier removal
             errors.append(error)
             if not _take_out_error(value, error.keys):
                 break
@@ -108,7 +110,7 @@ def _take_out_error(value: Any, keys: Keys) -> bool:
 
 
 def _put(value: Any, keys: Keys, item: Any) -> bool:
-    """None removes."""
+    """Sets the value at `keys`, or removes it if `item` is None. Returns whether that was possible."""
     try:
         for key in keys[:-1]:
             value = value[key]

@@ -11,7 +11,11 @@ class AsyncrunnerError(Exception):
 
 
 class InputError(AsyncrunnerError, ValueError):
-    """A config, job or argument is wrong. The message says where, what, and what would be right."""
+    """A config, job or argument is wrong.
+
+    `problem` says what is wrong, and `keys` is the path to the wrong value. `file` and `line` are set if it came from a
+    file.
+    """
 
     def __init__(self, problem: str, *keys: str | int, file: str | None = None, line: int | None = None) -> None:
         super().__init__(problem)
@@ -35,15 +39,18 @@ class Deposed(StateError):
 
 
 class UnknownJob(AsyncrunnerError, LookupError):
-    """No job has that name."""
+    """No job has that name, or the scheduler knows none with that id. `name` is what was asked for."""
 
     def __init__(self, name: str, message: str | None = None) -> None:
         super().__init__(message or f"there is no job named {name!r}; `asyncrunner status` lists the names")
         self.name = name
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.name, str(self)), vars(self)  # by default the message would be passed as the name
+
 
 class Unavailable(AsyncrunnerError):
-    """The sidecar, or the host of a `Workdir`, does not answer. What was asked may or may not have been done."""
+    """The sidecar, or the host of a `Workdir`, does not answer. The request may or may not have been carried out."""
 
 
 class NotReady(Exception):
@@ -56,7 +63,7 @@ class Refused(Exception):
 
 @contextmanager
 def under(*keys: str | int) -> Iterator[None]:
-    """Note that input errors raised inside concern something under these keys."""
+    """Prefixes these keys to the path of any InputError that is raised inside."""
     try:
         yield
     except InputError as error:
@@ -72,7 +79,7 @@ def located(jobs: object) -> AbstractContextManager[None]:
 
 @contextmanager
 def of_one_job() -> Iterator[None]:
-    """Input errors raised inside concern a list of one job, whose position says nothing."""
+    """Removes the position `[0]` from an InputError about a list of one job."""
     try:
         yield
     except InputError as error:

@@ -21,13 +21,13 @@ class Line(Struct, frozen=True):
     wrapped: bytes | None = None  # the script that sbatch made of --wrap
 
 
-def is_sbatch_s(line: str) -> bool:
+def is_sbatch_line(line: str) -> bool:
     return posixpath.basename(line.partition(" ")[0]).startswith("sbatch")
 
 
 def read(line: str, job_name: str, stored: bytes | None, unquoted: bool) -> Line:
     """`stored` is Slurm's copy of the script. Raises InputError if the line can be read in two ways."""
-    if not is_sbatch_s(line):
+    if not is_sbatch_line(line):
         raise InputError(f"it was started by `{line.partition(' ')[0]}` and not by sbatch, so it has no script")
     if "\ufffd" in line:
         raise InputError("its sbatch line is not UTF-8; submit it again yourself")
@@ -47,7 +47,7 @@ def read(line: str, job_name: str, stored: bytes | None, unquoted: bool) -> Line
 
 
 def words_of(line: str, job_name: str) -> list[str]:
-    """Slurm keeps the job's name apart, so that one value is known to be a single word."""
+    """Splits the line at spaces, except in the job's name, which Slurm also stores separately."""
     named = rf"(?<= )(-J ?|--job-name[ =]){re.escape(job_name)}(?= |$)"
     line = re.sub(named, lambda match: match[1] + job_name.replace(" ", "\0"), line, count=1)
     return [word.replace("\0", " ") for word in line.split(" ")[1:]]

@@ -20,7 +20,7 @@ MODULE = "asyncrunner.snakemake.node"
 
 def main() -> None:
     plan, arguments = json.loads(os.environ[PLAN]), sys.argv[3:]
-    _leave_the_verdict_to_us(plan["token"])
+    _disable_finalisation(plan["token"])
     if arguments[arguments.index("--mode") + 1] == "remote":  # and not a Snakemake that this one has started
         for output, backup in plan["backups"].items():
             updates.begin_attempt(output, backup)
@@ -33,8 +33,8 @@ def main() -> None:
         sys.exit(exit.code and first_error.tell())
 
 
-def _leave_the_verdict_to_us(token: str) -> None:
-    """An attempt with which this Snakemake is content may yet be retried, as when a step of it ran out of memory.
+def _disable_finalisation(token: str) -> None:
+    """An attempt that this Snakemake counts as a success may still be retried, as when a step ran out of memory.
 
     So what cannot be undone is left to the main Snakemake: unmarking outputs, protecting them, and dropping backups.
     """
@@ -59,7 +59,7 @@ def _set_resources(plan: dict[str, Any]) -> list[str]:
 
 
 def _amounts(resources: list[dict[str, Any]], environment: Mapping[str, str]) -> Iterator[tuple[str, int]]:
-    """Each rule's changes as the whole job's has."""
+    """Scales each rule's amount by the factor by which the whole job's request has changed."""
     for each in resources:
         given = int(environment[each["variable"]] or each["asked"])
         for rule, amounts in each["rules"].items():

@@ -14,8 +14,8 @@ from submitit.core.utils import DelayedSubmission, JobPaths
 from submitit.slurm.slurm import SlurmJobEnvironment
 
 STARTED_AT, SIGNAL_DELAY = "ASYNCRUNNER_SUBMITIT_STARTED_AT", "ASYNCRUNNER_SUBMITIT_SIGNAL_DELAY_S"
-CHECKPOINTED = "asyncrunner: checkpointed before the time limit"  # the catalogue of messages knows it
-_EXIT_CODE = 85  # as is customary after a checkpoint
+_CHECKPOINT_MESSAGE = "asyncrunner: checkpointed before the time limit"  # the catalogue of messages knows it
+_EXIT_CODE = 85  # model.outcome.CHECKPOINTED, not imported since every program that uses submitit loads this file
 
 
 class AsyncrunnerJobEnvironment(SlurmJobEnvironment):
@@ -34,13 +34,13 @@ class AsyncrunnerJobEnvironment(SlurmJobEnvironment):
         return self.raw_job_id.partition("_")[2] or None
 
     def _handle_signals(self, paths: JobPaths, submission: DelayedSubmission) -> None:
-        """The warning comes from a timer of our own, since only Slurm could send one."""
+        """A timer in this process sends the warning before the time limit, since only Slurm could send one itself."""
         if not is_checkpointable(submission):
             return
         handler = SignalHandler(self, paths, submission)
 
         def checkpoint_and_end(number: int) -> None:
-            """Whether it goes on depends on why the scheduler has sent that."""
+            """Whether the job is resubmitted depends on why the scheduler sent SIGTERM."""
             with suppress(SystemExit):
                 handler.checkpoint_and_exit(number)
             print("It has checkpointed and stopped, since it got SIGTERM.", file=sys.stderr)
@@ -70,8 +70,8 @@ class AsyncrunnerJobEnvironment(SlurmJobEnvironment):
         return once
 
     def _requeue(self, countdown: int) -> None:
-        """The job's rules do that."""
-        print(CHECKPOINTED, file=sys.stderr)
+        """Exits instead of requeueing: the job's rules resubmit it."""
+        print(_CHECKPOINT_MESSAGE, file=sys.stderr)
         sys.exit(_EXIT_CODE)
 
 

@@ -10,7 +10,7 @@ from asyncrunner.model.errors import InputError, NotReady, Refused
 
 @dataclass(kw_only=True)
 class JobDestination:
-    """A destination in Galaxy's terms. It is read once it is returned, so until then it may be changed."""
+    """A destination in Galaxy's terms, for a rule function to return. It may be changed until it is returned."""
 
     id: str | None = None
     runner: str | None = None
@@ -56,7 +56,7 @@ class JobNotReadyException(NotReady):
 
 
 def as_ours(answer: JobDestination) -> dict[str, Any]:
-    """The keys of one of our destinations, for `read_static`."""
+    """The answer as the keys of an asyncrunner destination, for `read_static`."""
     readers = dict.fromkeys(JobDestination.__dataclass_fields__, fields.anything) | {
         "env": fields.list_of(read_env_entry),
         "resubmit": fields.list_of(read_resubmit),

@@ -20,13 +20,16 @@ from asyncrunner.galaxy.job_conf.lint import examine
 from asyncrunner.galaxy.job_conf.printing import comments, entry
 from asyncrunner.galaxy.job_conf.runners import backend_for, inherited_params
 from asyncrunner.model.errors import InputError
-from asyncrunner.model.units import format_duration
+from asyncrunner.model.units import format_duration, format_exact_size
 
 _Backends = dict[str, tuple[dict[str, Any], list[str]]]  # by name: its keys, and comments
 
 
 def import_job_conf(path: str | os.PathLike[str]) -> str:
-    """The text of an `asyncrunner.yaml` that does what Galaxy's job_conf does. Raises InputError."""
+    """Convert Galaxy's job_conf, and return the text of an `asyncrunner.yaml`.
+
+    Comments in it mark what could not be converted. Raises InputError.
+    """
     conf = examine(TextFile(path))
     if not conf.environments:
         first = conf.problems[0]
@@ -69,7 +72,7 @@ def _destinations(conf: JobConf, found: _Backends) -> Iterator[str]:
 
 
 def _add_backend(conf: JobConf, each: Environment, found: _Backends) -> str:
-    """Its name, which is the runner's. The CLI runner may lead to several hosts, so those are numbered."""
+    """Returns the backend's name, which is the runner's. The CLI runner may reach several hosts, which are numbered."""
     backend, notes = backend_for(conf, each.runner, each.params)
     numbered = (f"{each.runner}-{n}" for n in count(2) if f"{each.runner}-{n}" not in conf.runners)
     name = each.runner
@@ -116,7 +119,7 @@ def _static(conf: JobConf, each: Environment, found: _Backends, notes: list[str]
 
 
 def _size(mib: int | None) -> str | None:
-    return None if mib is None else f"{mib}M" if mib % 1024 else f"{mib // 1024}G"
+    return None if mib is None else format_exact_size(mib)
 
 
 def _dynamic(conf: JobConf, each: Environment, notes: list[str]) -> dict[str, Any]:
@@ -142,7 +145,7 @@ def _dynamic(conf: JobConf, each: Environment, notes: list[str]) -> dict[str, An
 
 
 def _refusing(why: str, notes: list[str], params: dict[str, Any] | None = None) -> dict[str, Any]:
-    """So that the config loads, and yet no job runs with the wrong resources."""
+    """A destination that refuses every job, so that the config loads but no job runs with the wrong resources."""
     notes.append("NOT CARRIED OVER: until this is replaced, it refuses every job.")
     return {"resolver": "asyncrunner.galaxy:refuse", "params": (params or {}) | {"reason": why}}
 
