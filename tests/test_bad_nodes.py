@@ -1,4 +1,4 @@
-"""Passing faults, and nodes that fail what others run."""
+"""Transient faults, and nodes that fail what others run."""
 
 import asyncio
 import random

@@ -345,7 +345,7 @@ def test_bad_settings_are_refused_at_once(given, words):
     assert words in str(raised.value)
 
 
-def test_a_backend_that_needs_mending_fails_the_futures(monkeypatch):
+def test_a_backend_that_needs_repair_fails_the_futures(monkeypatch):
     config = Config(backends={"hpc": {"type": "slurm", "setup": ["PATH=/nowhere"]}})
     with Executor(config) as pool, pytest.raises(AsyncrunnerError, match="Slurm's commands are not on PATH"):
         pool.submit(partial(square, 2)).result()

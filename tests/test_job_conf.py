@@ -95,7 +95,13 @@ async def test_each_runners_resources_are_understood(monkeypatch):
 
 
 def test_the_commands():
-    assert cli_json("check", "job_conf.xml") == {"destinations": 4, "rules": 3, "problems": [], "default_rules": 0}
+    assert cli_json("check", "job_conf.xml") == {
+        "destinations": 4,
+        "rules": 3,
+        "problems": [],
+        "default_rules": 0,
+        "steps_passed": {},
+    }
     assert cli("import", "job_conf.xml").stdout == import_job_conf("job_conf.xml")
     assert "more.xml:1: this is no job_conf" in cli("import", "more.xml", status=2).stderr
     with pytest.raises(InputError, match="it is empty"):

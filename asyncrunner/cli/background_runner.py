@@ -15,7 +15,7 @@ from asyncrunner.cli import service_log
 from asyncrunner.cli.common import asynchronous, verbose_option
 from asyncrunner.cli.notices import Notices
 from asyncrunner.handover.earlier_runs import EarlierRuns, in_words
-from asyncrunner.handover.remaining import Remaining, count_live, needs_mending
+from asyncrunner.handover.remaining import Remaining, count_live, problem_of
 from asyncrunner.handover.state_files import StateFiles
 from asyncrunner.model.errors import Deposed
 from asyncrunner.model.folder_files import this_process
@@ -87,7 +87,7 @@ class BackgroundRunner:
             # Checked again under the turn lock, since a command may just have added other jobs.
             is_blocked = await remaining.blocking_backends(runner) and self._files.turn.try_to_take()
             if is_blocked and (broken := await remaining.blocking_backends(runner)):
-                raise AsyncrunnerError(f"{needs_mending(broken[0])}. The jobs are kept for `asyncrunner resume`")
+                raise AsyncrunnerError(f"{problem_of(broken[0])}. The jobs are kept for `asyncrunner resume`")
         except Deposed:
             raise
         except StateError:  # as on a full disk, which the store has reported and keeps trying

@@ -13,7 +13,7 @@ from asyncrunner import BackendHealth, Event, Unavailable
 from asyncrunner.cli import accounts, outlook
 from asyncrunner.cli.text import coloured, tally
 from asyncrunner.handover.place import RESTARTING_S, STARTING_S, has_runner
-from asyncrunner.handover.remaining import Remaining, needs_mending
+from asyncrunner.handover.remaining import Remaining, problem_of
 from asyncrunner.model.job_source import JobSource
 from asyncrunner.model.printable import printable
 from asyncrunner.model.state import LIVE_STATES, STATES, State
@@ -127,7 +127,7 @@ class Progress:
             return
         if (now := time.monotonic()) >= self._outlook_due:
             await self._look_ahead()
-            troubled = (needs_mending(each) for each in await self._runner.backends() if each.problem)
+            troubled = (problem_of(each) for each in await self._runner.backends() if each.problem)
             self._outages = [click.style(f"  {printable(text)}", fg="yellow") for text in troubled]
             # A slow overview is made less often, so that the display takes little time from the runner.
             self._outlook_due = now + max(OUTLOOK_S, 20 * (time.monotonic() - now))

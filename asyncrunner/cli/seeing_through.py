@@ -20,7 +20,7 @@ from asyncrunner.handover.background import handing_over
 from asyncrunner.handover.earlier_runs import EarlierRuns
 from asyncrunner.handover.foreground import being_the_runner
 from asyncrunner.handover.place import Place
-from asyncrunner.handover.remaining import Remaining, needs_mending
+from asyncrunner.handover.remaining import Remaining, problem_of
 from asyncrunner.handover.state_files import StateFiles
 from asyncrunner.model.folder_files import ConfigUse
 from asyncrunner.model.state import LIVE_STATES, State
@@ -53,7 +53,7 @@ class Submission:
         runner = being_the_runner(running.config, running.place.state, running.as_json)
         status = await watch(runner, begin, running.place, running.as_json, again)
         if status == BAD_INPUT and self._notice:
-            await self._notices.send_trouble([self._notice], "a backend needs mending; `asyncrunner status` says how")
+            await self._notices.send_trouble([self._notice], "a backend needs repair; `asyncrunner status` says how")
         await self._notices.send_what_is_left()  # also those of earlier commands, whose jobs may have ended meanwhile
         return status
 
@@ -69,7 +69,7 @@ class Submission:
                 broken = await _first_answers(runner, states)
                 summary = await Summary.of(runner, dict(states), running.place) if running.as_json or not live else None
         for backend in broken:
-            complain(f"{needs_mending(backend)}. The jobs are kept: the same line resumes them")
+            complain(f"{problem_of(backend)}. The jobs are kept: the same line resumes them")
         if summary:
             summary.show(running.as_json)
         elif not broken:

@@ -135,8 +135,8 @@ async def _outages(source: JobSource) -> list[str]:
         if backend.problem:
             since = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(backend.since))
             of = f" of handler {backend.handler}" if backend.handler else ""
-            mending = " needs a login" if backend.needs_login else " needs mending" if backend.needs_repair else ""
-            text = printable(f"Backend {backend.name}{of}{mending}, since {since}: {backend.problem}")
+            need = " needs a login" if backend.needs_login else " needs repair" if backend.needs_repair else ""
+            text = printable(f"Backend {backend.name}{of}{need}, since {since}: {backend.problem}")
             lines.append(click.style(text, fg="yellow"))
         for node in backend.bad_nodes:
             until, jobs = time.strftime("%H:%M", time.localtime(node.until)), plural(node.failed_jobs, "job")

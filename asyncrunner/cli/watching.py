@@ -14,7 +14,7 @@ from asyncrunner.cli.job_options import states_of
 from asyncrunner.cli.progress import Progress
 from asyncrunner.cli.summary import Summary
 from asyncrunner.handover.place import Place
-from asyncrunner.handover.remaining import needs_mending
+from asyncrunner.handover.remaining import problem_of
 from asyncrunner.model.job_source import JobSource
 from asyncrunner.model.state import State
 
@@ -48,6 +48,6 @@ async def watch(
             raise
         summary = await Summary.of(jobs, states, place, first)
     for backend in broken:
-        complain(f"{needs_mending(backend)}. The jobs are kept: the same line resumes them")
+        complain(f"{problem_of(backend)}. The jobs are kept: the same line resumes them")
     summary.show(as_json)
     return BAD_INPUT if broken else 0 if summary.is_success else SOME_FAILED

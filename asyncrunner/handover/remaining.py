@@ -14,7 +14,7 @@ async def count_live(jobs: JobSource) -> int:
     return sum(counts[state] for state in LIVE_STATES)
 
 
-def needs_mending(backend: BackendHealth) -> str:
+def problem_of(backend: BackendHealth) -> str:
     return f"backend {backend.name}: {backend.problem}"
 
 

@@ -44,7 +44,7 @@ IN_WORDS: dict[Cause, str] = {
     "rejected": "was rejected",
     "lost": "vanished without a result",
     "error": "failed with an error",
-    "transient": "met a passing fault",
+    "transient": "met a transient fault",
     "stalled": "stalled",
     "checkpointed": "checkpointed",
 }

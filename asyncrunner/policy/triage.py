@@ -84,7 +84,7 @@ def _trouble(job: JobState) -> tuple[Cause | None, str, str]:
     if cause == "rejected" and line:
         return cause, "rejected: ", line
     if cause == "transient" and line:
-        return cause, "a passing fault that persisted: ", line
+        return cause, "a transient fault that persisted: ", line
     return cause, re.sub(r"\b(ran|was) ", "", accounts.fate(attempt), count=1), ""
 
 

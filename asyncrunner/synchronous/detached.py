@@ -11,7 +11,7 @@ from asyncrunner import AsyncrunnerError, Job, JobRecord, StateError, StateFolde
 from asyncrunner.handover.background import handing_over, keep_going
 from asyncrunner.handover.earlier_runs import EarlierRuns
 from asyncrunner.handover.place import Place
-from asyncrunner.handover.remaining import Remaining, needs_mending
+from asyncrunner.handover.remaining import Remaining, problem_of
 from asyncrunner.handover.state_files import StateFiles
 from asyncrunner.model.folder_files import SQLITE, ConfigUse
 from asyncrunner.sbatch.jobs import passed_on
@@ -97,7 +97,7 @@ class DetachedJobs:
         return await self._folder.cancel(known, timeout=timeout) if known else []
 
     async def _keep_a_runner(self) -> None:
-        """A background runner may be killed, and stops by itself for a backend that needs mending."""
+        """A background runner may be killed, and stops by itself for a backend that needs repair."""
         remaining = Remaining(self.follower.states)
         while True:
             await asyncio.sleep(_RUNNER_S)
@@ -108,7 +108,7 @@ class DetachedJobs:
                     f"the state in {self._files.path} was deleted or moved, so its jobs cannot be followed"
                 )
             if self._has_had_runner and (broken := await remaining.blocking_backends(self._folder)):
-                raise AsyncrunnerError(f"{needs_mending(broken[0])}. The jobs are kept")
+                raise AsyncrunnerError(f"{problem_of(broken[0])}. The jobs are kept")
             if not await self._folder.has_runner():
                 async with self._files.turn.held():
                     await keep_going(self._files, self._folder)

@@ -211,7 +211,7 @@ async def test_a_job_in_a_queue_of_kueue_is_held_and_then_left_for_kueue_to_admi
     assert lines_of(kube.folder / "runs") == ["run"]
 
 
-async def test_a_queue_that_the_site_forbids_is_rejected_and_a_forbidden_release_needs_mending(kube):
+async def test_a_queue_that_the_site_forbids_is_rejected_and_a_forbidden_release_needs_repair(kube):
     rule = {"apiGroups": ["batch"], "apiVersions": ["v1"], "resources": ["jobs"], "operations": ["CREATE", "UPDATE"]}
     queue = f"object.metadata.?labels[?'{QUEUE}'].orValue('')"
     validations = [

@@ -168,11 +168,11 @@ async def test_a_wrapper_that_refuses_in_its_own_words(slurm_site, script):
     assert (column(record, "cause"), record.reason.endswith(": Give a project")) == (["rejected"], True)
 
 
-def test_a_denied_release_needs_mending(slurm_site):
+def test_a_denied_release_needs_repair(slurm_site):
     config = {"backends": {"hpc": slurm_site.backend()}, "destinations": {"d": {"params": {"comment": "frozen"}}}}
     write("asyncrunner.yaml", json.dumps(config))
     assert "Access/permission denied" in cli("run", "--name", "j", "--", "true", status=2).stderr
-    assert "needs mending" in cli("status").stdout
+    assert "needs repair" in cli("status").stdout
     cli("cancel", "j")
     assert slurm_site.jobs() == []
 

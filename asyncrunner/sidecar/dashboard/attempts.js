@@ -84,7 +84,7 @@ function story(job, attempt, mostMemory) {
     { class: outcome(job, attempt)[1] },
     html("h3", { class: "swatch" }, headline(job, attempt)),
     facts([
-      ["asked", `${request(attempt) || "for nothing in particular"} on ${attempt.destination}`],
+      ["asked", `${request(attempt) || "for the defaults"} on ${attempt.destination}`],
       ["size from", attempt.sized_by],
       [attempt.started_at ? "ran" : "queued", attempt.external_id && place(attempt)],
       ["memory", (attempt.memory_mb || attempt.peak_memory_mb) && memoryBars(attempt, mostMemory)],

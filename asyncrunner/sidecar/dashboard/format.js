@@ -17,7 +17,7 @@ export const CAUSE_IN_WORDS = {
   rejected: "was rejected",
   lost: "vanished without a result",
   error: "failed with an error",
-  transient: "met a passing fault",
+  transient: "met a transient fault",
   stalled: "stalled",
   checkpointed: "checkpointed",
 };

@@ -60,6 +60,6 @@ function health({ name: backend, handler, problem, since, needs_repair, needs_lo
 }
 
 function badNode({ name, until, failed_jobs }) {
-  const why = `it failed ${plural(failed_jobs, "job")} whose like succeed elsewhere`;
+  const why = `${plural(failed_jobs, "job")} failed there, while similar jobs succeed elsewhere`;
   return html("p", { class: "muted" }, `Avoiding node ${name} until ${moment(until)}: ${why}`);
 }
