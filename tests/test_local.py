@@ -375,3 +375,11 @@ async def test_attempts_in_flight_from_an_earlier_format_are_followed_to_their_e
     assert (memory.outcome.cause, success.outcome.cause, success.outcome.exit_code) == ("memory", None, 0)
     assert (type(running), os.path.exists("k/2.cancel"), unstarted.is_false_start) == (Running, True, True)
     assert ([seen.outcome.cause for _, _, seen in (await backend.poll()).changes], backend.is_idle) == (["lost"], True)
+
+
+async def test_an_attempt_that_is_killed_for_memory_keeps_its_cpu_time():
+    busy_then_large = "1 until (times)[0] > 0.5; $n = 2**28; $x = q(a); $x x= $n; sleep 100"
+    record = await run_one(
+        Config(destinations={"d": {"resubmit": []}}), command=f"perl -e '{busy_then_large}'; :", memory="60M"
+    )
+    assert (record.attempts[0].cause, record.attempts[0].cpu_s >= 0.5) == ("memory", True)

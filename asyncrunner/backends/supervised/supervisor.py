@@ -608,8 +608,9 @@ class Supervisor:
         if used > attempt.batch.memory_limit:
             attempt.verdict, attempt.kill_at = attempt.verdict or "memory", now
         elif 0 < attempt.batch.walltime_s < now - attempt.began:
-            attempt.cpu_s = max(attempt.cpu_s, cpu_seconds(pids))  # `times` may miss the processes that we kill
             attempt.stop("walltime")
+        if attempt.verdict:
+            attempt.cpu_s = max(attempt.cpu_s, cpu_seconds(pids))  # `times` may miss the processes that we kill
         if now >= attempt.kill_at:
             send(pids, signal.SIGKILL)
         elif attempt.verdict and pids and attempt.signals:
