@@ -2,14 +2,16 @@
 
 import asyncio
 import logging
+import math
 import os
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 
 from asyncrunner.backends import registry
 from asyncrunner.backends.base import Unreachable
-from asyncrunner.backends.shell.settings import ShellSettings
+from asyncrunner.backends.shell.settings import ShellSettings, SshSettings
 from asyncrunner.backends.shell.transport.ssh import login
 from asyncrunner.backends.shell.transport.ssh.questions import has_terminal
 from asyncrunner.config.config import Config, routing_of
@@ -18,6 +20,7 @@ from asyncrunner.config.routing import Routing
 from asyncrunner.engine.worker import stop_all
 from asyncrunner.model.clock import Clock
 from asyncrunner.model.errors import InputError, StateError, Unavailable, suggest
+from asyncrunner.model.placement import Placement
 from asyncrunner.model.settings import BackendSettings
 from asyncrunner.model.spec import Job
 from asyncrunner.model.state import LIVE_STATES, JobState
@@ -31,6 +34,9 @@ Path = str | os.PathLike[str]
 
 PATIENCE_S = 20  # for which a host that is silent holds up a command that has other things to do
 _JOBS_LOOKED_AT = 20_000
+_NOT_AGAIN_S = 60  # after a failed login, in which the same command does not offer another
+
+_failed_at: dict[SshSettings, float] = {}
 
 
 async def log_in(
@@ -48,6 +54,7 @@ async def log_in(
         try:
             made[name] = await login.log_in(settings.ssh, settings.timeout, is_explicit=True)
         except Unreachable as error:
+            _failed_at[settings.ssh] = time.monotonic()
             problems.append(f"backend {name}: {error}")
     if problems:
         raise Unavailable(". ".join(problems))
@@ -71,8 +78,10 @@ async def offer(backends: Backends) -> None:
     for name, settings in remote.items() if remote and has_terminal() else ():
         assert settings.ssh
         try:
-            await login.log_in(settings.ssh, min(settings.timeout, PATIENCE_S), is_explicit=False)
+            if time.monotonic() > _failed_at.get(settings.ssh, -math.inf) + _NOT_AGAIN_S:
+                await login.log_in(settings.ssh, min(settings.timeout, PATIENCE_S), is_explicit=False)
         except Unreachable as error:
+            _failed_at[settings.ssh] = time.monotonic()
             log.warning("backend %s: %s", name, error)
 
 
@@ -137,7 +146,7 @@ async def _of_state(state: Path) -> tuple[dict[str, ShellSettings], list[str]]:
     """The backends over SSH that it has used, and those of them that its jobs may need a login to."""
 
     def backends_of(jobs: Iterator[JobState]) -> set[str]:
-        return {job.plan.placement.destination.backend for job in jobs if job.plan.placement}
+        return {placed.destination.backend for job in jobs if (placed := _latest_placement(job))}
 
     with suppress(StateError):  # whoever opens it next reports that
         store = Store(state, Folder(state).database_url(), Clock())
@@ -154,3 +163,7 @@ async def _of_state(state: Path) -> tuple[dict[str, ShellSettings], list[str]]:
         finally:
             await store.close()
     return {}, []
+
+
+def _latest_placement(job: JobState) -> Placement | None:
+    return job.plan.placement or (job.attempt.placement if job.attempts else None)

@@ -56,7 +56,8 @@ class StateFolder(Queries):
         """Leave the request for the runner, and stand in for it while there is none."""
         await self._check_known(names := order.names)
         request = await self._store.post(order)
-        await logins.offer_for_unfinished_jobs(self._state, {})
+        if order.action == "cancel":
+            await logins.offer_for_unfinished_jobs(self._state, {})
         if self._store.folder.database_url() and not await self.has_runner():
             timeout = 0  # only a handler can serve it
         pending, is_standing_in = names if order.action == "cancel" else [], False

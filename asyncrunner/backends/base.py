@@ -338,7 +338,7 @@ class Backend(ABC):
         """Ask for these attempts to be ended. Only a poll confirms it."""
 
     async def take_back(self, batch: Batch, indices: Collection[int]) -> None:
-        """`remove`, for attempts that were last seen queued. A backend that can spares those that have started since."""
+        """`remove`, for attempts that were last seen queued. If it can, it spares those that have started since."""
         await self.remove(batch, indices)
 
     async def leaves_a_node(self, batch: Batch, avoided: tuple[str, ...]) -> bool:

@@ -13,6 +13,7 @@ from asyncrunner.cli.common import SOME_FAILED, asynchronous, combined, resource
 from asyncrunner.cli.remote import place_options
 from asyncrunner.cli.text import plural, print_json, tally
 from asyncrunner.handover.place import Place, each_job, has_runner
+from asyncrunner.handover.remaining import problem_of
 from asyncrunner.model.job_source import JobSource
 from asyncrunner.model.outcome import CAUSES
 from asyncrunner.model.packed import PackedList
@@ -81,6 +82,9 @@ async def cancel(
             left += sum(job.state in unfinished for job in jobs)
             answers.insert(0, _Answer(jobs, {job.name for job in jobs if job.state == "cancelled"}, unfinished))
         await _report(folder, answers, "Cancelled", as_json)
+        for backend in await folder.backends() if left else ():
+            if backend.problem:
+                click.echo(printable(problem_of(backend)), err=True)
     if left:
         click.echo(
             f"The scheduler has not confirmed the end of {plural(left, 'job')} yet. The request is stored, "

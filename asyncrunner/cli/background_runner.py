@@ -80,12 +80,13 @@ class BackgroundRunner:
             log.info("making way for another runner")
 
     async def _is_finished(self, runner: JobSource, remaining: Remaining) -> bool:
-        """Raises AsyncrunnerError if all that is left waits for someone to mend a backend."""
+        """Raises AsyncrunnerError if all that is left waits for a repair. A login is worth waiting for."""
         try:
             if await self._may_end(runner):
                 return True
             # Checked again under the turn lock, since a command may just have added other jobs.
-            is_blocked = await remaining.blocking_backends(runner) and self._files.turn.try_to_take()
+            broken = await remaining.blocking_backends(runner)
+            is_blocked = broken and not any(each.needs_login for each in broken) and self._files.turn.try_to_take()
             if is_blocked and (broken := await remaining.blocking_backends(runner)):
                 raise AsyncrunnerError(f"{problem_of(broken[0])}. The jobs are kept for `asyncrunner resume`")
         except Deposed:

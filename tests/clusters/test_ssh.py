@@ -5,8 +5,7 @@ import json
 import os
 import shutil
 import subprocess
-import tempfile
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -18,8 +17,9 @@ from asyncrunner.backends.shell import transport
 from asyncrunner.backends.shell.logs import RemoteLogs
 from asyncrunner.backends.shell.settings import SshSettings
 from asyncrunner.model.clock import Clock
-from tests.support.helpers import cli, column, job, until, until_problem, until_state, wait_for, write
-from tests.support.login_node import LoginNode, make_key
+from benchmarks.proxy import Link
+from tests.support.helpers import cli, column, job, until, until_problem, until_state, write
+from tests.support.login_node import LoginNode, agent, make_key
 
 
 @asynccontextmanager
@@ -94,16 +94,11 @@ async def test_host_keys_are_verified_whatever_the_config_says(cluster, lax, hos
 
 
 async def test_a_key_in_the_agent(cluster, monkeypatch):
-    with tempfile.TemporaryDirectory() as folder:  # a socket's path must be short
-        monkeypatch.setenv("SSH_AUTH_SOCK", f"{folder}/agent")
-        with subprocess.Popen(["ssh-agent", "-D", "-a", f"{folder}/agent"], stdout=subprocess.DEVNULL) as agent:
-            try:
-                wait_for(lambda: subprocess.run(["ssh-add", "-q", cluster.ssh["key"]]).returncode == 0)
-                for key in (None, make_key("locked", "passphrase")):
-                    async with connected(cluster, key=key) as link:
-                        assert (await link.run("whoami")).text.strip() == cluster.ssh["user"]
-            finally:
-                agent.terminate()
+    with agent(monkeypatch):
+        subprocess.run(["ssh-add", "-q", cluster.ssh["key"]], check=True)
+        for key in (None, make_key("locked", "passphrase")):
+            async with connected(cluster, key=key) as link:
+                assert (await link.run("whoami")).text.strip() == cluster.ssh["user"]
 
 
 @pytest.mark.parametrize(
@@ -176,3 +171,16 @@ async def test_a_login_name_that_leads_to_another_node(cluster, sees_the_workdir
         with running(nodes[1]):
             await runner.submit(job("next", command="[ $LOGIN_NODE = login2 ]"))
             assert [column(await runner.wait(name), "cause") for name in ("j", "next")] == [[None], [None]]
+
+
+async def test_a_command_that_is_cancelled_as_it_starts_frees_the_only_channel(cluster):
+    with LoginNode(cluster).running(MaxSessions=1) as node:
+        async with Link(node.port, round_trip_s=0.1).listening() as port:
+            known_hosts = write("known_hosts", node.known_host.replace(str(node.port), str(port), 1))
+            async with connected(cluster, port=port, known_hosts=known_hosts) as link:
+                for seconds in (0.05, 0.15, 0.25):  # within each of a channel's round trips
+                    await link.run("sleep 0.2")
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(link.run("true"), seconds)
+                assert (await link.run("echo free")).text == "free\n"
+    assert node.connections == 1

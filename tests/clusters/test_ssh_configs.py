@@ -3,7 +3,6 @@
 import os
 import shutil
 import subprocess
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -12,8 +11,8 @@ from asyncrunner.backends.base import Unreachable
 from asyncrunner.backends.shell import transport
 from asyncrunner.backends.shell.settings import SshSettings
 from asyncrunner.model.clock import Clock
-from tests.support.helpers import wait_for, write
-from tests.support.login_node import LoginNode, make_key
+from tests.support.helpers import write
+from tests.support.login_node import LoginNode, agent, make_key
 
 # Each comes before `Host *` with the address, the user, the known hosts and, unless it has a key of its own, the key.
 WORK = {
@@ -24,6 +23,12 @@ WORK = {
     "ProxyCommand before ProxyJump": "Host login\n ProxyCommand ssh -F {config} -W %h:%p gate\n ProxyJump nobody@gate",
     "a jump with user and port": "Host login\n ProxyJump ssh://{user}@gate:{port}",
     "a jump host with a jump host": "Host login\n ProxyJump gate\nHost gate\n ProxyJump outer",
+    "a jump with a token": "Host login\n ProxyJump %r@gate",
+    "known hosts by relative paths": "UserKnownHostsFile missing hosts",
+    "known hosts by a command": "UserKnownHostsFile {folder}/missing\nKnownHostsCommand /bin/grep -F %H {known_hosts}",
+    "another host's key is revoked": "RevokedHostKeys {folder}/wrong.pub",
+    "a card reader that is missing": "PKCS11Provider {folder}/missing.so",
+    "another key's certificate beside the key": "IdentityFile {folder}/$HOME",
     "three jumps": "Host login\n ProxyJump a,b,c",
     "a jump with a ProxyCommand": "Host login\n ProxyJump gate\nHost gate\n ProxyCommand ssh -F {config} -W %h:%p x",
     "a missing key beside a good one": "IdentityFile {folder}/missing\nIdentityFile {key}",
@@ -63,6 +68,7 @@ FAIL = {
     "no keys allowed": "PubkeyAuthentication no",
     "another user": "User nobody",
     "an unknown host key": "UserKnownHostsFile {folder}/by-alias",
+    "a revoked host key": "RevokedHostKeys {folder}/host_key.pub",
     "a ProxyCommand that fails": "ProxyCommand no-such-program %h",
     "no common cipher": "Ciphers aes128-cbc",
 }
@@ -86,19 +92,18 @@ def site(slurm_bed):
     signed, authority = make_key(folder / "signed"), make_key(folder / "authority")
     subprocess.run(["ssh-keygen", "-q", "-s", authority, "-I", "test", "-n", user, signed], check=True)
     shutil.copy(signed, folder / "bare")
-    with tempfile.TemporaryDirectory() as short, node.running(TrustedUserCAKeys=f"{authority}.pub"):
-        agent = f"{short}/agent"
-        with subprocess.Popen(["ssh-agent", "-D", "-a", agent], stdout=subprocess.DEVNULL) as process:
-            try:
-                wait_for(lambda: os.path.exists(agent))
-                keys = [*(make_key(folder / f"many{n}") for n in range(7)), key]
-                subprocess.run(["ssh-add", "-q", *keys], env=os.environ | {"SSH_AUTH_SOCK": agent}, check=True)
-                yield node.ssh | {"folder": folder, "agent": agent}
-            finally:
-                process.terminate()
+    shutil.copy(key, folder / "$HOME"), shutil.copy(f"{signed}-cert.pub", folder / "$HOME-cert.pub")
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        agent(patch) as path,
+        node.running(TrustedUserCAKeys=f"{authority}.pub"),
+    ):
+        subprocess.run(["ssh-add", "-q", *(make_key(folder / f"many{n}") for n in range(7)), key], check=True)
+        yield node.ssh | {"folder": folder, "agent": path}
 
 
 def write_config(site, text, monkeypatch):
+    shutil.copy(site["known_hosts"], "hosts")
     monkeypatch.setenv("KEY_OF_THE_TEST", site["key"])
     monkeypatch.setenv("AGENT_OF_THE_TEST", site["agent"])
     text += "\nHost *\n HostName {host}\n Port {port}\n User {user}\n UserKnownHostsFile {known_hosts}\n"

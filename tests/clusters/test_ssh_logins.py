@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -11,8 +12,22 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.helpers import background_runner, cli, cli_json, hold_memory, lines_of, stop, wait_for, write
-from tests.support.login_node import CODE_PROMPT, KEY_AND_CODE, LoginNode, make_key, typed
+from asyncrunner import Runner
+from tests.support.helpers import (
+    COMMAND,
+    background_runner,
+    cli,
+    cli_json,
+    hold_memory,
+    job,
+    lines_of,
+    sidecar,
+    stop,
+    until_problem,
+    wait_for,
+    write,
+)
+from tests.support.login_node import CODE_PROMPT, KEY_AND_CODE, LoginNode, agent, make_key, typed
 
 both_clients = pytest.mark.parametrize("client", ["asyncssh", "openssh"])
 
@@ -160,8 +175,72 @@ def test_wrong_codes_and_ctrl_c_end_the_login(cluster, node, client):
             run.until(run.getecho)
             run.finish(status=130)
         wait_for(lambda: not node.open_connections)
+        assert "A one-time code works only once" in cli("run", "--", "true", status=2).stderr  # and it tries none
         assert "asks a question (" in cli("login", status=2).stderr  # with no terminal
     assert (node.connections, node.logins) == (3, 0)
+
+
+def test_the_code_stays_hidden_after_ctrl_z(cluster, node):
+    with node.running(**KEY_AND_CODE), typed("--norc", program=["bash"]) as shell:
+        configure(cluster, node.ssh)
+        shell.sendline(f"{' '.join(COMMAND)} login")
+        shell.expect(CODE_PROMPT)
+        shell.sendcontrol("z")
+        shell.answer("Stopped", "fg")
+        shell.expect("asyncrunner login\r\n.*asyncrunner login|fg\r\n.*asyncrunner login")
+        shell.until(lambda: not shell.getecho())
+        shell.sendline(code := node.next_code())
+        shell.expect("Logged in")
+    assert code not in shell.screen
+
+
+def test_retry_asks_before_it_starts_a_runner(cluster, node):
+    with node.running(**KEY_AND_CODE):
+        configure(cluster, node.ssh)
+        with typed("run", "--name", "j", "--", "[ $ASYNCRUNNER_ATTEMPT = 2 ]") as run:
+            run.answer(CODE_PROMPT, node.next_code())
+            run.finish(status=1)
+        cli("login", "--close")
+        with typed("retry", "j") as retry:
+            retry.answer(CODE_PROMPT, node.next_code())
+            retry.finish()
+        cli("wait")
+    assert node.connections == 2
+
+
+@both_clients
+def test_an_idle_sidecar_whose_password_login_is_cut_tries_none(cluster, node, client):
+    node.authorized.write_text("")
+    with node.running(AuthenticationMethods="publickey password"):
+        configure(cluster, node.ssh | {"client": client})
+        with typed("login") as login:
+            login.answer("password: ", node.next_code())
+            login.finish()
+        with sidecar():
+            node.cut_connections()
+            cli("submit", "--", "true")
+            wait_for(lambda: "log in again" in problem(), pause=0.5)
+    assert node.connections == 1
+
+
+@both_clients
+async def test_a_key_that_comes_back_into_the_agent_is_tried(cluster, node, client, monkeypatch):
+    key = make_key("key")
+    node.authorized.write_text(Path(f"{key}.pub").read_text())
+    shutil.copy(key, "unlocked")
+    subprocess.run(["ssh-keygen", "-q", "-p", "-N", "passphrase", "-f", key], check=True)
+    with node.running(AuthenticationMethods="publickey password"), agent(monkeypatch):
+        configure(cluster, node.ssh | {"client": client, "key": key})
+        with typed("login") as login:
+            login.answer("Enter passphrase", "passphrase")
+            login.finish()
+        node.cut_connections()
+        async with Runner("asyncrunner.yaml") as runner:
+            await runner.submit(job())
+            await until_problem(runner, "log in again")
+            subprocess.run(["ssh-add", "-q", "unlocked"], check=True)
+            assert (await runner.wait("j")).state == "succeeded"
+    assert node.connections == 2
 
 
 def test_a_host_that_stops_waiting_ends_the_question(cluster, node):

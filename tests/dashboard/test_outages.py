@@ -1,13 +1,15 @@
 """When the sidecar or a backend is away."""
 
+import asyncio
 import re
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 from playwright.sync_api import expect
 
 from asyncrunner.backends.shell.settings import SshSettings
-from asyncrunner.backends.shell.transport.ssh import login
+from asyncrunner.backends.shell.transport.ssh import needs_person
 from tests.dashboard.board import button, fact, held, names, opened, serving
 from tests.support.helpers import write
 
@@ -71,7 +73,10 @@ def test_a_bad_node_is_shown(board):
 
 
 def test_a_backend_that_needs_a_login_says_how(browser):
-    login.note_waiting(SshSettings(host="login.invalid"))  # as a runner does that has lost its login
+    host = SshSettings(host="login.invalid")
+    with ThreadPoolExecutor() as thread:  # Playwright has this one's event loop
+        credentials = thread.submit(asyncio.run, needs_person.credentials_at_hand(host)).result()
+    needs_person.write(host, "it asks for a code", True, credentials)  # as a login that is then cut does
     with opened(browser, {"type": "slurm", "ssh": "login.invalid"}) as board:
         board.submit({"name": "j"})
         words = "hereneeds a login.*log in again with `asyncrunner login --state .* here`"

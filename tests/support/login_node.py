@@ -5,6 +5,7 @@ import os
 import re
 import socket
 import subprocess
+import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -27,6 +28,19 @@ def make_key(name, passphrase="", *options):
     Path(name).parent.mkdir(parents=True, exist_ok=True)
     subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", passphrase, *options, "-f", name], check=True)
     return os.path.abspath(name)
+
+
+@contextmanager
+def agent(monkeypatch):
+    """An empty ssh-agent. Gives its socket, whose path must be short."""
+    with tempfile.TemporaryDirectory() as folder:
+        monkeypatch.setenv("SSH_AUTH_SOCK", path := f"{folder}/agent")
+        with subprocess.Popen(["ssh-agent", "-D", "-a", path], stdout=subprocess.DEVNULL) as process:
+            try:
+                wait_for(lambda: subprocess.run(["ssh-add", "-l"], capture_output=True).returncode == 1)
+                yield path
+            finally:
+                process.terminate()
 
 
 class LoginNode:

@@ -128,7 +128,7 @@ class Transport(ABC):
                         status, stdout, stderr = await self._execute(script)
                     call.status = f"exit status {status}"
             except TimeoutError:
-                raise Unreachable(f"no answer from {self.where} within {format_duration(self.timeout)}") from None
+                raise self._no_answer() from None
         _, begun, output = stdout.partition(f"{_BEGIN}\n".encode())
         result = Result(status, output, stderr.decode(errors="replace").split(f"{_BEGIN}\n", 1)[-1])
         if not begun:
@@ -137,6 +137,9 @@ class Transport(ABC):
                 "it needs bash and `timeout`, and the backend's `setup` must not exit"
             )
         return result
+
+    def _no_answer(self) -> Unreachable:
+        return Unreachable(f"no answer from {self.where} within {format_duration(self.timeout)}")
 
     async def run_each(self, commands: Sequence[str], *before: str) -> list[bytes]:
         """The output of each command, in one round trip."""

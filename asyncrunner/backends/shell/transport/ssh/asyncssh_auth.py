@@ -1,7 +1,6 @@
 """Proving who we are to one host with asyncssh: keys in the order that OpenSSH tries them, then a person's answers."""
 
 import asyncio
-import os
 import warnings
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -40,7 +39,7 @@ class Authentication(asyncssh.SSHClient):
         """For `asyncssh.connect`, which offers the agent's `agent_identities` and then the `client_keys`."""
         own, certificates = await asyncio.to_thread(self._load_keys)
         named = {key.public_data for path in self._host.paths("identityfile") if (key := _public_half(path))}
-        path, in_agent = self._agent_path(), list[asyncssh.SSHKeyPair]()
+        path, in_agent = self._host.agent, list[asyncssh.SSHKeyPair]()
         async with AsyncExitStack() as stack:
             with suppress(OSError, ValueError, asyncssh.Error):
                 if path:
@@ -59,12 +58,6 @@ class Authentication(asyncssh.SSHClient):
                 "client_keys": [*certified, *others, *own],
             }
 
-    def _agent_path(self) -> str | None:
-        name = self._host.values.get("identityagent", ["SSH_AUTH_SOCK"])[0]
-        if name == "SSH_AUTH_SOCK" or name.removeprefix("$") in os.environ:
-            return os.environ.get(name.removeprefix("$"))
-        return next(iter(self._host.paths("identityagent")), None)
-
     def _load_keys(self) -> tuple[list[asyncssh.SSHKeyPair], list[asyncssh.SSHCertificate]]:
         """Those that are missing or unreadable are passed over, as by ssh. Those with a passphrase come last."""
         paths, certificates = self._host.paths("identityfile"), []
@@ -74,7 +67,7 @@ class Authentication(asyncssh.SSHClient):
         ready, locked = list[asyncssh.SSHKeyPair](), list[asyncssh.SSHKeyPair]()
         for path in dict.fromkeys(paths):
             try:
-                ready += asyncssh.load_keypairs(path, certlist=certificates)
+                ready += asyncssh.load_keypairs(asyncssh.read_private_key_list(path), certlist=certificates)
             except (OSError, ValueError) as error:
                 if not str(error).startswith("Passphrase"):
                     continue

@@ -4,13 +4,16 @@ import asyncio
 import os
 import shlex
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any
 
 from asyncrunner.backends.base import LoginNeeded, Misconfigured, Unreachable
 from asyncrunner.backends.shell.settings import SshSettings
+from asyncrunner.backends.shell.transport import process
 from asyncrunner.backends.shell.transport.ssh import config, connection
 from asyncrunner.backends.shell.transport.ssh.asyncssh_auth import Authentication, asyncssh
 from asyncrunner.backends.shell.transport.ssh.config import HostConfig, Values
@@ -22,7 +25,7 @@ from asyncrunner.backends.shell.transport.ssh.questions import Questions
 # The keywords that asyncssh reads as OpenSSH does.
 _PASSED_ON = """addressfamily bindaddress casignaturealgorithms ciphers compression enablesshkeysign
     gssapidelegatecredentials hostbasedauthentication hostkeyalgorithms hostkeyalias kbdinteractiveauthentication
-    kexalgorithms macs passwordauthentication pkcs11provider preferredauthentications pubkeyacceptedalgorithms
+    kexalgorithms macs passwordauthentication preferredauthentications pubkeyacceptedalgorithms
     pubkeyauthentication tcpkeepalive"""
 _OURS_TO_READ = "CertificateFile GlobalKnownHostsFile IdentityAgent IdentityFile ProxyJump SendEnv UserKnownHostsFile"
 _USUAL_KEYS = ["~/.ssh/id_rsa", "~/.ssh/id_ecdsa", "~/.ssh/id_ed25519"]
@@ -39,17 +42,31 @@ class AsyncsshConnection(Connection):
 
     async def run(self, command: str, stdin: bytes) -> Output:
         try:
-            process: asyncssh.SSHClientProcess[bytes]
-            process = await self._links[-1].create_process(command, encoding=None, request_pty=False)
+            channel = await self._start(command)
             try:
-                stdout, stderr = await process.communicate(stdin)
+                stdout, stderr = await channel.communicate(stdin)
             finally:
-                process.close()
+                channel.close()
         except (asyncssh.Error, OSError) as error:
             if isinstance(error, asyncssh.ChannelOpenError) and self.is_open:
                 raise ChannelRefused from None
             return Output(None, stderr=str(error).encode())
-        return Output(None if process.exit_signal else process.exit_status, stdout or b"", stderr or b"")
+        return Output(None if channel.exit_signal else channel.exit_status, stdout or b"", stderr or b"")
+
+    async def _start(self, command: str) -> asyncssh.SSHClientProcess[bytes]:
+        """asyncssh leaves a channel open if it is cancelled while opening it, and the host may allow only one."""
+
+        def close_it(opening: asyncio.Future[asyncssh.SSHClientProcess[bytes]]) -> None:
+            if not opening.cancelled() and not opening.exception():
+                opening.result().close()
+
+        opening: asyncio.Future[asyncssh.SSHClientProcess[bytes]]
+        opening = asyncio.ensure_future(self._links[-1].create_process(command, encoding=None, request_pty=False))
+        try:
+            return await asyncio.shield(opening)
+        except asyncio.CancelledError:
+            opening.add_done_callback(close_it)
+            raise
 
     async def close(self) -> None:
         try:
@@ -77,7 +94,7 @@ class AsyncsshConnection(Connection):
                 **options,
                 port=host.port,
                 username=host.user,
-                known_hosts=await asyncio.to_thread(_known_hosts, host.known_hosts),
+                known_hosts=await _known_hosts(host),
                 tunnel=self._links[-1] if self._links else None,
                 proxy_command=None,
                 send_env=host.variables_to_send,
@@ -110,7 +127,7 @@ class AsyncsshConnection(Connection):
             if authentication.needs_more_than_a_key and not questions.is_attended:
                 raise LoginNeeded(f"the login to {settings.host} needs a password or a code") from None
             refusal = connection.refusal(error.reason, authentication.takes_passwords, questions.were_asked)
-            raise type(refusal)(f"{refusal}{hint}") from None
+            raise type(refusal)(f"{refusal}{hint * (not questions.were_asked)}") from None
         except (FileNotFoundError, PermissionError, IsADirectoryError, ValueError) as error:
             raise Misconfigured(f"{config.unusable(settings, error)}{hint}") from None
         except (asyncssh.Error, OSError) as error:
@@ -163,15 +180,29 @@ def _from_config(host: HostConfig) -> Iterator[dict[str, Any]]:
         for keyword in filter(host.is_set, _PASSED_ON.split()):
             print(keyword, shlex.quote(host.values[keyword][0]), file=file, flush=True)
         variables = dict(each.split("=", 1) for each in host.values.get("setenv", ()))
-        yield {"host": host.hostname, "config": [file.name], "env": variables}
+        provider = host.get("pkcs11provider") or ""
+        provider = provider if os.path.exists(provider) and find_spec("pkcs11") else ""
+        yield {"host": host.hostname, "config": [file.name], "env": variables, "pkcs11_provider": provider}
 
 
-def _known_hosts(paths: Sequence[str]) -> asyncssh.SSHKnownHosts:
+async def _known_hosts(host: HostConfig) -> asyncssh.SSHKnownHosts:
     """Always a list of keys, if an empty one: to asyncssh, none at all means "do not verify"."""
-    known = asyncssh.SSHKnownHosts()
-    for path in paths:
-        with suppress(FileNotFoundError), open(path, errors="replace") as file:
-            for line in file:
-                with suppress(ValueError):  # ssh skips a damaged line too
-                    known.load(line)
-    return known
+    listed = b""
+    if command := host.get("knownhostscommand"):
+        _, listed, _ = await process.run([host.expand(word) for word in shlex.split(command)])
+
+    def load() -> asyncssh.SSHKnownHosts:
+        texts, known = [listed], asyncssh.SSHKnownHosts()
+        for path in host.known_hosts:
+            with suppress(FileNotFoundError):
+                texts.append(Path(path).read_bytes())
+        for path in host.paths("revokedhostkeys"):
+            if (revoked := Path(path).read_bytes()).startswith(b"SSHKRL"):
+                raise ValueError("asyncssh cannot read the KRL that RevokedHostKeys names")
+            texts += [b"@revoked * " + line for line in revoked.splitlines()]
+        for line in b"\n".join(texts).decode(errors="replace").splitlines():
+            with suppress(ValueError):  # ssh skips a damaged line too
+                known.load(line)
+        return known
+
+    return await asyncio.to_thread(load)

@@ -5,7 +5,7 @@ from asyncrunner.backends.shell.settings import SshSettings
 from asyncrunner.backends.shell.transport.ssh import config, openssh_client
 from asyncrunner.backends.shell.transport.ssh.connection import Connection
 from asyncrunner.backends.shell.transport.ssh.master_client import MasterConnection
-from asyncrunner.backends.shell.transport.ssh.questions import Ask, Questions
+from asyncrunner.backends.shell.transport.ssh.questions import Questions
 
 
 async def borrow(settings: SshSettings) -> Connection | None:
@@ -17,25 +17,22 @@ async def borrow(settings: SshSettings) -> Connection | None:
         raise _cannot_begin(settings, error) from None
 
 
-async def log_in(settings: SshSettings, ask: Ask | None) -> Connection:
-    """Without `ask`, it offers only keys and tickets. Raises LoginNeeded where it is sure that more is wanted."""
+async def log_in(settings: SshSettings, questions: Questions) -> Connection:
+    """With nobody to ask, it offers only keys and tickets. Raises LoginNeeded where it is sure that more is wanted."""
     try:
         if settings.key:
             open(settings.key, "rb").close()  # either client would pass it over in silence
     except OSError as error:
         raise config.unusable(settings, error) from None
     try:
-        hosts, questions = await config.hosts_on_the_way(settings), Questions(ask)
+        hosts = await config.hosts_on_the_way(settings)
         if settings.client == "openssh":
-            connection = await openssh_client.log_in(hosts, questions)
-        else:
-            from asyncrunner.backends.shell.transport.ssh import asyncssh_client
+            return await openssh_client.log_in(hosts, questions)
+        from asyncrunner.backends.shell.transport.ssh import asyncssh_client
 
-            connection = await asyncssh_client.log_in(hosts, questions)
+        return await asyncssh_client.log_in(hosts, questions)
     except OSError as error:
         raise _cannot_begin(settings, error) from None
-    connection.needed_a_person = questions.were_asked
-    return connection
 
 
 def _cannot_begin(settings: SshSettings, error: OSError) -> Unreachable:

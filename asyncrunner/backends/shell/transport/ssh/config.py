@@ -52,7 +52,16 @@ class HostConfig(Struct, frozen=True):
 
     def paths(self, keyword: str) -> list[str]:
         listed = (each for each in self.values.get(keyword, ()) if each != "none")
-        return [self.expand(os.path.expanduser(os.path.expandvars(each))) for each in listed]
+        filled = (re.sub(r"\$\{(\w+)\}", lambda name: os.environ.get(name[1], ""), each) for each in listed)
+        return [self.expand(os.path.expanduser(each)) for each in filled]
+
+    @property
+    def agent(self) -> str | None:
+        """The path of its socket."""
+        name = self.values.get("identityagent", ["SSH_AUTH_SOCK"])[0]
+        if name == "SSH_AUTH_SOCK" or re.fullmatch(r"\$\w+", name):
+            return os.environ.get(name.removeprefix("$"))
+        return next(iter(self.paths("identityagent")), None)
 
     @property
     def known_hosts(self) -> list[str]:
@@ -63,7 +72,8 @@ class HostConfig(Struct, frozen=True):
 
         def files(keyword: str) -> list[str]:
             # ssh -G puts them on one line, although a path may have spaces.
-            listed = (path for line in self.values.get(keyword, ()) for path in re.split(" (?=[/~])", line))
+            parts = (part for line in self.values.get(keyword, ()) for part in re.split(" (?=[/~])", line))
+            listed = (path for part in parts for path in ([part] if os.path.exists(part) else part.split()))
             return [path for path in listed if path not in ("none", os.devnull)]
 
         users = files("userknownhostsfile")
@@ -81,6 +91,9 @@ class HostConfig(Struct, frozen=True):
         """The tokens of ssh_config(5), which ssh -G leaves in commands and in the paths of keys."""
         here, host, alias = socket.gethostname(), self.hostname, self.settings.host
         tokens = {
+            "H": self.get("hostkeyalias") or (host if self.port == 22 else f"[{host}]:{self.port}"),
+            "I": "ORDER",  # with which a KnownHostsCommand is asked for all of the host's keys
+            **dict.fromkeys("fKt", "NONE"),
             "C": hashlib.sha1(f"{here}{host}{self.port}{self.user}".encode(), usedforsecurity=False).hexdigest(),
             "d": os.path.expanduser("~"),
             "h": host,
@@ -103,7 +116,7 @@ async def hosts_on_the_way(settings: SshSettings, depth: int = 0) -> list[HostCo
         return [host]
     if depth == MAX_JUMPS:
         raise unusable(settings, "its ProxyJump leads in a circle")
-    first, *others = (_jump_host(each, settings) for each in listed.split(","))
+    first, *others = (_jump_host(each, settings) for each in host.expand(listed).split(","))
     return [*await hosts_on_the_way(first, depth + 1), *[await read(each, is_jump=True) for each in others], host]
 
 

@@ -29,8 +29,8 @@ class KeysRefused(Misconfigured):
 class Connection(ABC):
     """One login."""
 
-    needed_a_person: bool | None = False  # None if the user made it with ssh
-    is_borrowed = False  # so `close` leaves the login as it is
+    is_borrowed = False  # from a master, so `close` leaves the login as it is
+    is_the_user_s = False  # that master is a ControlMaster of the user's
 
     @property
     @abstractmethod
@@ -49,10 +49,10 @@ def missed_keepalives(is_attended: bool) -> int:
     return 8 if is_attended else 3
 
 
-def by_hand(host: SshSettings) -> str:
+def by_hand(host: SshSettings, *options: str) -> str:
     """The line with which the user logs in."""
     port, user = ["-p", str(host.port)] if host.port else [], ["-l", host.user] if host.user else []
-    return shlex.join(["ssh", *port, *user, host.host])
+    return shlex.join(["ssh", *options, *port, *user, host.host])
 
 
 def other_client(host: SshSettings) -> str:

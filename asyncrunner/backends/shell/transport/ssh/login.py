@@ -1,11 +1,12 @@
-"""Logging in with a person at hand, and what processes tell each other of that."""
+"""Logging in with a person at hand: starting a master, and putting its questions to the terminal."""
 
 import asyncio
 import fcntl
+import itertools
+import logging
 import socket
 import subprocess
 import sys
-import time
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -18,16 +19,21 @@ from asyncrunner.backends.shell.transport.ssh.questions import Question, ask_on_
 from asyncrunner.backends.shell.transport.ssh.sockets import Lease
 from asyncrunner.model.units import format_duration
 
+log = logging.getLogger("asyncrunner")
+
 AFTER_AN_ANSWER_S = 120  # for which the host may be silent, as while a phone waits for a tap
 RENEWAL_S = 60  # between a runner's signs that it still wants a login
-WAITING_S = 600  # for which it counts that some process has waited for a new login
 
 
 async def log_in(settings: SshSettings, patience: float, *, is_explicit: bool) -> bool:
     """False if there was a login already. `patience` is for the host's first word. Raises Unreachable."""
     path = Path(str(sockets.path_for(settings, make=True)))
     with open(path.with_suffix(".lock"), "w") as lock:
-        while not _try_to_lock(lock.fileno()):  # the user is answering in another terminal
+        for looks in itertools.count():
+            if _try_to_lock(lock.fileno()):
+                break
+            if looks == 30:
+                log.warning("another command of yours is logging in to %s; answer it, or end it", settings.host)
             await asyncio.sleep(0.1)
         try:
             async with asyncio.timeout(patience) as limit:
@@ -37,7 +43,6 @@ async def log_in(settings: SshSettings, patience: float, *, is_explicit: bool) -
                 await _start_master(master.Order(settings, is_explicit), limit)
         except TimeoutError:
             raise Unreachable(f"no answer from {settings.host} within {format_duration(patience)}") from None
-    path.with_suffix(".waiting").unlink(missing_ok=True)
     return True
 
 
@@ -55,19 +60,6 @@ async def keep_open(settings: SshSettings) -> None:
         if lease := await Lease.take(sockets.path_for(settings)):
             lease.close()
         await asyncio.sleep(RENEWAL_S)
-
-
-def note_waiting(settings: SshSettings) -> None:
-    """So that other processes, and this one after a restart, do not try the host either."""
-    with suppress(OSError, Unreachable):
-        Path(f"{sockets.path_for(settings, make=True)}.waiting").touch()
-
-
-def is_waited_for(settings: SshSettings) -> bool:
-    with suppress(OSError):
-        if path := sockets.path_for(settings):
-            return time.time() - path.with_suffix(".waiting").stat().st_mtime < WAITING_S
-    return False
 
 
 async def _start_master(order: master.Order, limit: asyncio.Timeout) -> None:

@@ -15,10 +15,10 @@ from msgspec import Struct
 
 from asyncrunner.backends.base import LoginNeeded, Unreachable, cancel_all
 from asyncrunner.backends.shell.settings import SshSettings
-from asyncrunner.backends.shell.transport.ssh import clients, sockets
+from asyncrunner.backends.shell.transport.ssh import clients, needs_person, sockets
 from asyncrunner.backends.shell.transport.ssh.connection import ChannelRefused, Connection
-from asyncrunner.backends.shell.transport.ssh.master_client import ASKED, NOT_ASKED, Quit, Run
-from asyncrunner.backends.shell.transport.ssh.questions import Question
+from asyncrunner.backends.shell.transport.ssh.master_client import GREETING, Quit, Run
+from asyncrunner.backends.shell.transport.ssh.questions import Question, Questions
 
 LINGER_S = 600  # for which a login stays after its last use, so that the next command needs no new code
 BRIEFLY_S = 10  # in its place, for a login that the next command can make by itself
@@ -59,7 +59,7 @@ class Master:
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         if not self._connection.is_open:
             return
-        writer.write(ASKED if self._connection.needed_a_person else NOT_ASKED)
+        writer.write(GREETING)
         request = await sockets.receive(reader, Run | Quit)
         self._must_quit |= isinstance(request, Quit)
         running = [asyncio.create_task(self._run(request, writer))] if isinstance(request, Run) else []
@@ -75,46 +75,60 @@ class Master:
             sockets.send(writer, False)
 
 
-async def _log_in(settings: SshSettings, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> Connection:
-    """It is cancelled if the command goes away."""
-    answers, login = asyncio.Queue[str | bool](), asyncio.current_task()
-    assert login
+class _Command:
+    """The command that has started us. If it goes away during the login, that is cancelled."""
 
-    async def listen() -> None:
-        while (answer := await sockets.receive(reader, str | bool)) is not None:
-            answers.put_nowait(answer)
-        login.cancel()
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._writer = writer
+        self._answers = asyncio.Queue[str | bool]()
+        self._listening = asyncio.create_task(self._listen(reader, asyncio.current_task()))
 
-    async def ask(question: Question) -> str | None:
-        sockets.send(writer, question)
+    async def ask(self, question: Question) -> str | None:
+        sockets.send(self._writer, question)
         if question.kind == "banner":
             return ""
-        return answer if isinstance(answer := await answers.get(), str) else None
+        return answer if isinstance(answer := await self._answers.get(), str) else None
 
-    listening = asyncio.create_task(listen())
-    try:
-        return await clients.log_in(settings, ask)
-    finally:
-        listening.cancel()
+    def report(self, problem: str | None) -> None:
+        self._listening.cancel()
+        sockets.send(self._writer, Report(problem))
+        self._writer.close()
+
+    async def _listen(self, reader: asyncio.StreamReader, login: asyncio.Task[object] | None) -> None:
+        while (answer := await sockets.receive(reader, str | bool)) is not None:
+            self._answers.put_nowait(answer)
+        if login:
+            login.cancel()
 
 
 async def _live(link: socket.socket) -> None:
     reader, writer = await asyncio.open_unix_connection(sock=link)
     order: Order = await sockets.receive(reader, Order)
-    path = Path(str(sockets.path_for(order.settings, make=True)))
+    settings, command = order.settings, _Command(reader, writer)
+    questions, path = Questions(command.ask), Path(str(sockets.path_for(settings, make=True)))
     try:
-        connection = await _log_in(order.settings, reader, writer)
+        connection = await clients.log_in(settings, questions)
     except Unreachable as error:
-        sockets.send(writer, Report(error.why if isinstance(error, LoginNeeded) else str(error)))
+        why = error.why if isinstance(error, LoginNeeded) else str(error)
+        if questions.were_asked:
+            earlier, credentials = needs_person.read(settings), await needs_person.credentials_at_hand(settings)
+            needs_person.write(settings, why, bool(earlier and earlier.was_cut), credentials)
+        command.report(why)
         return
     try:
+        if questions.were_asked:  # as if it had been cut, in case we are killed
+            why, credentials = needs_person.usual_reason(settings), await needs_person.credentials_at_hand(settings)
+            needs_person.write(settings, why, True, credentials)
+        else:
+            needs_person.remove(settings)
         os.chdir("/")
         master = Master(connection)
         with closing(await asyncio.start_unix_server(master.take_user, path, limit=2**22)):
             inode = path.stat().st_ino
-            sockets.send(writer, Report())
-            writer.close()
-            await master.until_over(LINGER_S if connection.needed_a_person or order.is_explicit else BRIEFLY_S)
+            command.report(None)
+            await master.until_over(LINGER_S if questions.were_asked or order.is_explicit else BRIEFLY_S)
+            if questions.were_asked and connection.is_open:
+                needs_person.write(settings, why, False, credentials)
             if path.stat().st_ino == inode:  # or the next master has it already
                 path.unlink()
     finally:

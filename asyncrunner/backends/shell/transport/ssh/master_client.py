@@ -12,7 +12,7 @@ from asyncrunner.backends.shell.transport.ssh.connection import ChannelRefused, 
 from asyncrunner.backends.shell.transport.ssh.sockets import Lease
 
 # The master greets each connection with one byte, and takes at most one request on it.
-ASKED, NOT_ASKED = b"?", b"."
+GREETING = b"."
 
 
 class Run(Struct, frozen=True, tag=True):
@@ -29,9 +29,8 @@ class Quit(Struct, frozen=True, tag=True):
 class MasterConnection(Connection):
     is_borrowed = True
 
-    def __init__(self, lease: Lease, needed_a_person: bool) -> None:
+    def __init__(self, lease: Lease) -> None:
         self._lease = lease
-        self.needed_a_person = needed_a_person
 
     @classmethod
     async def open(cls, settings: SshSettings) -> Self | None:
@@ -44,7 +43,7 @@ class MasterConnection(Connection):
         finally:
             if not greeting:
                 lease.close()
-        return cls(lease, greeting == ASKED) if greeting else None
+        return cls(lease) if greeting else None
 
     @property
     def is_open(self) -> bool:

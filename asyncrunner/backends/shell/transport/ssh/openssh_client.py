@@ -41,7 +41,7 @@ class OpensshConnection(Connection):
     def __init__(self, host: HostConfig, lease: Lease, own_master: Program | None) -> None:
         self._lease = lease
         self._own_master = own_master
-        self.is_borrowed = own_master is None
+        self.is_borrowed = self.is_the_user_s = own_master is None
         variables = [f"-oSendEnv={pattern}" for pattern in host.variables_to_send]
         # Where the master fails it, ssh would log in by itself. The ProxyCommand keeps it from that.
         options = ["-S", _with_no_tokens(lease.path), "-oProxyCommand=false", "-oBatchMode=yes", *variables]
@@ -70,11 +70,8 @@ async def borrow(settings: SshSettings) -> Connection | None:
     """The ControlMaster that the user has open, if any."""
     host = await config.read(settings)
     path = host.get("controlpath")
-    if not (lease := await Lease.take(Path(path) if path else None)):
-        return None
-    borrowed = OpensshConnection(host, lease, None)
-    borrowed.needed_a_person = None
-    return borrowed
+    lease = await Lease.take(Path(path) if path else None)
+    return OpensshConnection(host, lease, None) if lease else None
 
 
 async def log_in(hosts: list[HostConfig], questions: Questions) -> Connection:

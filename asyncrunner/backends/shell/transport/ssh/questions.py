@@ -77,6 +77,7 @@ async def ask_on_terminal(question: Question) -> str | None:
             os.set_blocking(terminal.fileno(), False)
             while (line := terminal.read(4096)) is None:
                 await asyncio.sleep(_KEYS_S)
+                termios.tcsetattr(terminal, termios.TCSANOW, mode)  # after Ctrl-Z and `fg`, the shell has reset it
             return line.decode(errors="replace").rstrip("\r\n") if line else None
         finally:
             with suppress(OSError, termios.error):  # the terminal has hung up

@@ -12,7 +12,7 @@ from asyncrunner.backends.base import FirstLoginNeeded, LoginNeeded, Unreachable
 from asyncrunner.backends.shell import snippets
 from asyncrunner.backends.shell.settings import SshSettings
 from asyncrunner.backends.shell.transport.base import Result, Transport, one_line
-from asyncrunner.backends.shell.transport.ssh import clients, login
+from asyncrunner.backends.shell.transport.ssh import clients, needs_person
 from asyncrunner.backends.shell.transport.ssh.channels import Channels
 from asyncrunner.backends.shell.transport.ssh.connection import (
     ChannelRefused,
@@ -21,8 +21,8 @@ from asyncrunner.backends.shell.transport.ssh.connection import (
     by_hand,
     other_client,
 )
+from asyncrunner.backends.shell.transport.ssh.questions import Questions
 from asyncrunner.model.clock import Clock
-from asyncrunner.model.units import format_duration
 
 PROFILE_TIMEOUT_S = 20
 # sshd can send a command's status before the last of its output, and ssh has only 255 for its own failures.
@@ -47,7 +47,8 @@ class SshTransport(Transport):
         self._channels = Channels(clock)
         self._profile: bytes | None = None  # for this connection
         self._node: bytes | None = None  # on which the last good connection has landed
-        self._waits_for: LoginNeeded | None = None  # once it is known that a new login needs a person
+        self._note: needs_person.Note | None = None  # in case it cannot be stored
+        self._has_logged_in = False
         self._was_the_user_s = False  # the last login
         # Closing a channel does not end its command, so the far side keeps the time limit too.
         limit = ["timeout", "-s", "KILL", str(math.ceil(timeout) + 1)]
@@ -61,7 +62,11 @@ class SshTransport(Transport):
             async with asyncio.timeout(self.timeout), self._connecting:
                 await self._connected()
         except TimeoutError:
-            raise Unreachable(f"no answer from {self.where} within {format_duration(self.timeout)}") from None
+            raise self._no_answer() from None
+
+    def _no_answer(self) -> Unreachable:
+        cure = f"; if your ControlMaster hangs, end it with `{by_hand(self._settings, '-O', 'exit')}`"
+        return Unreachable(f"{super()._no_answer()}{cure * self._was_the_user_s}")
 
     async def close(self) -> None:
         connection, self._connection = self._connection, None
@@ -109,11 +114,11 @@ class SshTransport(Transport):
     async def _wait_for_a_channel(self, connection: Connection, waited: float) -> None:
         """sshd frees a channel a moment late. Or another process has it, and will soon leave a gap."""
         if waited < 0.8 * self.timeout:
-            await asyncio.sleep(min(0.01 + waited, 0.2) if waited < 5 else 2)
+            await asyncio.sleep(min(0.01 + waited, 0.2) if waited < 30 else 2)
         elif connection.is_borrowed:
+            cure = "; end your shell or transfer there, or open the ControlMaster with `ssh -fN`" * self._was_the_user_s
             raise Unreachable(
-                f"{self.where} allows no more sessions on one login, and another program has them all; "
-                "end your shell or transfer there, or open the ControlMaster with `ssh -fN`"
+                f"{self.where} allows no more sessions on one login, and another program has them all{cure}"
             )
         else:
             await connection.close()
@@ -125,35 +130,32 @@ class SshTransport(Transport):
         if self._connection and self._connection.is_open:
             return self._connection
         await self.close()
-        self._connection = connection = await clients.borrow(self._settings) or await self._log_in_unattended()
-        self._profile, self._was_the_user_s = None, connection.needed_a_person is None
-        if connection.needed_a_person is not None:
-            self._waits_for = self._lost_login() if connection.needed_a_person else None
-        elif self._waits_for:
-            self._waits_for = self._lost_login()
-        return connection
+        self._connection = await clients.borrow(self._settings) or await self._log_in_unattended()
+        self._profile = self._note = None
+        self._has_logged_in, self._was_the_user_s = True, self._connection.is_the_user_s
+        return self._connection
 
     async def _log_in_unattended(self) -> Connection:
-        """Sites ban hosts whose logins fail. So once it is known that one needs a person, none is tried."""
-        if not self._waits_for and login.is_waited_for(self._settings):
-            raise self._lost_login()
-        try:
-            if not self._waits_for:
-                return await clients.log_in(self._settings, ask=None)
-        except (LoginNeeded, KeysRefused) as error:
-            if self._was_the_user_s or (isinstance(error, LoginNeeded) and self._node):
-                self._waits_for = self._lost_login()
-            elif isinstance(error, LoginNeeded):
-                self._waits_for = FirstLoginNeeded(error.why, other_client(self._settings))
+        settings = self._settings
+        note = needs_person.read(settings) or self._note
+        credentials = await needs_person.credentials_at_hand(settings) if note else ""
+        if not (note and credentials in note.tried):
+            try:
+                connection = await clients.log_in(settings, Questions(ask=None))
+            except (LoginNeeded, KeysRefused) as error:
+                if isinstance(error, KeysRefused) and not (note or self._was_the_user_s):
+                    raise
+                why = error.why if isinstance(error, LoginNeeded) else needs_person.usual_reason(settings)
+                was_cut = self._has_logged_in or bool(note and note.was_cut)
+                credentials = credentials or await needs_person.credentials_at_hand(settings)
+                self._note = note = needs_person.write(settings, why, was_cut, credentials)
             else:
-                raise
-        if not isinstance(self._waits_for, FirstLoginNeeded):
-            login.note_waiting(self._settings)
-        raise self._waits_for.with_traceback(None)
-
-    def _lost_login(self) -> LoginNeeded:
-        other_cure = f", or open your ControlMaster again with `{by_hand(self._settings)}`" * self._was_the_user_s
-        return LoginNeeded(f"the connection to {self.where} has ended", other_cure)
+                needs_person.remove(settings)
+                return connection
+        if not (note.was_cut or self._has_logged_in):
+            raise FirstLoginNeeded(note.why, other_client(settings))
+        other_cure = f", or open your ControlMaster again with `{by_hand(settings, '-fN')}`" * self._was_the_user_s
+        raise LoginNeeded(f"the connection to {self.where} has ended", other_cure)
 
     async def _arrive(self, connection: Connection) -> bytes:
         """Shell that sets up what a login does, so that commands and jobs find what the user finds by hand.
