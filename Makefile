@@ -20,8 +20,11 @@ demo: install
 	@echo
 	cd examples/demo && PATH="$(BIN):$$PATH" asyncrunner explain assemble
 
+# The tests start the command hundreds of times, so it needs its bytecode even where Python may not write any.
+# They also wait much, so four processes suit two cores.
 test: install
-	$(BIN)/pytest --numprocesses=2 --dist=worksteal $(ARGS)
+	$(BIN)/python -m compileall -q asyncrunner
+	$(BIN)/pytest --numprocesses=4 --dist=worksteal $(ARGS)
 
 # As root, on Debian 12. The tests start the clusters and stop them. They mostly wait, so two groups run side by side.
 test-clusters: install

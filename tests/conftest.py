@@ -41,6 +41,8 @@ def scratch_folder(tmp_path, monkeypatch, caplog):
 def slurm(monkeypatch):
     simulated = SimulatedSlurm()
     monkeypatch.setattr("asyncrunner.backends.shell.transport.connect", simulated.connect)
+    # Each look for other processes' requests is a real query, and these tests pass hours.
+    monkeypatch.setattr("asyncrunner.engine.requests.POLL_S", 2.5)
     yield simulated
     twice = [run for run, count in simulated.runs.items() if count > 1]
     assert not twice, "attempts were started twice"

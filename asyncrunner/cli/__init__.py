@@ -1,5 +1,7 @@
 """The `asyncrunner` command."""
 
+import atexit
+import gc
 import io
 import sys
 
@@ -86,6 +88,7 @@ for command in (
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # Python's last collection would take a quarter of a short command's time
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import sys
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 
@@ -142,5 +141,5 @@ async def main(state: str, lock: int) -> int:
 
 if __name__ == "__main__":
     if os.fork():
-        sys.exit()
+        os._exit(0)  # at once, since a command waits for this
     main()

@@ -69,7 +69,7 @@ def test_a_bad_node_is_shown(board):
         route.fulfill(json=status)
 
     board.page.route(re.compile("/v1/status"), with_a_bad_node)
-    expect(board.open().locator("#backends li")).to_contain_text(re.compile("Avoiding node <b>n7 until.*failed 5 jobs"))
+    expect(board.open().locator("#backends li")).to_contain_text(re.compile("Avoiding node <b>n7 until.*5 jobs failed"))
 
 
 def test_a_backend_that_needs_a_login_says_how(browser):

@@ -13,6 +13,7 @@ import psutil
 
 from asyncrunner import Job, Runner
 from asyncrunner.handover.state_files import UNSIGNED, StateFiles
+from tests.support import warm_start
 
 COMMAND = [sys.executable, "-m", "asyncrunner"]
 PATIENCE_S = 120  # only for turning a hang into a failure
@@ -86,7 +87,7 @@ def wait_for(condition, pause=0.02, patience=PATIENCE_S):
 
 
 def cli(*words, status=0):
-    result = subprocess.run([*COMMAND, *map(str, words)], capture_output=True, text=True, timeout=280)
+    result = warm_start.run(list(map(str, words)))
     assert "Traceback" not in result.stderr, result.stderr
     assert status in (None, result.returncode), result.stdout + result.stderr
     return result

@@ -7,7 +7,6 @@ Report. Answers go on to the host, and are not kept.
 import asyncio
 import os
 import socket
-import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -137,7 +136,7 @@ async def _live(link: socket.socket) -> None:
 
 if __name__ == "__main__":
     if os.fork():  # so that it is nobody's child
-        sys.exit()
+        os._exit(0)
     try:
         asyncio.new_event_loop().run_until_complete(_live(socket.socket(fileno=0)))
     finally:
