@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from asyncrunner import Job, Runner, backends
 from asyncrunner.backends.base import Unreachable
+from asyncrunner.backends.shell import script
 from tests.support.helpers import (
     AWKWARD_TEXT,
     FIRST_ATTEMPT_SLEEPS,
@@ -150,7 +151,9 @@ async def test_a_command_s_own_handler_hears_sigterm_once(bed):
     assert lines_of(heard) == ["TERM"]
 
 
-async def test_a_command_that_is_suspended_and_resumed_runs_to_its_end(bed):
+async def test_a_command_that_is_suspended_and_resumed_runs_to_its_end(bed, monkeypatch):
+    """Even in its first moment, before the shell above it has begun to wait."""
+    monkeypatch.setattr(script, "WAIT", f"for _ar_n in {{1..100000}}; do :; done\n{script.WAIT}")
     record = await run_one(bed.config(), command="(sleep 1; kill -CONT $$) & kill -STOP $$; wait")
     assert (record.state, column(record, "exit_code")) == ("succeeded", [0])
 

@@ -40,6 +40,12 @@ PREPARE = """\
     unset SLURM_OPEN_MODE  # it is meant for our logs, and srun would apply it to its own
     export ASYNCRUNNER_SCHEDULER_ID ASYNCRUNNER_EXIT_CODES_FILE="$_ar_files.codes\""""
 
+# Waits for the command, through signals, and leaves its status in _ar_last. With job control on, `wait` would take a
+# suspended command for one that has ended. It still does if the command was suspended before `set +m`.
+WAIT = """set +m
+while _ar_woken=; wait $!; _ar_last=$?; [ -n "$_ar_woken" ] || { [ $_ar_last -ge 128 ] && kill -0 $! && sleep 0.1; }
+do :; done"""
+
 # POSIX shell, but bash is preferred: `module` and `conda` are bash functions.
 _SCRIPT = r"""#!/bin/bash
 _ar_index=${{1:-${{SLURM_ARRAY_TASK_ID:-0}}}}
@@ -64,8 +70,8 @@ exec 3>&2 2>/dev/null 4<&0  # keeps this shell's own "Killed" out of the job's l
     eval "$_ar_task"
     exit 126
 ) &
-set +m  # or `wait` would take a suspended command for one that has ended
-while _ar_woken=; wait $!; _ar_status=$?; [ -n "$_ar_woken" ]; do :; done
+{wait}
+_ar_status=$_ar_last
 {after}
 _ar_note exited "$(date +%s)" "$_ar_status"
 exit "${{_ar_exit:-$_ar_status}}"
@@ -83,6 +89,7 @@ def batch_files(
         "helpers": helpers(members),
         "before": before,
         "prepare": PREPARE,
+        "wait": WAIT,
         "pass_on": pass_on,
         "after": after,
         "traps": traps,

@@ -39,8 +39,7 @@ while read -r _ar_index _ar_serial _ar_length <&3 && _ar_read_task "$_ar_length"
         eval "$_ar_task"
         exit 126
     ) &
-    set +m  # or `wait` would take a suspended command for one that has ended
-    while _ar_woken=; wait $!; _ar_last=$?; [ -n "$_ar_woken" ]; do :; done
+{wait}
     _ar_status=$_ar_last
     {{ times; echo "exited $_ar_status $_ar_signalled"; }} >&4
 done
@@ -58,6 +57,7 @@ def files(batch: Batch, members: Sequence[Member], before: str = "", before_each
         before=before,
         before_each=f"{before_each}\n_ar_note {BEGUN}" if batch.has_pipelines else before_each,
         prepare=script.PREPARE,
+        wait=script.WAIT,
     )
     return {script.TASKS_FILE: "".join(map(_task, members)), script.SCRIPT_FILE: text}
 
