@@ -199,6 +199,27 @@ async def test_a_state_of_every_format_opens_whole_and_goes_on(slurm, number, is
     assert shape("old") == shape(".asyncrunner")
 
 
+async def test_a_state_with_scripts_arrays_chains_and_guards_opens_whole_and_goes_on(slurm):
+    restore("6-every-feature")
+    [(key,)] = rows("SELECT key FROM batches WHERE CAST(body AS TEXT) LIKE '%\"101\"%'", "old")
+    env, options = {"ASYNCRUNNER_JOB": "running", "ASYNCRUNNER_ATTEMPT": "1"}, {"chdir": f"/jobs/{key}"}
+    slurm.tasks.append(Task(101, None, options | {"job-name": f"asyncrunner-{key}"}, env))
+    slurm.start(slurm.tasks[0])
+    slurm.last_id = 200
+    async with Runner(slurm.config(d={"memory": "1G"}), "old") as runner:
+        running, first, second = [await runner.wait(name) for name in ("running", "a_1", "a_2")]
+        assert (running.job.stall, running.job.checkpoint, running.job.outputs) == ("30m", "USR1@2m", ["out"])
+        assert [column(each, "cause") for each in (running, first, second)] == [[None]] * 3
+        assert running.attempts[0].ended_at <= first.attempts[0].started_at
+        assert first.attempts[0].ended_at <= second.attempts[0].started_at
+        assert slurm.of("a_2")[0].options["qos"] == "long"
+        assert column(await runner.get("transient"), "cause") == ["transient", None]
+        assert [(await runner.get(name)).state for name in ("blocked", "bundled")] == ["paused"] * 2
+        await runner.cancel("bundled")
+        await runner.retry("failed")
+        await until_state(runner, "blocked", "succeeded")
+
+
 async def test_a_state_is_not_migrated_under_an_earlier_versions_runner():
     restore(1)
     (earlier := Folder("old")).claim()

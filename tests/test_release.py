@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,8 @@ from tests.support.beds import ROOT
 
 pytestmark = pytest.mark.release
 
+# The oldest first, since the oldest libraries do not build on the newest.
+PYTHONS = os.environ.get("PYTHONS", "python3.11 python3.13").split()
 # But for the plug-ins, which need the programs that load them.
 IMPORT_ALL = """
 import asyncrunner, importlib, pathlib, re
@@ -47,8 +50,9 @@ def lower_bounds():
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("python", os.environ.get("PYTHONS", "python3.11 python3.13").split())
-@pytest.mark.parametrize("form", ["wheel", "sdist", "git", "lower bounds"])
+@pytest.mark.parametrize(
+    ("form", "python"), [*product(["wheel", "sdist", "git"], PYTHONS), ("lower bounds", PYTHONS[0])]
+)
 def test_it_installs_and_runs_a_job_with_the_native_scanner(sources, form, python):
     assert shutil.which(python), f"there is no {python}; name the interpreters in PYTHONS"
     run(python, "-m", "venv", "env")
