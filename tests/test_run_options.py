@@ -165,3 +165,10 @@ def test_submit_a_script_and_wait_for_its_array():
         assert [job["name"] for job in cli_json("wait", "align")["jobs"]] == ["align_1", "align_2", "align_3"]
         assert cli_json("wait", "align", "other", status=1)["counts"]["succeeded"] == 3
         assert "no job named 'nobody'" in cli("wait", "align", "nobody", status=2).stderr
+
+
+def test_a_request_over_the_limit_is_shown_as_it_is_with_a_warning():
+    write("asyncrunner.yaml", "destinations: {d: {limits: {memory: 200M}}}")
+    result = cli("run", "--dry-run", "--on", "local", "--memory", "1G", "--", "true")
+    assert "1 job, 1G" in result.stdout
+    assert "memory 1G is over the limit of 200M on destination 'd', so it will be rejected" in result.stderr

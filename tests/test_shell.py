@@ -80,6 +80,11 @@ async def test_a_pipeline_that_ran_out_of_memory_is_retried_with_more():
     assert "pipeline: its members exited with 1 | 0" in evidence(record.attempts[0])
 
 
+async def test_a_command_that_crashes_or_is_killed_fails_its_pipeline():
+    jobs = [job(name, command=f"sh -c 'kill -{name} $$' | false | cat") for name in ("SEGV", "KILL", "PIPE")]
+    assert [record.state for record in await run_all(NO_RULES, jobs)] == ["failed", "failed", "succeeded"]
+
+
 async def test_a_job_s_pipefail_comes_before_its_destination_s():
     assert (await run_one(STRICT, command="false | true", pipefail=False)).state == "succeeded"
 

@@ -14,7 +14,7 @@ from asyncrunner.cli.text import plural, print_json, print_lines
 from asyncrunner.model.folder_files import DEFAULT_CONFIGS
 from asyncrunner.model.names import as_line
 from asyncrunner.model.printable import printable
-from asyncrunner.model.resources import format_amount
+from asyncrunner.model.resources import excess, format_amount
 
 Planned = Sequence[tuple[Job, Sequence[Route]]]
 
@@ -35,7 +35,7 @@ def description(planned: Planned) -> str:
 
 
 def warnings(planned: Planned, has_config: bool) -> Iterator[str]:
-    """Warns if jobs would run on this machine by mistake, perhaps a login node, or if sbatch is missing."""
+    """Warns if jobs would run on this machine by mistake, perhaps a login node, or could not run."""
     unasked = (routes for job, routes in planned if not (job.backend or job.destination))
     if any(route.backend_type == "local" for routes in unasked for route in routes):
         above = (folder / name for folder in Path.cwd().parents for name in DEFAULT_CONFIGS)
@@ -47,6 +47,11 @@ def warnings(planned: Planned, has_config: bool) -> Iterator[str]:
     for_slurm = (route for _, routes in planned for route in routes if route.backend_type == "slurm")
     if not has_config and next(for_slurm, None) and not shutil.which("sbatch"):
         yield "sbatch is not on PATH; run this on the cluster, give a config with `ssh`, or add --on local"
+    for _, routes in planned:
+        if routes and all(excess(route.request, route.limits) for route in routes):
+            too_much = f"{excess(routes[0].request, routes[0].limits)} on destination {routes[0].destination!r}"
+            yield f"a job's {too_much}, so it will be rejected; ask for less, or raise the `limits`"
+            break
 
 
 def show_dry_run(planned: Planned, as_json: bool) -> None:

@@ -10,6 +10,7 @@ from asyncrunner.config.jobs import Checker, check_each
 from asyncrunner.config.routing import Routing
 from asyncrunner.model.errors import InputError, located
 from asyncrunner.model.records import Route
+from asyncrunner.model.resources import excess
 from asyncrunner.model.spec import Job, copy_of, own_request, routing_keys
 from asyncrunner.policy import lifecycle, sizing
 
@@ -40,12 +41,15 @@ def _route(job: Job, destination: Static | Dynamic, routing: Routing) -> Route:
     if isinstance(destination, Dynamic):
         return Route(destination=destination.name, request=own_request(job))
     placed, settings = routing.placement(destination, (), job).destination, routing.settings_of(destination)
+    request = own_request(job)
+    if not excess(request, placed.limits):  # else the job will be rejected, and not cut down
+        request = sizing.request_for(lifecycle.admitted(job.name or "", job, "", 0), placed)
     return Route(
         destination=placed.name,
         backend=placed.backend,
         backend_type=settings.type_name,
         address=None if settings.is_here else settings.address,
-        request=sizing.request_for(lifecycle.admitted(job.name or "", job, "", 0), placed),
+        request=request,
         limits=placed.limits,
         params=deepcopy(placed.params),
         has_bundles=placed.bundle is not None,

@@ -23,6 +23,8 @@ _SIGNALS: dict[int | None, tuple[Cause, str]] = {
     128 + 4: ("transient", "132: killed by SIGILL, as on a processor that is older than the program needs"),
     128 + 24: ("walltime", "152: killed by SIGXCPU, for its limit on processor time"),
 }
+# SIGILL, ABRT, BUS, FPE, KILL, SEGV, XCPU and XFSZ. Unlike an exit 1, as from grep, none is part of a healthy pipeline.
+_CRASHED_OR_KILLED = frozenset(128 + number for number in (4, 6, 7, 8, 9, 11, 24, 25))
 
 
 def authority_needed(outcome: Outcome, destination: ResolvedDestination) -> Authority | None:
@@ -53,7 +55,8 @@ def diagnose(
         return Diagnosis(diagnosis.cause or "lost", diagnosis.certainty or "probable", (*diagnosis.evidence, *unread))
     if outcome.hidden_exit_code and outcome.exit_code == 0 and not outcome.cause:
         has_certain_cause = diagnosis.cause not in OWN_FAILURES and diagnosis.certainty == "certain"
-        if not (has_certain_cause or (destination.pipefail if pipefail is None else pipefail)):
+        has_died = not _CRASHED_OR_KILLED.isdisjoint(outcome.pipeline_codes)
+        if not (has_certain_cause or has_died or (destination.pipefail if pipefail is None else pipefail)):
             return Diagnosis(evidence=diagnosis.evidence)
     if destination.tolerate_oom and diagnosis.cause == "memory" and strict.exit_code == 0:
         return Diagnosis(evidence=diagnosis.evidence)
