@@ -222,8 +222,9 @@ def test_bad_params(given, complaint):
 
 def api_of(cluster):
     kubeconfig = {
+        "users": [{"name": "u", "user": {"token": "t"}}],
         "current-context": "x",
-        "contexts": [{"name": "x", "context": {"cluster": "c"}}],
+        "contexts": [{"name": "x", "context": {"cluster": "c", "user": "u"}}],
         "clusters": [{"name": "c", "cluster": cluster}],
     }
     return Api(KubernetesSettings(kubeconfig=write("kubeconfig", json.dumps(kubeconfig))), Clock())
