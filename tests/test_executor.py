@@ -308,7 +308,8 @@ def test_a_program_waits_for_its_calls_at_its_end():
 def test_ctrl_c_cancels(text):
     start = "import asyncrunner, time\npool = asyncrunner.Executor()\nfuture = pool.submit(time.sleep, 600)\n"
     start += "while not future.running(): time.sleep(0.05)\n"
-    start += "import os, threading; threading.Timer(0.5, os.kill, (os.getpid(), 2)).start()\n"
+    # To another thread than the one that waits, as the kernel sometimes does.
+    start += "import threading; threading.Timer(0.5, signal.raise_signal, [2]).start()\n"
     program(f"import signal; signal.signal(2, signal.default_int_handler)\n{start}{text}", -signal.SIGINT)
     assert cli_json("status")["counts"]["cancelled"] == 1
 

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from asyncrunner import Config, InputError, Job
 from asyncrunner.futures import pickling
 from asyncrunner.futures.calls import Call, Calls, Origin, Setup, is_in_callback
-from asyncrunner.futures.future import JobFuture
+from asyncrunner.futures.future import CTRL_C_S, JobFuture
 from asyncrunner.model.errors import of_one_job
 from asyncrunner.model.folder_files import DEFAULT_STATE
 from asyncrunner.synchronous import loop
@@ -96,7 +96,9 @@ class Executor(concurrent.futures.Executor):
                 future.cancel()
         if wait and not is_in_callback.get():  # a callback would wait for itself
             try:
-                concurrent.futures.wait(list(self._unfinished))
+                for future in list(self._unfinished):
+                    while concurrent.futures.wait([future], CTRL_C_S).not_done:
+                        pass
             finally:
                 self._abort()
 

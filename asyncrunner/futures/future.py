@@ -14,6 +14,8 @@ from asyncrunner.synchronous.follower import failure_in_words, has_own_error
 T = TypeVar("T")
 
 _NOT_FOUND = 127  # the shell's exit code
+# A signal that goes to another thread does not end a wait, and Python acts on it only afterwards. So waits are short.
+CTRL_C_S = 1
 
 
 class JobFailed(AsyncrunnerError):
@@ -57,6 +59,17 @@ class JobFuture(Future[T]):
     def record(self) -> JobRecord:
         """Return the job's current record. It waits for the submission, and raises UnknownJob if there was none."""
         return self._call.look_up()
+
+    def result(self, timeout: float | None = None) -> T:
+        if timeout is None:
+            self.exception()
+        return super().result(timeout)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        while timeout is None:
+            with suppress(TimeoutError):
+                return super().exception(CTRL_C_S)
+        return super().exception(timeout)
 
     def running(self) -> bool:
         return not self.done() and self._call.is_running()
