@@ -68,7 +68,7 @@ def test_a_master_ends_ten_minutes_after_its_last_user():
 
 
 async def test_an_idle_runner_keeps_the_login_open():
-    path, visits = sockets.path_for(SshSettings(host="login"), make=True), []
+    path, visits = sockets.prepare_path_for(SshSettings(host="login")), []
     try:
         async with (
             await asyncio.start_unix_server(lambda _, writer: visits.append(writer.close()), path),

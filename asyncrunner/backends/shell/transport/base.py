@@ -17,7 +17,7 @@ from asyncrunner.model.clock import Clock
 from asyncrunner.model.units import format_duration
 
 # The script arrives on standard input, so that neither the user's login shell nor a limit on arguments matters.
-INTERPRETER = ("bash", "--norc", "-c", 'eval "$(cat)"')
+BASH, RUN_STDIN = ("bash", "--norc", "-c"), 'eval "$(cat)"'
 
 # sshd allows 10 sessions on a connection but frees them late: from 8 at once, some are refused.
 MAX_AT_ONCE = 5
@@ -168,7 +168,7 @@ class Transport(ABC):
 
     @abstractmethod
     async def _execute(self, script: bytes) -> tuple[int, bytes, bytes]:
-        """Feed the script to INTERPRETER. When cancelled, leave nothing running for long."""
+        """Feed the script to a bash that runs RUN_STDIN. When cancelled, leave nothing running for long."""
 
     async def close(self) -> None:  # noqa: B027
         """Let go of the connection, if there is one."""

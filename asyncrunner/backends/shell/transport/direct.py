@@ -2,7 +2,7 @@
 
 from asyncrunner.backends.base import Misconfigured, Unreachable
 from asyncrunner.backends.shell.transport import process
-from asyncrunner.backends.shell.transport.base import INTERPRETER, Transport
+from asyncrunner.backends.shell.transport.base import BASH, RUN_STDIN, Transport
 
 
 class DirectTransport(Transport):
@@ -13,7 +13,7 @@ class DirectTransport(Transport):
 
     async def _execute(self, script: bytes) -> tuple[int, bytes, bytes]:
         try:
-            return await process.run(INTERPRETER, script)
+            return await process.run([*BASH, RUN_STDIN], script)
         except FileNotFoundError:
             raise Misconfigured("bash is not on PATH; install it, or add its folder to PATH") from None
         except OSError as error:

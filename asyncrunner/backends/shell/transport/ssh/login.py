@@ -8,7 +8,6 @@ import socket
 import subprocess
 import sys
 from contextlib import closing, suppress
-from pathlib import Path
 
 from asyncrunner.backends.base import Unreachable, cancel_all
 from asyncrunner.backends.hanging import in_a_thread
@@ -27,7 +26,7 @@ RENEWAL_S = 60  # between a runner's signs that it still wants a login
 
 async def log_in(settings: SshSettings, patience: float, *, is_explicit: bool) -> bool:
     """False if there was a login already. `patience` is for the host's first word. Raises Unreachable."""
-    path = Path(str(sockets.path_for(settings, make=True)))
+    path = sockets.prepare_path_for(settings)
     with open(path.with_suffix(".lock"), "w") as lock:
         for looks in itertools.count():
             if _try_to_lock(lock.fileno()):
@@ -81,7 +80,8 @@ async def _start_master(order: master.Order, limit: asyncio.Timeout) -> None:
 
     async def answer(question: Question) -> None:
         limit.reschedule(None)
-        text = await ask_on_terminal(question) if has_terminal() else None if question.text else ""
+        unattended = None if question.text else ""  # a host may send an empty question, which needs nobody
+        text = await ask_on_terminal(question) if has_terminal() else unattended
         if question.kind != "banner":
             sockets.send(writer, False if text is None else text)
         limit.reschedule(asyncio.get_running_loop().time() + AFTER_AN_ANSWER_S)

@@ -8,7 +8,6 @@ import asyncio
 import os
 import socket
 from contextlib import closing
-from pathlib import Path
 
 from msgspec import Struct
 
@@ -104,7 +103,7 @@ async def _live(link: socket.socket) -> None:
     reader, writer = await asyncio.open_unix_connection(sock=link)
     order: Order = await sockets.receive(reader, Order)
     settings, command = order.settings, _Command(reader, writer)
-    questions, path = Questions(command.ask), Path(str(sockets.path_for(settings, make=True)))
+    questions, path = Questions(command.ask), sockets.prepare_path_for(settings)
     try:
         connection = await clients.log_in(settings, questions)
     except Unreachable as error:

@@ -7,7 +7,6 @@ that have not been tried, as after `ssh-add`, `kinit` or a new certificate.
 import hashlib
 import os
 from contextlib import suppress
-from pathlib import Path
 
 import msgspec
 
@@ -41,7 +40,7 @@ def write(settings: SshSettings, why: str, was_cut: bool, credentials: str) -> N
     tried = [each for each in (earlier.tried if earlier else ()) if each != credentials]
     note = Note(why, was_cut, [*tried, credentials][-_REMEMBERED:])
     with suppress(OSError, Unreachable):
-        path = Path(f"{sockets.path_for(settings, make=True)}.person")
+        path = sockets.prepare_path_for(settings).with_suffix(".person")
         draft = path.with_suffix(f".{os.getpid()}")
         draft.write_bytes(msgspec.json.encode(note))
         draft.replace(path)

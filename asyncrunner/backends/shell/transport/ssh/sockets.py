@@ -19,19 +19,28 @@ SHORT_PATH = "/tmp"
 _PROTOCOL = 1  # so that two releases do not share a master
 
 
-def path_for(settings: SshSettings, *, make: bool = False) -> Path | None:
+def path_for(settings: SshSettings) -> Path | None:
     """Where our master for this host listens. None if the folder is not there, or is not safe."""
-    folder = Path(SHORT_PATH, f"asyncrunner-{os.getuid()}")
+    folder = _folder()
     with suppress(OSError):
-        if make:
-            folder.mkdir(mode=0o700, exist_ok=True)
         found = folder.lstat()
         if stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o077:
             key = repr((_PROTOCOL, settings, os.path.expanduser("~")))
             return folder / hashlib.sha256(os.fsencode(key)).hexdigest()[:20]
-    if make:
-        raise Misconfigured(f"cannot keep a login in {folder}; it must be a folder of your own, with the mode 700")
     return None
+
+
+def prepare_path_for(settings: SshSettings) -> Path:
+    """`path_for`, after making the folder. Raises Misconfigured."""
+    with suppress(OSError):
+        _folder().mkdir(mode=0o700, exist_ok=True)
+    if path := path_for(settings):
+        return path
+    raise Misconfigured(f"cannot keep a login in {_folder()}; it must be a folder of your own, with the mode 700")
+
+
+def _folder() -> Path:
+    return Path(SHORT_PATH, f"asyncrunner-{os.getuid()}")
 
 
 class Lease:

@@ -11,7 +11,7 @@ from contextlib import AbstractAsyncContextManager
 from asyncrunner.backends.base import FirstLoginNeeded, LoginNeeded, Unreachable
 from asyncrunner.backends.shell import snippets
 from asyncrunner.backends.shell.settings import SshSettings
-from asyncrunner.backends.shell.transport.base import Result, Transport, one_line
+from asyncrunner.backends.shell.transport.base import BASH, RUN_STDIN, Result, Transport, one_line
 from asyncrunner.backends.shell.transport.ssh import clients, needs_person
 from asyncrunner.backends.shell.transport.ssh.channels import Channels
 from asyncrunner.backends.shell.transport.ssh.connection import (
@@ -28,7 +28,7 @@ PROFILE_TIMEOUT_S = 20
 # sshd can send a command's status before the last of its output, and ssh has only 255 for its own failures.
 # So the status comes in the output, as its last word.
 _STARTS, _ENDS = "asyncrunner-starts", "asyncrunner-ends"
-_WHOLE_ANSWER = f'echo {_STARTS}; (eval "$(cat)"); echo {_ENDS} $?'
+_WHOLE_ANSWER = f"echo {_STARTS}; ({RUN_STDIN}); echo {_ENDS} $?"
 
 
 class SshTransport(Transport):
@@ -52,7 +52,7 @@ class SshTransport(Transport):
         self._was_the_user_s = False  # the last login
         # Closing a channel does not end its command, so the far side keeps the time limit too.
         limit = ["timeout", "-s", "KILL", str(math.ceil(timeout) + 1)]
-        self._command = shlex.join(["exec", *limit, "bash", "--norc", "-c", _WHOLE_ANSWER])
+        self._command = shlex.join(["exec", *limit, *BASH, _WHOLE_ANSWER])
 
     def slow_command(self) -> AbstractAsyncContextManager[object]:
         return self._channels.slow_command()
