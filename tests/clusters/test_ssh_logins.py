@@ -89,7 +89,8 @@ def test_one_code_serves_200_jobs_and_one_more_mends_a_cut(cluster, node, client
             run.expect("log in again with `asyncrunner login --state")
             go.touch()
             assert "needs a login" in problem() and "log in again with" in problem()
-            run.until(lambda: not cluster.jobs())
+            # A retry that was cut off between its submission and its release stays held until the next login.
+            run.until(lambda: all("JobHeld" in line for line in cluster.jobs()))
             # Of the user's own master it cannot know what it took, so it offers the key once.
             assert node.connections == 1 + bool(open_master)
             if open_master:
