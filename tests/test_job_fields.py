@@ -88,6 +88,14 @@ def test_a_job_that_does_not_fit(fields, complaint):
         route(TWO_WAYS, **fields)
 
 
+def test_destinations_without_backends_are_not_passed_over_in_silence():
+    config = {"destinations": {"big": {"memory": "1G", "limits": {"memory": "2G"}}}}
+    assert route(config, backend="local").destination == "big"
+    with pytest.raises(InputError, match=re.escape("would not apply on slurm; add `backends: {hpc: {type: slurm}}`")):
+        route(config, backend="slurm")
+    assert route(config | {"backends": {"hpc": {"type": "slurm"}}}, backend="slurm").destination == "big"
+
+
 async def test_no_rule_takes_a_job_off_its_backend():
     destinations = {"main": {"backend": "hpc", "resubmit": [{"destination": "small"}]}, "small": {"backend": "here"}}
     record = await dry_run(job(backend="slurm"), ["error"], Config(**SITE | {"destinations": destinations}))

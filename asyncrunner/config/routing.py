@@ -141,6 +141,11 @@ class Routing:
             return found
         if own:
             raise InputError(f"the job's destination is not on {wanted}; leave one of the two out")
+        if self.implied and self.top.get("destinations") and wanted not in self.backends:
+            raise InputError(
+                f"the config lists no backends, so its destinations are on this machine and would not apply "
+                f"on {wanted}; add `backends: {{hpc: {{type: {wanted}}}}}`"
+            )
         found = fitting(self.destinations.values()) or [self.inline(Destination(backend=name), name) for name in names]
         if len(found) > 1:
             choices = ", ".join(each.placement().destination.name for each in found if isinstance(each, Static))
