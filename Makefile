@@ -69,7 +69,7 @@ build/snakemake/installed:
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check snakemake snakemake-executor-plugin-slurm
 	touch $@
 
-# The release that the benchmarks compare with, from this repository's history.
+# Release 0.1.0, from this repository's history, for the upgrade test and the benchmarks.
 build/release/installed:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check 'git+file://$(CURDIR)@3797b6c'

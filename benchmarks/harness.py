@@ -37,7 +37,7 @@ class Version:
 
 
 TREE = Version(US, Path(sys.executable), "tree")
-RELEASE = Version("release 3797b6c", child.ROOT / "build/release/bin/python", "installed")
+RELEASE = Version("release 0.1.0", child.ROOT / "build/release/bin/python", "installed")
 apart = TREE.call
 
 

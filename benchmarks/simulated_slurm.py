@@ -12,7 +12,7 @@ import time
 COMMANDS = ("sbatch", "squeue", "sacct", "scontrol", "scancel")
 ENDS = {"COMPLETED": (0, "0:0"), "OUT_OF_MEMORY": (253, "0:125"), "FAILED": (256, "1:0"), "CANCELLED": (15, "0:15")}
 ERRORS = ("qc: cannot open in/{}.fq.gz: No such file", "gzip: unexpected end of file", "KeyError: 'sample {}'")
-NEWER_FIELDS = "N/A|lab|normal|"  # PreemptTime, Account and QOS, for which release 3797b6c does not ask
+NEWER_FIELDS = "N/A|lab|normal|"  # PreemptTime, Account and QOS, for which release 0.1.0 does not ask
 CPU_FIELD = "01:23.456|"  # nor for this
 
 

@@ -86,7 +86,7 @@ def test_wait_takes_no_other_job_s_success_for_one_that_was_never_submitted():
     cli("wait", "S200")
 
 
-def test_a_hash_or_a_shorter_label_does_not_win_over_the_job_that_is_meant():
+def test_a_hash_or_a_shorter_display_name_does_not_win_over_the_job_that_is_meant():
     write("a.txt", "true A1 --control A10\ntrue B1 --control A10\n")
     first, *_ = (job["name"] for job in cli_json("run", "a.txt")["jobs"])
     assert "'A10' fits 2 jobs" in cli("forget", "A10", status=2).stderr

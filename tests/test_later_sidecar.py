@@ -48,7 +48,7 @@ ANSWERS = {
         ]
     },
     "/v1/failure-groups": {"groups": [{"count": 1, "cause": CAUSE, "message": CAUSE, "jobs": ["k"]} | NEW]},
-    "/v1/overview": {"seconds_left": None, "tools": [], "queued_for": {}, "waiting_for": {}},
+    "/v1/overview": {"seconds_left": None, "tools": [], "queued_by_reason": {}, "waiting_by_reason": {}},
     "/v1/failures": {"failures": [{"start": 0, "cause": CAUSE, "count": 7} | NEW]},
 }
 

@@ -6,7 +6,7 @@ import pytest
 
 from asyncrunner import Job, Refused, Runner, StateFolder
 from asyncrunner.diagnosis.error_line import error_line
-from asyncrunner.policy.labels import Labels
+from asyncrunner.policy.display_names import DisplayNames
 from tests.support.doors import through_a_client
 from tests.support.helpers import job, until_state
 from tests.support.simulated_slurm import FOREVER, OUT_OF_MEMORY, SUCCESS, Fate
@@ -58,7 +58,7 @@ def test_the_error_line(log, line):
 
 
 @pytest.mark.parametrize(
-    ("commands", "labels"),
+    ("commands", "display_names"),
     [
         ([f"qc in/{s}.fq.gz > out/{s}.txt" for s in ("S01", "S02")], ["S01", "S02"]),
         ([f"bwa {s}_R1.fq {s}_R2.fq" for s in ("liver", "lung")], ["liver", "lung"]),
@@ -77,20 +77,20 @@ def test_the_error_line(log, line):
         (["make all", ":"], ["make all", ":"]),
     ],
 )
-def test_a_label_is_the_part_that_sets_a_command_apart(commands, labels):
-    known = Labels(commands, is_sample=False)
-    assert [known.of(command, "0123456789ab-1") for command in commands] == labels
+def test_a_display_name_is_the_part_that_sets_a_command_apart(commands, display_names):
+    known = DisplayNames(commands, is_sample=False)
+    assert [known.of(command, "0123456789ab-1") for command in commands] == display_names
 
 
-async def test_labels_among_more_jobs_than_are_compared(slurm, door):
+async def test_display_names_among_more_jobs_than_are_compared(slurm, door):
     jobs = [Job(command=f"sim --a {a} --b {b}", after=["first"]) for a in range(150) for b in range(20)]
     slurm.fate = lambda task: FOREVER
     async with door(slurm.config()) as runner:
         names = [each.name for each in await runner.submit_many([job("first"), *jobs, jobs[0]])]
-        labels = await runner.labels([*names, "nobody"])
-    assert [labels[name] for name in ("first", "nobody")] == ["first", "nobody"]
-    assert [labels[names[place]] for place in (1, 143, -1)] == ["a 0 --b 0", "a 7 --b 2", "a 0 --b 0 #2"]
-    assert len(set(labels.values())) == len(labels)
+        display_names = await runner.display_names([*names, "nobody"])
+    assert [display_names[name] for name in ("first", "nobody")] == ["first", "nobody"]
+    assert [display_names[names[place]] for place in (1, 143, -1)] == ["a 0 --b 0", "a 7 --b 2", "a 0 --b 0 #2"]
+    assert len(set(display_names.values())) == len(display_names)
 
 
 async def test_failures_are_grouped_by_cause_and_masked_line(slurm, door):
@@ -196,8 +196,8 @@ async def test_an_overview_has_running_times_and_reasons_and_no_estimate_without
         await runner.submit_many([*jobs, job("last", tool="merge", after=["runs"])])
         await asyncio.sleep(600)
         overview = await runner.overview()
-    assert [(count, "Priority" in reason) for reason, count in overview.queued_for.items()] == [(2, True)]
-    assert [(count, "runs" in reason) for reason, count in overview.waiting_for.items()] == [(1, True)]
+    assert [(count, "Priority" in reason) for reason, count in overview.queued_by_reason.items()] == [(2, True)]
+    assert [(count, "runs" in reason) for reason, count in overview.waiting_by_reason.items()] == [(1, True)]
     assert 570 < overview.tools[1].longest_running_s <= 601 and overview.seconds_left > 0
     async with StateFolder() as folder:
         assert (await folder.overview()).seconds_left is None

@@ -9,7 +9,8 @@ from msgspec import Struct
 from asyncrunner.backends.base import Backend, Misconfigured, Shrunk, Unreachable
 from asyncrunner.diagnosis.noise import NoiseFilter
 from asyncrunner.model.errors import AsyncrunnerError, InputError
-from asyncrunner.model.records import AttemptRecord, JobRecord, Stream
+from asyncrunner.model.log_files import Stream
+from asyncrunner.model.records import AttemptRecord, JobRecord
 from asyncrunner.model.state import LIVE_STATES
 
 FOLLOW_S = 1

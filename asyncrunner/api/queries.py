@@ -17,6 +17,7 @@ from asyncrunner.model.clock import Clock
 from asyncrunner.model.errors import AsyncrunnerError, InputError, UnknownJob, suggest, under
 from asyncrunner.model.folder_files import DEFAULT_STATE
 from asyncrunner.model.job_source import JobSource
+from asyncrunner.model.log_files import Stream
 from asyncrunner.model.names import GENERATED_NAME
 from asyncrunner.model.portions import portions
 from asyncrunner.model.records import (
@@ -28,13 +29,12 @@ from asyncrunner.model.records import (
     JobPage,
     JobRecord,
     Overview,
-    Stream,
     ToolReport,
     record_of,
 )
 from asyncrunner.model.state import LIVE_STATES, STATES, State
 from asyncrunner.policy import forecast, reporting, triage
-from asyncrunner.policy.labels import Labels
+from asyncrunner.policy.display_names import DisplayNames
 from asyncrunner.store import searching
 from asyncrunner.store.store import Listing, Store, is_storable
 
@@ -42,7 +42,7 @@ EVENT_POLL_S = 0.25
 EVENT_GATHERING_S = 0.05  # without this pause, each reader would make a query for each commit
 EVENTS_PER_QUERY = 1000
 NAMES_PER_QUERY = 1000
-SAMPLE = 2000  # jobs, from which labels and the time left are worked out
+SAMPLE = 2000  # jobs, from which display names and the time left are worked out
 TOOLS_SAMPLED = 20
 
 
@@ -53,7 +53,9 @@ class Queries(JobSource):
         self._state = state
         self._clock = Clock()
         self._opened: Store | None = None
-        self._labels: tuple[object, Labels] | None = None  # with the number of jobs for which they were made
+        self._display_names: tuple[object, DisplayNames] | None = (
+            None  # with the number of jobs for which they were made
+        )
 
     async def get(self, name: str) -> JobRecord:
         return (await self._records([name]))[0]
@@ -123,15 +125,20 @@ class Queries(JobSource):
         ]
         return forecast.overview(counts, sample, earlier, self._clock.now(), await self._is_watched())
 
-    async def labels(self, names: Iterable[str]) -> dict[str, str]:
-        labels = {name: name for name in as_list(names)}
-        if generated := list(filter(GENERATED_NAME.fullmatch, labels)):
+    async def display_names(self, names: Iterable[str]) -> dict[str, str]:
+        display_names = {name: name for name in as_list(names)}
+        if generated := list(filter(GENERATED_NAME.fullmatch, display_names)):
             store, total = await self._current(), sum((await self.counts()).values())
-            if self._labels is None or self._labels[0] != total:
-                self._labels = total, await asyncio.to_thread(Labels, *await store.commands_without_a_name(SAMPLE))
-            known, commands = self._labels[1], await store.ask(searching.commands_of, generated)
-            labels |= await asyncio.to_thread(lambda: {name: known.of(each, name) for name, each in commands.items()})
-        return labels
+            if self._display_names is None or self._display_names[0] != total:
+                self._display_names = (
+                    total,
+                    await asyncio.to_thread(DisplayNames, *await store.commands_without_a_name(SAMPLE)),
+                )
+            known, commands = self._display_names[1], await store.ask(searching.commands_of, generated)
+            display_names |= await asyncio.to_thread(
+                lambda: {name: known.of(each, name) for name, each in commands.items()}
+            )
+        return display_names
 
     async def failures(self, *, since: float = 0, step: float = 3600) -> list[FailureCount]:
         if not 1 <= step < math.inf:

@@ -21,9 +21,10 @@ from asyncrunner.diagnosis.scanner import Clues
 from asyncrunner.diagnosis.usage import Measures
 from asyncrunner.model.clock import Clock
 from asyncrunner.model.errors import AsyncrunnerError
+from asyncrunner.model.log_files import has_started
 from asyncrunner.model.outcome import Outcome
 from asyncrunner.model.placement import Markers, ResolvedDestination
-from asyncrunner.model.records import Submission, has_started
+from asyncrunner.model.records import Submission
 from asyncrunner.model.resources import NOTHING, Resources
 from asyncrunner.model.script import Script
 from asyncrunner.model.settings import BackendSettings, Share, TimeOrNever

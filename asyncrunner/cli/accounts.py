@@ -44,16 +44,20 @@ class Listing:
     """A table of any number of jobs. Its columns' widths are known only once all have been added."""
 
     def __init__(self, source: JobSource | None) -> None:
-        """`source` supplies the jobs' labels. Without one, their names are shown."""
+        """`source` supplies the jobs' display names. Without one, their names are shown."""
         self._source = source
         self._rows = PackedList(list[str])
         self._rows.append([click.style(title, bold=True) for title in _TITLES])
         self.count = 0
 
     async def add(self, jobs: Sequence[JobRecord]) -> None:
-        labels = await self._source.labels(job.name for job in jobs) if self._source else {}
+        display_names = await self._source.display_names(job.name for job in jobs) if self._source else {}
         for job in jobs:
-            texts = labels.get(job.name, job.name), job.tool or "-", job.reason or shortened(as_line(job.job.command))
+            texts = (
+                display_names.get(job.name, job.name),
+                job.tool or "-",
+                job.reason or shortened(as_line(job.job.command)),
+            )
             name, tool, note = map(printable, texts)
             took = "-" if (seconds := running_time(job)) is None else format_duration(seconds)
             self._rows.append([name, tool, coloured(job.state), str(len(job.attempts)), took, note])
@@ -76,9 +80,9 @@ class Listing:
         self.show()
 
 
-def story(job: JobRecord, label: str | None = None) -> str:
-    label = label or job.name
-    asides = [each for each in (job.name if label != job.name else None, job.tool) if each]
+def story(job: JobRecord, display_name: str | None = None) -> str:
+    display_name = display_name or job.name
+    asides = [each for each in (job.name if display_name != job.name else None, job.tool) if each]
     tool = f" ({printable(', '.join(asides))})" if asides else ""
     is_over = job.state not in LIVE_STATES
     verb = {"cancelled": "was ", "succeeded": "", "failed": ""}.get(job.state, "is ")
@@ -86,7 +90,7 @@ def story(job: JobRecord, label: str | None = None) -> str:
     has_tries = is_over and job.attempts and not (job.adopted or is_told_by_reason)
     tries = f" after {plural(len(job.attempts), 'attempt')}" if has_tries else ""
     reason = f": {printable(job.reason)}" if job.reason and job.state != "cancelled" else "."
-    parts = [f"{click.style(printable(label), bold=True)}{tool} {verb}{coloured(job.state)}{tries}{reason}"]
+    parts = [f"{click.style(printable(display_name), bold=True)}{tool} {verb}{coloured(job.state)}{tries}{reason}"]
     parts[0] += f"\n  $ {printable(as_line(job.job.command))}" if job.job.command else ""
     parts += [_paragraph(_headline(attempt, job.state), attempt, job.adopted) for attempt in job.attempts]
     return "\n\n".join(parts)

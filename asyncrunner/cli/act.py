@@ -206,5 +206,5 @@ async def _report(jobs: JobSource, answers: list[_Answer], verb: str, as_json: b
             click.echo(f"{unchanged.total():,} are unchanged: {tally(unchanged)}.")
             return
         states = dict(each for answer in answers for each in answer.first_unchanged)
-        for name, label in (await jobs.labels(states)).items():
-            click.echo(printable(f"{label} is unchanged: {states[name]}."))
+        for name, display_name in (await jobs.display_names(states)).items():
+            click.echo(printable(f"{display_name} is unchanged: {states[name]}."))

@@ -22,9 +22,9 @@ async def explain(name: str, place: Place, as_json: bool) -> int:
     """
     async with place.view() as folder:
         job = await naming.one_job(folder, name)
-        label = (await folder.labels([job.name]))[job.name]
+        display_name = (await folder.display_names([job.name]))[job.name]
     if as_json:
         print_json(msgspec.structs.asdict(job) | {"job": msgspec.structs.asdict(job.job)})
     else:
-        click.echo(accounts.story(job, label))
+        click.echo(accounts.story(job, display_name))
     return 0

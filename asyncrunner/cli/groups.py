@@ -23,12 +23,12 @@ async def lines(
     jobs: JobSource, groups: Sequence[FailureGroup], place: Place, most: int | None, tool: str | None = None
 ) -> list[str]:
     shown, others = groups[:most], groups[len(groups[:most]) :]
-    labels = await jobs.labels(name for group in shown for name in group.jobs[:_EXAMPLES])
+    display_names = await jobs.display_names(name for group in shown for name in group.jobs[:_EXAMPLES])
     messages = [printable(group.message) for group in shown]
     width = max((len(message) for message in messages if len(message) <= _WIDEST_MESSAGE), default=0)
     found = []
     for group, message in zip(shown, messages, strict=True):
-        examples = [labels[name] for name in group.jobs[:_EXAMPLES]]
+        examples = [display_names[name] for name in group.jobs[:_EXAMPLES]]
         separator = ", " if any(" " in each for each in examples) else " "
         listed = separator.join(examples) + " ..." * (group.count > _EXAMPLES)
         count = click.style(f"{group.count:,}".rjust(len(f"{groups[0].count:,}")), fg="red")

@@ -1,4 +1,4 @@
-"""Finding the job that a user means by a name, a label, or a part of a name or command."""
+"""Finding the job that a user means by a name, a display name, or a part of a name or command."""
 
 import re
 from collections.abc import Container, Iterable
@@ -25,7 +25,7 @@ _QUICK_TO_SEARCH = 50_000  # jobs
 
 class Match(Struct, frozen=True):
     job: JobRecord
-    is_certain: bool  # the text is the job's label or the start of its hash, so it is no slip for another
+    is_certain: bool  # the text is the job's display name or the start of its hash, so it is no slip for another
 
 
 async def one_job(jobs: JobSource, text: str) -> JobRecord:
@@ -66,21 +66,25 @@ async def job_meant(jobs: JobSource, text: str, verb: str, is_agreed: bool) -> J
 
 
 async def to_type(jobs: JobSource, name: str) -> str:
-    """How to name the job in a command to copy: by its label if that finds it, and otherwise by its name."""
-    label = (await jobs.labels([name]))[name]
-    if label == name or sum((await jobs.counts()).values()) > _QUICK_TO_SEARCH or not re.fullmatch(r"\w[\w./]*", label):
+    """How to name the job in a command to copy: by its display name if that finds it, and otherwise by its name."""
+    display_name = (await jobs.display_names([name]))[name]
+    if (
+        display_name == name
+        or sum((await jobs.counts()).values()) > _QUICK_TO_SEARCH
+        or not re.fullmatch(r"\w[\w./]*", display_name)
+    ):
         return name
     with suppress(UnknownJob):
-        await jobs.get(label)
-        return name  # the label is another job's name
+        await jobs.get(display_name)
+        return name  # the display name is another job's name
     with suppress(UnknownJob, InputError):
-        if not await jobs.tasks(label) and (await _search(jobs, label)).job.name == name:
-            return label
+        if not await jobs.tasks(display_name) and (await _search(jobs, display_name)).job.name == name:
+            return display_name
     return name
 
 
 async def _candidates(jobs: JobSource, text: str) -> list[JobRecord]:
-    """Searches for the text's longest literal part, since a label's `#2` and `...` are not in the command."""
+    """Searches for the text's longest literal part, since a display name's `#2` and `...` are not in the command."""
     part = max(re.sub(r" #\d+$", "", text).split(GAP), key=len).strip()
     if not (part and part.isprintable()):
         return []
@@ -95,30 +99,30 @@ async def _candidates(jobs: JobSource, text: str) -> list[JobRecord]:
 async def _search(jobs: JobSource, text: str) -> Match:
     """The one job that fits best."""
     found = await _candidates(jobs, text)
-    labels, wanted = await jobs.labels(job.name for job in found), folded(text.strip())
-    fits = {job.name: fit for job in found if (fit := _fit(job, labels[job.name], wanted)) is not None}
+    display_names, wanted = await jobs.display_names(job.name for job in found), folded(text.strip())
+    fits = {job.name: fit for job in found if (fit := _fit(job, display_names[job.name], wanted)) is not None}
     if not fits:
         raise UnknownJob(text)
     best = min(fits.values())
     equals = [job for job in found if fits.get(job.name) == best]
     if len(equals) > 1:
-        shown = [labels[job.name] for job in equals]
+        shown = [display_names[job.name] for job in equals]
         raise _ambiguous(
             text, f"{len(equals):,}", shown if len(set(shown)) == len(shown) else [job.name for job in equals]
         )
     return Match(equals[0], is_certain=best < _CERTAIN_FITS)
 
 
-def _fit(job: JobRecord, label: str, wanted: str) -> int | None:
+def _fit(job: JobRecord, display_name: str, wanted: str) -> int | None:
     """How well the text fits the job: 0 is best, and None is not at all. Ranks below `_CERTAIN_FITS` are certain."""
     name, hashed = ("", job.name) if GENERATED_NAME.fullmatch(job.name) else (folded(job.name), "")
-    label, command = folded(label), folded(as_line(job.job.command))
+    display_name, command = folded(display_name), folded(as_line(job.job.command))
     unquoted = command if isinstance(job.job.command, str) else folded(" ".join(job.job.command))
     hash_length = len(wanted) if hashed.startswith(wanted) else 0
-    has_the_label = bool(hashed) and _has_words(wanted, label) and _has_words(command, wanted)
+    has_the_display_name = bool(hashed) and _has_words(wanted, display_name) and _has_words(command, wanted)
     ways = (
-        bool(hashed) and wanted == label,
-        hash_length >= _SURE_HASH or has_the_label,
+        bool(hashed) and wanted == display_name,
+        hash_length >= _SURE_HASH or has_the_display_name,
         wanted == name,
         _has_words(name, wanted),
         name.startswith(wanted),

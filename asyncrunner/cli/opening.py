@@ -89,7 +89,7 @@ def _place(route: Route) -> str:
         return f"where the resolver of {route.destination!r} says"
     scheduler = _SCHEDULERS.get(route.backend_type, route.backend_type)
     place = "on this machine" if route.backend_type == "local" else f"on {scheduler} {route.address or 'here'}"
-    place = f"in bundles {place}" if route.has_bundles else place
+    place = f"in bundles {place}" if route.is_bundled else place
     return place if route.destination in (route.backend, "inline") else f"{place} (destination {route.destination})"
 
 

@@ -44,7 +44,7 @@ def tools(overview: Overview) -> Iterator[str]:
 
 
 def reasons(overview: Overview) -> Iterator[str]:
-    for state, counts in (("queued", overview.queued_for), ("waiting", overview.waiting_for)):
+    for state, counts in (("queued", overview.queued_by_reason), ("waiting", overview.waiting_by_reason)):
         for reason, count in list(counts.items())[:_REASONS]:
             words = reason if reason.startswith(state) else f"{state}: {reason}"
             yield f"{count:,} {printable(shortened(words, 110))}"

@@ -92,14 +92,16 @@ class Progress:
 
     async def _announce(self) -> None:
         events, self._to_announce = self._to_announce, []
-        labels = await self._labels(event.name for event in events)
+        display_names = await self._display_names(event.name for event in events)
         for event in events:
             note = printable(event.reason) if event.reason else f"attempt {event.attempt}" if event.attempt else ""
             clock = click.style(time.strftime("%H:%M:%S", time.localtime(event.time)), dim=True)
-            self._print(f"{clock} {labels[event.name]} {coloured(event.state)}{note and ': '}{note}")
+            self._print(f"{clock} {display_names[event.name]} {coloured(event.state)}{note and ': '}{note}")
 
-    async def _labels(self, names: Iterable[str]) -> dict[str, str]:
-        return {name: printable(label) for name, label in (await self._runner.labels(names)).items()}
+    async def _display_names(self, names: Iterable[str]) -> dict[str, str]:
+        return {
+            name: printable(display_name) for name, display_name in (await self._runner.display_names(names)).items()
+        }
 
     def _print(self, line: str) -> None:
         if self._is_live:
@@ -135,13 +137,15 @@ class Progress:
         lines = [f"{outlook.bar(self._counts)}  {tally(self._counts)}  {so_far}, {self._time_left}", *self._outlook]
         lines += self._outages
         if self._unfinished <= FEW:
-            labels = await self._labels(name for name, state in self.states.items() if state in LIVE_STATES)
-            for name, label in labels.items():
+            display_names = await self._display_names(
+                name for name, state in self.states.items() if state in LIVE_STATES
+            )
+            for name, display_name in display_names.items():
                 job = await self._runner.get(name)
                 seconds = accounts.running_time(job) if job.state == "running" else None
                 note = job.reason or (f"attempt {len(job.attempts)}" if job.attempts else "")
                 took = f" for {format_duration(round(seconds))}" if seconds else ""
-                lines.append(f"  {label} {coloured(job.state)}{took}{note and ': '}{printable(note)}")
+                lines.append(f"  {display_name} {coloured(job.state)}{took}{note and ': '}{printable(note)}")
         self._live.update(self._rich("\n".join(lines)), refresh=True)
 
     async def _look_ahead(self) -> None:

@@ -48,9 +48,9 @@ async def reruns_since(jobs: JobSource, after: int) -> list[Event]:
 
 async def say_what_has_changed(jobs: JobSource, reruns: list[Event], to_stderr: bool) -> None:
     changed = [(each.name, each.reason or "") for each in reruns if RUNNING_IT in (each.reason or "")]
-    labels = await jobs.labels(name for name, _ in changed[:_NAMED])
+    display_names = await jobs.display_names(name for name, _ in changed[:_NAMED])
     for name, reason in changed[:_NAMED]:
-        click.echo(printable(f"{labels[name]} {reason.removeprefix('it ')}"), err=to_stderr)
+        click.echo(printable(f"{display_names[name]} {reason.removeprefix('it ')}"), err=to_stderr)
     if changed[_NAMED:]:
         click.echo(f"... and {len(changed) - _NAMED:,} more", err=to_stderr)
 

@@ -52,5 +52,5 @@ def _route(job: Job, destination: Static | Dynamic, routing: Routing) -> Route:
         request=request,
         limits=placed.limits,
         params=deepcopy(placed.params),
-        has_bundles=placed.bundle is not None,
+        is_bundled=placed.bundle is not None,
     )

@@ -1,4 +1,4 @@
-"""Reads the catalogue in messages/, and judges a line by it. docs/diagnosis.md describes the format."""
+"""Reads the catalogue in messages/, and judges a line by it. docs/reference/diagnosis.md has the format."""
 
 import re
 import tomllib

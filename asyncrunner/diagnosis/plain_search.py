@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 CHUNK = 64 * 1024
 _CONTEXT, _NEAR, _MOST_SEEN = 400, 32, 2048  # as in lines.c
-_BREAKS = bytes.maketrans(b"\r\0", b"\n\n")
+LINE_BREAKS = bytes.maketrans(b"\r\0", b"\n\n")
 _NUMBER = re.compile(rb"(?!(?<= )0)[0-9a-f]+")
 
 
@@ -49,7 +49,7 @@ class Literals:
                     place = lowered.find(literal, place + 1)
             hits.sort(reverse=True)
             if seen:
-                text = text.translate(_BREAKS)
+                text = text.translate(LINE_BREAKS)
                 hits = [(offset, index) for offset, index in hits if seen.is_new(text, offset - first, index)]
             high = start
         return high, hits

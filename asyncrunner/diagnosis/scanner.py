@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from asyncrunner.diagnosis import search
 from asyncrunner.diagnosis.catalogue import CUT, Authority, Family, Line, built_in
+from asyncrunner.diagnosis.plain_search import LINE_BREAKS
 from asyncrunner.diagnosis.search import Literals, SeenLines
 from asyncrunner.model.errors import InputError
 from asyncrunner.model.outcome import Cause, Certainty
@@ -26,7 +27,6 @@ CONTEXT = 400  # bytes on each side of a hit
 _STACK_TRACE = 16 * 1024  # bytes from the end, within which even a long stack trace has its exception
 _CUT = CUT.encode()
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_BREAKS = bytes.maketrans(b"\r\0", b"\n\n")
 _CHAINED = re.compile("above exception|^caused by", re.I | re.M)
 
 
@@ -217,7 +217,7 @@ class _Log:
         for offset, index in hits:
             if offset < covered:
                 middle, raw = min(offset, CONTEXT), self._read(offset - CONTEXT, offset + 2 * CONTEXT)
-                text = raw.translate(_BREAKS)
+                text = raw.translate(LINE_BREAKS)
                 start, end = text.rfind(b"\n", 0, middle) + 1, text.find(b"\n", middle, middle + CONTEXT)
                 has_start, has_end = start > 0 or offset <= CONTEXT, end >= 0 or offset + CONTEXT >= self._size
                 covered = offset - (middle - start if has_start else CONTEXT // 2)
@@ -240,5 +240,5 @@ def _literals(markers: Markers) -> Literals:
 
 def clean(data: bytes) -> str:
     """As text, with plain line breaks and no colours."""
-    text = data.replace(b"\r\n", b"\n").translate(_BREAKS).decode(errors="replace")
+    text = data.replace(b"\r\n", b"\n").translate(LINE_BREAKS).decode(errors="replace")
     return _COLOUR.sub("", text) if "\x1b" in text else text

@@ -10,8 +10,8 @@ from functools import lru_cache
 from msgspec.structs import replace
 
 from asyncrunner.backends.base import Site
+from asyncrunner.model.log_files import batch_file
 from asyncrunner.model.placement import digest
-from asyncrunner.model.records import batch_file
 from asyncrunner.model.resources import Resources
 from asyncrunner.model.script import PLACEHOLDER, appends_to_logs
 from asyncrunner.model.spec import Job

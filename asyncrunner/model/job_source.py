@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Iterable
 from typing import Protocol
 
+from asyncrunner.model.log_files import Stream
 from asyncrunner.model.records import (
     BackendHealth,
     Event,
@@ -11,7 +12,6 @@ from asyncrunner.model.records import (
     JobPage,
     JobRecord,
     Overview,
-    Stream,
     ToolReport,
 )
 from asyncrunner.model.state import State
@@ -58,11 +58,10 @@ class JobSource(Protocol):
     async def overview(self, *, tool: str | None = None) -> Overview:
         """Return counts and running times for each tool, why jobs are waiting, and an estimate of the time left."""
 
-    async def labels(self, names: Iterable[str]) -> dict[str, str]:
+    async def display_names(self, names: Iterable[str]) -> dict[str, str]:
         """Return the text to display for each job, by its name.
 
-        That is the name itself or, if the name was generated, the part of the command that sets the job apart. It has
-        nothing to do with `Job.labels`.
+        That is the name itself or, if the name was generated, the part of the command that sets the job apart.
         """
 
     async def failures(self, *, since: float = 0, step: float = 3600) -> list[FailureCount]:

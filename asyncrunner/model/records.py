@@ -6,13 +6,13 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from asyncrunner.model.errors import InputError
+from asyncrunner.model.log_files import log_path
 from asyncrunner.model.open_ended import Open
 from asyncrunner.model.outcome import Cause, Certainty, Decision, Diagnosis, Evidence, Outcome
 from asyncrunner.model.resources import NOTHING, Resources, excess
 from asyncrunner.model.spec import Job, copy_of
 from asyncrunner.model.state import AttemptState, JobState, State
 
-Stream = Literal["stdout", "stderr"]
 LARGEST_PAGE = 1000
 _NO_OUTCOME, _NO_DIAGNOSIS = Outcome(), Diagnosis()
 
@@ -103,7 +103,7 @@ class Route(Struct, frozen=True, kw_only=True):
     request: Resources  # before any adjustment from the tool's history
     limits: Resources = NOTHING
     params: dict[str, Any] = {}
-    has_bundles: bool = False
+    is_bundled: bool = False
 
 
 class JobPage(Struct, frozen=True, kw_only=True):
@@ -142,13 +142,13 @@ class ToolProgress(Struct, frozen=True, kw_only=True):
 class Overview(Struct, frozen=True, kw_only=True):
     """The progress of all jobs. `seconds_left` is an estimate, or None if there is no basis for one yet.
 
-    `queued_for` and `waiting_for` count jobs by reason, among the first 2,000 in each state.
+    `queued_by_reason` and `waiting_by_reason` count jobs by reason, among the first 2,000 in each state.
     """
 
     seconds_left: float | None
     tools: list[ToolProgress]
-    queued_for: dict[str, int]  # the scheduler's reasons
-    waiting_for: dict[str, int]  # asyncrunner's reasons
+    queued_by_reason: dict[str, int]  # the scheduler's reasons
+    waiting_by_reason: dict[str, int]  # asyncrunner's reasons
 
 
 class Event(Struct, frozen=True, kw_only=True):
@@ -247,35 +247,6 @@ def check_within_limits(request: Resources, routes: Sequence[Route]) -> None:
             f"{excess(request, routes[0].limits)} on destination {routes[0].destination!r}; "
             "ask for less, or raise its `limits` in the config"
         )
-
-
-def batch_file(folder: str, index: int, suffix: str) -> str:
-    return f"{folder}/{index}.{suffix}"
-
-
-def kept_log(path: str, number: int) -> str:
-    """Where a job's own log file goes when a later attempt needs its name."""
-    return f"{path}.attempt{number}"
-
-
-def has_started(attempt: AttemptState) -> bool:
-    return attempt.outcome.started if attempt.outcome else attempt.started_at is not None
-
-
-def _takes_name(later: AttemptState) -> bool:
-    return has_started(later) and later.files is not None and not later.files.merged
-
-
-def log_path(job: JobState, attempt: AttemptState, stream: Stream) -> str | None:
-    if attempt.files is None or attempt.external_id is None:
-        return None
-    own: str | None = getattr(attempt.files, stream)
-    if own is None or not has_started(attempt):
-        if attempt.is_foreign:
-            return own
-        return batch_file(attempt.files.folder, attempt.index, "err" if attempt.files.merged else stream[3:])
-    is_kept = not attempt.files.patterns and any(map(_takes_name, job.attempts[attempt.number :]))
-    return kept_log(own, attempt.number) if is_kept else own
 
 
 def record_of(job: JobState) -> JobRecord:

@@ -51,8 +51,8 @@ def overview(counts: Counts, sample: Sequence[Seen], earlier: Sequence[Seen], no
     return Overview(
         seconds_left=_seconds_left(counts, took, so_far, _at_once(counts, sample, now)) if is_watched else None,
         tools=tools,
-        queued_for=_reasons(sample, "queued"),
-        waiting_for=_reasons(sample, "waiting"),
+        queued_by_reason=_reasons(sample, "queued"),
+        waiting_by_reason=_reasons(sample, "waiting"),
     )
 
 

@@ -124,10 +124,10 @@ async def failure_groups(request: web.Request, query: protocol.OfTool) -> protoc
     return protocol.Groups(await request.app[RUNNER].failure_groups(tool=query.tool))
 
 
-async def labels(request: web.Request, body: protocol.Names) -> protocol.Labels:
+async def display_names(request: web.Request, body: protocol.Names) -> protocol.DisplayNames:
     """What to show for each job: for one that was given no name, the part of its command that sets it apart."""
     check_batch(body.names)
-    return protocol.Labels(await request.app[RUNNER].labels(body.names))
+    return protocol.DisplayNames(await request.app[RUNNER].display_names(body.names))
 
 
 async def failures(request: web.Request, query: protocol.Periods) -> protocol.Failures:
@@ -165,7 +165,7 @@ ENDPOINTS = (
     Endpoint("POST", "/v1/cancel", cancel, Jobs, body=protocol.Cancellation),
     Endpoint("POST", "/v1/retry", retry, Jobs, body=protocol.Retrial),
     Endpoint("POST", "/v1/forget", forget, protocol.Forgotten, body=protocol.Names),
-    Endpoint("POST", "/v1/labels", labels, protocol.Labels, body=protocol.Names),
+    Endpoint("POST", "/v1/display-names", display_names, protocol.DisplayNames, body=protocol.Names),
     Endpoint("POST", "/v1/adopt", adopt, Jobs, body=protocol.Adoption),
     Endpoint("GET", "/v1/status", status, protocol.Status, protocol.OfTool),
     Endpoint("GET", "/v1/overview", overview, Overview, protocol.OfTool),

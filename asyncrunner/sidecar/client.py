@@ -13,6 +13,7 @@ from asyncrunner.model.errors import InputError, Unavailable, UnknownJob, locate
 from asyncrunner.model.folder_files import DEFAULT_STATE
 from asyncrunner.model.handler import TOKEN_VARIABLE
 from asyncrunner.model.job_source import JobSource
+from asyncrunner.model.log_files import Stream
 from asyncrunner.model.names import GENERATED_NAME
 from asyncrunner.model.portions import portions
 from asyncrunner.model.records import (
@@ -24,7 +25,6 @@ from asyncrunner.model.records import (
     JobPage,
     JobRecord,
     Overview,
-    Stream,
     ToolReport,
 )
 from asyncrunner.model.script import Script
@@ -172,11 +172,13 @@ class Client(JobSource):
     async def overview(self, *, tool: str | None = None) -> Overview:
         return await self._connection.call(Overview, "GET", "/v1/overview", query={"tool": tool})
 
-    async def labels(self, names: Iterable[str]) -> dict[str, str]:
-        labels = {name: name for name in _as_list(names)}
-        for some in portions(filter(GENERATED_NAME.fullmatch, list(labels)), protocol.MAX_BATCH):
-            labels |= (await self._connection.call(protocol.Labels, "POST", "/v1/labels", body={"names": some})).labels
-        return labels
+    async def display_names(self, names: Iterable[str]) -> dict[str, str]:
+        display_names = {name: name for name in _as_list(names)}
+        for some in portions(filter(GENERATED_NAME.fullmatch, list(display_names)), protocol.MAX_BATCH):
+            display_names |= (
+                await self._connection.call(protocol.DisplayNames, "POST", "/v1/display-names", body={"names": some})
+            ).display_names
+        return display_names
 
     async def failures(self, *, since: float = 0, step: float = 3600) -> list[FailureCount]:
         query = {"since": since, "step": step}

@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from asyncrunner.model.errors import AsyncrunnerError, InputError, StateError, UnknownJob
+from asyncrunner.model.log_files import Stream
 from asyncrunner.model.open_ended import Open
-from asyncrunner.model.records import BackendHealth, FailureCount, FailureGroup, JobRecord, Stream, ToolReport
+from asyncrunner.model.records import BackendHealth, FailureCount, FailureGroup, JobRecord, ToolReport
 from asyncrunner.model.state import State
 
 MAX_BODY = 64 * 2**20
@@ -110,8 +111,8 @@ class Groups(Struct):
     groups: list[FailureGroup]
 
 
-class Labels(Struct):
-    labels: dict[str, str]
+class DisplayNames(Struct):
+    display_names: dict[str, str]
 
 
 class Forgotten(Struct):

@@ -10,7 +10,7 @@ from submitit.core import core, utils
 
 from asyncrunner import JobRecord, UnknownJob
 from asyncrunner.handover.place import Place
-from asyncrunner.model.records import kept_log
+from asyncrunner.model.log_files import kept_log
 from asyncrunner.model.state import ENDED_STATES
 from asyncrunner.submitit.following import Following, Whereabouts, following
 from asyncrunner.synchronous import loop

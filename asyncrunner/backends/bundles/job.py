@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from asyncrunner.backends.base import Member
 from asyncrunner.backends.supervised import supervisor
+from asyncrunner.model.log_files import batch_file
 from asyncrunner.model.outcome import Outcome
-from asyncrunner.model.records import batch_file
 from asyncrunner.model.spec import Job
 from asyncrunner.model.state import Batch, Files
 from asyncrunner.policy import bundling

@@ -11,7 +11,7 @@ from posixpath import dirname
 from asyncrunner.backends.base import Member
 from asyncrunner.backends.shell import job_files, launch, script
 from asyncrunner.backends.shell.snippets import word
-from asyncrunner.model.records import batch_file
+from asyncrunner.model.log_files import batch_file
 from asyncrunner.model.state import Batch
 
 KEY_ATTRIBUTE = "AsyncrunnerKey"

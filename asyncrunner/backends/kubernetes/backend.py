@@ -31,7 +31,7 @@ from asyncrunner.backends.kubernetes.watcher import Watcher
 from asyncrunner.backends.shell import sweeping
 from asyncrunner.diagnosis.usage import Measures
 from asyncrunner.model.clock import Clock
-from asyncrunner.model.records import batch_file
+from asyncrunner.model.log_files import batch_file
 from asyncrunner.model.state import Batch, Cleanup
 
 REMOVALS_AT_ONCE = 8

@@ -5,7 +5,7 @@ from posixpath import dirname
 
 from asyncrunner.backends.base import Member
 from asyncrunner.backends.shell.snippets import word
-from asyncrunner.model.records import kept_log
+from asyncrunner.model.log_files import kept_log
 from asyncrunner.model.script import PLACEHOLDER, appends_to_logs
 
 HELPERS = r"""_ar_keep() { if [ -f "$1" ] && [ ! -L "$1" ]; then mv -f "$1" "$2"; fi; }

@@ -5,7 +5,7 @@ It is copied to clusters, so it is one file that needs only the standard library
     supervisor.py WORKDIR QUEUE NAME local JOURNAL_FD
     supervisor.py WORKDIR QUEUE NAME bundle CORES MEMORY_MB WALLTIME_S
 
-docs/architecture.md describes the files of a queue.
+docs/internals/architecture.md describes the files of a queue.
 """
 
 import errno

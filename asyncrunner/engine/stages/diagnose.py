@@ -14,8 +14,8 @@ from asyncrunner.engine.live_jobs import LiveJobs
 from asyncrunner.engine.outages import Outages
 from asyncrunner.engine.stages.blame import BlameStage
 from asyncrunner.engine.worker import INSTANT, Worker, backoff
+from asyncrunner.model.log_files import batch_file
 from asyncrunner.model.outcome import Diagnosis
-from asyncrunner.model.records import batch_file
 from asyncrunner.model.state import JobState
 from asyncrunner.policy import lifecycle
 

@@ -17,8 +17,8 @@ export const canCancel = (job) => [...LIVE_STATES, "paused"].includes(job.state)
 const nothingDone = ({ state }) =>
   `Nothing was done: the job ${["succeeded", "failed"].includes(state) ? "has" : "is now"} ${state}.`;
 
-export function askToRetry(name, label, afterwards) {
-  retryDialog.ask(shortName(label), async (resources) => {
+export function askToRetry(name, displayName, afterwards) {
+  retryDialog.ask(shortName(displayName), async (resources) => {
     // Asked first, since the answer to a retry does not show whose retry it was.
     const job = await fetchJob(name);
     if (!canRetry(job)) return nothingDone(job);
@@ -27,8 +27,8 @@ export function askToRetry(name, label, afterwards) {
   });
 }
 
-export function askToCancel(name, label, afterwards) {
-  cancelDialog.ask(shortName(label), async () => {
+export function askToCancel(name, displayName, afterwards) {
+  cancelDialog.ask(shortName(displayName), async () => {
     // There is no need to wait until the job is gone: its view follows it there.
     const [job] = (await post("cancel", { names: [name], timeout: 0 })).jobs;
     if (["succeeded", "failed"].includes(job.state)) return nothingDone(job);

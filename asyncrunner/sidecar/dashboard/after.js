@@ -4,7 +4,7 @@ import { Trouble, get } from "./api.js";
 import { badge, byId, failure, html, jobLink, patch } from "./dom.js";
 import { Feed } from "./feed.js";
 import { count, shortName } from "./format.js";
-import { fetchJob, fetchLabels } from "./records.js";
+import { fetchJob, fetchDisplayNames } from "./records.js";
 import { filterLink } from "./route.js";
 
 const MOST_ENTRIES = 20; // each takes a request or two
@@ -17,13 +17,13 @@ const feed = new Feed({
   async fetch(signal) {
     const found = [];
     for (const entry of entries.slice(0, MOST_ENTRIES)) found.push(await lookUp(entry, signal));
-    return { found, labels: await fetchLabels(found.flatMap((each) => each.names), signal) };
+    return { found, displayNames: await fetchDisplayNames(found.flatMap((each) => each.names), signal) };
   },
-  draw({ found, labels }) {
+  draw({ found, displayNames }) {
     const rest = entries.length - found.length;
     patch(
       byId("after"),
-      html("ul", {}, found.map((each) => row(each, labels))),
+      html("ul", {}, found.map((each) => row(each, displayNames))),
       rest > 0 && html("p", { class: "muted" }, `and ${count(rest)} more`),
     );
   },
@@ -68,9 +68,9 @@ async function stateOf(name, signal) {
   }
 }
 
-function row({ need, tool, array, names, state, counts = {} }, labels) {
+function row({ need, tool, array, names, state, counts = {} }, displayNames) {
   const tally = ([each, number]) => number > 0 && badge(each, `${count(number)} ${each}`);
-  const links = names.map((name) => jobLink(name, labels));
+  const links = names.map((name) => jobLink(name, displayNames));
   return html(
     "li",
     { class: "names" },

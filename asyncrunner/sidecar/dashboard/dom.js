@@ -14,9 +14,9 @@ export const multiline = (text) => new Text(printable(text, "\n\t"));
 
 export const badge = (state, words = state) => html("span", { class: `badge is-${state}` }, words);
 
-/** `labels` is from `fetchLabels`. */
-export const jobLink = (name, labels) =>
-  html("a", { href: link({ job: name }), title: name, "data-key": name }, shortName(labels.get(name) ?? name));
+/** `displayNames` is from `fetchDisplayNames`. */
+export const jobLink = (name, displayNames) =>
+  html("a", { href: link({ job: name }), title: name, "data-key": name }, shortName(displayNames.get(name) ?? name));
 
 /** In the next frame, since `redraw` may itself change the size. */
 export const onResize = (element, redraw) => new ResizeObserver(() => requestAnimationFrame(redraw)).observe(element);

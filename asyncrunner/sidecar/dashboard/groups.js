@@ -5,7 +5,7 @@ import { get } from "./api.js";
 import { byId, failure, html, jobLink, patch } from "./dom.js";
 import { Feed } from "./feed.js";
 import { count, plural } from "./format.js";
-import { fetchLabels } from "./records.js";
+import { fetchDisplayNames } from "./records.js";
 import { route } from "./route.js";
 import { currentStatus } from "./status.js";
 
@@ -33,7 +33,7 @@ const feed = new Feed({
   async fetch(signal) {
     const { tool } = (asked = standing());
     const { groups } = await get("failure-groups", { tool }, signal);
-    return { tool, groups, labels: await fetchLabels(shownOf(groups).flatMap(namesIn), signal) };
+    return { tool, groups, displayNames: await fetchDisplayNames(shownOf(groups).flatMap(namesIn), signal) };
   },
   draw,
   drawError(error) {
@@ -68,17 +68,17 @@ byId("groups").addEventListener("click", ({ target }) => {
 });
 
 function draw(answer) {
-  const { groups: all, labels } = (drawn = answer);
+  const { groups: all, displayNames } = (drawn = answer);
   const shown = shownOf(all);
   byId("failures").hidden = !all.length;
   patch(
     byId("groups"),
-    html("ul", {}, shown.map((group) => row(group, labels))),
+    html("ul", {}, shown.map((group) => row(group, displayNames))),
     more(all.length - shown.length, "group", !showsAll),
   );
 }
 
-function row(group, labels) {
+function row(group, displayNames) {
   const names = namesIn(group);
   return html(
     "li",
@@ -89,7 +89,7 @@ function row(group, labels) {
     html(
       "div",
       { class: "names" },
-      names.map((name) => jobLink(name, labels)),
+      names.map((name) => jobLink(name, displayNames)),
       more(group.count - names.length, "job", !unfolded.has(keyOf(group))),
     ),
   );

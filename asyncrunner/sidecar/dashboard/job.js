@@ -7,7 +7,7 @@ import { badge, byId, empty, facts, failure, html, multiline, patch } from "./do
 import { Feed } from "./feed.js";
 import { LIVE_STATES, commandLine, moment, printable } from "./format.js";
 import { keepingLogInView, log } from "./log.js";
-import { fetchJob, fetchLabels } from "./records.js";
+import { fetchJob, fetchDisplayNames } from "./records.js";
 import { filterLink, link, route } from "./route.js";
 import { reasonOf, troubleOf } from "./status.js";
 
@@ -18,8 +18,8 @@ let shown = null;
 const feed = new Feed({
   async fetch(signal) {
     const name = route().job;
-    const [record, labels] = await Promise.all([fetchJob(name, signal), fetchLabels([name], signal)]);
-    return { record, label: labels.get(name) };
+    const [record, displayNames] = await Promise.all([fetchJob(name, signal), fetchDisplayNames([name], signal)]);
+    return { record, displayName: displayNames.get(name) };
   },
   draw: (answer) => keepingLogInView(() => draw(answer)),
   drawError: (error) => drawOnly(failure(error)),
@@ -37,8 +37,8 @@ export const job = {
   stop: () => feed.stop(),
 };
 
-byId("retry").addEventListener("click", () => askToRetry(shown.record.name, shown.label, showChange));
-byId("cancel").addEventListener("click", () => askToCancel(shown.record.name, shown.label, showChange));
+byId("retry").addEventListener("click", () => askToRetry(shown.record.name, shown.displayName, showChange));
+byId("cancel").addEventListener("click", () => askToCancel(shown.record.name, shown.displayName, showChange));
 
 function showChange() {
   if (byId("job").hidden) return; // the user has gone on meanwhile
@@ -57,11 +57,11 @@ function drawOnly(message) {
 }
 
 function draw(answer) {
-  const { record, label } = (shown = answer);
-  document.title = `${printable(label)} · asyncrunner`;
-  patch(byId("job-name"), label);
+  const { record, displayName } = (shown = answer);
+  document.title = `${printable(displayName)} · asyncrunner`;
+  patch(byId("job-name"), displayName);
   patch(byId("job-state"), badge(record.state));
-  patch(byId("job-facts"), summary(record, label));
+  patch(byId("job-facts"), summary(record, displayName));
   patch(byId("job-attempts"), html("header", {}, html("h2", {}, "Attempts")), attemptsOf(record));
   byId("job-attempts").hidden = false;
   byId("retry").hidden = !canRetry(record);
@@ -70,7 +70,7 @@ function draw(answer) {
   log.setJob(record);
 }
 
-function summary(record, label) {
+function summary(record, displayName) {
   const { name, job: spec, tool, state, backend, attempts, submitted_at, adopted } = record;
   const command = commandLine(spec);
   const labels = Object.entries(spec.labels ?? {}).map(([key, value]) => `${key}=${value}`);
@@ -78,7 +78,7 @@ function summary(record, label) {
   return facts([
     ["reason", reasonOf(record)],
     ["trouble", trouble && html("span", { class: "warning" }, trouble)],
-    ["name", name !== label && name],
+    ["name", name !== displayName && name],
     ["command", command && html("pre", {}, multiline(command))],
     ["asks for", !attempts.length && request(spec)], // each attempt shows its own
     ["tool", tool && html("a", { href: filterLink({ tool, state: "", search: "" }) }, tool)],

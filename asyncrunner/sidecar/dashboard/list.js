@@ -4,7 +4,7 @@ import { get, now } from "./api.js";
 import { badge, byId, empty, failure, html, jobLink, patch, table } from "./dom.js";
 import { Feed } from "./feed.js";
 import { clock, commandLine, count, day, moment, shortName, shortened } from "./format.js";
-import { fetchLabels } from "./records.js";
+import { fetchDisplayNames } from "./records.js";
 import { filterLink, link, route } from "./route.js";
 import { reasonOf } from "./status.js";
 
@@ -30,7 +30,7 @@ const feed = new Feed({
   async fetch(signal) {
     const { state, tool, search } = route();
     const page = await get("jobs", { state, tool, search, cursor: cursors().at(-1), limit: PAGE_SIZE }, signal);
-    return { ...page, labels: await fetchLabels(page.jobs.map((job) => job.name), signal) };
+    return { ...page, displayNames: await fetchDisplayNames(page.jobs.map((job) => job.name), signal) };
   },
   draw,
   drawError(error) {
@@ -77,8 +77,8 @@ function filterChip(key) {
   return html("a", attributes, `${key}: ${shortName(route()[key])} ×`);
 }
 
-function draw({ jobs, next, labels }) {
-  patch(byId("jobs"), jobs.length ? table(COLUMNS, jobs.map((job) => row(job, labels))) : nothingFound());
+function draw({ jobs, next, displayNames }) {
+  patch(byId("jobs"), jobs.length ? table(COLUMNS, jobs.map((job) => row(job, displayNames))) : nothingFound());
   drawPages(next);
   if (drawnPages !== route().pages && byId("list").getBoundingClientRect().top < 0) byId("list").scrollIntoView();
   drawnPages = route().pages;
@@ -92,7 +92,7 @@ function nothingFound() {
   return empty("No job matches. ", html("a", { href: filterLink({ state: "", tool: "", search: "" }) }, "Show all"));
 }
 
-function row(record, labels) {
+function row(record, displayNames) {
   const { name, tool, state, attempts, job, submitted_at } = record;
   const reason = reasonOf(record);
   const note = shortened(reason ?? commandLine(job), 300);
@@ -100,7 +100,7 @@ function row(record, labels) {
   return html(
     "tr",
     { "data-key": name },
-    html("td", { class: "name" }, jobLink(name, labels)),
+    html("td", { class: "name" }, jobLink(name, displayNames)),
     html("td", { class: "tool" }, tool && html("a", { href: filterLink({ tool }), title: `Only ${tool}` }, tool)),
     html("td", { class: "state" }, badge(state)),
     html("td", { class: "attempts number" }, attempts.length),

@@ -5,7 +5,7 @@ import { byId, empty, failure, onResize, patch, svg } from "./dom.js";
 import { Feed } from "./feed.js";
 import { plural, size } from "./format.js";
 import { Plot, roundedUp } from "./plot.js";
-import { fetchLabels } from "./records.js";
+import { fetchDisplayNames } from "./records.js";
 import { link, route } from "./route.js";
 
 const MOST_JOBS = 100;
@@ -19,8 +19,8 @@ const feed = new Feed({
     askedTool = route().tool;
     const query = { tool: askedTool, state: ["succeeded", "failed", "paused"], limit: MOST_JOBS };
     const { jobs } = await get("jobs", query, signal);
-    const labels = await fetchLabels(jobs.map((job) => job.name), signal);
-    return jobs.reverse().flatMap((job) => job.attempts.map((attempt) => barOf(job.name, labels, attempt)));
+    const displayNames = await fetchDisplayNames(jobs.map((job) => job.name), signal);
+    return jobs.reverse().flatMap((job) => job.attempts.map((attempt) => barOf(job.name, displayNames, attempt)));
   },
   draw,
   drawError(error) {
@@ -47,14 +47,14 @@ export const peaks = {
 
 onResize(byId("peaks"), () => drawn && draw(drawn));
 
-function barOf(name, labels, { number, memory_mb, granted, peak_memory_mb, cause }) {
+function barOf(name, displayNames, { number, memory_mb, granted, peak_memory_mb, cause }) {
   const request = memory_mb ?? granted?.memory_mb ?? 0;
   const ranOut = cause === "memory";
   // What was measured of one that ran out may be from well before its end.
   const peak = Math.max(peak_memory_mb ?? 0, ranOut ? request : 0);
   const used = ranOut ? "ran out" : peak ? `peak ${size(peak)}` : "not measured";
   const asked = request ? `asked for ${size(request)}` : "no request";
-  return { name, request, peak, ranOut, words: `${labels.get(name)}, attempt ${number}: ${used}, ${asked}` };
+  return { name, request, peak, ranOut, words: `${displayNames.get(name)}, attempt ${number}: ${used}, ${asked}` };
 }
 
 function draw(all) {

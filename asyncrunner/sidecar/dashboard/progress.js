@@ -41,7 +41,7 @@ export const progress = {
 };
 
 function draw(overview) {
-  const { tools, seconds_left, queued_for, waiting_for } = (drawn = overview);
+  const { tools, seconds_left, queued_by_reason, waiting_by_reason } = (drawn = overview);
   const counts = {};
   for (const [state, number] of tools.flatMap((each) => Object.entries(each.counts))) {
     counts[state] = (counts[state] ?? 0) + number;
@@ -57,7 +57,12 @@ function draw(overview) {
       html("span", { id: "time-left" }, timeLeft(counts, seconds_left)),
     ),
     bar(counts),
-    html("ul", { id: "reasons" }, reasons("queued", queued_for, counts), reasons("waiting", waiting_for, counts)),
+    html(
+      "ul",
+      { id: "reasons" },
+      reasons("queued", queued_by_reason, counts),
+      reasons("waiting", waiting_by_reason, counts),
+    ),
     atWork.some((each) => each.tool) && table(COLUMNS, atWork.slice(0, MOST_TOOLS).map(row)),
     atWork.length > MOST_TOOLS && html("p", { class: "muted" }, plural(atWork.length - MOST_TOOLS, "more tool")),
   );

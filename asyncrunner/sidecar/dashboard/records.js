@@ -15,6 +15,6 @@ export async function fetchJob(name, signal) {
 }
 
 /** A Map from each name to what is shown for it: for a job that was given none, the telling part of its command. */
-export async function fetchLabels(names, signal) {
-  return new Map(names.length ? Object.entries((await post("labels", { names }, signal)).labels) : []);
+export async function fetchDisplayNames(names, signal) {
+  return new Map(names.length ? Object.entries((await post("display-names", { names }, signal)).display_names) : []);
 }

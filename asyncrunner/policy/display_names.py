@@ -13,7 +13,7 @@ _RARE = 0.01
 _NONE: frozenset[int] = frozenset()
 
 
-class Labels:
+class DisplayNames:
     """Knows the commands of the jobs without a name, or with `is_sample` only some of them."""
 
     def __init__(self, commands: Iterable[str], is_sample: bool) -> None:
