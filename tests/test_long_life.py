@@ -220,6 +220,41 @@ async def test_a_state_with_scripts_arrays_chains_and_guards_opens_whole_and_goe
         await until_state(runner, "blocked", "succeeded")
 
 
+async def test_a_state_with_a_running_bundle_opens_whole_and_its_queue_is_read(slurm, monkeypatch):
+    """From a real Slurm. The runner was killed while two jobs ran, and the bundle went on to its end."""
+
+    class StoredQueue:
+        async def read(self, folder, offsets, is_last):
+            assert folder == "/jobs/queues/20270101-80d27c7459f3"
+            return {name: (STATES / "format-6-bundle-queue" / name).read_bytes()[n:] for name, n in offsets.items()}
+
+        async def append(self, folder, orders, then_remove=()):
+            assert b'"run"' not in orders
+
+    monkeypatch.setattr("asyncrunner.backends.bundles.backend.RemoteQueueFiles", lambda transport: StoredQueue())
+    restore("6-bundle")
+    async with StateFolder("old") as folder:
+        assert [(each.state, *column(each, "bundle")) for each in await folder.jobs()] == [
+            ("succeeded", "1"),
+            ("running", "1"),
+            ("running", "1"),
+            ("queued", None),
+        ]
+    key, slurm.cluster_name = "20270101-80d27c7459f3-44b481d69fb9", "testbed"
+    env = {"ASYNCRUNNER_JOB": "bundle", "ASYNCRUNNER_ATTEMPT": "1"}
+    slurm.tasks.append(Task(1, None, {"chdir": f"/jobs/{key}", "job-name": f"bundle.{key}"}, env))
+    slurm.start(slurm.tasks[0])
+    async with Runner(slurm.config(), "old") as runner:
+        records = [await runner.wait(name) for name in ("done", "running", "will-fail", "queued")]
+    assert [(each.state, *column(each, "exit_code"), *column(each, "bundle")) for each in records] == [
+        ("succeeded", 0, "1"),
+        ("succeeded", 0, "1"),
+        ("failed", 3, "1"),
+        ("succeeded", 0, "1"),
+    ]
+    assert not slurm.calls["sbatch"]
+
+
 async def test_a_state_is_not_migrated_under_an_earlier_versions_runner():
     restore(1)
     (earlier := Folder("old")).claim()
