@@ -25,6 +25,11 @@ for name in (".".join(path.relative_to(root.parent).with_suffix("").parts) for p
     if not re.search(r"__|snakemake|submitit|galaxy.(runner|follower|handover)|futures", name):
         importlib.import_module(name)
 """
+CALL_A_FUNCTION = """
+import asyncrunner
+with asyncrunner.Executor(on="local") as pool:
+    assert pool.submit(lambda number: number * 2, 21).result() == 42
+"""
 
 
 def run(*command, **options):
@@ -70,3 +75,7 @@ def test_it_installs_and_runs_a_job_with_the_native_scanner(sources, form, pytho
     assert all((package / name).exists() for name in ("py.typed", "sidecar/dashboard/index.html", "galaxy/runner.py"))
     assert os.access(package / "backends/shell/transport/ssh/askpass", os.X_OK)
     run("env/bin/python", "-c", IMPORT_ALL)
+    if form == "lower bounds":
+        run("env/bin/python", "-c", CALL_A_FUNCTION)
+        run("env/bin/asyncrunner", "run", "--detach", "--name", "k", "--", "sleep 2")  # aiohttp, at both ends
+        run("env/bin/asyncrunner", "wait", "k")
