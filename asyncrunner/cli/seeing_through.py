@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING
 import click
 
 from asyncrunner import BackendHealth
-from asyncrunner.cli.common import BAD_INPUT, SOME_FAILED, complain
+from asyncrunner.cli.common import BAD_INPUT, SOME_FAILED
 from asyncrunner.cli.notices import Notices
 from asyncrunner.cli.reruns import rerun_dependants, reruns_since, say_what_has_changed
 from asyncrunner.cli.running import Running, Submit
 from asyncrunner.cli.summary import Summary
 from asyncrunner.cli.text import plural
-from asyncrunner.cli.watching import watch
+from asyncrunner.cli.watching import complain_of, watch
 from asyncrunner.handover.background import handing_over
 from asyncrunner.handover.earlier_runs import EarlierRuns
 from asyncrunner.handover.foreground import being_the_runner
 from asyncrunner.handover.place import Place
-from asyncrunner.handover.remaining import Remaining, problem_of
+from asyncrunner.handover.remaining import Remaining
 from asyncrunner.handover.state_files import StateFiles
 from asyncrunner.model.folder_files import ConfigUse
 from asyncrunner.model.state import LIVE_STATES, State
@@ -68,8 +68,7 @@ class Submission:
                 has_failed = any(state not in ("succeeded", *LIVE_STATES) for state in states.values())
                 broken = await _first_answers(runner, states)
                 summary = await Summary.of(runner, dict(states), running.place) if running.as_json or not live else None
-        for backend in broken:
-            complain(f"{problem_of(backend)}. The jobs are kept: the same line resumes them")
+        complain_of(broken)
         if summary:
             summary.show(running.as_json)
         elif not broken:

@@ -1,14 +1,14 @@
 """Following jobs until they have ended or paused, whether or not this process is their runner."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager
 from typing import TypeVar
 
 import click
 
 import asyncrunner
-from asyncrunner import JobRecord
+from asyncrunner import BackendHealth, JobRecord
 from asyncrunner.cli.common import BAD_INPUT, SOME_FAILED, complain
 from asyncrunner.cli.job_options import states_of
 from asyncrunner.cli.progress import Progress
@@ -47,7 +47,11 @@ async def watch(
             click.echo(f"\nStopped watching. Jobs that have started keep running.{hints * is_runner}", err=True)
             raise
         summary = await Summary.of(jobs, states, place, first)
-    for backend in broken:
-        complain(f"{problem_of(backend)}. The jobs are kept: the same line resumes them")
+    complain_of(broken)
     summary.show(as_json)
     return BAD_INPUT if broken else 0 if summary.is_success else SOME_FAILED
+
+
+def complain_of(broken: Iterable[BackendHealth]) -> None:
+    for backend in broken:
+        complain(f"{problem_of(backend)}. The jobs are kept: the same line resumes them")
