@@ -67,8 +67,9 @@ def until_accounted(cluster, *ids, queue="pending,running,completing"):
 
 
 def ended(cluster, jobs):
-    states = cluster.admin("sacct", "-nXP", "-a", "-o", "JobID,State", jobs)
-    return "" if re.search("PENDING|RUNNING", states) else states
+    states = cluster.admin("sacct", "-nXP", "-a", "-o", "JobID,State,JobName", jobs)
+    # On 22.05, a short job is called `allocation` until the rest of its record has arrived.
+    return "" if re.search("PENDING|RUNNING|allocation", states) else states
 
 
 def test_one_rescue_completes_an_array_here_and_over_ssh_and_unsure_jobs_are_left(cluster, user):

@@ -23,7 +23,11 @@ _KEY = r"\d{8}-[0-9a-f]{12}"
 _STORED_SCRIPT = re.compile(rb"Batch Script for \S+\n-+\n(#!.*)\n", re.S)
 _SCRIPTS_AT_ONCE = 25
 _MOST_WORDS = 40  # of a line, among which its script is looked for
-_NO_LINE = "accounting does not have its sbatch line, so its options and arguments are unknown"
+# Slurm 22.05 stores a short job's end a few seconds before its line.
+_NO_LINE = (
+    "accounting does not have its sbatch line, so its options and arguments are unknown; "
+    "if it was submitted only just now, try again in a minute"
+)
 
 
 class _Row(Struct):
