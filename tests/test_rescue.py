@@ -5,6 +5,8 @@ from datetime import datetime
 import pytest
 
 from asyncrunner import AttemptRecord, InputError, Job, JobRecord, Submission
+from asyncrunner.backends.base import ForeignJob, Queued
+from asyncrunner.backends.slurm.rescue import _rows, _submission
 from asyncrunner.cli.since import moment
 from asyncrunner.rescue import line, reruns, variables
 from asyncrunner.rescue.later import Later
@@ -156,3 +158,10 @@ def test_so_does_a_later_job_of_ours(words, fields, folder, expected):
     failed = slurm_s(1, 100, "failed", words.split()[0].strip("-"), words)
     ours = record("j", "succeeded", Job(script="0" * 24, **fields))
     assert successor_of(failed, WRAPPED + b"work\n", ours=[ours], folder=folder) == expected
+
+
+def test_a_job_whose_line_has_not_reached_accounting_is_not_guessed_at():
+    """The row is as Slurm 22.05 shows a short job in its first seconds."""
+    queued, accounted = _rows("7|/home/me|a.sh|/home/me/a.sh|\n", "|"), _rows("7||allocation||\n", "|")
+    submission = _submission(ForeignJob(id="7", seen=Queued()), queued["7"], accounted["7"], is_here=True)
+    assert not submission.line and "try again in a minute" in submission.problem

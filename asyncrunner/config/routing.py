@@ -144,7 +144,8 @@ class Routing:
         if self.implied and self.top.get("destinations") and wanted not in self.backends:
             raise InputError(
                 f"the config lists no backends, so its destinations are on this machine and would not apply "
-                f"on {wanted}; add `backends: {{hpc: {{type: {wanted}}}}}`"
+                f"on {wanted}; add `backends: {{hpc: {{type: {wanted}}}}}` to move them there. To keep some "
+                "here, also add the backend `here: {type: local}`, and give each destination its `backend`"
             )
         found = fitting(self.destinations.values()) or [self.inline(Destination(backend=name), name) for name in names]
         if len(found) > 1:

@@ -9,7 +9,7 @@ from asyncrunner.model.spec import Job
 
 # The job's identity, and its place among the jobs of its submission that have the same.
 GENERATED_NAME = re.compile(r"([0-9a-f]{12})-([1-9][0-9]*)")
-GAP = "..."  # in a label, for a part of the command that is left out
+GAP = "..."  # in a display name, for a part of the command that is left out
 
 
 def identity(job: Job) -> str:
