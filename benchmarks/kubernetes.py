@@ -32,7 +32,7 @@ show = show_tables
 
 def add_arguments(parser):
     parser.add_argument("--jobs", type=count, default=2000)
-    parser.add_argument("--rounds", type=count, default=2)
+    parser.add_argument("--rounds", type=count, default=3)
     parser.add_argument("--part", action="append", choices=PARTS, help="default: all")
     add_release_option(parser)
 
