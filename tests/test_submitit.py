@@ -120,6 +120,21 @@ def test_a_checkpointing_callable_goes_on_at_the_same_size_as_often_as_it_may():
     assert (endless.state, len(endless.record().attempts)) == ("TIMEOUT", 3)
 
 
+def test_a_log_may_be_renamed_while_it_is_read(monkeypatch):
+    """As the next attempt does when it starts."""
+    job, read_text = executor().submit(print, "hello"), Path.read_text
+    job.wait()
+
+    def renamed_first(path, **options):
+        if path == job.paths.stdout and path.exists():
+            path.rename(f"{path}.attempt1")
+        return read_text(path, **options)
+
+    monkeypatch.setattr(Path, "read_text", renamed_first)
+    job.stdout()
+    assert job.stdout().count("hello\n") == 1
+
+
 def test_a_checkpoint_that_returns_none_ends_the_job():
     class Last(Counter):
         def checkpoint(self, *_):

@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -82,7 +83,10 @@ class AsyncrunnerJob(core.Job[core.R]):
         last: Path = getattr(self.paths, name)
         paths = [*(Path(kept_log(str(last), attempt.number)) for attempt in self.record().attempts), last]
         self._fetch(paths)
-        texts = [path.read_text(errors="replace") for path in paths if path.exists()]
+        texts = []
+        for path in paths:
+            with suppress(FileNotFoundError):  # the next attempt may rename it at any moment
+                texts.append(path.read_text(errors="replace"))
         return "".join(texts) if texts else None
 
     def _fetch_result(self, is_due: bool) -> None:
