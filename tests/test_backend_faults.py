@@ -160,6 +160,24 @@ async def test_a_success_that_rests_on_a_log_that_hangs_is_none(slurm, is_forgot
     assert column(record, "cause") == ["lost" if is_forgotten else "error"]
 
 
+@pytest.mark.parametrize(
+    ("search", "why"),
+    [
+        (lambda usual: asyncio.sleep(HOUR), "only its last 64 KiB could be searched: the rest took too long"),
+        (lambda usual: (127, "", "awk: not found"), "only its last 64 KiB could be searched: awk: not found"),
+    ],
+    ids=["hangs", "fails"],
+)
+async def test_a_success_that_rests_on_a_search_that_does_not_end_well_is_none(slurm, search, why):
+    killed = "slurmstepd: error: Detected 1 oom_kill event in StepId=101.0."
+    slurm.fate = lambda task: Fate(stderr=f"{killed}\n" + "all is well\n" * 20_000)
+    slurm.has_accounting, slurm.min_job_age = False, 0
+    slurm.once["excerpts"] += [lambda usual: usual(), search]
+    record = await run_one(slurm.config(d=NO_RULES))
+    assert column(record, "cause") == ["lost"]
+    assert f"stderr: {why}" in evidence(record.attempts[0])
+
+
 @pytest.mark.parametrize("harm", HARMS)
 async def test_a_local_job_that_harms_its_files_ends_and_hides_no_failure(harm):
     config = Config(backends={"here": {"type": "local", "max_active": 2}}, destinations={"d": NO_RULES})
@@ -259,7 +277,7 @@ def test_a_local_log_that_hangs_is_given_up_and_delays_no_exit():
         logs.TIME_LIMIT = 0.1
         logs.scanner.inspect_file = lambda *_: threading.Event().wait()
         async def main():
-            print([clues.timed_out async for _, clues in logs.LocalLogs().inspect([LogFile("log", 0)])])
+            print([clues is logs.TOO_SLOW async for _, clues in logs.LocalLogs().inspect([LogFile("log", 0)])])
         asyncio.run(main())"""
     write("log", "MemoryError\n")
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=PATIENCE_S)
@@ -273,5 +291,5 @@ async def test_a_remote_log_that_hangs_has_a_time_limit_of_its_own(monkeypatch):
     monkeypatch.setattr(logs, "TIME_LIMIT", 3)
     files = [LogFile(write(name, "MemoryError\n"), Authority.PROGRAM) for name in ("dead", "it's fine")]
     results = logs.RemoteLogs(DirectTransport((), PATIENCE_S, Clock())).inspect(files)
-    seen = [(position, clues.timed_out, bool(clues.finding)) async for position, clues in results]
+    seen = [(position, bool(clues.why_unread), bool(clues.finding)) async for position, clues in results]
     assert seen == [(1, False, True), (0, True, False)]

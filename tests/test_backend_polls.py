@@ -178,7 +178,7 @@ async def test_a_pod_s_log_that_hangs_has_a_time_limit_of_its_own(monkeypatch):
         logs, copy = pod_logs.PodLogs(api, Path.cwd()), str(Path("key/0.err").absolute())
         await logs.keep(Pod(metadata=Metadata(name="hung")), copy)
         files = [LogFile(path, Authority.PROGRAM) for path in ("pods/hung/main", "pods/fine/main", copy)]
-        seen = [(position, clues.timed_out) async for position, clues in logs.inspect(files)]
+        seen = [(position, bool(clues.why_unread)) async for position, clues in logs.inspect(files)]
         is_server_up = False
         with pytest.raises(Unreachable):
             await logs.keep(Pod(metadata=Metadata(name="hung")), copy)

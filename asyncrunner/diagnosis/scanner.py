@@ -60,7 +60,7 @@ class Clues(Struct, frozen=True):
     last_line: str = ""
     ending: bytes = b""  # in which to look for an error line
     is_missing: bool = False
-    timed_out: bool = False  # the log could not be read in time, so it may show anything
+    why_unread: str | None = None  # then the log, or the part that was not read, may show anything
 
     @property
     def is_settled(self) -> bool:

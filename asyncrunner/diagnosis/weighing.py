@@ -50,7 +50,7 @@ def diagnose(
     if diagnosis := _of_guard(strict, destination):
         return diagnosis
     diagnosis = _weigh(strict, logs, destination)
-    unread = [Evidence(name, "it could not be read in time") for name, clues in logs.items() if clues.timed_out]
+    unread = [Evidence(name, clues.why_unread) for name, clues in logs.items() if clues.why_unread]
     if unread:  # logs are read after an exit 0 only where they may show that it was no success
         return Diagnosis(diagnosis.cause or "lost", diagnosis.certainty or "probable", (*diagnosis.evidence, *unread))
     if outcome.hidden_exit_code and outcome.exit_code == 0 and not outcome.cause:

@@ -11,7 +11,7 @@ from asyncrunner.backends.base import LogFile, Shrunk, Unreachable
 from asyncrunner.backends.hanging import Turns, in_a_thread
 from asyncrunner.backends.kubernetes.api import Api, Denied, pods_of
 from asyncrunner.backends.kubernetes.objects import CONTAINER, Pod
-from asyncrunner.backends.shell.logs import TIME_LIMIT, LocalLogs, Searches, as_they_are_read
+from asyncrunner.backends.shell.logs import TIME_LIMIT, TOO_SLOW, LocalLogs, Searches, as_they_are_read
 from asyncrunner.diagnosis import scanner
 from asyncrunner.diagnosis.scanner import Clues
 
@@ -47,7 +47,7 @@ class PodLogs:
     async def _inspect(self, file: LogFile) -> Clues:
         if os.path.isabs(file.path):
             clues = await self._copies.inspect_one(file)
-            return Clues(timed_out=True) if clues.last_line == _TIMED_OUT else clues
+            return TOO_SLOW if clues.last_line == _TIMED_OUT else clues
         async with self._fetches.take():
             text = await self._fetch_in_time(*file.path.split("/")[1:])
             return await self._searches.of_text(file, text or b"")

@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import logging
 import math
 import os
 import threading
@@ -15,6 +14,7 @@ from typing import Any, TypeVar
 
 import aiofiles
 import aiofiles.os
+from msgspec.structs import replace
 
 from asyncrunner.backends.base import LogFile, Shrunk, Unreachable, cancel_all
 from asyncrunner.backends.hanging import Turns, in_a_thread
@@ -22,8 +22,6 @@ from asyncrunner.backends.shell import excerpts
 from asyncrunner.backends.shell.transport import Transport
 from asyncrunner.diagnosis import scanner
 from asyncrunner.diagnosis.scanner import Clues
-
-log = logging.getLogger("asyncrunner")
 
 FIRST_LOOK = 64 * 1024
 PIECE = 4 * 2**20
@@ -34,6 +32,7 @@ TIME_LIMIT = 30  # seconds
 QUICK = 2  # seconds for which remote logs that are fetched together wait for one another
 QUICK_HERE = 0.5  # likewise, for logs on this machine
 MOST_HUNG = 256  # threads under one mount. Many more would use up the user's limit on processes
+TOO_SLOW = Clues(why_unread="it could not be read in time")
 _SHRUNK = 9
 
 T = TypeVar("T")
@@ -46,7 +45,7 @@ async def as_they_are_read(reads: Iterable[Coroutine[Any, Any, Clues]]) -> Async
         try:
             return position, await read
         except TimeoutError:
-            return position, Clues(timed_out=True)
+            return position, TOO_SLOW
 
     begun = list(map(asyncio.create_task, reads))
     tasks = [asyncio.create_task(numbered(*each)) for each in enumerate(begun)]
@@ -179,11 +178,11 @@ class RemoteLogs:
         async def inspect_one(file: LogFile, tail: bytes | None) -> Clues:
             tail = (await second_look)[file] if tail is None else tail
             if not tail:
-                return Clues(timed_out=True) if tail is None else Clues(is_missing=True)
+                return TOO_SLOW if tail is None else Clues(is_missing=True)
             clues = await self._searches.of_text(file, tail[1:])
             if len(tail) <= FIRST_LOOK or (clues.is_settled and (await weighty).get(file) == b""):
                 return clues
-            return await self._with_excerpts(file, tail[1:]) or clues
+            return await self._with_excerpts(file, tail[1:], clues)
 
         try:
             async with aclosing(as_they_are_read(map(inspect_one, logs, tails))) as results:
@@ -201,7 +200,7 @@ class RemoteLogs:
             outputs = await self._transport.read_each(list(map(command, logs)), seconds, *before)
         return dict(zip(logs, outputs, strict=True))
 
-    async def _with_excerpts(self, file: LogFile, tail: bytes) -> Clues | None:
+    async def _with_excerpts(self, file: LogFile, tail: bytes, in_tail: Clues) -> Clues:
         try:
             async with self._full_looks, self._transport.slow_command():
                 result = await self._transport.run(excerpts.printing(file), excerpts.definitions())
@@ -214,8 +213,7 @@ class RemoteLogs:
         except (Unreachable, TimeoutError):
             await self._transport.run(":")  # if this passes, it is that log that is too slow
             why = "the rest took too long"
-        log.warning("only the last 64 KiB of %s could be searched: %s", file.path, why)
-        return None
+        return replace(in_tail, why_unread=f"only its last 64 KiB could be searched: {why}")
 
     async def read(self, path: str, offset: int) -> AsyncIterator[bytes]:
         size, clock = min(FIRST_PIECE, PIECE), asyncio.get_running_loop()
