@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 
 from asyncrunner import scan_file
 from asyncrunner.backends.base import LogFile
-from asyncrunner.backends.shell.logs import RemoteLogs
+from asyncrunner.backends.shell.remote_logs import RemoteLogs
 from asyncrunner.backends.shell.transport.direct import DirectTransport
 from asyncrunner.diagnosis.catalogue import Authority, built_in
 from asyncrunner.diagnosis.search import KERNELS

@@ -14,7 +14,7 @@ import pytest
 
 from asyncrunner import Config, Runner
 from asyncrunner.backends.base import LogFile
-from asyncrunner.backends.shell import logs
+from asyncrunner.backends.shell import logs, remote_logs
 from asyncrunner.backends.shell.transport.direct import DirectTransport
 from asyncrunner.backends.supervised import queue_files
 from asyncrunner.diagnosis import scanner
@@ -288,8 +288,8 @@ async def test_a_remote_log_that_hangs_has_a_time_limit_of_its_own(monkeypatch):
     """In a real shell, whose `tail` hangs on one file."""
     os.chmod(write("bin/tail", '#!/bin/sh\ncase $* in *dead*) sleep 600 ;; esac; exec /usr/bin/tail "$@"'), 0o755)
     monkeypatch.setenv("PATH", f"{os.getcwd()}/bin:{os.environ['PATH']}")
-    monkeypatch.setattr(logs, "TIME_LIMIT", 3)
+    monkeypatch.setattr(remote_logs, "TIME_LIMIT", 3)
     files = [LogFile(write(name, "MemoryError\n"), Authority.PROGRAM) for name in ("dead", "it's fine")]
-    results = logs.RemoteLogs(DirectTransport((), PATIENCE_S, Clock())).inspect(files)
+    results = remote_logs.RemoteLogs(DirectTransport((), PATIENCE_S, Clock())).inspect(files)
     seen = [(position, bool(clues.why_unread), bool(clues.finding)) async for position, clues in results]
     assert seen == [(1, False, True), (0, True, False)]

@@ -138,6 +138,23 @@ async def test_a_burst_of_failures_takes_few_round_trips_and_delays_no_poll(slur
     assert slurm.calls["tail"] <= 11
 
 
+@pytest.mark.parametrize("bytes_a_second", [20_000, 200_000])
+async def test_on_a_slow_link_the_logs_of_many_failures_come_in_small_pieces(slurm, bytes_a_second):
+    """At the lower speed, one command for all of them would reach its time limit."""
+    seconds = []
+
+    async def over_the_link(usual):
+        answer = usual()
+        seconds.append(len(answer) / bytes_a_second)
+        return await asyncio.sleep(seconds[-1], answer)
+
+    slurm.fate = lambda task: failing(f"{FILLER}MemoryError\n")
+    slurm.once["tail"] += [over_the_link] * 1000
+    records = await run_all(slurm.config(d={"resubmit": []}), [job(f"j{n}") for n in range(640)])
+    assert {record.attempts[0].cause for record in records} == {"memory"}
+    assert max(seconds[4:]) < 15 < min(seconds[:4])  # four begin before any has shown the speed
+
+
 async def test_a_log_too_slow_to_fetch_is_judged_by_its_end(slurm):
     slurm.fate = lambda task: failing(f"{FILLER}last words\n")
     slurm.once["excerpts"] += [lambda usual: asyncio.sleep(1000)] * 2

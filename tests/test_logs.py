@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from asyncrunner import AsyncrunnerError, InputError, Runner
 from asyncrunner.backends.kubernetes.logs import PodLogs
-from asyncrunner.backends.shell import logs
+from asyncrunner.backends.shell import logs, pieces
+from asyncrunner.backends.shell.remote_logs import RemoteLogs
 from asyncrunner.backends.shell.transport.direct import DirectTransport
 from asyncrunner.diagnosis import scanner
 from asyncrunner.diagnosis.noise import NoiseFilter
@@ -62,7 +63,7 @@ def test_follow_shows_output_as_it_comes_through_every_attempt():
     assert cli("logs", "j", "--follow").stdout == "begun 2\n"
 
 
-@pytest.mark.parametrize("reader", [logs.LocalLogs(), logs.RemoteLogs(DirectTransport((), 60, Clock()))])
+@pytest.mark.parametrize("reader", [logs.LocalLogs(), RemoteLogs(DirectTransport((), 60, Clock()))])
 async def test_following_starts_again_when_a_log_is_truncated(reader, monkeypatch):
     async with Runner() as runner:
         await runner.submit(
@@ -77,7 +78,7 @@ async def test_following_starts_again_when_a_log_is_truncated(reader, monkeypatc
 
 
 async def test_a_remote_log_is_read_whole_in_pieces_and_followed_through_an_outage(slurm, monkeypatch):
-    monkeypatch.setattr(logs, "PIECE", 10)
+    monkeypatch.setattr(pieces, "SMALLEST", 10)
     slurm.fate = lambda task: Fate(stderr=f"{CGROUP}{'0123456789' * 5}\n{AT_SOME_POINT}", after=100)
     slurm.once["tail"].append(lambda usual: asyncio.sleep(1000))
     async with Runner(slurm.config()) as runner:
@@ -86,7 +87,7 @@ async def test_a_remote_log_is_read_whole_in_pieces_and_followed_through_an_outa
         assert followed.removesuffix(AT_SOME_POINT) == await read_log(runner, "j") == f"{'0123456789' * 5}\n"
 
 
-@pytest.mark.parametrize("reader", [logs.LocalLogs(), logs.RemoteLogs(DirectTransport((), 60, Clock()))])
+@pytest.mark.parametrize("reader", [logs.LocalLogs(), RemoteLogs(DirectTransport((), 60, Clock()))])
 async def test_a_tail_is_read_without_what_comes_before_it(reader, monkeypatch):
     async with Runner() as runner:
         command = "seq 1000 >&2; touch up; until [ -e go ]; do sleep 0.05; done; echo and much more >&2"

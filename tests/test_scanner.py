@@ -7,7 +7,7 @@ import pytest
 
 from asyncrunner import InputError, scan_file
 from asyncrunner.backends.base import LogFile
-from asyncrunner.backends.shell.logs import RemoteLogs
+from asyncrunner.backends.shell.remote_logs import RemoteLogs
 from asyncrunner.backends.shell.transport.direct import DirectTransport
 from asyncrunner.diagnosis.catalogue import Authority, Catalogue
 from asyncrunner.diagnosis.scanner import ENDING, MOST_JUDGED, TAIL, inspect_bytes, inspect_file

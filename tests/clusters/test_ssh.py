@@ -12,10 +12,13 @@ import psutil
 import pytest
 
 from asyncrunner import Runner
-from asyncrunner.backends.base import Misconfigured, Unreachable
+from asyncrunner.backends.base import LogFile, Misconfigured, Unreachable
 from asyncrunner.backends.shell import transport
-from asyncrunner.backends.shell.logs import RemoteLogs
+from asyncrunner.backends.shell.logs import FIRST_LOOK
+from asyncrunner.backends.shell.remote_logs import RemoteLogs
 from asyncrunner.backends.shell.settings import SshSettings
+from asyncrunner.diagnosis import scanner
+from asyncrunner.diagnosis.catalogue import Authority
 from asyncrunner.model.clock import Clock
 from benchmarks.proxy import Link
 from tests.support.helpers import cli, column, job, until, until_problem, until_state, write
@@ -144,6 +147,25 @@ async def test_on_one_channel_a_poll_waits_for_one_transfer_at_most(cluster):
     assert set(fetches.result()) == {Path(log).read_bytes()}
     assert "piece\npiece" not in turns.read_text()
     assert node.connections == 1
+
+
+@pytest.mark.parametrize("where", [f"= {FIRST_LOOK}", f"!= {FIRST_LOOK}"], ids=["its end", "the rest"])
+async def test_on_one_channel_polls_go_on_while_a_log_hangs(cluster, where):
+    """It hangs until a poll has seen it do so for the second time."""
+    log = write(cluster.folder / "log", "MemoryError\n" + "all is well\n" * 20_000)
+    hang = f"if [ $2 {where} ]; then echo >>tries; until [ -e go ]; do sleep 0.1; done; fi"
+    os.chmod(write(cluster.folder / "bin/tail", f'#!/bin/sh\n{hang}\nexec /usr/bin/tail "$@"'), 0o755)
+    setup = [f"cd {cluster.folder}; PATH=$PWD/bin:$PATH"]
+
+    async def inspect():
+        return [clues async for _, clues in RemoteLogs(link).inspect([LogFile(log, Authority.PROGRAM)])]
+
+    with LoginNode(cluster).running(MaxSessions=1) as node:
+        async with connected(cluster, setup=setup, **node.ssh) as link:
+            inspecting = asyncio.create_task(inspect())
+            while not inspecting.done():
+                await link.run("touch tries; if [ $(wc -l <tries) -ge 2 ]; then touch go; fi")
+    assert [(clues.why_unread, clues.finding) for clues in inspecting.result()] == [(None, scanner.scan_file(log))]
 
 
 @pytest.mark.parametrize("sees_the_workdir", [True, False])

@@ -293,6 +293,14 @@ class SimulatedSlurm:
         self.calls["bytes of excerpts"] += len(output)
         return output.decode(errors="surrogateescape")
 
+    def _read_ahead(self, script):
+        """A process's id is the path that it reads."""
+        _, *commands = shlex.split(re.search(r"^_ar_read_ahead (.*)", script, re.M)[1])
+        return "\n".join(re.search(r"tail -c \d+ (\S+)", command)[1] for command in commands)
+
+    def _still_reading(self, script):
+        return "\n".join(path for path in re.search("for id in (.*?);", script)[1].split() if _is_in(path, self.hung))
+
     def _tail(self, script):
         if piece := re.search(r"tail -c \+(\d+) (\S+) \| head -c (\d+)", script):
             return self.files[piece[2]][int(piece[1]) - 1 :][: int(piece[3])] if piece[2] in self.files else (1, "", "")
@@ -313,6 +321,8 @@ def _is_in(path, places):
 
 _SIGNS = {
     "excerpts": "_ar_excerpts",
+    "read_ahead": "_ar_read_ahead",
+    "still_reading": "for id in",
     "workdir": "for tool in",
     "sbatch": " sbatch ",
     "squeue": " squeue ",

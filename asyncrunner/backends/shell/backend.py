@@ -7,8 +7,9 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from asyncrunner.backends.base import Backend, PollResult, SharedFiles, Unreachable, cancel_all
 from asyncrunner.backends.shell import sweeping, transport, workdir
-from asyncrunner.backends.shell.logs import LocalLogs, RemoteLogs
+from asyncrunner.backends.shell.logs import LocalLogs
 from asyncrunner.backends.shell.record_reader import RecordReader
+from asyncrunner.backends.shell.remote_logs import RemoteLogs
 from asyncrunner.backends.shell.settings import ShellSettings
 from asyncrunner.backends.shell.shared_files import LocalFiles, RemoteFiles
 from asyncrunner.backends.shell.transport import Transport

@@ -57,6 +57,11 @@ def any_weighty(file: LogFile) -> str:
     return f"tail -c {TAIL} {shlex.quote(file.path)} | LC_ALL=C grep -aqiF -e {words} && echo 1"
 
 
+def reading(file: LogFile) -> str:
+    """A command that reads all that `printing` does."""
+    return f"tail -c {TAIL} {shlex.quote(file.path)} | head -c {TAIL}"
+
+
 def printing(file: LogFile) -> str:
     words = _with_markers("_ar_words" if file.at_least is Authority.PROGRAM else "_ar_weighty", file)
     return f"_ar_excerpts {shlex.quote(file.path)} {words} {_with_markers('_ar_weighty', file)}"

@@ -1,4 +1,4 @@
-"""Reading attempts' logs, here or behind a transport. Each log has a time limit of its own."""
+"""Reading attempts' logs on this machine, and searching them. Each log has a time limit of its own."""
 
 import asyncio
 import errno
@@ -9,31 +9,21 @@ from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Sequence
 from contextlib import aclosing, suppress
 from pathlib import Path
-from shlex import quote
 from typing import Any, TypeVar
 
 import aiofiles
 import aiofiles.os
-from msgspec.structs import replace
 
 from asyncrunner.backends.base import LogFile, Shrunk, Unreachable, cancel_all
 from asyncrunner.backends.hanging import Turns, in_a_thread
-from asyncrunner.backends.shell import excerpts
-from asyncrunner.backends.shell.transport import Transport
 from asyncrunner.diagnosis import scanner
 from asyncrunner.diagnosis.scanner import Clues
 
 FIRST_LOOK = 64 * 1024
-PIECE = 4 * 2**20
-FIRST_PIECE = 2**18
-PIECE_S = 1  # that a piece should take at most, since polls may be waiting for its channel
-GAP_S = 0.25  # after so long, in which another process that shares the login can have that channel
 TIME_LIMIT = 30  # seconds
-QUICK = 2  # seconds for which remote logs that are fetched together wait for one another
-QUICK_HERE = 0.5  # likewise, for logs on this machine
+QUICK_HERE = 0.5  # seconds for which logs that are read together wait for one another
 MOST_HUNG = 256  # threads under one mount. Many more would use up the user's limit on processes
 TOO_SLOW = Clues(why_unread="it could not be read in time")
-_SHRUNK = 9
 
 T = TypeVar("T")
 
@@ -157,99 +147,3 @@ def _inspect_here(file: LogFile, path: str, largest: float) -> Clues | None:
         return None if is_too_large else scanner.inspect_file(path, file.at_least, file.markers)
     except OSError as error:
         return Clues(is_missing=error.errno in (errno.ENOENT, errno.ESTALE, errno.EIO))
-
-
-class RemoteLogs:
-    """Fetches a short tail of many logs at once, and then excerpts of those in which more may matter."""
-
-    def __init__(self, transport: Transport) -> None:
-        self._transport = transport
-        self._searches = Searches()
-        # These leave some of the transport's channels for polls.
-        self._second_looks, self._full_looks = asyncio.Semaphore(2), asyncio.Semaphore(1)
-
-    async def inspect(self, logs: Sequence[LogFile]) -> AsyncGenerator[tuple[int, Clues], None]:
-        tails = await self._transport.read_each(list(map(_tail, logs)), QUICK)
-        slow = [file for file, tail in zip(logs, tails, strict=True) if tail is None]
-        large = [file for file, tail in zip(logs, tails, strict=True) if tail and len(tail) > FIRST_LOOK]
-        second_look = asyncio.create_task(self._look_at(slow, _tail, TIME_LIMIT))
-        weighty = asyncio.create_task(self._look_at(large, excerpts.any_weighty, QUICK, excerpts.definitions()))
-
-        async def inspect_one(file: LogFile, tail: bytes | None) -> Clues:
-            tail = (await second_look)[file] if tail is None else tail
-            if not tail:
-                return TOO_SLOW if tail is None else Clues(is_missing=True)
-            clues = await self._searches.of_text(file, tail[1:])
-            if len(tail) <= FIRST_LOOK or (clues.is_settled and (await weighty).get(file) == b""):
-                return clues
-            return await self._with_excerpts(file, tail[1:], clues)
-
-        try:
-            async with aclosing(as_they_are_read(map(inspect_one, logs, tails))) as results:
-                async for result in results:
-                    yield result
-        finally:
-            await cancel_all([second_look, weighty])
-
-    async def _look_at(
-        self, logs: list[LogFile], command: Callable[[LogFile], str], seconds: float, *before: str
-    ) -> dict[LogFile, bytes | None]:
-        if not logs:
-            return {}
-        async with self._second_looks, self._transport.slow_command():
-            outputs = await self._transport.read_each(list(map(command, logs)), seconds, *before)
-        return dict(zip(logs, outputs, strict=True))
-
-    async def _with_excerpts(self, file: LogFile, tail: bytes, in_tail: Clues) -> Clues:
-        try:
-            async with self._full_looks, self._transport.slow_command():
-                result = await self._transport.run(excerpts.printing(file), excerpts.definitions())
-            if not result.status:
-                found = excerpts.parse(result.stdout)
-                return await self._searches.run(
-                    lambda: scanner.inspect_excerpts(found, tail, file.at_least, file.markers)
-                )
-            why = result.complaint
-        except (Unreachable, TimeoutError):
-            await self._transport.run(":")  # if this passes, it is that log that is too slow
-            why = "the rest took too long"
-        return replace(in_tail, why_unread=f"only its last 64 KiB could be searched: {why}")
-
-    async def read(self, path: str, offset: int) -> AsyncIterator[bytes]:
-        size, clock = min(FIRST_PIECE, PIECE), asyncio.get_running_loop()
-        gap_at = clock.time() + PIECE_S
-        while True:
-            piece = f"tail -c +{offset + 1} {quote(path)} | head -c {size}"
-            reaches = f"[ $(wc -c <{quote(path)}) -ge {offset} ] || exit {_SHRUNK}"
-            async with self._transport.slow_command():
-                began = clock.time()
-                result = await self._transport.run(
-                    f"[ -f {quote(path)} ] && [ -r {quote(path)} ] || exit; {reaches}; {piece}"
-                )
-                is_quick = clock.time() - began < PIECE_S / 2
-            if result.status == _SHRUNK:
-                raise Shrunk
-            if result.status:
-                raise FileNotFoundError(path)
-            yield result.stdout
-            if len(result.stdout) < size:
-                return
-            offset += size
-            size = min(2 * size, PIECE) if is_quick else size
-            if clock.time() > gap_at:
-                await asyncio.sleep(GAP_S)
-                gap_at = clock.time() + PIECE_S
-
-    async def size(self, path: str) -> int:
-        result = await self._transport.run(f"[ -f {quote(path)} ] && wc -c <{quote(path)}")
-        if result.status:
-            raise FileNotFoundError(path)
-        return int(result.stdout)
-
-
-def _tail(file: LogFile) -> str:
-    """Its output begins with one byte that says that the file exists."""
-    path = quote(file.path)
-    fresh = f"[ ! {path} -ot {quote(file.not_older_than)} ] && " if file.not_older_than else ""
-    # head, because tail goes on for as long as the file grows.
-    return f"[ -e {path} ] && printf + && [ -f {path} ] && {fresh}tail -c {FIRST_LOOK} {path} | head -c {FIRST_LOOK}"

@@ -14,7 +14,8 @@ from pathlib import Path
 from shlex import quote
 
 from asyncrunner.backends.hanging import in_a_thread
-from asyncrunner.backends.shell.logs import FIRST_LOOK, RemoteLogs
+from asyncrunner.backends.shell.logs import FIRST_LOOK
+from asyncrunner.backends.shell.remote_logs import RemoteLogs
 from asyncrunner.backends.shell.transport import Transport
 from asyncrunner.model.portions import portions
 
@@ -66,8 +67,9 @@ class RemoteFiles:
             if start + PIECE >= len(archive):
                 command = f"{{ {command} && tar -xmof {name} && rm {name}; }}"
             piece = base64.encodebytes(archive[start : start + PIECE]).decode()
-            async with self._transport.slow_command():
-                result = await self._transport.run(f"umask 077; cd -- {quote(root)} && {command}", stdin=piece)
+            result = await self._transport.run(
+                f"umask 077; cd -- {quote(root)} && {command}", stdin=piece, is_bulk=True
+            )
             if result.status:
                 await self.remove(root, [name])
                 raise OSError(None, result.complaint)

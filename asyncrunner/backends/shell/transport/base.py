@@ -6,7 +6,6 @@ import secrets
 import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext
 
 from msgspec import Struct
 
@@ -88,20 +87,19 @@ class Transport(ABC):
     async def log_in(self) -> None:  # noqa: B027
         """Connect now, if there is anything to connect to. Otherwise the first command does."""
 
-    def slow_command(self) -> AbstractAsyncContextManager[object]:
-        """To put around a command that may take long, so that polls need not wait behind several of them."""
-        return nullcontext()
-
-    async def run(self, command: str, *before: str, stdin: str | None = None, shown: str | None = None) -> Result:
+    async def run(
+        self, command: str, *before: str, stdin: str | None = None, shown: str | None = None, is_bulk: bool = False
+    ) -> Result:
         """Raises Unreachable unless the script ran to its end.
 
         Only `command` is logged, or else `shown`. So boilerplate, and whatever has a job's variables, goes in `before`.
+        `is_bulk` is for one that carries or searches files. Polls go between those.
         """
         if self._unproved:
             await self._prove_setup()
         end = "" if stdin is None else secrets.token_hex(16)
         last = command if stdin is None else f"{command} <<'{end}'\n{stdin}{end}"
-        return await self._run(self._setup, [*before, last], shown or command)
+        return await self._run(self._setup, [*before, last], shown or command, is_bulk)
 
     async def _prove_setup(self) -> None:
         """A line that fails without a word is let pass: a file that is sourced often ends in a test."""
@@ -117,7 +115,7 @@ class Transport(ABC):
                 )
         self._unproved = ()
 
-    async def _run(self, setup: str, lines: Sequence[str], shown: str) -> Result:
+    async def _run(self, setup: str, lines: Sequence[str], shown: str, is_bulk: bool = False) -> Result:
         # Within braces, a script that is cut short on the way is a syntax error, and no part of it runs.
         parts = ("{", setup, f"echo {_BEGIN}; echo {_BEGIN} >&2", *lines, "}\n")
         async with self._slots:
@@ -150,13 +148,15 @@ class Transport(ABC):
         result = await self.run(script, *before, shown="; ".join(commands))
         return self._split(result, boundary, len(commands))
 
-    async def read_each(self, commands: Sequence[str], seconds: float, *before: str) -> list[bytes | None]:
+    async def read_each(
+        self, commands: Sequence[str], seconds: float, *before: str, is_bulk: bool = False
+    ) -> list[bytes | None]:
         """Like `run_each`, for commands that only read files, and that may hang. None for those that take too long."""
         outputs: list[bytes] = []
         for start in range(0, len(commands), READS_AT_ONCE):
             some, boundary = commands[start : start + READS_AT_ONCE], secrets.token_hex(16)
             script = f"_ar_read_each {min(seconds, self.timeout / 2):.1f} {boundary} {shlex.join(some)}"
-            result = await self.run(script, _READ_EACH, *before, shown="; ".join(some))
+            result = await self.run(script, _READ_EACH, *before, shown="; ".join(some), is_bulk=is_bulk)
             outputs += self._split(result, boundary, len(some))
         return [output[1:] if output else None for output in outputs]
 

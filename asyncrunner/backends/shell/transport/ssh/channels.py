@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 
 from asyncrunner.backends.shell.transport.base import MAX_AT_ONCE
 from asyncrunner.model.clock import Clock
@@ -19,7 +19,7 @@ class Channels:
         self._allowed, self._refused_at = MAX_AT_ONCE, -math.inf
         self._first_in_line = asyncio.Lock()
         self._freed = asyncio.Event()
-        self._slow = asyncio.Lock()
+        self._bulk = asyncio.Lock()
         self.in_use = 0
 
     @property
@@ -31,23 +31,16 @@ class Channels:
         self._allowed, self._refused_at = max(1, min(self.allowed, self.in_use - 1)), self._clock.monotonic()
 
     @asynccontextmanager
-    async def take(self) -> AsyncIterator[None]:
-        async with self._first_in_line:
-            while self.in_use >= self.allowed:
-                self._freed.clear()
-                await self._freed.wait()
-            self.in_use += 1
-        try:
-            yield
-        finally:
-            self.in_use -= 1
-            self._freed.set()
-
-    @asynccontextmanager
-    async def slow_command(self) -> AsyncIterator[None]:
-        """Where channels are short, only one slow command at a time joins the line."""
-        if self.allowed == MAX_AT_ONCE:
-            yield
-        else:
-            async with self._slow:
+    async def take(self, is_bulk: bool) -> AsyncIterator[None]:
+        """Where channels are short, only one bulk command at a time joins the line."""
+        async with self._bulk if is_bulk and self.allowed < MAX_AT_ONCE else nullcontext():
+            async with self._first_in_line:
+                while self.in_use >= self.allowed:
+                    self._freed.clear()
+                    await self._freed.wait()
+                self.in_use += 1
+            try:
                 yield
+            finally:
+                self.in_use -= 1
+                self._freed.set()

@@ -6,7 +6,6 @@ import os
 import re
 import shlex
 from collections.abc import Sequence
-from contextlib import AbstractAsyncContextManager
 
 from asyncrunner.backends.base import FirstLoginNeeded, LoginNeeded, Unreachable
 from asyncrunner.backends.shell import snippets
@@ -54,9 +53,6 @@ class SshTransport(Transport):
         limit = ["timeout", "-s", "KILL", str(math.ceil(timeout) + 1)]
         self._command = shlex.join(["exec", *limit, *BASH, _WHOLE_ANSWER])
 
-    def slow_command(self) -> AbstractAsyncContextManager[object]:
-        return self._channels.slow_command()
-
     async def log_in(self) -> None:
         try:
             async with asyncio.timeout(self.timeout), self._connecting:
@@ -75,10 +71,10 @@ class SshTransport(Transport):
 
     # Running
 
-    async def _run(self, setup: str, lines: Sequence[str], shown: str) -> Result:
+    async def _run(self, setup: str, lines: Sequence[str], shown: str, is_bulk: bool = False) -> Result:
         """The wait for a channel does not count against the time limit."""
         while True:
-            async with self._channels.take():
+            async with self._channels.take(is_bulk):
                 try:
                     return await super()._run(setup, lines, shown)
                 except ChannelRefused:
