@@ -53,9 +53,7 @@ class Queries(JobSource):
         self._state = state
         self._clock = Clock()
         self._opened: Store | None = None
-        self._display_names: tuple[object, DisplayNames] | None = (
-            None  # with the number of jobs for which they were made
-        )
+        self._naming: tuple[int, DisplayNames] | None = None  # with the number of jobs for which it was made
 
     async def get(self, name: str) -> JobRecord:
         return (await self._records([name]))[0]
@@ -126,19 +124,15 @@ class Queries(JobSource):
         return forecast.overview(counts, sample, earlier, self._clock.now(), await self._is_watched())
 
     async def display_names(self, names: Iterable[str]) -> dict[str, str]:
-        display_names = {name: name for name in as_list(names)}
-        if generated := list(filter(GENERATED_NAME.fullmatch, display_names)):
+        shown = {name: name for name in as_list(names)}
+        if generated := list(filter(GENERATED_NAME.fullmatch, shown)):
             store, total = await self._current(), sum((await self.counts()).values())
-            if self._display_names is None or self._display_names[0] != total:
-                self._display_names = (
-                    total,
-                    await asyncio.to_thread(DisplayNames, *await store.commands_without_a_name(SAMPLE)),
-                )
-            known, commands = self._display_names[1], await store.ask(searching.commands_of, generated)
-            display_names |= await asyncio.to_thread(
-                lambda: {name: known.of(each, name) for name, each in commands.items()}
-            )
-        return display_names
+            if self._naming is None or self._naming[0] != total:
+                sample = await store.commands_without_a_name(SAMPLE)
+                self._naming = total, await asyncio.to_thread(DisplayNames, *sample)
+            naming, commands = self._naming[1], await store.ask(searching.commands_of, generated)
+            shown |= await asyncio.to_thread(lambda: {name: naming.of(each, name) for name, each in commands.items()})
+        return shown
 
     async def failures(self, *, since: float = 0, step: float = 3600) -> list[FailureCount]:
         if not 1 <= step < math.inf:

@@ -99,9 +99,7 @@ class Progress:
             self._print(f"{clock} {display_names[event.name]} {coloured(event.state)}{note and ': '}{note}")
 
     async def _display_names(self, names: Iterable[str]) -> dict[str, str]:
-        return {
-            name: printable(display_name) for name, display_name in (await self._runner.display_names(names)).items()
-        }
+        return {name: printable(shown) for name, shown in (await self._runner.display_names(names)).items()}
 
     def _print(self, line: str) -> None:
         if self._is_live:
@@ -137,10 +135,8 @@ class Progress:
         lines = [f"{outlook.bar(self._counts)}  {tally(self._counts)}  {so_far}, {self._time_left}", *self._outlook]
         lines += self._outages
         if self._unfinished <= FEW:
-            display_names = await self._display_names(
-                name for name, state in self.states.items() if state in LIVE_STATES
-            )
-            for name, display_name in display_names.items():
+            live = [name for name, state in self.states.items() if state in LIVE_STATES]
+            for name, display_name in (await self._display_names(live)).items():
                 job = await self._runner.get(name)
                 seconds = accounts.running_time(job) if job.state == "running" else None
                 note = job.reason or (f"attempt {len(job.attempts)}" if job.attempts else "")

@@ -77,8 +77,7 @@ async def _warn_of_lines_that_are_gone(
         ("cancel", "unfinished job", (*LIVE_STATES, "paused")),
     ):
         if names := [each.name for each in gone if each.state in states]:
-            display_names = ", ".join((await stored.display_names(names[:_NAMED])).values()) + ", ..." * (
-                len(names) > _NAMED
-            )
+            first = await stored.display_names(names[:_NAMED])
+            listed = ", ".join(first.values()) + ", ..." * (len(names) > _NAMED)
             line = place.command_line(verb, *names[:_NAMED])
-            warn(f"{work.path} no longer has the line of {plural(len(names), what)} ({display_names}); to drop: {line}")
+            warn(f"{work.path} no longer has the line of {plural(len(names), what)} ({listed}); to drop: {line}")

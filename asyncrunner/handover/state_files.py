@@ -103,10 +103,7 @@ class StateFiles:
         self.turn = Lock(self.path / "turn.lock")
 
     def make(self) -> None:
-        try:
-            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        except OSError as error:
-            raise StateError(f"cannot use {self.path} for state ({error.strerror}); give another `--state`") from None
+        folder_files.make_state_folder(self.path)
 
     def is_used(self) -> bool:
         return os.path.lexists(self.path / folder_files.SQLITE) or self.is_on_postgres()

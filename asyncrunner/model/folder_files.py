@@ -2,8 +2,11 @@
 
 import os
 import socket
+from pathlib import Path
 
 from msgspec import Struct
+
+from asyncrunner.model.errors import StateError
 
 DEFAULT_STATE = ".asyncrunner"
 DEFAULT_CONFIGS = ("asyncrunner.yaml", "asyncrunner.yml")
@@ -42,6 +45,17 @@ class ConfigUse(Struct, frozen=True):
 
 def find_config(given: str | None) -> str | None:
     return given or next(filter(os.path.lexists, DEFAULT_CONFIGS), None)
+
+
+def make_state_folder(path: Path) -> None:
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise unusable_for_state(path, error) from None
+
+
+def unusable_for_state(path: Path, error: OSError) -> StateError:
+    return StateError(f"cannot use {path} for state ({error.strerror}); give another `--state`")
 
 
 def this_process() -> str:

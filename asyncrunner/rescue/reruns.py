@@ -38,7 +38,7 @@ def of_held_job(failed: JobRecord, submission: Submission, destination: str | No
         if path not in submission.files:
             raise InputError(f"its executable {path} is gone; put it back")
         if submission.files[path].changed_at > (failed.attempts[0].queued_at or 0):
-            doubts.append(f"{path} has changed since it was submitted; --force runs it as it is now")
+            doubts.append(_changed(path))
     notes = [
         f"program      {path or submission.job.command[0]}, as it is now",
         f"folder       {submission.job.cwd}",
@@ -72,9 +72,9 @@ def of_script(
     submitted = first.attempts[0].queued_at or 0
     doubts = _doubts_of_variables(call, submission.is_here)
     if submission.script and file and file.text != submission.script:
-        doubts.append(f"{path} has changed since it was submitted; --force runs Slurm's copy of the original")
+        doubts.append(_changed(path, "Slurm's copy of the original"))
     elif file and not submission.script and file.changed_at > submitted:
-        doubts.append(f"{path} has changed since it was submitted; --force runs it as it is now")
+        doubts.append(_changed(path))
     elif file and not (submission.script or name.startswith("/")) and "chdir" in call.options:
         doubts.append(f"with --chdir, its script may have been another {name} than {path}; --force runs that file")
     source = _SOURCES.get(submission.script_from or "", "the file as it is now" if path else "from the sbatch line")
@@ -162,3 +162,7 @@ def _environment_in_words(call: Call, is_here: bool) -> str:
     if not _inherits(call):
         return f"as --export={call.value('export')} makes it"
     return f"{'this shell' if is_here else 'a login over SSH'}'s, in place of the original"
+
+
+def _changed(path: str | None, forced: str = "it as it is now") -> str:
+    return f"{path} has changed since it was submitted; --force runs {forced}"

@@ -173,12 +173,12 @@ class Client(JobSource):
         return await self._connection.call(Overview, "GET", "/v1/overview", query={"tool": tool})
 
     async def display_names(self, names: Iterable[str]) -> dict[str, str]:
-        display_names = {name: name for name in _as_list(names)}
-        for some in portions(filter(GENERATED_NAME.fullmatch, list(display_names)), protocol.MAX_BATCH):
-            display_names |= (
-                await self._connection.call(protocol.DisplayNames, "POST", "/v1/display-names", body={"names": some})
-            ).display_names
-        return display_names
+        shown = {name: name for name in _as_list(names)}
+        for some in portions(filter(GENERATED_NAME.fullmatch, list(shown)), protocol.MAX_BATCH):
+            body = {"names": some}
+            reply = await self._connection.call(protocol.DisplayNames, "POST", "/v1/display-names", body=body)
+            shown |= reply.display_names
+        return shown
 
     async def failures(self, *, since: float = 0, step: float = 3600) -> list[FailureCount]:
         query = {"since": since, "step": step}

@@ -76,11 +76,11 @@ class Folder:
 
     def claim(self, *, takes_over: bool = False) -> None:
         """Takes the runner's lock, with `takes_over` from a background runner. It is freed however the process ends."""
+        folder_files.make_state_folder(self.path)
         try:
-            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
             lock = os.open(self._lock_file, os.O_RDWR | os.O_CREAT, 0o600)
         except OSError as error:
-            raise StateError(f"cannot use {self.path} for state ({error.strerror}); give another `--state`") from None
+            raise folder_files.unusable_for_state(self.path, error) from None
         try:
             self._wait_for(lock, takes_over)
             os.ftruncate(lock, 0)
