@@ -6,11 +6,12 @@ import os
 import pytest
 
 from asyncrunner import Config, InputError, Runner, Unavailable, log_in
-from asyncrunner.backends.base import Unreachable
+from asyncrunner.backends.base import LoginNeeded, Misconfigured, Unreachable
 from asyncrunner.backends.shell import transport
 from asyncrunner.backends.shell.settings import SshSettings
-from asyncrunner.backends.shell.transport.ssh import clients, master, sockets
-from asyncrunner.backends.shell.transport.ssh.connection import Connection, Output
+from asyncrunner.backends.shell.transport.ssh import clients, master, needs_person, sockets
+from asyncrunner.backends.shell.transport.ssh.connection import CertificateExpired, Connection, LoginRefused, Output
+from asyncrunner.backends.shell.transport.ssh.unattended import UnattendedLogins
 from asyncrunner.model.clock import Clock
 from tests.support import virtual_time
 from tests.support.helpers import cli, until
@@ -65,6 +66,46 @@ def test_a_master_ends_ten_minutes_after_its_last_user():
         return loop.time() - began
 
     assert virtual_time.run(seconds_it_lives()) == pytest.approx(4200, abs=1)
+
+
+@pytest.mark.parametrize(
+    ("error", "has_needed_a_person", "tries", "words"),
+    [
+        (LoginRefused("denied"), False, [0, 5, 65, 305, 905, 1000, 1600], "keys that it took before; log in again"),
+        (Misconfigured("another host key"), False, [0, 5, 65, 305, 905, 1000, 1600], "another host key"),
+        (CertificateExpired("it has expired"), False, [0, 1000], "it has expired; log in again"),
+        (LoginNeeded("it wants a code"), False, [0, 1000], "has ended; log in again"),
+        (LoginRefused("denied"), True, [1000], "has ended; log in again"),
+    ],
+)
+def test_a_login_that_fails_is_seldom_tried_again(monkeypatch, tmp_path, error, has_needed_a_person, tries, words):
+    """It is asked for every second of half an hour. After 1000 s, the user's credentials change."""
+    settings, second, tried_at = SshSettings(host="login"), None, []
+
+    async def log_in(settings, questions):
+        if second is None:
+            return Scripted()
+        tried_at.append(second)
+        raise error
+
+    async def last_complaint():
+        nonlocal second
+        logins = UnattendedLogins(settings, Clock())
+        await logins.connect()
+        if has_needed_a_person:
+            needs_person.write(settings, "it asked", True, "0")
+        for each in range(1800):
+            second = each
+            with pytest.raises(Unreachable) as raised:
+                await logins.connect()
+            await asyncio.sleep(1)
+        return str(raised.value)
+
+    monkeypatch.setattr(sockets, "SHORT_PATH", tmp_path)
+    monkeypatch.setattr(clients, "log_in", log_in)
+    monkeypatch.setattr(needs_person, "credentials_at_hand", lambda _: asyncio.sleep(0, str(second // 1000)))
+    assert words in virtual_time.run(last_complaint())
+    assert tried_at == tries
 
 
 async def test_an_idle_runner_keeps_the_login_open():

@@ -14,7 +14,7 @@ from asyncrunner.model.errors import Deposed, StateError
 MAX_BACKOFF = 30
 MAX_BACKOFF_STORE = 2
 MAX_BACKOFF_LOGIN = 4  # between looks for a login that the user has made
-MAX_BACKOFF_MISCONFIGURED = 300  # sites ban hosts that keep failing to log in
+MAX_BACKOFF_MISCONFIGURED = 300  # since someone has to mend it first
 INSTANT = 0.001  # seconds. A timer may fire this much early
 
 

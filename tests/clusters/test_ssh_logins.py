@@ -301,6 +301,29 @@ def test_a_login_by_key_is_made_again_unasked_and_does_not_outlive_its_runner(cl
     assert node.count("Failed password") == 0
 
 
+@both_clients
+async def test_an_expired_certificate_is_named_and_offered_once(cluster, node, client):
+    authority, key = make_key(node.folder / "authority"), make_key("key")
+
+    def sign(validity):
+        line = ["ssh-keygen", "-q", "-s", authority, "-I", "test", "-n", node.ssh["user"], "-V", validity, key]
+        subprocess.run(line, check=True)
+
+    sign("-1m:+1h")
+    with node.running(TrustedUserCAKeys=f"{authority}.pub"):
+        configure(cluster, node.ssh | {"client": client, "key": key})
+        async with Runner("asyncrunner.yaml") as runner:
+            await runner.submit(job("first"))
+            await runner.wait("first")
+            sign("-2d:-1d")
+            node.cut_connections()
+            await runner.submit(job())
+            await until_problem(runner, "key-cert.pub has expired; get a new one; log in again")
+            sign("-1m:+1h")
+            assert (await runner.wait("j")).state == "succeeded"
+    assert (node.connections, node.logins) == (3, 2)
+
+
 def test_a_shell_on_the_only_channel_is_named_and_no_login_is_tried(cluster, node):
     with node.running(**KEY_AND_CODE, MaxSessions=1), control_master(node):
         configure(cluster, {"host": "login", "client": "openssh"}, timeout="5s")

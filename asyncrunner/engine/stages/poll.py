@@ -7,8 +7,6 @@ from typing import Protocol
 from asyncrunner.backends.base import (
     Backend,
     Ended,
-    Forbidden,
-    Misconfigured,
     Observation,
     Queued,
     Receipt,
@@ -114,10 +112,7 @@ class PollStage(Worker):
         result = await backend.poll()
         await self._live.in_slices(result.changes, self._apply_to_member)
         self._outages.has_answered |= result.problem is None
-        problem = result.problem or problem
-        self._outages.report(backend, problem)
-        if isinstance(problem, Misconfigured) and not isinstance(problem, Forbidden):
-            raise problem
+        self._outages.report(backend, result.problem or problem)
         await self._discard_duplicates(result.strays)
         if result.unsettled or self._removing:
             self._next_poll = min(self._next_poll, self._clock.monotonic() + self._soon)
@@ -138,8 +133,6 @@ class PollStage(Worker):
                     await adopted.remove(doomed)
             except Unreachable as error:  # which need not keep our own jobs from being polled
                 self._outages.report(adopted, error)
-                if isinstance(error, Misconfigured):
-                    raise
             else:
                 self._outages.report(adopted, None)
         return adopted.wait if adopted else None

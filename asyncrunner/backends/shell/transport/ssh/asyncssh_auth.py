@@ -4,7 +4,7 @@ import asyncio
 import warnings
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from typing import Any
+from typing import Any, cast
 
 from asyncrunner.backends.shell.transport.ssh.config import HostConfig
 from asyncrunner.backends.shell.transport.ssh.questions import Question, Questions
@@ -14,9 +14,10 @@ with warnings.catch_warnings():
     warnings.filterwarnings("ignore", module=r"asyncssh\.")
     import asyncssh
 
-__all__ = ["Authentication", "asyncssh"]
+__all__ = ["Authentication", "asyncssh", "expired_certificate"]
 
 TRIES = 3  # at a passphrase, a password or a code
+_USER_CERTIFICATE = 1
 
 
 class Authentication(asyncssh.SSHClient):
@@ -60,10 +61,7 @@ class Authentication(asyncssh.SSHClient):
 
     def _load_keys(self) -> tuple[list[asyncssh.SSHKeyPair], list[asyncssh.SSHCertificate]]:
         """Those that are missing or unreadable are passed over, as by ssh. Those with a passphrase come last."""
-        paths, certificates = self._host.paths("identityfile"), []
-        for path in self._host.paths("certificatefile") or [f"{path}-cert.pub" for path in paths]:
-            with suppress(OSError, ValueError):
-                certificates.append(asyncssh.read_certificate(path))
+        paths, certificates = self._host.paths("identityfile"), list(_certificates(self._host).values())
         ready, locked = list[asyncssh.SSHKeyPair](), list[asyncssh.SSHKeyPair]()
         for path in dict.fromkeys(paths):
             try:
@@ -127,6 +125,25 @@ class Authentication(asyncssh.SSHClient):
         await self._ask(Question("notice", f"{name}\n{instructions}".strip()))
         whose = f"({self._host.user}@{self._host.settings.host})"
         return [await self._ask(Question("visible" if echo else "secret", f"{whose} {text}")) for text, echo in prompts]
+
+
+def expired_certificate(host: HostConfig) -> str | None:
+    """The path of one, if none of those for this host is still valid."""
+    certificates, expired = _certificates(host), []
+    for path, certificate in certificates.items():
+        try:
+            cast(Any, certificate).validate(_USER_CERTIFICATE, None)
+        except ValueError as error:
+            expired += [path] * ("expired" in str(error))
+    return expired[0] if expired and len(expired) == len(certificates) else None
+
+
+def _certificates(host: HostConfig) -> dict[str, asyncssh.SSHCertificate]:
+    found = {}
+    for path in host.paths("certificatefile") or [f"{path}-cert.pub" for path in host.paths("identityfile")]:
+        with suppress(OSError, ValueError):
+            found[path] = asyncssh.read_certificate(path)
+    return found
 
 
 def _public_half(path: str) -> asyncssh.SSHKey | None:

@@ -17,7 +17,7 @@ from asyncrunner.backends.shell.transport import process
 from asyncrunner.backends.shell.transport.ssh import config, connection
 from asyncrunner.backends.shell.transport.ssh.asyncssh_auth import Authentication, asyncssh
 from asyncrunner.backends.shell.transport.ssh.config import HostConfig, Values
-from asyncrunner.backends.shell.transport.ssh.connection import ChannelRefused, Connection, Output
+from asyncrunner.backends.shell.transport.ssh.connection import ChannelRefused, Connection, LoginRefused, Output
 from asyncrunner.backends.shell.transport.ssh.openssh_client import why_ssh_failed
 from asyncrunner.backends.shell.transport.ssh.programs import Program
 from asyncrunner.backends.shell.transport.ssh.questions import Questions
@@ -127,13 +127,13 @@ class AsyncsshConnection(Connection):
             if authentication.needs_more_than_a_key and not questions.is_attended:
                 raise LoginNeeded(f"the login to {settings.host} needs a password or a code") from None
             refusal = connection.refusal(error.reason, authentication.takes_passwords, questions.were_asked)
-            raise type(refusal)(f"{refusal}{hint * (not questions.were_asked)}") from None
+            raise LoginRefused(f"{refusal}{hint * (not questions.were_asked)}") from None
         except (FileNotFoundError, PermissionError, IsADirectoryError, ValueError) as error:
             raise Misconfigured(f"{config.unusable(settings, error)}{hint}") from None
         except (asyncssh.Error, OSError) as error:
             words = str(error) or type(error).__name__
             if "Too many authentication failures" in words:
-                raise Misconfigured(f"{connection.refusal(words, False, questions.were_asked)}{hint}") from None
+                raise LoginRefused(f"{connection.refusal(words, False, questions.were_asked)}{hint}") from None
             if self._proxy and not self._links:
                 raise why_ssh_failed(self._proxy.messages or words, [host], questions) from None
             might_help = isinstance(error, asyncssh.KeyExchangeFailed) or os.path.exists(host.get("controlpath") or "")

@@ -3,7 +3,7 @@
 from asyncrunner.backends.base import Unreachable
 from asyncrunner.backends.shell.settings import SshSettings
 from asyncrunner.backends.shell.transport.ssh import config, openssh_client
-from asyncrunner.backends.shell.transport.ssh.connection import Connection
+from asyncrunner.backends.shell.transport.ssh.connection import CertificateExpired, Connection, LoginRefused
 from asyncrunner.backends.shell.transport.ssh.master_client import MasterConnection
 from asyncrunner.backends.shell.transport.ssh.questions import Questions
 
@@ -33,6 +33,12 @@ async def log_in(settings: SshSettings, questions: Questions) -> Connection:
         return await asyncssh_client.log_in(hosts, questions)
     except OSError as error:
         raise _cannot_begin(settings, error) from None
+    except LoginRefused:
+        from asyncrunner.backends.shell.transport.ssh.asyncssh_auth import expired_certificate
+
+        if not questions.were_asked and (path := next(filter(None, map(expired_certificate, hosts)), None)):
+            raise CertificateExpired(f"the certificate {path} has expired; get a new one") from None
+        raise
 
 
 def _cannot_begin(settings: SshSettings, error: OSError) -> Unreachable:

@@ -22,8 +22,12 @@ class ChannelRefused(Exception):
     """The host allows no more commands at once on this connection. Nothing was run."""
 
 
-class KeysRefused(Misconfigured):
-    """The host also takes passwords. Perhaps it wants one, and perhaps it cannot read its users' keys just now."""
+class LoginRefused(Misconfigured):
+    """The host has taken none of the keys, tickets and answers."""
+
+
+class CertificateExpired(LoginRefused):
+    pass
 
 
 class Connection(ABC):
@@ -70,10 +74,8 @@ def unknown_host_key(host: SshSettings, known_hosts: str) -> str:
     )
 
 
-def refusal(words: str, takes_passwords: bool, was_asked: bool) -> Misconfigured:
+def refusal(words: str, takes_passwords: bool, was_asked: bool) -> LoginRefused:
     if was_asked:
-        return Misconfigured(f"{words}; check `user` and what you typed. A one-time code works only once")
+        return LoginRefused(f"{words}; check `user` and what you typed. A one-time code works only once")
     cure = "check `user` and `key`, and give a key that has a passphrase to the agent with `ssh-add`"
-    if takes_passwords:
-        return KeysRefused(f"{words}; {cure}. To type a password, run `asyncrunner login`")
-    return Misconfigured(f"{words}; {cure}")
+    return LoginRefused(f"{words}; {cure}{'. To type a password, run `asyncrunner login`' * takes_passwords}")

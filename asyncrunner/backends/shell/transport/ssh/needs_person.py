@@ -53,12 +53,12 @@ def remove(settings: SshSettings) -> None:
 
 
 async def credentials_at_hand(settings: SshSettings) -> str:
-    """A digest of the ssh config, the keys' files, the agents' keys and the Kerberos tickets."""
+    """A digest of the ssh config, the files of keys and known hosts, the agents' keys and the Kerberos tickets."""
     found: list[object] = []
-    with suppress(OSError):
+    with suppress(OSError, Unreachable):
         for host in await config.hosts_on_the_way(settings):
             keys = host.paths("identityfile")
-            files = [*keys, *(f"{key}-cert.pub" for key in keys), *host.paths("certificatefile")]
+            files = [*keys, *(f"{key}-cert.pub" for key in keys), *host.paths("certificatefile"), *host.known_hosts]
             found += [host.values, [(file, os.path.getmtime(file)) for file in files if os.path.exists(file)]]
             found.append(await _output_of("env", f"SSH_AUTH_SOCK={host.agent or ''}", "ssh-add", "-L"))
     found.append(await _output_of("klist"))

@@ -7,20 +7,13 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from asyncrunner.backends.base import FirstLoginNeeded, LoginNeeded, Unreachable
+from asyncrunner.backends.base import Unreachable
 from asyncrunner.backends.shell import snippets
 from asyncrunner.backends.shell.settings import SshSettings
 from asyncrunner.backends.shell.transport.base import BASH, RUN_STDIN, Result, Transport, one_line
-from asyncrunner.backends.shell.transport.ssh import clients, needs_person
 from asyncrunner.backends.shell.transport.ssh.channels import Channels
-from asyncrunner.backends.shell.transport.ssh.connection import (
-    ChannelRefused,
-    Connection,
-    KeysRefused,
-    by_hand,
-    other_client,
-)
-from asyncrunner.backends.shell.transport.ssh.questions import Questions
+from asyncrunner.backends.shell.transport.ssh.connection import ChannelRefused, Connection, by_hand
+from asyncrunner.backends.shell.transport.ssh.unattended import UnattendedLogins
 from asyncrunner.model.clock import Clock
 
 PROFILE_TIMEOUT_S = 20
@@ -41,14 +34,12 @@ class SshTransport(Transport):
         super().__init__(setup, timeout, clock, before_setup)
         self.where = settings.host
         self._settings = settings
+        self._logins = UnattendedLogins(settings, clock)
         self._connection: Connection | None = None
         self._connecting = asyncio.Lock()
         self._channels = Channels(clock)
         self._profile: bytes | None = None  # for this connection
         self._node: bytes | None = None  # on which the last good connection has landed
-        self._note: needs_person.Note | None = None  # in case it cannot be stored
-        self._has_logged_in = False
-        self._was_the_user_s = False  # the last login
         # Closing a channel does not end its command, so the far side keeps the time limit too.
         limit = ["timeout", "-s", "KILL", str(math.ceil(timeout) + 1)]
         self._command = shlex.join(["exec", *limit, *BASH, _WHOLE_ANSWER])
@@ -62,7 +53,7 @@ class SshTransport(Transport):
 
     def _no_answer(self) -> Unreachable:
         cure = f"; if your ControlMaster hangs, end it with `{by_hand(self._settings, '-O', 'exit')}`"
-        return Unreachable(f"{super()._no_answer()}{cure * self._was_the_user_s}")
+        return Unreachable(f"{super()._no_answer()}{cure * self._logins.was_the_user_s}")
 
     async def close(self) -> None:
         connection, self._connection = self._connection, None
@@ -112,7 +103,8 @@ class SshTransport(Transport):
         if waited < 0.8 * self.timeout:
             await asyncio.sleep(min(0.01 + waited, 0.2) if waited < 30 else 2)
         elif connection.is_borrowed:
-            cure = "; end your shell or transfer there, or open the ControlMaster with `ssh -fN`" * self._was_the_user_s
+            cure = "; end your shell or transfer there, or open the ControlMaster with `ssh -fN`"
+            cure *= connection.is_the_user_s
             raise Unreachable(
                 f"{self.where} allows no more sessions on one login, and another program has them all{cure}"
             )
@@ -126,32 +118,8 @@ class SshTransport(Transport):
         if self._connection and self._connection.is_open:
             return self._connection
         await self.close()
-        self._connection = await clients.borrow(self._settings) or await self._log_in_unattended()
-        self._profile = self._note = None
-        self._has_logged_in, self._was_the_user_s = True, self._connection.is_the_user_s
+        self._connection, self._profile = await self._logins.connect(), None
         return self._connection
-
-    async def _log_in_unattended(self) -> Connection:
-        settings = self._settings
-        note = needs_person.read(settings) or self._note
-        credentials = await needs_person.credentials_at_hand(settings) if note else ""
-        if not (note and credentials in note.tried):
-            try:
-                connection = await clients.log_in(settings, Questions(ask=None))
-            except (LoginNeeded, KeysRefused) as error:
-                if isinstance(error, KeysRefused) and not (note or self._was_the_user_s):
-                    raise
-                why = error.why if isinstance(error, LoginNeeded) else needs_person.usual_reason(settings)
-                was_cut = self._has_logged_in or bool(note and note.was_cut)
-                credentials = credentials or await needs_person.credentials_at_hand(settings)
-                self._note = note = needs_person.write(settings, why, was_cut, credentials)
-            else:
-                needs_person.remove(settings)
-                return connection
-        if not (note.was_cut or self._has_logged_in):
-            raise FirstLoginNeeded(note.why, other_client(settings))
-        other_cure = f", or open your ControlMaster again with `{by_hand(settings, '-fN')}`" * self._was_the_user_s
-        raise LoginNeeded(f"the connection to {self.where} has ended", other_cure)
 
     async def _arrive(self, connection: Connection) -> bytes:
         """Shell that sets up what a login does, so that commands and jobs find what the user finds by hand.
