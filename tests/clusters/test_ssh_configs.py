@@ -12,7 +12,7 @@ from asyncrunner.backends.shell import transport
 from asyncrunner.backends.shell.settings import SshSettings
 from asyncrunner.model.clock import Clock
 from tests.support.helpers import write
-from tests.support.login_node import LoginNode, agent, make_key
+from tests.support.login_node import LoginNode, agent, make_key, sign
 
 # Each comes before `Host *` with the address, the user, the known hosts and, unless it has a key of its own, the key.
 WORK = {
@@ -26,6 +26,8 @@ WORK = {
     "a jump with a token": "Host login\n ProxyJump %r@gate",
     "known hosts by relative paths": "UserKnownHostsFile missing hosts",
     "known hosts by a command": "UserKnownHostsFile {folder}/missing\nKnownHostsCommand /bin/grep -F %H {known_hosts}",
+    "a folder among the known hosts": "UserKnownHostsFile {folder} {known_hosts}",
+    "a missing command for known hosts": "KnownHostsCommand /no/such %H",
     "another host's key is revoked": "RevokedHostKeys {folder}/wrong.pub",
     "a card reader that is missing": "PKCS11Provider {folder}/missing.so",
     "another key's certificate beside the key": "IdentityFile {folder}/$HOME",
@@ -40,9 +42,16 @@ WORK = {
     "a key by a variable": "IdentityFile ${{KEY_OF_THE_TEST}}",
     "a certificate beside its key": "IdentityFile {folder}/signed",
     "a certificate elsewhere": "IdentityFile {folder}/bare\nCertificateFile {folder}/signed-cert.pub",
+    "an expired certificate after a good one": (
+        "IdentityFile {folder}/bare\nCertificateFile {folder}/signed-cert.pub\nCertificateFile {folder}/bare-old.pub"
+    ),
     "a missing certificate": "CertificateFile {folder}/missing",
     "a public key, with the agent": "IdentityAgent {agent}\nIdentitiesOnly yes\nIdentityFile {folder}/only.pub",
     "the last of many keys in the agent": "IdentityAgent {agent}\nIdentityFile {folder}/only.pub",
+    "wrong keys both in the agent and in files": (
+        "IdentityAgent {agent}\nIdentitiesOnly yes\nIdentityFile {folder}/many0\nIdentityFile {folder}/many1\n"
+        "IdentityFile {folder}/many2\nIdentityFile {folder}/signed"
+    ),
     "an agent by a variable": "IdentityAgent $AGENT_OF_THE_TEST\nIdentityFile {folder}/only.pub",
     "an agent that is gone": "IdentityAgent {folder}/missing",
     "Include": "Include {folder}/conf.d/* {folder}/missing\nIdentityFile {folder}/wrong",
@@ -90,7 +99,9 @@ def site(slurm_bed):
     shutil.copy(f"{key}.pub", folder / "only.pub")
     make_key(folder / "wrong"), make_key(folder / "locked", "passphrase")
     signed, authority = make_key(folder / "signed"), make_key(folder / "authority")
-    subprocess.run(["ssh-keygen", "-q", "-s", authority, "-I", "test", "-n", user, signed], check=True)
+    sign(signed, authority, user, "-2d:-1d")
+    shutil.move(f"{signed}-cert.pub", folder / "bare-old.pub")
+    sign(signed, authority, user)
     shutil.copy(signed, folder / "bare")
     shutil.copy(key, folder / "$HOME"), shutil.copy(f"{signed}-cert.pub", folder / "$HOME-cert.pub")
     with (

@@ -27,7 +27,7 @@ from tests.support.helpers import (
     wait_for,
     write,
 )
-from tests.support.login_node import CODE_PROMPT, KEY_AND_CODE, LoginNode, agent, make_key, typed
+from tests.support.login_node import CODE_PROMPT, KEY_AND_CODE, LoginNode, agent, make_key, sign, typed
 
 both_clients = pytest.mark.parametrize("client", ["asyncssh", "openssh"])
 
@@ -181,6 +181,18 @@ def test_wrong_codes_and_ctrl_c_end_the_login(cluster, node, client):
     assert (node.connections, node.logins) == (3, 0)
 
 
+@both_clients
+def test_enter_passes_over_a_locked_key(cluster, node, client):
+    key = make_key("key", "forgotten")
+    node.authorized.write_text(Path(f"{key}.pub").read_text())
+    with node.running(AuthenticationMethods="publickey password"):
+        configure(cluster, node.ssh | {"client": client, "key": key})
+        with typed("login") as login:
+            login.answer("Enter passphrase", "")
+            login.answer("password: ", node.next_code())
+            assert login.finish().count("Enter passphrase") == 1
+
+
 def test_the_code_stays_hidden_after_ctrl_z(cluster, node):
     with node.running(**KEY_AND_CODE), typed("--norc", program=["bash"]) as shell:
         configure(cluster, node.ssh)
@@ -304,22 +316,17 @@ def test_a_login_by_key_is_made_again_unasked_and_does_not_outlive_its_runner(cl
 @both_clients
 async def test_an_expired_certificate_is_named_and_offered_once(cluster, node, client):
     authority, key = make_key(node.folder / "authority"), make_key("key")
-
-    def sign(validity):
-        line = ["ssh-keygen", "-q", "-s", authority, "-I", "test", "-n", node.ssh["user"], "-V", validity, key]
-        subprocess.run(line, check=True)
-
-    sign("-1m:+1h")
+    sign(key, authority, user := node.ssh["user"])
     with node.running(TrustedUserCAKeys=f"{authority}.pub"):
         configure(cluster, node.ssh | {"client": client, "key": key})
         async with Runner("asyncrunner.yaml") as runner:
             await runner.submit(job("first"))
             await runner.wait("first")
-            sign("-2d:-1d")
+            sign(key, authority, user, "-2d:-1d")
             node.cut_connections()
             await runner.submit(job())
             await until_problem(runner, "key-cert.pub has expired; get a new one; log in again")
-            sign("-1m:+1h")
+            sign(key, authority, user)
             assert (await runner.wait("j")).state == "succeeded"
     assert (node.connections, node.logins) == (3, 2)
 

@@ -30,6 +30,10 @@ def make_key(name, passphrase="", *options):
     return os.path.abspath(name)
 
 
+def sign(key, authority, user, validity="-1m:+1d"):
+    subprocess.run(["ssh-keygen", "-q", "-s", authority, "-I", "test", "-n", user, "-V", validity, key], check=True)
+
+
 @contextmanager
 def agent(monkeypatch):
     """An empty ssh-agent. Gives its socket, whose path must be short."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import warnings
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any, cast
 
@@ -52,27 +52,33 @@ class Authentication(asyncssh.SSHClient):
             certified = [
                 (key, each) for key in first for each in certificates if each.key.public_data == key.public_data
             ]
+            # sshd hangs up after six offers, so none is made twice.
+            offered = {key.public_data for key in [*first, *others]} | {each.public_data for _, each in certified}
             yield {
                 "client_factory": lambda: self,
                 "agent_path": path if first else None,
                 "agent_identities": [key.public_data for key in first],
-                "client_keys": [*certified, *others, *own],
+                "client_keys": [*certified, *others, *_without_repeats(own, offered)],
             }
 
     def _load_keys(self) -> tuple[list[asyncssh.SSHKeyPair], list[asyncssh.SSHCertificate]]:
         """Those that are missing or unreadable are passed over, as by ssh. Those with a passphrase come last."""
         paths, certificates = self._host.paths("identityfile"), list(_certificates(self._host).values())
         ready, locked = list[asyncssh.SSHKeyPair](), list[asyncssh.SSHKeyPair]()
+        load: Any = asyncssh.load_keypairs  # whose annotations lack these forms
+
+        def proofs_for(public: asyncssh.SSHKey) -> list[asyncssh.SSHCertificate | asyncssh.SSHKey]:
+            return [each for each in certificates if each.key == public] or [public]
+
         for path in dict.fromkeys(paths):
             try:
-                ready += asyncssh.load_keypairs(asyncssh.read_private_key_list(path), certlist=certificates)
+                for key in asyncssh.read_private_key_list(path):
+                    ready += load([(key, each) for each in proofs_for(key.convert_to_public())])
             except (OSError, ValueError) as error:
                 if not str(error).startswith("Passphrase"):
                     continue
                 if public := _public_half(path):  # so the passphrase is asked for only if the host takes the key
-                    certificate = next((each for each in certificates if each.key == public), None)
-                    load: Any = asyncssh.load_keypairs  # whose annotations lack these two forms
-                    locked += load([(path, certificate or public)], self._passphrase_in_a_thread)
+                    locked += load([(path, each) for each in proofs_for(public)], self._passphrase_in_a_thread)
                 else:
                     self._locked.append(path)
         return [*ready, *locked], certificates
@@ -81,12 +87,14 @@ class Authentication(asyncssh.SSHClient):
         return asyncio.run_coroutine_threadsafe(self._passphrase(path), self._loop).result()
 
     async def _passphrase(self, path: str) -> str:
+        """Raises ValueError, on which the key is passed over. As with ssh, Enter alone does that."""
         for _ in range(TRIES):
-            passphrase = await self._ask(Question("secret", f"Enter passphrase for key '{path}': "))
+            if not (passphrase := await self._ask(Question("secret", f"Enter passphrase for key '{path}': "))):
+                break
             with suppress(asyncssh.KeyImportError, asyncssh.KeyEncryptionError):
                 await asyncio.to_thread(asyncssh.read_private_key, path, passphrase)
                 return passphrase
-        raise asyncssh.PermissionDenied(f"That is not the passphrase of {path}")
+        raise ValueError(f"the passphrase of {path} was not given")
 
     async def _ask(self, question: Question) -> str:
         banner, self._banner = self._banner, ""
@@ -106,7 +114,7 @@ class Authentication(asyncssh.SSHClient):
 
     async def public_key_auth_requested(self) -> Any:
         while self._locked and self._questions.is_attended:
-            with suppress(asyncssh.PermissionDenied):
+            with suppress(ValueError):
                 path = self._locked.pop(0)
                 return asyncssh.load_keypairs(path, await self._passphrase(path))
         self._has_offered_all_keys = True
@@ -144,6 +152,13 @@ def _certificates(host: HostConfig) -> dict[str, asyncssh.SSHCertificate]:
         with suppress(OSError, ValueError):
             found[path] = asyncssh.read_certificate(path)
     return found
+
+
+def _without_repeats(keys: list[asyncssh.SSHKeyPair], seen: set[bytes]) -> Iterator[asyncssh.SSHKeyPair]:
+    for key in keys:
+        if key.public_data not in seen:
+            seen.add(key.public_data)
+            yield key
 
 
 def _public_half(path: str) -> asyncssh.SSHKey | None:

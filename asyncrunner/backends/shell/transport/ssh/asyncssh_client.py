@@ -189,12 +189,13 @@ async def _known_hosts(host: HostConfig) -> asyncssh.SSHKnownHosts:
     """Always a list of keys, if an empty one: to asyncssh, none at all means "do not verify"."""
     listed = b""
     if command := host.get("knownhostscommand"):
-        _, listed, _ = await process.run([host.expand(word) for word in shlex.split(command)])
+        with suppress(OSError):  # as ssh does, here and for a file that it cannot read
+            _, listed, _ = await process.run([host.expand(word) for word in shlex.split(command)])
 
     def load() -> asyncssh.SSHKnownHosts:
         texts, known = [listed], asyncssh.SSHKnownHosts()
         for path in host.known_hosts:
-            with suppress(FileNotFoundError):
+            with suppress(OSError):
                 texts.append(Path(path).read_bytes())
         for path in host.paths("revokedhostkeys"):
             if (revoked := Path(path).read_bytes()).startswith(b"SSHKRL"):
