@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -177,7 +178,7 @@ def test_wrong_codes_and_ctrl_c_end_the_login(cluster, node, client):
             run.finish(status=130)
         wait_for(lambda: not node.open_connections)
         assert "A one-time code works only once" in cli("run", "--", "true", status=2).stderr  # and it tries none
-        assert "asks a question (" in cli("login", status=2).stderr  # with no terminal
+        assert re.search("no answer to its question .*; log in with .* in a terminal", cli("login", status=2).stderr)
     assert (node.connections, node.logins) == (3, 0)
 
 
@@ -191,6 +192,35 @@ def test_enter_passes_over_a_locked_key(cluster, node, client):
             login.answer("Enter passphrase", "")
             login.answer("password: ", node.next_code())
             assert login.finish().count("Enter passphrase") == 1
+
+
+@both_clients
+def test_a_tap_on_a_phone_is_waited_for_and_counts_as_a_person_s(cluster, node, client):
+    """The phone is a PAM module that asks nothing, and takes longer than a silent host is given."""
+    phone = "auth required pam_exec.so quiet /bin/sleep 16\nauth required pam_permit.so"
+    with node.running(auth=phone, **KEY_AND_CODE):
+        configure(cluster, node.ssh | {"client": client}, timeout="15s")
+        with typed("login") as login:
+            assert "Authenticated" not in login.finish()
+        node.cut_connections()
+        with sidecar():
+            cli("submit", "--", "true")
+            wait_for(lambda: "log in again" in problem(), pause=0.5)
+    assert node.connections == 1
+
+
+@both_clients
+def test_what_a_proxy_says_while_it_waits_is_shown(cluster, node, client):
+    config = os.path.abspath("home/.ssh/config")
+    wait = f"until [ -e {os.getcwd()}/signed-in ]; do sleep 0.1; done"
+    proxy = f"sh -c 'echo Open this link >&2; {wait}; exec ssh -F {config} -W %h:%p gate'"
+    write(config, f"{node.host_block('gate')}{node.host_block('login')} ProxyCommand {proxy}\n")
+    with node.running():
+        configure(cluster, {"host": "login", "client": client})
+        with typed("login") as login:
+            login.expect("Open this link")
+            write("signed-in", "")
+            assert "Logged in" in login.finish()
 
 
 def test_the_code_stays_hidden_after_ctrl_z(cluster, node):

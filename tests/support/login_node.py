@@ -18,7 +18,7 @@ SECRET = b"not a secret at all!"
 KEY_AND_CODE = {"AuthenticationMethods": "publickey,keyboard-interactive"}
 CODE_PROMPT = r"One-time password \(OATH\) for `slurmtest':"
 _PAM = """
-auth required pam_oath.so usersfile={folder}/oath window=5
+{auth}
 account required pam_permit.so
 session required pam_permit.so
 """
@@ -64,11 +64,11 @@ class LoginNode:
         self.ssh = cluster.ssh | {"port": self.port, "known_hosts": known_hosts}
 
     @contextmanager
-    def running(self, before="true", **options):
-        """`before` is shell, for the namespaces of this sshd alone."""
+    def running(self, before="true", auth="auth required pam_oath.so usersfile={folder}/oath window=5", **options):
+        """`before` is shell, for the namespaces of this sshd alone. `auth` is for PAM."""
         folder, user = self.folder, self.ssh["user"]
         write(folder / "oath", f"HOTP {user} - {SECRET.hex()}\n")
-        write(folder / "pam/sshd", _PAM.format(folder=folder))
+        write(folder / "pam/sshd", _PAM.format(auth=auth.format(folder=folder)))
         options = {
             "ListenAddress": f"127.0.0.1:{self.port}",
             "HostKey": self.host_key,

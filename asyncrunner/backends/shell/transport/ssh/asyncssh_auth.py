@@ -26,7 +26,7 @@ class Authentication(asyncssh.SSHClient):
         self._questions = questions
         self._loop = asyncio.get_running_loop()
         self._locked: list[str] = []  # keys whose public half is locked too, so that the host cannot be asked first
-        self._banner = ""  # for the user, once there is a question
+        self._banner = ""  # for the user, once there is a question or a wait
         self._has_offered_all_keys = False
         self._tries = 0
         self.takes_passwords = False
@@ -96,9 +96,12 @@ class Authentication(asyncssh.SSHClient):
                 return passphrase
         raise ValueError(f"the passphrase of {path} was not given")
 
-    async def _ask(self, question: Question) -> str:
+    async def show_banner(self) -> None:
         banner, self._banner = self._banner, ""
         await self._questions.show(banner)
+
+    async def _ask(self, question: Question) -> str:
+        await self.show_banner()
         return await self._questions.ask(self._host.settings.host, question)
 
     def _may_try_a_password(self) -> bool:
@@ -124,7 +127,8 @@ class Authentication(asyncssh.SSHClient):
         question = Question("secret", f"{self._host.user}@{self._host.settings.host}'s password: ")
         return await self._ask(question) if self._may_try_a_password() else None
 
-    def kbdint_auth_requested(self) -> str | None:
+    async def kbdint_auth_requested(self) -> str | None:
+        await self._questions.expect_a_wait()
         return "" if self._may_try_a_password() else None
 
     async def kbdint_challenge_received(

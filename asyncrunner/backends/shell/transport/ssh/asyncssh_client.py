@@ -6,6 +6,7 @@ import shlex
 import socket
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import NamedTemporaryFile
@@ -20,7 +21,7 @@ from asyncrunner.backends.shell.transport.ssh.config import HostConfig, Values
 from asyncrunner.backends.shell.transport.ssh.connection import ChannelRefused, Connection, LoginRefused, Output
 from asyncrunner.backends.shell.transport.ssh.openssh_client import why_ssh_failed
 from asyncrunner.backends.shell.transport.ssh.programs import Program
-from asyncrunner.backends.shell.transport.ssh.questions import Questions
+from asyncrunner.backends.shell.transport.ssh.questions import Questions, when_slow
 
 # The keywords that asyncssh reads as OpenSSH does.
 _PASSED_ON = """addressfamily bindaddress casignaturealgorithms ciphers compression enablesshkeysign
@@ -89,6 +90,7 @@ class AsyncsshConnection(Connection):
             options: dict[str, Any] = await stack.enter_async_context(authentication.options())
             if not self._links and (command := host.get("proxycommand")):
                 options["sock"] = await self._start_proxy(host, command, questions)
+            await stack.enter_async_context(when_slow(partial(self._show_news, authentication)))
             link = await asyncssh.connect(
                 **stack.enter_context(_from_config(host)),
                 **options,
@@ -105,6 +107,11 @@ class AsyncsshConnection(Connection):
                 login_timeout=0,  # the caller keeps the time
             )
             self._links.append(link)
+
+    async def _show_news(self, authentication: Authentication) -> None:
+        if self._proxy:
+            await self._proxy.show_messages()
+        await authentication.show_banner()
 
     async def _start_proxy(self, host: HostConfig, command: str, questions: Questions) -> socket.socket:
         if host.get("proxyusefdpass") == "yes":
@@ -125,7 +132,7 @@ class AsyncsshConnection(Connection):
             raise Misconfigured(connection.unknown_host_key(settings, host.known_hosts[0]) + hint) from None
         except asyncssh.PermissionDenied as error:
             if authentication.needs_more_than_a_key and not questions.is_attended:
-                raise LoginNeeded(f"the login to {settings.host} needs a password or a code") from None
+                raise LoginNeeded(f"the login to {settings.host} needs more than a key") from None
             refusal = connection.refusal(error.reason, authentication.takes_passwords, questions.were_asked)
             raise LoginRefused(f"{refusal}{hint * (not questions.were_asked)}") from None
         except (FileNotFoundError, PermissionError, IsADirectoryError, ValueError) as error:

@@ -11,7 +11,7 @@ from contextlib import closing
 
 from msgspec import Struct
 
-from asyncrunner.backends.base import LoginNeeded, Unreachable, cancel_all
+from asyncrunner.backends.base import FirstLoginNeeded, LoginNeeded, Unreachable, cancel_all
 from asyncrunner.backends.shell.settings import SshSettings
 from asyncrunner.backends.shell.transport.ssh import clients, needs_person, sockets
 from asyncrunner.backends.shell.transport.ssh.connection import ChannelRefused, Connection
@@ -111,7 +111,7 @@ async def _live(link: socket.socket) -> None:
         if questions.were_asked:
             earlier, credentials = needs_person.read(settings), await needs_person.credentials_at_hand(settings)
             needs_person.write(settings, why, bool(earlier and earlier.was_cut), credentials)
-        command.report(why)
+        command.report(str(FirstLoginNeeded(why)) if isinstance(error, LoginNeeded) else why)
         return
     try:
         if questions.were_asked:  # as if it had been cut, in case we are killed

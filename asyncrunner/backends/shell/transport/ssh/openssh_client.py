@@ -15,11 +15,10 @@ from asyncrunner.backends.shell.transport.ssh import config, connection
 from asyncrunner.backends.shell.transport.ssh.config import HostConfig, as_option
 from asyncrunner.backends.shell.transport.ssh.connection import ChannelRefused, Connection, Output
 from asyncrunner.backends.shell.transport.ssh.programs import Program
-from asyncrunner.backends.shell.transport.ssh.questions import Questions
+from asyncrunner.backends.shell.transport.ssh.questions import Questions, when_slow
 from asyncrunner.backends.shell.transport.ssh.sockets import Lease
 
 _LOOK_S = 0.02  # between looks for the socket of a master that is logging in
-_QUIET_LOOKS = 100  # after which the user sees what ssh says, such as that a phone waits for a tap
 _SSH_FAILED = 255
 _ALWAYS = (
     "StrictHostKeyChecking=yes",
@@ -31,7 +30,7 @@ _ALWAYS = (
     "ForwardX11=no",
     "PermitLocalCommand=no",
     "ControlPersist=no",
-    "LogLevel=INFO",
+    "LogLevel=VERBOSE",  # which tells how far the login has come
     f"ServerAliveInterval={connection.KEEPALIVE_S}",
 )
 _WHERE_KNOWN = {"forkafterauthentication": "no", "stdinnull": "no"}  # to this version of ssh
@@ -83,17 +82,17 @@ async def log_in(hosts: list[HostConfig], questions: Questions) -> Connection:
         proxy = [f"-oProxyCommand={_with_no_tokens(shlex.join(line))}"]
     master = Program(host.settings.host, questions)
     try:
-        path, looks = master.folder / "master", 0
+        path = master.folder / "master"
         await master.start([*_login_line(host, questions), *proxy, "-MNT", "-S", str(path), "--", host.settings.host])
-        while not (lease := await Lease.take(path)):
-            if master.has_ended:
-                raise why_ssh_failed(master.messages, hosts, questions)
-            if (looks := looks + 1) > _QUIET_LOOKS:
-                await master.show_messages()
-            await asyncio.sleep(_LOOK_S)
+        async with when_slow(master.show_messages):
+            while not (lease := await Lease.take(path)):
+                if master.has_ended:
+                    raise why_ssh_failed(master.messages, hosts, questions)
+                await asyncio.sleep(_LOOK_S)
     except BaseException:
         await master.stop()
         raise
+    questions.were_asked |= 'using "keyboard-interactive"' in master.stderr  # perhaps on a phone, unseen by us
     return OpensshConnection(host, lease, master)
 
 
@@ -110,7 +109,7 @@ def why_ssh_failed(messages: str, hosts: list[HostConfig], questions: Questions)
         methods = denied[1].split(",")
         takes_passwords = bool({"password", "keyboard-interactive"} & set(methods))
         if takes_passwords and "publickey" not in methods and not questions.is_attended:
-            return LoginNeeded(f"the login to {name} needs a password or a code")
+            return LoginNeeded(f"the login to {name} needs more than a key")
         return connection.refusal(denied[0], takes_passwords, questions.were_asked)
     if too_many := re.search("(?m)^.*Too many authentication failures", messages):
         return connection.refusal(too_many[0], False, questions.were_asked)

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from asyncrunner.backends.shell.transport.ssh.sockets import SHORT_PATH
 
 # The pipe on its standard input closes when we end, even by kill -9, and then it is killed. $0 is its folder.
 _UNTIL_WE_END = 'exec 3<&0; { read _ <&3; rm -rf "$0"; kill 0; } >/dev/null 2>&1 & exec "$@" <&1 3<&-'
+_PROGRESS = re.compile(r"(?m)^(Authenticated (to|using|with) |Transferred: |Bytes per second: ).*\n")  # a verbose ssh's
 
 
 class Program:
@@ -29,7 +31,7 @@ class Program:
         self._questions = questions
         self._stack = AsyncExitStack()
         self._answering: set[asyncio.Task[None]] = set()
-        self._shown = 0  # characters of its messages
+        self._shown = 0  # characters of its stderr
         self.folder = Path(mkdtemp(prefix="asyncrunner-ssh-", dir=SHORT_PATH))
         self._stack.callback(rmtree, self.folder, ignore_errors=True)
 
@@ -65,14 +67,20 @@ class Program:
         return self._process.poll() is not None
 
     @property
-    def messages(self) -> str:
+    def stderr(self) -> str:
         return (self.folder / "stderr").read_text(errors="replace")
+
+    @property
+    def messages(self) -> str:
+        return _PROGRESS.sub("", self.stderr)
 
     async def show_messages(self) -> None:
         """ssh prints a site's instructions, and only hands over the questions."""
-        new = self.messages[self._shown :]
+        new = self.stderr[self._shown :]
         self._shown += len(new)
-        await self._questions.show(new)
+        await self._questions.show(_PROGRESS.sub("", new))
+        if "with partial success" in new:
+            await self._questions.expect_a_wait()
 
     async def stop(self) -> None:
         try:

@@ -4,16 +4,17 @@ import asyncio
 import os
 import sys
 import termios
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 from typing import Literal
 
 from msgspec import Struct
 
-from asyncrunner.backends.base import LoginNeeded
+from asyncrunner.backends.base import LoginNeeded, cancel_all
 from asyncrunner.model.printable import printable
 
 _TERMINAL = "/dev/tty"
+_QUIET_S = 2
 _KEYS_S = 0.05  # between looks for an answer. Not every event loop can wait for a terminal
 
 
@@ -45,12 +46,34 @@ class Questions:
         if self._ask and (answer := await self._ask(question)) is not None:
             return answer
         last_line = question.text.strip().rpartition("\n")[2].rstrip(": ")
-        self.unanswered = LoginNeeded(f"the login to {host} asks a question ({last_line})")
+        self.unanswered = LoginNeeded(f'the login to {host} got no answer to its question "{last_line}"')
         raise self.unanswered
 
     async def show(self, text: str) -> None:
         if self._ask and text.strip():
             await self._ask(Question("banner", text))
+
+    async def expect_a_wait(self) -> None:
+        """The host wants more than a key, and may now be silent until the user has tapped a phone."""
+        if self._ask:
+            await self._ask(Question("banner", ""))
+
+
+@asynccontextmanager
+async def when_slow(show_news: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
+    """Around a login. If that takes long, what the host or a proxy says may be why: a link to open, for instance."""
+
+    async def keep_showing() -> None:
+        await asyncio.sleep(_QUIET_S)
+        while True:
+            await show_news()
+            await asyncio.sleep(_KEYS_S)
+
+    showing = asyncio.create_task(keep_showing())
+    try:
+        yield
+    finally:
+        await cancel_all([showing])
 
 
 def has_terminal() -> bool:
