@@ -109,7 +109,7 @@ def test_a_login_that_fails_is_seldom_tried_again(monkeypatch, tmp_path, error, 
 
 
 async def test_an_idle_runner_keeps_the_login_open():
-    path, visits = sockets.prepare_path_for(SshSettings(host="login")), []
+    path, visits = await sockets.master_path(SshSettings(host="login")), []
     try:
         async with (
             await asyncio.start_unix_server(lambda _, writer: visits.append(writer.close()), path),

@@ -223,6 +223,18 @@ def test_what_a_proxy_says_while_it_waits_is_shown(cluster, node, client):
             assert "Logged in" in login.finish()
 
 
+def test_a_login_is_not_used_once_its_alias_leads_elsewhere(cluster, node):
+    other = LoginNode(cluster, "other")
+    with node.running(), other.running():
+        configure(cluster, {"host": "login"})
+        for each in (node, other):
+            write("home/.ssh/config", each.host_block("login"))
+            assert "Logged in to hpc." in cli("login").stdout
+        cli("login", "--close")
+        wait_for(lambda: not (node.open_connections or other.open_connections))
+    assert (node.logins, other.logins) == (1, 1)
+
+
 def test_the_code_stays_hidden_after_ctrl_z(cluster, node):
     with node.running(**KEY_AND_CODE), typed("--norc", program=["bash"]) as shell:
         configure(cluster, node.ssh)

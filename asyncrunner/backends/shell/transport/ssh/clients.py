@@ -2,7 +2,7 @@
 
 from asyncrunner.backends.base import Unreachable
 from asyncrunner.backends.shell.settings import SshSettings
-from asyncrunner.backends.shell.transport.ssh import config, openssh_client
+from asyncrunner.backends.shell.transport.ssh import config, openssh_client, sockets
 from asyncrunner.backends.shell.transport.ssh.connection import CertificateExpired, Connection, LoginRefused
 from asyncrunner.backends.shell.transport.ssh.master_client import MasterConnection
 from asyncrunner.backends.shell.transport.ssh.questions import Questions
@@ -10,9 +10,10 @@ from asyncrunner.backends.shell.transport.ssh.questions import Questions
 
 async def borrow(settings: SshSettings) -> Connection | None:
     """A login that is open already. Nothing is sent to the host."""
-    ours = await MasterConnection.open(settings)
     try:
-        return ours or (await openssh_client.borrow(settings) if settings.client == "openssh" else None)
+        if sockets.masters(settings) and (ours := await MasterConnection.open(await sockets.master_path(settings))):
+            return ours
+        return await openssh_client.borrow(settings) if settings.client == "openssh" else None
     except OSError as error:
         raise _cannot_begin(settings, error) from None
 

@@ -47,17 +47,21 @@ async def log_in(settings: SshSettings, patience: float, *, is_explicit: bool) -
 
 async def log_out(settings: SshSettings) -> bool:
     """False if we have no login there. A ControlMaster of the user's is theirs to close."""
-    if connection := await MasterConnection.open(settings):
-        await connection.quit()
-        await connection.close()
-    return connection is not None
+    had_one = False
+    for path in sockets.masters(settings):
+        if connection := await MasterConnection.open(path):
+            await connection.quit()
+            await connection.close()
+            had_one = True
+    return had_one
 
 
 async def keep_open(settings: SshSettings) -> None:
     """Until it is cancelled, any login there counts as in use."""
     while True:
-        if lease := await Lease.take(sockets.path_for(settings)):
-            lease.close()
+        for path in sockets.masters(settings):
+            if lease := await Lease.take(path):
+                lease.close()
         await asyncio.sleep(RENEWAL_S)
 
 

@@ -103,8 +103,9 @@ async def _live(link: socket.socket) -> None:
     reader, writer = await asyncio.open_unix_connection(sock=link)
     order: Order = await sockets.receive(reader, Order)
     settings, command = order.settings, _Command(reader, writer)
-    questions, path = Questions(command.ask), sockets.prepare_path_for(settings)
+    questions = Questions(command.ask)
     try:
+        path = await sockets.master_path(settings)
         connection = await clients.log_in(settings, questions)
     except Unreachable as error:
         why = error.why if isinstance(error, LoginNeeded) else str(error)

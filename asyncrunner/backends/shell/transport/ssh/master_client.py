@@ -2,11 +2,11 @@
 
 import asyncio
 from contextlib import closing, suppress
+from pathlib import Path
 from typing import Self
 
 from msgspec import Struct
 
-from asyncrunner.backends.shell.settings import SshSettings
 from asyncrunner.backends.shell.transport.ssh import sockets
 from asyncrunner.backends.shell.transport.ssh.connection import ChannelRefused, Connection, Output
 from asyncrunner.backends.shell.transport.ssh.sockets import Lease
@@ -33,8 +33,8 @@ class MasterConnection(Connection):
         self._lease = lease
 
     @classmethod
-    async def open(cls, settings: SshSettings) -> Self | None:
-        if not (lease := await Lease.take(sockets.path_for(settings))):
+    async def open(cls, path: Path) -> Self | None:
+        if not (lease := await Lease.take(path)):
             return None
         greeting = b""
         try:

@@ -13,6 +13,7 @@ import msgspec
 
 from asyncrunner.backends.base import Misconfigured
 from asyncrunner.backends.shell.settings import SshSettings
+from asyncrunner.backends.shell.transport.ssh import config
 
 # A socket's path has about 100 bytes. Nor is $TMPDIR the same for a login, a service and cron.
 SHORT_PATH = "/tmp"
@@ -20,13 +21,12 @@ _PROTOCOL = 1  # so that two releases do not share a master
 
 
 def path_for(settings: SshSettings) -> Path | None:
-    """Where our master for this host listens. None if the folder is not there, or is not safe."""
+    """What the paths of our files for this host begin with. None if the folder is not there, or is not safe."""
     folder = _folder()
     with suppress(OSError):
         found = folder.lstat()
         if stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o077:
-            key = repr((_PROTOCOL, settings, os.path.expanduser("~")))
-            return folder / hashlib.sha256(os.fsencode(key)).hexdigest()[:20]
+            return folder / _digest(_PROTOCOL, settings, os.path.expanduser("~"))
     return None
 
 
@@ -37,6 +37,22 @@ def prepare_path_for(settings: SshSettings) -> Path:
     if path := path_for(settings):
         return path
     raise Misconfigured(f"cannot keep a login in {_folder()}; it must be a folder of your own, with the mode 700")
+
+
+async def master_path(settings: SshSettings) -> Path:
+    """As with ssh's %C, a name that the user's config now sends elsewhere has another master. Raises Misconfigured."""
+    start, host = prepare_path_for(settings), await config.read(settings)
+    return start.with_name(f"{start.name}-{_digest(host.user, host.hostname, host.port)}")
+
+
+def masters(settings: SshSettings) -> list[Path]:
+    """Wherever the name has led. Nothing may listen there any more."""
+    start = path_for(settings)
+    return list(start.parent.glob(f"{start.name}-*")) if start else []
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(os.fsencode(repr(parts))).hexdigest()[:20]
 
 
 def _folder() -> Path:
