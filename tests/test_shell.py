@@ -129,6 +129,14 @@ async def test_module_is_taken_from_the_login_profile(where):
         assert await read_log(runner, "j", stream="stdout") == "bwa yes /mine\n"
 
 
+@pytest.mark.parametrize("habit", ["set -o noclobber", "set -eu", "exec bash --norc", "exec sh"])
+async def test_a_habit_at_the_end_of_a_profile_loses_none_of_it(habit):
+    write("home/.bash_profile", f"export SITE=here PATH=~/bin:$PATH\n{habit}\n")
+    os.chmod(write("home/bin/module", "#!/bin/sh\necho $SITE $(env | grep -c ^_ar_) >seen"), 0o755)
+    await run_one(None, command="module load bwa")
+    assert lines_of("seen") == ["here 0"]
+
+
 async def test_module_as_an_argument_reads_no_profile():
     write("home/.bash_profile", "touch ~/read")
     await run_one(None, command="echo the module is loaded")

@@ -168,6 +168,19 @@ async def test_on_one_channel_polls_go_on_while_a_log_hangs(cluster, where):
     assert [(clues.why_unread, clues.finding) for clues in inspecting.result()] == [(None, scanner.scan_file(log))]
 
 
+@pytest.mark.parametrize(("ending", "output"), [("exec tcsh", "loaded here\n"), ("exit", "")])
+async def test_a_profile_that_leaves_bash_is_read_or_named(cluster, caplog, ending, output):
+    node = LoginNode(cluster)
+    write(
+        node.folder / "profile/site.sh",
+        f"export SITE=here; module() {{ echo loaded $SITE; }}; export -f module\n{ending}",
+    )
+    with node.running(f"mount --bind {node.folder}/profile /etc/profile.d"):
+        async with connected(cluster, **node.ssh) as link:
+            assert (await link.run("module")).text == output
+    assert ("login profile on 127.0.0.1 could not be read" in caplog.text) == (not output)
+
+
 @pytest.mark.parametrize("sees_the_workdir", [True, False])
 async def test_a_login_name_that_leads_to_another_node(cluster, sees_the_workdir):
     go, nodes = cluster.folder / "go", [LoginNode(cluster, name) for name in ("login1", "login2")]

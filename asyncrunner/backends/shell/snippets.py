@@ -7,15 +7,17 @@ NEWLINE = "_ar_newline='\n'"
 
 # Prints what a login would set up, as shell. It has a shell of its own, since a profile may exit, exec another shell,
 # read its input or leave processes behind. Functions that would stand in for the commands that we run are left out.
-PRINT_PROFILE = """_ar_print_profile() {
+# Where the profile ends in `exec tcsh` or the like, that shell finds on its input a line that leads back to bash.
+PRINT_PROFILE = r"""_ar_print_profile() {
     _ar_file=$(mktemp) || return 0
-    "$@" bash --login -c '
-        unset -f cd cat grep head mkdir mv rm sed tail sacct sacctmgr scancel scontrol sinfo squeue
+    printf '\n%s\n' "exec bash --norc -c 'eval \"\$_ar_print\"'" | _ar_file=$_ar_file _ar_print='
+        set +eu; unset -f cd cat grep head mkdir mv rm sed tail sacct sacctmgr scancel scontrol sinfo squeue
         unset -f condor_history condor_q condor_release condor_rm condor_status
-        unset PWD OLDPWD SHLVL KRB5CCNAME ${!SSH_@} ${!XDG_@} ${!DBUS_@}
-        export -f module
-        { (set -o posix; export -p); declare -f; } >"$0"' "$_ar_file" </dev/null >/dev/null 2>&1
-    echo 'shopt -s extglob'; cat "$_ar_file"; rm -f "$_ar_file"
+        unset PWD OLDPWD SHLVL KRB5CCNAME _ar_print ${!SSH_@} ${!XDG_@} ${!DBUS_@}
+        export -f module; export -n _ar_file
+        { (set -o posix; export -p); declare -f; } >|"$_ar_file"' "$@" bash --login -c 'eval "$_ar_print"' \
+        >/dev/null 2>&1
+    [ ! -s "$_ar_file" ] || echo 'shopt -s extglob'; cat "$_ar_file"; rm -f "$_ar_file"
 }"""
 
 # `module` and its like are functions that only a login defines. Variables that are set already keep their values.

@@ -1,6 +1,7 @@
 """Commands over one SSH login, which is made again when it breaks unless that needs a person."""
 
 import asyncio
+import logging
 import math
 import os
 import re
@@ -15,6 +16,9 @@ from asyncrunner.backends.shell.transport.ssh.channels import Channels
 from asyncrunner.backends.shell.transport.ssh.connection import ChannelRefused, Connection, by_hand
 from asyncrunner.backends.shell.transport.ssh.unattended import UnattendedLogins
 from asyncrunner.model.clock import Clock
+from asyncrunner.model.units import format_duration
+
+log = logging.getLogger("asyncrunner")
 
 PROFILE_TIMEOUT_S = 20
 # sshd can send a command's status before the last of its output, and ssh has only 255 for its own failures.
@@ -127,7 +131,8 @@ class SshTransport(Transport):
         sshd reads no profile for a command. It is read once for a connection: at many sites that takes seconds,
         and the next connection may land on another login node.
         """
-        limit, folder = f"timeout -s KILL {min(PROFILE_TIMEOUT_S, self.timeout / 3):.1f}", self.folder_in_use()
+        seconds, folder = min(PROFILE_TIMEOUT_S, self.timeout / 3), self.folder_in_use()
+        limit = f"timeout -s KILL {seconds:.1f}"
         look = f"{limit} test -d {shlex.quote(folder)}; [ $? != 1 ] || printf missing" if folder else ":"
         script = f"{snippets.PRINT_PROFILE}\nuname -n; printf '\\0'; {look}; printf '\\0'; _ar_print_profile {limit}"
         _, stdout, _ = await self._communicate(connection, os.fsencode(script))
@@ -136,6 +141,13 @@ class SshTransport(Transport):
             await connection.close()  # the next may land on the right one
             raise Unreachable(self._wrong_node(os.fsdecode(node), os.fsdecode(self._node), folder, connection))
         self._node = node
+        if node and not profile:  # with no node, bash has not run
+            log.warning(
+                "your login profile on %s could not be read: it exits, or takes over %s, or /tmp is full there. "
+                "Commands and jobs will lack what it sets; put that in the backend's `setup`",
+                self.where,
+                format_duration(seconds),
+            )
         keep_path = "PATH=$PATH:$_ar_path"  # which may have what only ~/.bashrc adds
         return os.fsencode(f"_ar_path=$PATH; eval {shlex.quote(os.fsdecode(profile))} 2>/dev/null; {keep_path}\n")
 
