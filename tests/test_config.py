@@ -29,7 +29,7 @@ def terms_of(text, name="d"):
         ("backends:\n  hpc:\n    poll: 5s", 2, "needs its type"),
         ("backends:\n  hpc:\n    type: slurm\n    poll: 30", 4, "needs a unit, as in 30s"),
         ("backends:\n  hpc:\n    type: slurm\n    ssh: {user: me}", 4, "`host` is missing"),
-        ("backends:\n  hpc:\n    type: slurm\n    ssh: me@login", 4, "give the parts apart"),
+        ("backends:\n  hpc:\n    type: slurm\n    ssh: me@login:2222", 4, "give the parts apart"),
         ("backends:\n  hpc:\n    type: slurm\n    ssh:\n", 4, "`host` is missing"),
         ("backends:\n  here:\n    type: local\n    max_active: 0", 4, "whole number from 1"),
         ("backends:\n\thpc: {}", 2, "not YAML.*spaces, not tabs"),

@@ -12,6 +12,7 @@ from asyncrunner.backends.shell.settings import SshSettings
 from asyncrunner.backends.shell.transport.ssh import clients, master, needs_person, sockets
 from asyncrunner.backends.shell.transport.ssh.connection import CertificateExpired, Connection, LoginRefused, Output
 from asyncrunner.backends.shell.transport.ssh.unattended import UnattendedLogins
+from asyncrunner.config.config import routing_of
 from asyncrunner.model.clock import Clock
 from tests.support import virtual_time
 from tests.support.helpers import cli, until
@@ -42,6 +43,12 @@ class Scripted(Connection):
 def test_settings_that_are_refused(ssh, words):
     with pytest.raises(InputError, match=words):
         Config(backends={"hpc": {"type": "slurm", "ssh": ssh}})
+
+
+@pytest.mark.parametrize("user", ["me", "me@example.org"])
+def test_a_host_may_be_given_with_its_user(user):
+    [backend] = routing_of(Config(backends={"hpc": {"type": "slurm", "ssh": f"{user}@login"}})).backends.values()
+    assert backend.ssh == SshSettings(host="login", user=user)
 
 
 async def test_a_status_that_overtakes_the_output_is_no_answer(monkeypatch):

@@ -49,6 +49,8 @@ async def try_backend(name: str, routing: Routing) -> tuple[list[str], list[Inpu
 def _how_to_reach(settings: BackendSettings, step: str) -> str:
     if step == "login":
         return "check the backend's `ssh`, and whether the site needs a VPN or a jump host"
+    if step == "shell" and getattr(settings, "ssh", None):
+        return "check that `ssh` can run a command there, and that the backend's `setup` ends"
     keys = [f"`{key}`" for key in ("ssh", "setup", "kubeconfig", "context") if getattr(settings, key, None)]
     return f"if the scheduler is up, check the backend's {' and '.join(keys)}" if keys else "is the scheduler up?"
 

@@ -34,7 +34,9 @@ def read_backend(value: Any, base: Path) -> BackendSettings:
         return os.path.abspath(base / os.path.expanduser(VARIABLE.sub(_variable, fields.filled(path))))
 
     def ssh(value: Any) -> SshSettings:
-        value = {"host": value} if isinstance(value, str) else value
+        if isinstance(value, str):
+            parts = re.fullmatch(r"(?P<user>[^\s/]+)@(?P<host>.+)", value)
+            value = parts.groupdict() if parts else {"host": value}
         given = fields.read_fields(value, readers_of(SshSettings), "{host: login.example.org}")
         fields.require(given, "host", "login.example.org")
         return SshSettings(**given)

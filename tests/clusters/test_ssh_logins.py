@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -233,6 +234,22 @@ def test_a_login_is_not_used_once_its_alias_leads_elsewhere(cluster, node):
         cli("login", "--close")
         wait_for(lambda: not (node.open_connections or other.open_connections))
     assert (node.logins, other.logins) == (1, 1)
+
+
+@both_clients
+@pytest.mark.parametrize(
+    "config", ["StrictHostKeyChecking no\nUserKnownHostsFile /dev/null", "StrictHostKeyChecking yes"]
+)
+def test_the_line_for_adding_a_host_key_adds_it(cluster, node, client, config):
+    os.remove(node.ssh["known_hosts"])
+    config = write("home/.ssh/config", f"{config}\n{node.host_block('login')}")
+    with node.running():
+        configure(cluster, {"host": "login", "client": client})
+        line = re.search("logging in once with `ssh (.*?)`", cli("check", "--connect", status=2).stdout)[1]
+        with typed("-F", config, *shlex.split(line), "true", program=["ssh"]) as ssh:
+            ssh.answer("continue connecting", "yes")
+            ssh.finish()
+        cli("check", "--connect")
 
 
 def test_the_code_stays_hidden_after_ctrl_z(cluster, node):

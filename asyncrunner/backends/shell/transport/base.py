@@ -132,7 +132,7 @@ class Transport(ABC):
         if not begun:
             raise Misconfigured(
                 f"cannot run commands on {self.where} ({result.complaint}); "
-                "it needs bash and `timeout`, and the backend's `setup` must not exit"
+                "your account needs a shell there, with bash and `timeout`, and the backend's `setup` must not exit"
             )
         return result
 

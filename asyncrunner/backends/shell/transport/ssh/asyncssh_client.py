@@ -129,7 +129,7 @@ class AsyncsshConnection(Connection):
         try:
             yield
         except asyncssh.HostKeyNotVerifiable:
-            raise Misconfigured(connection.unknown_host_key(settings, host.known_hosts[0]) + hint) from None
+            raise connection.unknown_host_key(host) from None
         except asyncssh.PermissionDenied as error:
             if authentication.needs_more_than_a_key and not questions.is_attended:
                 raise LoginNeeded(f"the login to {settings.host} needs more than a key") from None

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from asyncrunner.backends.base import Misconfigured
 from asyncrunner.backends.shell.settings import SshSettings
+from asyncrunner.backends.shell.transport.ssh.config import HostConfig, as_option
 
 KEEPALIVE_S = 15
 
@@ -66,11 +67,18 @@ def other_client(host: SshSettings) -> str:
     return f". If `{by_hand(host)}` works for you, add `client: openssh` to the backend's `ssh`"
 
 
-def unknown_host_key(host: SshSettings, known_hosts: str) -> str:
-    return (
-        f"the host key of {host.host} is not in {known_hosts}, or has changed; check its fingerprint with the site, "
-        f"then add it, for instance by logging in once with `{by_hand(host)}`. "
-        "A name that stands for several login nodes needs the key of each"
+def unknown_host_key(host: HostConfig) -> Misconfigured:
+    """The line that it gives stores the key where we look, also if the user's config stores none."""
+    file, options = host.known_hosts[0], []
+    if not (host.get("userknownhostsfile") or "").startswith(file):
+        options.append(f"-oUserKnownHostsFile={as_option(file) if ' ' in file else file}")
+    if host.get("stricthostkeychecking") not in ("ask", None):
+        options.append("-oStrictHostKeyChecking=ask")
+    hint = "" if options else other_client(host.settings)
+    return Misconfigured(
+        f"the host key of {host.settings.host} is not in {file}, or has changed; check its fingerprint with the site, "
+        f"then add it, for instance by logging in once with `{by_hand(host.settings, *options)}`. "
+        f"A name that stands for several login nodes needs the key of each{hint}"
     )
 
 

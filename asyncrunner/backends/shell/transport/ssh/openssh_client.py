@@ -7,7 +7,7 @@ import shlex
 from itertools import pairwise
 from pathlib import Path
 
-from asyncrunner.backends.base import LoginNeeded, Misconfigured, Unreachable
+from asyncrunner.backends.base import LoginNeeded, Unreachable
 from asyncrunner.backends.shell.settings import SshSettings
 from asyncrunner.backends.shell.transport import process
 from asyncrunner.backends.shell.transport.base import one_line
@@ -103,8 +103,7 @@ def why_ssh_failed(messages: str, hosts: list[HostConfig], questions: Questions)
     if "Host key verification failed" in messages:
         said = re.search(r"(?i)host key (?:is known )?for \[?([^\s\]]+)", messages)
         named = (each for each in hosts if said and said[1] in (each.hostname, each.get("hostkeyalias")))
-        host = next(named, hosts[-1])
-        return Misconfigured(connection.unknown_host_key(host.settings, host.known_hosts[0]))
+        return connection.unknown_host_key(next(named, hosts[-1]))
     if denied := re.search(r"(?m)^.*Permission denied \((.*)\)", messages):
         methods = denied[1].split(",")
         takes_passwords = bool({"password", "keyboard-interactive"} & set(methods))
