@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from asyncrunner import Config, Runner
-from asyncrunner.backends.base import LogFile
+from asyncrunner.backends.base import LogFile, Unreachable
 from asyncrunner.backends.shell import logs, remote_logs
 from asyncrunner.backends.shell.transport.direct import DirectTransport
 from asyncrunner.backends.supervised import queue_files
@@ -160,22 +160,38 @@ async def test_a_success_that_rests_on_a_log_that_hangs_is_none(slurm, is_forgot
     assert column(record, "cause") == ["lost" if is_forgotten else "error"]
 
 
+def hangs(usual):
+    return asyncio.sleep(HOUR)
+
+
+def is_cut(usual):
+    raise Unreachable("the connection broke")
+
+
+def lacks_awk(usual):
+    return 127, "", "awk: not found"
+
+
 @pytest.mark.parametrize(
-    ("search", "why"),
+    ("searches", "if_healthy", "if_killed"),
     [
-        (lambda usual: asyncio.sleep(HOUR), "only its last 64 KiB could be searched: the rest took too long"),
-        (lambda usual: (127, "", "awk: not found"), "only its last 64 KiB could be searched: awk: not found"),
+        ([hangs] * 2, "lost", "lost"),
+        ([hangs], None, "memory"),
+        ([is_cut, lambda usual: usual()] * 3, None, "memory"),
+        ([lacks_awk], None, "memory"),
     ],
-    ids=["hangs", "fails"],
+    ids=["hangs", "hangs once", "is cut off", "fails"],
 )
-async def test_a_success_that_rests_on_a_search_that_does_not_end_well_is_none(slurm, search, why):
-    killed = "slurmstepd: error: Detected 1 oom_kill event in StepId=101.0."
-    slurm.fate = lambda task: Fate(stderr=f"{killed}\n" + "all is well\n" * 20_000)
+@pytest.mark.parametrize("was_killed", [False, True])
+async def test_a_success_needs_all_of_a_log_searched(slurm, searches, if_healthy, if_killed, was_killed):
+    """Only its exit record tells of the attempt, so the scheduler's words in its log count."""
+    killed = "slurmstepd: error: Detected 1 oom_kill event in StepId=101.0.\n" * was_killed
+    slurm.fate = lambda task: Fate(stderr=killed + "all is well\n" * 20_000)
     slurm.has_accounting, slurm.min_job_age = False, 0
-    slurm.once["excerpts"] += [lambda usual: usual(), search]
+    slurm.once["excerpts"] += [lambda usual: usual(), *searches]
     record = await run_one(slurm.config(d=NO_RULES))
-    assert column(record, "cause") == ["lost"]
-    assert f"stderr: {why}" in evidence(record.attempts[0])
+    assert column(record, "cause") == [if_killed if was_killed else if_healthy]
+    assert ("only its end could be read in time" in evidence(record.attempts[0])) == (if_healthy == "lost")
 
 
 @pytest.mark.parametrize("harm", HARMS)

@@ -161,6 +161,12 @@ async def test_a_backend_s_setup_fails_only_with_words_of_its_own(setup, complai
         assert (await transport.connect(None, setup, 60, Clock()).run("echo ran$UNSET")).text == "ran\n"
 
 
+async def test_a_strict_setup_does_not_upset_our_own_commands():
+    link = transport.connect(None, ["set -Cefuo pipefail", "IFS=:"], 60, Clock())
+    result = await link.run("yes | head -n1 >file && : >file && words='f* b' && printf '<%s>' $words")
+    assert (result.status, result.text) == (0, "<file><b>")
+
+
 async def test_a_profile_that_ends_its_shell_is_no_success():
     write("home/.bash_profile", "exec true")
     record = await run_one(Config(destinations={"d": {"setup": ["module load bwa"]}}))

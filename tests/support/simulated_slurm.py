@@ -301,6 +301,9 @@ class SimulatedSlurm:
     def _still_reading(self, script):
         return "\n".join(path for path in re.search("for id in (.*?);", script)[1].split() if _is_in(path, self.hung))
 
+    def _size(self, script):
+        return str(len(self.files[re.search(r"wc -c <(\S+)", script)[1]]))
+
     def _tail(self, script):
         if piece := re.search(r"tail -c \+(\d+) (\S+) \| head -c (\d+)", script):
             return self.files[piece[2]][int(piece[1]) - 1 :][: int(piece[3])] if piece[2] in self.files else (1, "", "")
@@ -335,6 +338,7 @@ _SIGNS = {
     "sinfo": "\nsinfo ",
     "records": "_ar_records",
     "tail": "tail -c",
+    "size": "&& wc -c <",
     "tidy": "rmdir",
     "sweep": "rm -rf",
     "nothing": "\n:\n",

@@ -24,6 +24,7 @@ MAX_AT_ONCE = 5
 _BEGIN = "asyncrunner-output-begins"
 _STATUS = "asyncrunner-setup-status"
 _TRACE = re.compile(r"^\++ .*", re.M)  # of `set -x`
+_USUAL_OPTIONS = "set +Cefu +o pipefail; unset IFS"  # which our scripts count on, and `setup` may have changed
 
 # Each command is tried first, all at once and apart from our own output: a process on a dead mount may not even die.
 # Only those that ended in time are then run for their output, which by then comes from the cache.
@@ -39,6 +40,10 @@ _READ_EACH = f"""_ar_read_each() {{
     done
 }}"""
 READS_AT_ONCE = 64
+
+
+class NoAnswer(Unreachable):
+    """The time limit was reached. The command may be slow, or the connection dead."""
 
 
 class Result(Struct, frozen=True):
@@ -78,7 +83,7 @@ class Transport(ABC):
         self.timeout = timeout
         needs = [need for line in setup for need in snippets.need_module(line)][:1]
         self._before_setup = "\n".join([before_setup, *([snippets.NEED, *needs] if needs else ())])
-        self._setup = "\n".join([self._before_setup, *setup, "set +eu"])
+        self._setup = "\n".join([self._before_setup, *setup, _USUAL_OPTIONS])
         self._unproved = tuple(setup)
         self._slots = asyncio.Semaphore(MAX_AT_ONCE)
         # Its backend sets this. Any host that is to follow the jobs must see that folder.
@@ -136,8 +141,8 @@ class Transport(ABC):
             )
         return result
 
-    def _no_answer(self) -> Unreachable:
-        return Unreachable(f"no answer from {self.where} within {format_duration(self.timeout)}")
+    def _no_answer(self) -> NoAnswer:
+        return NoAnswer(f"no answer from {self.where} within {format_duration(self.timeout)}")
 
     async def run_each(self, commands: Sequence[str], *before: str) -> list[bytes]:
         """The output of each command, in one round trip."""

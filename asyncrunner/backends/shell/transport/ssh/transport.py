@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from asyncrunner.backends.base import Unreachable
 from asyncrunner.backends.shell import snippets
 from asyncrunner.backends.shell.settings import SshSettings
-from asyncrunner.backends.shell.transport.base import BASH, RUN_STDIN, Result, Transport, one_line
+from asyncrunner.backends.shell.transport.base import BASH, RUN_STDIN, NoAnswer, Result, Transport, one_line
 from asyncrunner.backends.shell.transport.ssh.channels import Channels
 from asyncrunner.backends.shell.transport.ssh.connection import ChannelRefused, Connection, by_hand
 from asyncrunner.backends.shell.transport.ssh.unattended import UnattendedLogins
@@ -55,9 +55,9 @@ class SshTransport(Transport):
         except TimeoutError:
             raise self._no_answer() from None
 
-    def _no_answer(self) -> Unreachable:
+    def _no_answer(self) -> NoAnswer:
         cure = f"; if your ControlMaster hangs, end it with `{by_hand(self._settings, '-O', 'exit')}`"
-        return Unreachable(f"{super()._no_answer()}{cure * self._logins.was_the_user_s}")
+        return NoAnswer(f"{super()._no_answer()}{cure * self._logins.was_the_user_s}")
 
     async def close(self) -> None:
         connection, self._connection = self._connection, None
