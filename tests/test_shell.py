@@ -129,10 +129,18 @@ async def test_module_is_taken_from_the_login_profile(where):
         assert await read_log(runner, "j", stream="stdout") == "bwa yes /mine\n"
 
 
-@pytest.mark.parametrize("habit", ["set -o noclobber", "set -eu", "exec bash --norc", "exec sh"])
+@pytest.mark.parametrize(
+    "habit",
+    [
+        "set -o noclobber",
+        "set -eu",
+        "exec sh",
+        'shell=/bin/sh; exec 3>&1; (exec true); [ -x $shell ] && exec "$shell" -l',
+        'if read -rp "Update? [Y/n] " answer; then SITE=answered; fi; exec sh',
+    ],
+)
 async def test_a_habit_at_the_end_of_a_profile_loses_none_of_it(habit):
-    write("home/.bash_profile", f"export SITE=here PATH=~/bin:$PATH\n{habit}\n")
-    os.chmod(write("home/bin/module", "#!/bin/sh\necho $SITE $(env | grep -c ^_ar_) >seen"), 0o755)
+    write("home/.bash_profile", f"export SITE=here; module() {{ echo $SITE $(env | grep -c ^_ar_) >seen; }}\n{habit}\n")
     await run_one(None, command="module load bwa")
     assert lines_of("seen") == ["here 0"]
 

@@ -1,24 +1,40 @@
 """Shell that the scripts on nodes and on submit hosts share."""
 
 import re
+import shlex
 from collections.abc import Iterator
 
 NEWLINE = "_ar_newline='\n'"
 
-# Prints what a login would set up, as shell. It has a shell of its own, since a profile may exit, exec another shell,
-# read its input or leave processes behind. Functions that would stand in for the commands that we run are left out.
-# Where the profile ends in `exec tcsh` or the like, that shell finds on its input a line that leads back to bash.
-PRINT_PROFILE = r"""_ar_print_profile() {
+# Writes the shell's variables and functions to the file $0, without those that would stand in for our commands.
+_SAVE = """
+    set +eTu; unset -f _ar_save cd cat grep head mkdir mv rm sed tail sacct sacctmgr scancel scontrol sinfo squeue
+    unset -f condor_history condor_q condor_release condor_rm condor_status
+    unset PWD OLDPWD SHLVL KRB5CCNAME ${!SSH_@} ${!XDG_@} ${!DBUS_@}
+    export -f module
+    { (set -o posix; export -p); declare -f; } >|"$0"
+"""
+# For a profile that ends in `exec tcsh` or the like. It reads the files as a login does, and stops at that command.
+_UP_TO_EXEC = """
+    trap 'case $BASH_SUBSHELL$BASH_COMMAND in "0exec "[-a-zA-Z/~$\\"]*) _ar_save; exec /bin/sh -c : ;; esac' DEBUG
+    set -T; . /etc/profile || :
+    for _ar_each in ~/.bash_profile ~/.bash_login ~/.profile; do [ -r "$_ar_each" ] && break; done
+    . "$_ar_each" || :
+"""
+_KILLED = 128 + 9
+
+# Prints what a login would set up, as shell. It has a shell of its own, since a profile may exit, read its input or
+# leave processes behind. Its arguments are a command that limits the time.
+PRINT_PROFILE = f"""_ar_print_profile() {{
     _ar_file=$(mktemp) || return 0
-    printf '\n%s\n' "exec bash --norc -c 'eval \"\$_ar_print\"'" | _ar_file=$_ar_file _ar_print='
-        set +eu; unset -f cd cat grep head mkdir mv rm sed tail sacct sacctmgr scancel scontrol sinfo squeue
-        unset -f condor_history condor_q condor_release condor_rm condor_status
-        unset PWD OLDPWD SHLVL KRB5CCNAME _ar_print ${!SSH_@} ${!XDG_@} ${!DBUS_@}
-        export -f module; export -n _ar_file
-        { (set -o posix; export -p); declare -f; } >|"$_ar_file"' "$@" bash --login -c 'eval "$_ar_print"' \
-        >/dev/null 2>&1
+    _ar_saving={shlex.quote(_SAVE)} _ar_up_to_exec={shlex.quote(_UP_TO_EXEC)}
+    {{
+        "$@" bash --login -c "$_ar_saving" "$_ar_file"
+        [ $? = {_KILLED} ] || [ -s "$_ar_file" ] ||
+            "$@" bash --login --noprofile -c "_ar_save() {{ $_ar_saving }}; $_ar_up_to_exec" "$_ar_file"
+    }} </dev/null >/dev/null 2>&1
     [ ! -s "$_ar_file" ] || echo 'shopt -s extglob'; cat "$_ar_file"; rm -f "$_ar_file"
-}"""
+}}"""
 
 # `module` and its like are functions that only a login defines. Variables that are set already keep their values.
 NEED = f"""{PRINT_PROFILE}
