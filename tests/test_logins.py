@@ -10,7 +10,7 @@ from asyncrunner.backends.base import LoginNeeded, Misconfigured, Unreachable
 from asyncrunner.backends.shell import transport
 from asyncrunner.backends.shell.settings import SshSettings
 from asyncrunner.backends.shell.transport.ssh import clients, master, needs_person, sockets
-from asyncrunner.backends.shell.transport.ssh.connection import CertificateExpired, Connection, LoginRefused, Output
+from asyncrunner.backends.shell.transport.ssh.connection import Connection, LoginRefused, Output
 from asyncrunner.backends.shell.transport.ssh.unattended import UnattendedLogins
 from asyncrunner.config.config import routing_of
 from asyncrunner.model.clock import Clock
@@ -75,18 +75,22 @@ def test_a_master_ends_ten_minutes_after_its_last_user():
     assert virtual_time.run(seconds_it_lives()) == pytest.approx(4200, abs=1)
 
 
+AT_LONGER_PAUSES = [0, 0, 10, 310, 910, 1000, 1000, 1600]
+
+
 @pytest.mark.parametrize(
-    ("error", "has_needed_a_person", "tries", "words"),
+    ("error", "site", "tries", "words"),
     [
-        (LoginRefused("denied"), False, [0, 5, 65, 305, 905, 1000, 1600], "keys that it took before; log in again"),
-        (Misconfigured("another host key"), False, [0, 5, 65, 305, 905, 1000, 1600], "another host key"),
-        (CertificateExpired("it has expired"), False, [0, 1000], "it has expired; log in again"),
-        (LoginNeeded("it wants a code"), False, [0, 1000], "has ended; log in again"),
-        (LoginRefused("denied"), True, [1000], "has ended; log in again"),
+        (LoginRefused("denied"), "", AT_LONGER_PAUSES, "keys that it took before; log in again"),
+        (LoginRefused("denied"), "a stale certificate", AT_LONGER_PAUSES, "keys that it took before; log in again"),
+        (Misconfigured("it hung up"), "", AT_LONGER_PAUSES, "it hung up"),
+        (LoginRefused("denied"), "a certificate that expires", [0, 0, 1000, 1000], "has expired; get a new one"),
+        (LoginNeeded("it wants a code"), "", [0, 1000], "has ended; log in again"),
+        (LoginRefused("denied"), "a passphrase", [1000], "has ended; log in again"),
     ],
 )
-def test_a_login_that_fails_is_seldom_tried_again(monkeypatch, tmp_path, error, has_needed_a_person, tries, words):
-    """It is asked for every second of half an hour. After 1000 s, the user's credentials change."""
+def test_a_login_that_fails_is_seldom_tried_again(monkeypatch, tmp_path, error, site, tries, words):
+    """Two backends ask for it every second of half an hour. After 1000 s, the user's credentials change."""
     settings, second, tried_at = SshSettings(host="login"), None, []
 
     async def log_in(settings, questions):
@@ -95,22 +99,28 @@ def test_a_login_that_fails_is_seldom_tried_again(monkeypatch, tmp_path, error, 
         tried_at.append(second)
         raise error
 
+    async def expired_certificate(settings):
+        return "key-cert.pub" if "stale" in site or ("expires" in site and second is not None) else None
+
     async def last_complaint():
         nonlocal second
-        logins = UnattendedLogins(settings, Clock())
-        await logins.connect()
-        if has_needed_a_person:
+        backends = [UnattendedLogins(settings, Clock()) for _ in range(2)]
+        for logins in backends:
+            await logins.connect()
+        if site == "a passphrase":
             needs_person.write(settings, "it asked", True, "0")
         for each in range(1800):
             second = each
-            with pytest.raises(Unreachable) as raised:
-                await logins.connect()
+            for logins in backends:
+                with pytest.raises(Unreachable) as raised:
+                    await logins.connect()
             await asyncio.sleep(1)
         return str(raised.value)
 
     monkeypatch.setattr(sockets, "SHORT_PATH", tmp_path)
     monkeypatch.setattr(clients, "log_in", log_in)
-    monkeypatch.setattr(needs_person, "credentials_at_hand", lambda _: asyncio.sleep(0, str(second // 1000)))
+    monkeypatch.setattr(clients, "expired_certificate", expired_certificate)
+    monkeypatch.setattr(needs_person, "credentials_at_hand", lambda *_, **__: asyncio.sleep(0, str(second // 1000)))
     assert words in virtual_time.run(last_complaint())
     assert tried_at == tries
 

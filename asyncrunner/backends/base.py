@@ -44,6 +44,10 @@ class Forbidden(Misconfigured):
     """The scheduler answers, but denies us something without which no job can run."""
 
 
+class LoginFailed(Misconfigured):
+    """The transport decides when to try that login again, so asking again costs nothing."""
+
+
 class LoginNeeded(Unreachable):
     """No answer until a person logs in. Nothing is sent to the host meanwhile, so asking again costs nothing."""
 

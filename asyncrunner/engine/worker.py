@@ -6,7 +6,7 @@ from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any
 
-from asyncrunner.backends.base import Forbidden, LoginNeeded, Misconfigured, Unreachable
+from asyncrunner.backends.base import Forbidden, LoginFailed, LoginNeeded, Misconfigured, Unreachable
 from asyncrunner.engine.live_jobs import LiveJobs
 from asyncrunner.engine.outages import Outages
 from asyncrunner.model.errors import Deposed, StateError
@@ -21,7 +21,7 @@ INSTANT = 0.001  # seconds. A timer may fire this much early
 def backoff(failures: int, error: Exception) -> float:
     """Seconds to wait after so many failures in a row."""
     longest = MAX_BACKOFF_STORE if isinstance(error, StateError) else MAX_BACKOFF
-    if isinstance(error, LoginNeeded):
+    if isinstance(error, LoginNeeded | LoginFailed):
         longest = MAX_BACKOFF_LOGIN
     elif isinstance(error, Misconfigured) and not isinstance(error, Forbidden):
         longest = MAX_BACKOFF_MISCONFIGURED

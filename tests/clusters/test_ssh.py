@@ -17,6 +17,7 @@ from asyncrunner.backends.shell import transport
 from asyncrunner.backends.shell.logs import FIRST_LOOK
 from asyncrunner.backends.shell.remote_logs import RemoteLogs
 from asyncrunner.backends.shell.settings import SshSettings
+from asyncrunner.backends.shell.transport.ssh import retries
 from asyncrunner.diagnosis import scanner
 from asyncrunner.diagnosis.catalogue import Authority
 from asyncrunner.model.clock import Clock
@@ -120,6 +121,16 @@ def test_a_login_that_cannot_work_is_explained(cluster, key, value, complaint):
     assert complaint in cli("run", "--", "true", status=2).stderr
 
 
+async def test_a_host_that_hangs_up_on_an_account_is_not_tried_for_every_command(cluster, monkeypatch):
+    monkeypatch.setattr(retries, "PAUSES_S", [3600])
+    with LoginNode(cluster).running(auth="auth required pam_permit.so\naccount required pam_deny.so") as node:
+        async with connected(cluster, **node.ssh) as link:
+            for _ in range(3):
+                with pytest.raises(Misconfigured, match="hung up during the login"):
+                    await link.run("true")
+    assert node.connections == 1
+
+
 async def test_the_status_255_is_a_command_s_and_a_cut_answer_is_none(cluster):
     with LoginNode(cluster).running() as node:
         async with connected(cluster, **node.ssh) as link:
@@ -173,7 +184,7 @@ async def test_a_profile_that_leaves_bash_is_read_or_named(cluster, caplog, endi
     node = LoginNode(cluster)
     write(
         node.folder / "profile/site.sh",
-        f"export SITE=here; module() {{ echo loaded $SITE; }}; export -f module\n{ending}",
+        f"export SITE=here; module() {{ echo loaded $SITE; }}\n{ending}",
     )
     with node.running(f"mount --bind {node.folder}/profile /etc/profile.d"):
         async with connected(cluster, **node.ssh) as link:

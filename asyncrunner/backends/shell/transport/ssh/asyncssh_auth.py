@@ -29,7 +29,7 @@ class Authentication(asyncssh.SSHClient):
         self._banner = ""  # for the user, once there is a question or a wait
         self._has_offered_all_keys = False
         self._tries = 0
-        self.takes_passwords = False
+        self.has_begun = self.takes_passwords = False
 
     @property
     def needs_more_than_a_key(self) -> bool:
@@ -112,6 +112,9 @@ class Authentication(asyncssh.SSHClient):
 
     # What asyncssh calls
 
+    def begin_auth(self, username: str) -> None:
+        self.has_begun = True
+
     def auth_banner_received(self, msg: str, lang: str) -> None:
         self._banner += msg
 
@@ -152,7 +155,7 @@ def expired_certificate(host: HostConfig) -> str | None:
 
 def _certificates(host: HostConfig) -> dict[str, asyncssh.SSHCertificate]:
     found = {}
-    for path in host.paths("certificatefile") or [f"{path}-cert.pub" for path in host.paths("identityfile")]:
+    for path in host.certificates:
         with suppress(OSError, ValueError):
             found[path] = asyncssh.read_certificate(path)
     return found

@@ -141,6 +141,8 @@ class AsyncsshConnection(Connection):
             words = str(error) or type(error).__name__
             if "Too many authentication failures" in words:
                 raise LoginRefused(f"{connection.refusal(words, False, questions.were_asked)}{hint}") from None
+            if authentication.has_begun and not questions.were_asked:
+                raise connection.hung_up(settings, words) from None
             if self._proxy and not self._links:
                 raise why_ssh_failed(self._proxy.messages or words, [host], questions) from None
             might_help = isinstance(error, asyncssh.KeyExchangeFailed) or os.path.exists(host.get("controlpath") or "")

@@ -1,9 +1,12 @@
 """Getting a connection with the backend's `client`."""
 
+import os
+from contextlib import suppress
+
 from asyncrunner.backends.base import Unreachable
 from asyncrunner.backends.shell.settings import SshSettings
 from asyncrunner.backends.shell.transport.ssh import config, openssh_client, sockets
-from asyncrunner.backends.shell.transport.ssh.connection import CertificateExpired, Connection, LoginRefused
+from asyncrunner.backends.shell.transport.ssh.connection import Connection, LoginRefused
 from asyncrunner.backends.shell.transport.ssh.master_client import MasterConnection
 from asyncrunner.backends.shell.transport.ssh.questions import Questions
 
@@ -34,12 +37,22 @@ async def log_in(settings: SshSettings, questions: Questions) -> Connection:
         return await asyncssh_client.log_in(hosts, questions)
     except OSError as error:
         raise _cannot_begin(settings, error) from None
-    except LoginRefused:
-        from asyncrunner.backends.shell.transport.ssh.asyncssh_auth import expired_certificate
-
-        if not questions.were_asked and (path := next(filter(None, map(expired_certificate, hosts)), None)):
-            raise CertificateExpired(f"the certificate {path} has expired; get a new one") from None
+    except LoginRefused as error:
+        if path := await expired_certificate(settings):
+            raise LoginRefused(f"{error}. Note that the certificate {path} has expired") from None
         raise
+
+
+async def expired_certificate(settings: SshSettings) -> str | None:
+    """The path of one, where a host on the way has certificates and none of them is still valid."""
+    with suppress(OSError, Unreachable):
+        for host in await config.hosts_on_the_way(settings):
+            if any(map(os.path.exists, host.certificates)):
+                from asyncrunner.backends.shell.transport.ssh import asyncssh_auth
+
+                if path := asyncssh_auth.expired_certificate(host):
+                    return path
+    return None
 
 
 def _cannot_begin(settings: SshSettings, error: OSError) -> Unreachable:

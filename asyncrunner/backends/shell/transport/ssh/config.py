@@ -56,6 +56,11 @@ class HostConfig(Struct, frozen=True):
         return [self.expand(os.path.expanduser(each)) for each in filled]
 
     @property
+    def certificates(self) -> list[str]:
+        """Paths, at which there may be nothing."""
+        return self.paths("certificatefile") or [f"{key}-cert.pub" for key in self.paths("identityfile")]
+
+    @property
     def agent(self) -> str | None:
         """The path of its socket."""
         name = self.values.get("identityagent", ["SSH_AUTH_SOCK"])[0]

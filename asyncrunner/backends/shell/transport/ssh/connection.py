@@ -27,10 +27,6 @@ class LoginRefused(Misconfigured):
     """The host has taken none of the keys, tickets and answers."""
 
 
-class CertificateExpired(LoginRefused):
-    pass
-
-
 class Connection(ABC):
     """One login."""
 
@@ -79,6 +75,13 @@ def unknown_host_key(host: HostConfig) -> Misconfigured:
         f"the host key of {host.settings.host} is not in {file}, or has changed; check its fingerprint with the site, "
         f"then add it, for instance by logging in once with `{by_hand(host.settings, *options)}`. "
         f"A name that stands for several login nodes needs the key of each{hint}"
+    )
+
+
+def hung_up(host: SshSettings, words: str) -> Misconfigured:
+    """It counts as a failed login there."""
+    return Misconfigured(
+        f"{host.host} hung up during the login ({words}); the account may be locked, or the host closed for maintenance"
     )
 
 

@@ -20,7 +20,7 @@ from asyncrunner.model.units import format_duration
 
 log = logging.getLogger("asyncrunner")
 
-AFTER_AN_ANSWER_S = 120  # for which the host may be silent, as while a phone waits for a tap
+AFTER_AN_ANSWER_S = 120  # or after a banner, for which the host may be silent, as while a phone waits for a tap
 RENEWAL_S = 60  # between a runner's signs that it still wants a login
 
 

@@ -13,8 +13,9 @@ import msgspec
 from asyncrunner.backends.base import Unreachable
 from asyncrunner.backends.shell.settings import SshSettings
 from asyncrunner.backends.shell.transport import process
-from asyncrunner.backends.shell.transport.ssh import config, sockets
+from asyncrunner.backends.shell.transport.ssh import config, notes
 
+_SUFFIX = ".person"
 _REMEMBERED = 20  # sets of credentials. A runner, a shell and cron may each have other ones
 
 
@@ -29,36 +30,27 @@ def usual_reason(settings: SshSettings) -> str:
 
 
 def read(settings: SshSettings) -> Note | None:
-    with suppress(OSError, msgspec.DecodeError):
-        if path := sockets.path_for(settings):
-            return msgspec.json.decode(path.with_suffix(".person").read_bytes(), type=Note)
-    return None
+    return notes.read(settings, _SUFFIX, Note)
 
 
 def write(settings: SshSettings, why: str, was_cut: bool, credentials: str) -> Note:
     earlier = read(settings)
     tried = [each for each in (earlier.tried if earlier else ()) if each != credentials]
     note = Note(why, was_cut, [*tried, credentials][-_REMEMBERED:])
-    with suppress(OSError, Unreachable):
-        path = sockets.prepare_path_for(settings).with_suffix(".person")
-        draft = path.with_suffix(f".{os.getpid()}")
-        draft.write_bytes(msgspec.json.encode(note))
-        draft.replace(path)
+    notes.write(settings, _SUFFIX, note)
     return note
 
 
 def remove(settings: SshSettings) -> None:
-    if path := sockets.path_for(settings):
-        path.with_suffix(".person").unlink(missing_ok=True)
+    notes.remove(settings, _SUFFIX)
 
 
-async def credentials_at_hand(settings: SshSettings) -> str:
-    """A digest of the ssh config, the files of keys and known hosts, the agents' keys and the Kerberos tickets."""
+async def credentials_at_hand(settings: SshSettings, *, with_known_hosts: bool = False) -> str:
+    """A digest of the ssh config, the keys' files, the agents' keys and the Kerberos tickets."""
     found: list[object] = []
     with suppress(OSError, Unreachable):
         for host in await config.hosts_on_the_way(settings):
-            keys = host.paths("identityfile")
-            files = [*keys, *(f"{key}-cert.pub" for key in keys), *host.paths("certificatefile"), *host.known_hosts]
+            files = [*host.paths("identityfile"), *host.certificates, *(host.known_hosts if with_known_hosts else ())]
             found += [host.values, [(file, os.path.getmtime(file)) for file in files if os.path.exists(file)]]
             found.append(await _output_of("env", f"SSH_AUTH_SOCK={host.agent or ''}", "ssh-add", "-L"))
     found.append(await _output_of("klist"))

@@ -113,6 +113,9 @@ def why_ssh_failed(messages: str, hosts: list[HostConfig], questions: Questions)
     if too_many := re.search("(?m)^.*Too many authentication failures", messages):
         return connection.refusal(too_many[0], False, questions.were_asked)
     last_words = one_line("\n".join(messages.strip().splitlines()[-3:]))  # a banner comes first
+    has_begun = "kex_exchange_identification" not in messages  # which is what ssh says of a hang-up before that
+    if "Connection closed by" in last_words and has_begun and not questions.were_asked:
+        return connection.hung_up(hosts[-1].settings, last_words)
     return Unreachable(f"cannot connect to {name}: {last_words or 'the connection was closed'}")
 
 

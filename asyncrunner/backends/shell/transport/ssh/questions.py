@@ -14,7 +14,7 @@ from asyncrunner.backends.base import LoginNeeded, cancel_all
 from asyncrunner.model.printable import printable
 
 _TERMINAL = "/dev/tty"
-_QUIET_S = 2
+_QUIET_S, _NEWS_S = 2, 0.1  # until the first look at what a slow login says, and between looks
 _KEYS_S = 0.05  # between looks for an answer. Not every event loop can wait for a terminal
 
 
@@ -33,7 +33,7 @@ class Questions:
 
     def __init__(self, ask: Ask | None) -> None:
         self._ask = ask
-        self.were_asked = False
+        self.were_asked = False  # here, or perhaps on a phone
         self.unanswered: LoginNeeded | None = None
 
     @property
@@ -54,7 +54,7 @@ class Questions:
             await self._ask(Question("banner", text))
 
     async def expect_a_wait(self) -> None:
-        """The host wants more than a key, and may now be silent until the user has tapped a phone."""
+        """The host may now be silent until a phone is tapped. Any banner, even an empty one, buys it more time."""
         if self._ask:
             await self._ask(Question("banner", ""))
 
@@ -67,7 +67,7 @@ async def when_slow(show_news: Callable[[], Awaitable[None]]) -> AsyncIterator[N
         await asyncio.sleep(_QUIET_S)
         while True:
             await show_news()
-            await asyncio.sleep(_KEYS_S)
+            await asyncio.sleep(_NEWS_S)
 
     showing = asyncio.create_task(keep_showing())
     try:

@@ -1,32 +1,23 @@
 """Getting a connection with nobody at hand, without the many failed logins for which sites ban an address."""
 
-import math
+import copy
 
 from msgspec import Struct
 
-from asyncrunner.backends.base import FirstLoginNeeded, LoginNeeded, Misconfigured, Unreachable
+from asyncrunner.backends.base import FirstLoginNeeded, LoginFailed, LoginNeeded, Misconfigured, Unreachable
 from asyncrunner.backends.shell.settings import SshSettings
 from asyncrunner.backends.shell.transport.ssh import clients, needs_person
-from asyncrunner.backends.shell.transport.ssh.connection import (
-    CertificateExpired,
-    Connection,
-    LoginRefused,
-    by_hand,
-    other_client,
-)
+from asyncrunner.backends.shell.transport.ssh.connection import Connection, LoginRefused, by_hand, other_client
 from asyncrunner.backends.shell.transport.ssh.questions import Questions
+from asyncrunner.backends.shell.transport.ssh.retries import Retries
 from asyncrunner.model.clock import Clock
-
-# A key is also refused while the host cannot read its users' homes, so it is offered again after these seconds.
-# fail2ban's default is to ban at five failures in ten minutes.
-PAUSES = (5, 60, 240, 600)
 
 
 class _Failure(Struct, frozen=True):
-    error: Misconfigured
-    credentials: str
-    in_a_row: int
-    try_again_at: float
+    error: Unreachable  # for the user
+    credentials: str  # with the known hosts, unless `was_refused`
+    was_refused: bool
+    may_pass: bool  # by itself
 
 
 class UnattendedLogins:
@@ -34,58 +25,67 @@ class UnattendedLogins:
 
     def __init__(self, settings: SshSettings, clock: Clock) -> None:
         self._settings = settings
-        self._clock = clock
+        self._retries = Retries(settings, clock)
         self._note: needs_person.Note | None = None  # in case it cannot be stored
         self._failure: _Failure | None = None
         self._has_logged_in = False
+        self._stale_certificate: str | None = None  # which had expired when the last login was made without it
         self.was_the_user_s = False  # the last login
 
     async def connect(self) -> Connection:
         connection = await clients.borrow(self._settings) or await self._log_in()
         self._note = self._failure = None
+        self._retries.note_success()
         self._has_logged_in, self.was_the_user_s = True, connection.is_the_user_s
+        try:
+            self._stale_certificate = await clients.expired_certificate(self._settings)
+        except BaseException:
+            await connection.close()
+            raise
         return connection
 
     async def _log_in(self) -> Connection:
-        settings, failure = self._settings, self._failure
+        settings = self._settings
         note = needs_person.read(settings) or self._note
-        credentials = await needs_person.credentials_at_hand(settings) if note or failure else ""
+        credentials = await needs_person.credentials_at_hand(settings) if note else ""
         if note and credentials in note.tried:
             raise self._needs_a_person(note)
-        if failure and credentials == failure.credentials and self._clock.monotonic() < failure.try_again_at:
-            raise self._explained(failure.error)
+        if self._failure and not await self._may_try_again(self._failure):
+            raise copy.copy(self._failure.error)
         try:
             connection = await clients.log_in(settings, Questions(ask=None))
         except (LoginNeeded, Misconfigured) as error:
-            credentials = credentials or await needs_person.credentials_at_hand(settings)
             if isinstance(error, LoginNeeded):
                 why = error.why
             elif isinstance(error, LoginRefused) and (note or self.was_the_user_s):
                 why = needs_person.usual_reason(settings)
             else:
-                self._note_failure(error, credentials)
-                raise self._explained(error) from None
+                self._retries.note_failure()
+                self._failure = await self._failure_of(error)
+                raise copy.copy(self._failure.error) from None
             was_cut = self._has_logged_in or bool(note and note.was_cut)
+            credentials = credentials or await needs_person.credentials_at_hand(settings)
             self._note = needs_person.write(settings, why, was_cut, credentials)
             raise self._needs_a_person(self._note) from None
         needs_person.remove(settings)
         return connection
 
-    def _note_failure(self, error: Misconfigured, credentials: str) -> None:
-        earlier = self._failure.in_a_row if self._failure else 0
-        pause = math.inf if isinstance(error, CertificateExpired) else PAUSES[min(earlier, len(PAUSES) - 1)]
-        self._failure = _Failure(error, credentials, earlier + 1, self._clock.monotonic() + pause)
+    async def _may_try_again(self, failure: _Failure) -> bool:
+        credentials = await needs_person.credentials_at_hand(self._settings, with_known_hosts=not failure.was_refused)
+        return credentials != failure.credentials or (failure.may_pass and self._retries.take_turn())
 
-    def _explained(self, error: Misconfigured) -> Unreachable:
+    async def _failure_of(self, error: Misconfigured) -> _Failure:
         """Where the settings have worked before, they are not what the user should check."""
-        if not (self._has_logged_in and isinstance(error, LoginRefused)):
-            return type(error)(*error.args)
-        if isinstance(error, CertificateExpired):
-            return LoginNeeded(str(error), " if the run does not go on by itself")
-        return LoginNeeded(
-            f"{self._settings.host} refuses the keys that it took before",
-            ". A key or a ticket may have expired. In case the host is at fault, they are offered again now and then",
-        )
+        was_refused = isinstance(error, LoginRefused)
+        credentials = await needs_person.credentials_at_hand(self._settings, with_known_hosts=not was_refused)
+        if not (was_refused and self._has_logged_in):
+            return _Failure(LoginFailed(str(error)), credentials, was_refused, may_pass=True)
+        if (path := await clients.expired_certificate(self._settings)) not in (None, self._stale_certificate):
+            why, more = f"the certificate {path} has expired; get a new one", " if the run does not go on by itself"
+            return _Failure(LoginNeeded(why, more), credentials, was_refused, may_pass=False)
+        why = f"{self._settings.host} refuses the keys that it took before"
+        more = ". A key or a ticket may have expired. In case the host is at fault, they are offered again now and then"
+        return _Failure(LoginNeeded(why, more), credentials, was_refused, may_pass=True)
 
     def _needs_a_person(self, note: needs_person.Note) -> LoginNeeded:
         settings = self._settings
