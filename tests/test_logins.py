@@ -84,6 +84,7 @@ AT_LONGER_PAUSES = [0, 0, 10, 310, 910, 1000, 1000, 1600]
         (LoginRefused("denied"), "", AT_LONGER_PAUSES, "keys that it took before; log in again"),
         (LoginRefused("denied"), "a stale certificate", AT_LONGER_PAUSES, "keys that it took before; log in again"),
         (Misconfigured("it hung up"), "", AT_LONGER_PAUSES, "it hung up"),
+        (Misconfigured("it hung up"), "a reboot", [0, 0, 10, 11, 311, 911, 1000, 1000, 1600], "it hung up"),
         (LoginRefused("denied"), "a certificate that expires", [0, 0, 1000, 1000], "has expired; get a new one"),
         (LoginNeeded("it wants a code"), "", [0, 1000], "has ended; log in again"),
         (LoginRefused("denied"), "a passphrase", [1000], "has ended; log in again"),
@@ -97,7 +98,7 @@ def test_a_login_that_fails_is_seldom_tried_again(monkeypatch, tmp_path, error, 
         if second is None:
             return Scripted()
         tried_at.append(second)
-        raise error
+        raise Unreachable("it is down") if (site, second) == ("a reboot", 10) else error
 
     async def expired_certificate(settings):
         return "key-cert.pub" if "stale" in site or ("expires" in site and second is not None) else None

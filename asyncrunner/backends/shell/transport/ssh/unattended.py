@@ -52,6 +52,7 @@ class UnattendedLogins:
             raise self._needs_a_person(note)
         if self._failure and not await self._may_try_again(self._failure):
             raise copy.copy(self._failure.error)
+        self._failure = None  # if the host is now down, it is tried as often as any that is
         try:
             connection = await clients.log_in(settings, Questions(ask=None))
         except (LoginNeeded, Misconfigured) as error:
