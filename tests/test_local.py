@@ -14,6 +14,7 @@ import pytest
 
 from asyncrunner import Config, Destination, InputError, Job, Runner, StateFolder
 from asyncrunner.backends.base import Running
+from asyncrunner.backends.local.backend import LocalBackend
 from asyncrunner.backends.local.settings import LocalSettings
 from asyncrunner.backends.supervised import supervisor
 from asyncrunner.model.clock import Clock
@@ -314,6 +315,26 @@ async def test_a_job_that_waits_for_room_says_so_and_can_be_cancelled(small_mach
         write("go", "")
         await runner.wait("first")
     assert (record.state, column(record, "started_at"), os.path.exists("ran")) == ("cancelled", [None], False)
+
+
+async def test_the_look_ahead_may_shrink_below_the_jobs_in_flight_while_a_batch_is_prepared(small_machine, monkeypatch):
+    prepare = LocalBackend.prepare
+
+    async def slow_prepare(backend, params):
+        monkeypatch.setattr(LocalBackend, "look_ahead", 0)
+        return await prepare(backend, params)
+
+    monkeypatch.setattr(LocalBackend, "look_ahead", 10)
+    async with Runner() as runner:
+        await runner.submit_many(job(f"j{n}", command=WAIT_FOR_GO) for n in range(6))
+        await until_state(runner, "j5", "queued")
+        monkeypatch.setattr(LocalBackend, "prepare", slow_prepare)
+        await runner.submit(job("late"))
+        await until(lambda: LocalBackend.look_ahead == 0)
+        await asyncio.sleep(0.3)
+        assert (await runner.get("late")).state == "waiting"
+        write("go", "")
+        assert (await runner.wait("late")).state == "succeeded"
 
 
 async def test_short_jobs_run_once_each_through_kills_of_their_supervisor(machine):

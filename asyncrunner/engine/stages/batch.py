@@ -57,7 +57,7 @@ class BatchStage(Worker):
         self._gathering_since: float | None = None
 
     def take(self, jobs: Sequence[JobState]) -> None:
-        needed_soon = max(0, self._free_slots)
+        needed_soon = self._free_slots
         for job in jobs:
             placement = job.plan.placement
             assert placement
@@ -78,7 +78,7 @@ class BatchStage(Worker):
         for lane in self._lanes.values():
             if lane.paused_until - self._clock.monotonic() < INSTANT:
                 lane.paused_until = 0
-        ready = [lane for lane in self._lanes.values() if self._is_ready(lane)] if self._free_slots > 0 else []
+        ready = [lane for lane in self._lanes.values() if self._is_ready(lane)] if self._free_slots else []
         if wait := self._time_to_gather(ready):
             return wait
         if await self._serve(ready):
@@ -91,9 +91,10 @@ class BatchStage(Worker):
 
     @property
     def _free_slots(self) -> int:
+        """Across any `await` the jobs in flight may come to exceed the slots, as when the look-ahead shrinks."""
         # Handlers on one machine each have a supervisor, and those know nothing of one another.
         look_ahead = 0 if self._store.handler else self._backend.look_ahead
-        return self._backend.max_active + look_ahead - self._live.in_flight[self._name]
+        return max(0, self._backend.max_active + look_ahead - self._live.in_flight[self._name])
 
     def _is_ready(self, lane: Lane) -> bool:
         """A lane that has met a submit limit has only one batch under way at a time."""
@@ -120,7 +121,7 @@ class BatchStage(Worker):
         turns = [(lane, [lane.retries]) for lane in lanes if not lane.is_newcomers_turn]
         has_served = False
         for lane, queues in turns + [(lane, lane.queues) for lane in lanes]:
-            if self._free_slots <= 0 or not any(queues) or not self._is_ready(lane):
+            if not self._free_slots or not any(queues) or not self._is_ready(lane):
                 continue
             self._lanes[lane.key] = self._lanes.pop(lane.key)  # lanes take turns
             try:
@@ -147,7 +148,7 @@ class BatchStage(Worker):
         self._submit.note_outage(error, seconds)
 
     async def _fill_slots(self, lane: Lane, queues: list[Backlog], site: Site) -> bool:
-        """False if other handlers hold all the slots."""
+        """False if no slot is left for us."""
         pool, limit = pool_of(self._name, site.host), min(site.batch_limit, LARGEST_BATCH)
         most = self._backend.batches_at_once * limit
         if self._live.pace.bursts and len(lane) > limit:  # the remainder can fill a batch with jobs still to come
@@ -203,7 +204,7 @@ class BatchStage(Worker):
         for queue in queues:
             while queue and room and not lane.paused_until and len(lane) > left_at_least:
                 jobs = await queue.take(room)
-                room = min(room, max(0, self._free_slots))
+                room = min(room, self._free_slots)
                 for job in jobs[room:]:  # their slots were taken meanwhile, as by bundles
                     queue.add_in_memory(job)
                 self._live.for_each(jobs[:room], add)
